@@ -1,0 +1,1 @@
+"""Evaluation: tasks, the runner and its statistics."""

@@ -1,0 +1,117 @@
+"""Running one model on one task, and summing up."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from eval.statistics import ci95
+from eval.tasks import Task
+from hybridlink.console import progress
+from hybridlink.data.problems import Problem
+from hybridlink.decoding import Rules, Sampling
+from hybridlink.episode import Episode, Observation, Thought
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.hybrid import Profile
+from hybridlink.training import TrainingConfig
+from rewards.extraction import prediction
+from rewards.scorers import score
+from rollout.agent import make_request
+from rollout.engine import Engine
+from tools.toolbox import build_tools
+
+# What a model that was never taught the format is told after the question.
+BASELINE_INSTRUCTIONS = {
+    "math": "Solve this step by step, and put the final answer in \\boxed{}.",
+    "choice": "Put the letter of the right option in \\boxed{}.",
+    "qa": "Put a short answer in \\boxed{}.",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: Problem
+    episode: Episode
+    prediction: str | None
+    score: float
+
+    @property
+    def truncated(self) -> bool:
+        return self.episode.end != "eos"
+
+    def record(self) -> dict[str, Any]:
+        return self.episode.record() | self.problem.record() | {"prediction": self.prediction, "score": self.score}
+
+
+def judge(problem: Problem, episode: Episode, scorer: str) -> Outcome:
+    """An episode that was cut off counts only if it had given its answer: its last number is not one."""
+    words = episode.own_words
+    gave_answer = episode.end == "eos" or "</answer>" in words or "\\boxed" in words
+    answer = prediction(words, scorer) if gave_answer else None
+    return Outcome(problem, episode, answer, score(answer, problem.answers, scorer))
+
+
+def choose_method(asked: str | None, profile: Profile | None, model: str) -> str:
+    natural = "baseline" if profile is None else "text" if profile.text_only else "hybrid"
+    if asked == "hybrid" and natural != "hybrid":
+        raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
+    if asked == "text" and natural == "baseline":
+        raise InputError(f"--method text: {model} was not trained as an agent; use --method baseline")
+    return asked or natural
+
+
+def run_task(
+    engine: Engine,
+    task: Task,
+    method: str,
+    rules: Rules,
+    sampling: Sampling,
+    seed: int,
+    system: str | None = None,
+    show: bool = True,
+) -> tuple[list[Outcome], float]:
+    """The outcomes in the task's order, and the seconds that generating them took."""
+    rules = rules.model_copy(update={"text_only": rules.text_only or method != "hybrid"})
+    questions = [problem.question for problem in task.problems]
+    if method == "baseline":
+        questions = [f"{question}\n{BASELINE_INSTRUCTIONS[task.scorer]}" for question in questions]
+        system = system or ""
+    requests = (make_request(engine.model, text, rules, sampling, seed + i, system) for i, text in enumerate(questions))
+    start = time.perf_counter()
+    episodes = dict(iter(progress(f"{task.name} ({method})", len(questions), engine.run(requests), show=show)))
+    seconds = time.perf_counter() - start
+    return [judge(problem, episodes[index], task.scorer) for index, problem in enumerate(task.problems)], seconds
+
+
+def summarise(outcomes: Sequence[Outcome], seconds: float) -> dict[str, Any]:
+    scores = [outcome.score for outcome in outcomes]
+    episodes = [outcome.episode for outcome in outcomes]
+    statuses = [{result.status for result in episode.of_type(Observation)} for episode in episodes]
+    self_ended = [any(thought.exit == "anchor" for thought in episode.of_type(Thought)) for episode in episodes]
+    counts = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
+    return {
+        "n": len(outcomes),
+        "accuracy": fmean(scores),
+        "ci95": ci95(scores),
+        "truncated": sum(outcome.truncated for outcome in outcomes),
+        "unparsed": sum(outcome.prediction is None and not outcome.truncated for outcome in outcomes),
+        "tool_failures": sum("failed" in seen for seen in statuses),
+        "seconds": round(seconds, 2),
+        **{count: fmean(getattr(episode, count) for episode in episodes) for count in counts},
+        "thought_and_acted": fmean(ended and "ok" in seen for ended, seen in zip(self_ended, statuses, strict=True)),
+    }
+
+
+def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank: int, ranks: int) -> list[float]:
+    """Greedy scores of a checkpoint on one rank's share of the held-out problems."""
+    assert config.validation is not None
+    model = load_model(checkpoint)
+    assert model.profile is not None
+    engine = Engine(model, build_tools(model.profile.tools, config.python))
+    share = Task(task.name, task.scorer, task.problems[rank::ranks])
+    method = choose_method(None, model.profile, str(checkpoint))
+    outcomes, _ = run_task(engine, share, method, config.validation.rules, Sampling(), config.seed, show=False)
+    return [outcome.score for outcome in outcomes]

@@ -1,0 +1,14 @@
+"""Intervals."""
+
+import math
+from collections.abc import Sequence
+
+_Z = 1.959964
+
+
+def ci95(scores: Sequence[float]) -> tuple[float, float]:
+    """Wilson's interval. For scores between 0 and 1, such as F1, it errs on the wide side."""
+    n, mean = len(scores), sum(scores) / len(scores)
+    centre = mean + _Z**2 / (2 * n)
+    spread = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
+    return max(0.0, (centre - spread) / (1 + _Z**2 / n)), min(1.0, (centre + spread) / (1 + _Z**2 / n))

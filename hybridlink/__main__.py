@@ -1,0 +1,3 @@
+from hybridlink.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""The `hybridlink` command: a table of sub-commands, each loaded when it is asked for."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hybridlink import __version__
+from hybridlink.console import run_command
+from hybridlink.errors import suggest
+
+COMMANDS = {
+    "sft": ("train_sft:sft", "teach a model the hybrid format (HybridSFT)"),
+    "rl": ("train_rl:rl", "improve it with GRPO (HybridRL)"),
+    "ask": ("rollout.commands:ask", "answer one question"),
+    "chat": ("rollout.commands:chat", "hold a conversation on one working memory"),
+    "eval": ("eval.commands:evaluate", "measure accuracy and cost"),
+    "score": ("rewards.commands:score", "score saved outputs against their answers"),
+    "export": ("hybridlink.model.export:export", "write a Hub folder, and push it"),
+    "data show": ("hybridlink.data.commands:show", "print a file's records as they are read"),
+    "data generate": ("hybridlink.data.commands:generate", "write generated word problems"),
+    "data convert": ("hybridlink.data.commands:convert", "turn GSM8K or MAWPS rows into trajectories"),
+    "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for name, (target, _) in COMMANDS.items():
+        length = len(name.split())
+        if words[:length] == name.split():
+            module, function = target.split(":")
+            run_command(getattr(importlib.import_module(module), function), f"hybridlink {name}", words[length:])
+    if words == ["--version"]:
+        print(__version__)
+    elif not words or words[-1] in ("-h", "--help"):
+        print("usage: hybridlink COMMAND [--help]\n\nAgents that think in latent space and act in text.\n")
+        print("\n".join(f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()))
+    else:
+        asked = " ".join(word for word in words[:2] if not word.startswith("-")) or words[0]
+        sys.exit(f"error: unknown command {asked!r}; {suggest(asked, COMMANDS)}")
+    sys.exit(0)

@@ -1,0 +1,63 @@
+"""How every command talks to the terminal: logging, progress and one-line errors."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from hybridlink.errors import InputError, RunStopped
+from tools.base import ToolUnavailable
+
+log = logging.getLogger("hybridlink")
+
+Command = Callable[[argparse.ArgumentParser, list[str]], None]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def run_command(command: Command, name: str, argv: Sequence[str]) -> NoReturn:
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        log.propagate = False
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        command(_Parser(prog=name, description=command.__doc__, allow_abbrev=False), [*map(_dashed, argv)])
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left, as `head` does
+    except (InputError, RunStopped, ToolUnavailable, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _dashed(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def progress(label: str, total: int, items: Iterable | None = None, done: int = 0, show: bool = True) -> tqdm:
+    """A bar with the time left. A log file gets a line every half minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(items, label, total, initial=done, mininterval=interval, maxinterval=60, smoothing=0, disable=not show)
+
+
+def printable(text: str) -> str:
+    """Text from a model or a tool, without the control characters that would steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Problems and trajectories: reading, generating and converting them."""

@@ -1,0 +1,151 @@
+"""The vocabulary: an episode is a list of typed segments.
+
+Ids are kept as they were sampled or tokenised. Nothing is ever rebuilt from an episode's text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from hybridlink.markup import END_LATENT
+from tools.base import Status
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+
+# `cut`: the episode ended inside the span, so no `</latent>` follows it.
+ExitReason = Literal["anchor", "max_steps", "cut"]
+EndReason = Literal[
+    "eos",
+    "budget",
+    "context",
+    "loop",
+    "tool_cap",
+    "max_turns",
+    "invalid:fabricated_result",
+    "invalid:observation_overflow",
+    "invalid:prompt_overflow",
+]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A user's turn, with the chat template around it."""
+
+    ids: list[int]
+    text: str  # the user's words alone
+
+
+@dataclass(frozen=True)
+class Text:
+    """Tokens that the model chose, `<latent>` and the end token among them. Gold text has no log-probs."""
+
+    ids: list[int]
+    text: str
+    logprobs: list[float] = field(default_factory=list)
+    bans: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
+
+
+@dataclass(frozen=True)
+class Thought:
+    """A latent span and the `</latent>` that closes it: recorded vectors, or in SFT data the gold tokens."""
+
+    latents: Tensor | None = None  # [steps, hidden], on the CPU
+    exit: ExitReason = "anchor"
+    gold_ids: list[int] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return len(self.gold_ids if self.latents is None else self.latents)
+
+    @property
+    def closed(self) -> bool:
+        return self.exit != "cut"
+
+    @property
+    def text(self) -> str:
+        return END_LATENT if self.closed else ""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A tool's output inside its `<result>` tags."""
+
+    ids: list[int]
+    text: str
+    tool: str
+    status: Status = "ok"
+
+
+Segment = Prompt | Text | Thought | Observation
+S = TypeVar("S", Prompt, Text, Thought, Observation)
+
+
+@dataclass
+class Episode:
+    segments: list[Segment]
+    end: EndReason | None = None  # of the last turn
+
+    def of_type(self, kind: type[S]) -> Iterator[S]:
+        return (segment for segment in self.segments if isinstance(segment, kind))
+
+    def last_turn(self) -> Episode:
+        start = max(index for index, segment in enumerate(self.segments) if isinstance(segment, Prompt))
+        return Episode(self.segments[start:], self.end)
+
+    @property
+    def output(self) -> str:
+        """The last turn as it reads, with tool results, and each span as `<latent></latent>`."""
+        return "".join(segment.text for segment in self.last_turn().segments[1:])
+
+    @property
+    def own_words(self) -> str:
+        """`output` with every tool result emptied: all that a scorer may look at."""
+        turn = self.last_turn().segments[1:]
+        return "".join("<result></result>" if isinstance(part, Observation) else part.text for part in turn)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(text.ids) for text in self.of_type(Text))
+
+    @property
+    def text_tokens(self) -> int:
+        """Sampled tokens, and the `</latent>` of each span."""
+        return self.sampled_tokens + sum(thought.closed for thought in self.of_type(Thought))
+
+    @property
+    def latent_steps(self) -> int:
+        return sum(thought.steps for thought in self.of_type(Thought))
+
+    @property
+    def forward_passes(self) -> int:
+        return self.text_tokens + self.latent_steps
+
+    @property
+    def tool_calls(self) -> int:
+        return sum(1 for _ in self.of_type(Observation))
+
+    @property
+    def length(self) -> int:
+        """Positions that the episode takes in working memory."""
+        given = sum(len(part.ids) for part in self.segments if isinstance(part, Prompt | Observation))
+        return given + self.forward_passes
+
+    def record(self) -> dict[str, Any]:
+        """The episode as JSON, without ids and vectors."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "question": self.last_turn().segments[0].text,
+            "output": self.output,
+            "end_reason": self.end,
+            "text_tokens": self.text_tokens,
+            "latent_steps": self.latent_steps,
+            "forward_passes": self.forward_passes,
+            "tool_calls": self.tool_calls,
+            "spans": [{"steps": thought.steps, "exit": thought.exit} for thought in self.of_type(Thought)],
+            "calls": [{"tool": result.tool, "status": result.status} for result in self.of_type(Observation)],
+        }

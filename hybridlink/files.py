@@ -1,0 +1,81 @@
+"""Writing so that a crash leaves either the old thing or the new one."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hybridlink.errors import InputError
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Flush a finished file or folder to disk, then give it its name."""
+    for part in (partial, *partial.rglob("*")):
+        descriptor = os.open(part, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    if path.is_dir():
+        discard(path)
+    partial.replace(path)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder. It loses its name first, so a half-removed one is never taken for whole."""
+    doomed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    partial = partial_name(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_text(path: Path, pieces: Iterable[str]) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, [json.dumps(value, indent=2), "\n"])
+
+
+def write_jsonl(path: Path, records: Iterable[Any]) -> None:
+    write_text(path, (json.dumps(record) + "\n" for record in records))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object")
+    return value

@@ -1,0 +1,62 @@
+"""The tags of the hybrid format."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+THINK, END_THINK, LATENT, END_LATENT = ANCHORS = ("<think>", "</think>", "<latent>", "</latent>")
+RESULT, END_RESULT = "<result>", "</result>"
+PLAIN_TOOLS = ("python", "search")  # these take plain text; every other tool is called as <tool>{JSON}</tool>
+CALL_TAGS = (*PLAIN_TOOLS, "tool")
+
+_TAG = re.compile(rf"<(?=/?(?:think|latent|result|answer|{'|'.join(CALL_TAGS)})>)")
+
+
+@dataclass(frozen=True)
+class Call:
+    tool: str
+    argument: Any
+    problem: str | None = None  # why the call cannot be run
+
+
+def call_tag(tool: str) -> str:
+    return tool if tool in PLAIN_TOOLS else "tool"
+
+
+def parse_call(text: str, tag: str) -> Call:
+    """The last `<tag>...</tag>` of `text`, which holds the closing tag."""
+    _, opened, body = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
+    if not opened:
+        return Call(tag, None, f"</{tag}> came without <{tag}>")
+    if tag in PLAIN_TOOLS:
+        return Call(tag, body.strip())
+    try:
+        call = json.loads(body)
+    except (ValueError, RecursionError):
+        call = None
+    if isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments", {}), dict):
+        if call["name"] in PLAIN_TOOLS:
+            return Call(call["name"], None, f"call it as <{call['name']}>...</{call['name']}>")
+        return Call(call["name"], call.get("arguments", {}))
+    return Call(tag, None, 'a call looks like <tool>{"name": ..., "arguments": {...}}</tool>')
+
+
+def escape_tags(text: str) -> str:
+    return _TAG.sub("&lt;", text)
+
+
+def wrap_result(output: str) -> str:
+    return f"{RESULT}{escape_tags(output)}{END_RESULT}"
+
+
+def default_system_prompt(tools: Iterable[tuple[str, str]], latent: bool) -> str:
+    """A system prompt that describes the format and each tool, given as (name, description)."""
+    lines = [f"Reason inside {THINK}{END_THINK}."]
+    if latent:
+        lines[0] += f" Put routine steps inside {LATENT}{END_LATENT} and key steps in text."
+    for name, description in tools:
+        usage = f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
+        lines.append(f"{usage} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself.")
+    return "\n".join([*lines, "End with <answer>\\boxed{...}</answer>."])

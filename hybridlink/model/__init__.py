@@ -1,0 +1,1 @@
+"""The backbone with its link: embedding, attention, working memory, checkpoints."""

@@ -1,0 +1,88 @@
+"""Attention over sequences laid end to end in one row, plugged in through transformers' attention interface.
+
+Every other layer works position by position, so with this one function a batch needs no padding, and rows that
+prefill, speak and think share a forward pass.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "hybridlink"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One layer's kind of attention."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+    def visible(self, positions: Tensor, length: int) -> Tensor:
+        """[..., length]: which keys a query at each of `positions` may see."""
+        distance = positions[..., None] - torch.arange(length, device=positions.device)
+        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+
+    def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """All tensors are [batch, heads, positions, width]; key and value may have fewer heads."""
+        if self.softcap is None:
+            return F.scaled_dot_product_attention(
+                query, key, value, mask, self.dropout, scale=self.scale, enable_gqa=query.size(1) != key.size(1)
+            )
+        key, value = (part.repeat_interleave(query.size(1) // key.size(1), dim=1) for part in (key, value))
+        scores = torch.tanh(query @ key.transpose(2, 3) * (self.scale / self.softcap)) * self.softcap
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+        return F.dropout(weights, self.dropout) @ value
+
+    def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The queries are the last positions of the keys' sequence."""
+        new, length = query.size(2), key.size(2)
+        if new == length and self.softcap is None and length <= (self.window or length):
+            return F.scaled_dot_product_attention(
+                query, key, value, None, self.dropout, is_causal=True, scale=self.scale, enable_gqa=True
+            )
+        return self.masked(query, key, value, self.visible(torch.arange(length - new, length, device=key.device), length))
+
+
+class Plan(Protocol):
+    """Knows which positions of the row belong together, and where their past is."""
+
+    def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Whole sequences, with no past."""
+
+    lengths: list[int]
+
+    def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        sequences = zip(*(part.split(self.lengths, dim=2) for part in (query, key, value)), strict=True)
+        return torch.cat([kernel.causal(*sequence) for sequence in sequences], dim=2)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    plan: Plan,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    kernel = Kernel(scaling or query.size(-1) ** -0.5, sliding_window, softcap, dropout)
+    return plan.attend(id(module), kernel, query, key, value).transpose(1, 2), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

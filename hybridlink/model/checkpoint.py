@@ -1,0 +1,180 @@
+"""Checkpoints: an ordinary Hugging Face model folder, plus `hybridlink.safetensors` and `hybridlink.json`."""
+
+import copy
+import hashlib
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+import torch
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from hybridlink.config import validate
+from hybridlink.errors import InputError, check_format_version
+from hybridlink.files import read_json, write_json
+from hybridlink.markup import ANCHORS
+from hybridlink.model.anchors import add_anchors
+from hybridlink.model.devices import pick_device, pick_dtype
+from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.link import HybridLink
+from hybridlink.model.weights import LINK_PREFIX
+
+FORMAT_VERSION = 1
+PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"
+LINK_TYPE = "ln_res_adapter"
+_UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
+_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+def locate(name: str | Path, weights: bool = True) -> Path:
+    """The local folder of a model given as a path, a finished run's folder or a Hub id."""
+    path = Path(name)
+    if not path.exists():
+        patterns = [*_DESCRIPTION, "*.safetensors", _UPSTREAM_LINK] if weights else _DESCRIPTION
+        try:
+            path = Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except HFValidationError:
+            raise InputError(f"model {name}: no such folder") from None
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(f"model {name}: no such folder, and the Hub does not give it ({reason})") from None
+    for folder in (path, path / "final"):
+        if (folder / "config.json").is_file():
+            return folder
+    raise InputError(f"model {name}: no config.json there; name a model folder, such as RUN/final")
+
+
+def read_profile(folder: Path) -> Profile | None:
+    """None for a model that was not trained in the hybrid format."""
+    if (folder / PROFILE_FILE).exists():
+        values = read_json(folder / PROFILE_FILE)
+        check_format_version(values.pop("format_version", None), FORMAT_VERSION, folder / PROFILE_FILE)
+        if (link := values.pop("link", None)) != LINK_TYPE:
+            raise InputError(f"{folder / PROFILE_FILE}: unknown link {link!r}")
+        return validate(Profile, values, str(folder / PROFILE_FILE))
+    if (folder / LINK_FILE).exists():
+        raise InputError(f"{folder}: {LINK_FILE} is there but {PROFILE_FILE} is missing")
+    return Profile(tools=("python",)) if _is_upstream(folder) else None
+
+
+def load_description(folder: Path) -> tuple[Any, Any]:
+    """A model's config and tokenizer, without its weights."""
+    with backbone_folder(folder) as visible, _reported(folder):
+        tokenizer = AutoTokenizer.from_pretrained(visible, trust_remote_code=False)
+        return AutoConfig.from_pretrained(visible, trust_remote_code=False), tokenizer
+
+
+def load_model(
+    name: str | Path, device: torch.device | str | None = None, dtype: Any = None, new_link: bool = False
+) -> HybridModel:
+    """Load a checkpoint or a plain model. With `new_link`, a plain model gets anchors and an untrained link."""
+    folder = locate(name)
+    device = torch.device(device) if device else pick_device()
+    profile = read_profile(folder)
+    config, tokenizer = load_description(folder)
+    unset_hf_deepspeed_config()  # or, during a ZeRO-3 run, transformers would shard what it loads here
+    with backbone_folder(folder) as visible, _reported(folder):
+        backbone, report = AutoModelForCausalLM.from_pretrained(
+            visible,
+            config=config,
+            dtype=dtype or pick_dtype(device),
+            # Only the eager kernel applies a soft cap, and it is the reference for our own.
+            attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{folder}: the weights lack {len(missing)} tensors of the model, such as {missing[0]}")
+    table = backbone.get_input_embeddings()
+    if len(tokenizer) > len(table.weight):
+        raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")
+    link = None
+    if profile:
+        if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
+            raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
+        link = _load_link(folder, table.weight.size(1))
+    elif new_link:
+        add_anchors(backbone, tokenizer)
+        sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
+        link, profile = HybridLink(sample.size(1), sample.detach().float().square().mean().sqrt().item()), Profile()
+    return HybridModel(backbone.to(device), tokenizer, link and link.to(device, backbone.dtype), profile)
+
+
+def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, shard_size: str = "5GB") -> None:
+    """Fill `folder` from `weights`, which `merged_weights` gave. The caller makes the write atomic."""
+    assert model.profile is not None
+    link = {name.removeprefix(LINK_PREFIX): value for name, value in weights.items() if name.startswith(LINK_PREFIX)}
+    rest = {name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)}
+    config = copy.deepcopy(model.config)
+    config.dtype = next(iter(rest.values())).dtype
+    config.tie_word_embeddings = model.tied
+    config.architectures = [type(model.backbone).__name__]
+    config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    model.codec.tokenizer.save_pretrained(folder)
+    try:
+        save_torch_state_dict(rest, folder, max_shard_size=shard_size, metadata={"format": "pt"})
+        save_file(link, folder / LINK_FILE)
+    except SafetensorError as error:
+        raise OSError(f"{folder}: {error}") from None
+    profile = model.profile.model_dump(mode="json")
+    write_json(folder / PROFILE_FILE, {"format_version": FORMAT_VERSION, "link": LINK_TYPE, **profile})
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells one set of weights from another, cheaply: a hash of 256 evenly spaced blocks of each weight file."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for block in range(256):
+                file.seek(path.stat().st_size * block // 256)
+                digest.update(file.read(1 << 14))
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def backbone_folder(folder: Path) -> Iterator[Path]:
+    """`folder` without an upstream checkpoint's adapter config, which transformers takes for PEFT's."""
+    if not _is_upstream(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for file in folder.iterdir():
+            if file.name != _UPSTREAM_CONFIG:
+                Path(view, file.name).symlink_to(file.resolve())
+        yield Path(view)
+
+
+def _is_upstream(folder: Path) -> bool:
+    config = folder / _UPSTREAM_CONFIG
+    return (folder / _UPSTREAM_LINK).exists() or (config.exists() and "adapter_type" in read_json(config))
+
+
+def _load_link(folder: Path, width: int) -> HybridLink:
+    ours = (folder / PROFILE_FILE).exists()
+    path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
+    link = HybridLink(width)
+    with _reported(path):
+        link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
+    return link
+
+
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise InputError(f"{path}: holds more than tensors, or is damaged; it was not loaded") from None
+    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
+        raise InputError(f"{path}: cannot be loaded: {' '.join(str(error).split())[:300]}") from None

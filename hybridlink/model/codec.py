@@ -1,0 +1,95 @@
+"""Between words and ids. Training and inference both build their segments here, so their ids agree."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jinja2 import TemplateError
+
+from hybridlink import markup
+from hybridlink.episode import Observation, Prompt, Text
+from hybridlink.errors import InputError
+from tools.base import Status
+
+# Stand-ins for the messages, to find what a chat template puts around them.
+_USER, _REPLY = "\ue000user\ue000", "\ue000reply\ue000"
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, configured_stops: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
+        added: dict[str, int] = tokenizer.get_added_vocab()
+        self.anchors = tuple(added.get(anchor, -1) for anchor in markup.ANCHORS)  # -1 in a model without them
+        self.think, self.end_think, self.latent, self.end_latent = self.anchors
+        stops = {tokenizer.eos_token_id, added.get("<|endoftext|>"), *configured_stops}
+        self.stop_ids = frozenset(stop for stop in stops if stop is not None and stop < self.size)
+        if not self.stop_ids:
+            raise InputError(f"{tokenizer.name_or_path}: the tokenizer has no end-of-sequence token")
+        # Some vocabularies add runs of spaces or digits; those are ordinary text.
+        control = {token for token in added if re.fullmatch(r"<.+>|\[.+\]", token)} | {*tokenizer.all_special_tokens}
+        self._control = re.compile(f"({'|'.join(map(re.escape, sorted(control, key=len, reverse=True)))})")
+
+        exchange = [("user", "?"), ("assistant", _REPLY), ("user", _USER)]
+        self._next_turn = self._render(None, exchange).partition(_REPLY)[2]
+        closing = self.encode(self._next_turn)[:1]
+        default_end = min(self.stop_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.end_of_turn: int = closing[0] if closing and closing[0] in self.stop_ids else default_end
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, ids: list[int]) -> str:
+        spoken = [token for token in ids if token not in self.stop_ids]
+        return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+
+    def prompt(self, question: str, system: str | None) -> Prompt:
+        return self._fill(self._render(system, [("user", _USER)]), question)
+
+    def follow_up(self, question: str, last_id: int) -> Prompt:
+        """A later user turn. It is appended to the ids so far: a template would rewrite the earlier thinking."""
+        prompt = self._fill(self._next_turn, question)
+        closed_twice = prompt.ids[0] == last_id and last_id in self.stop_ids
+        return Prompt(prompt.ids[1:], question) if closed_twice else prompt
+
+    def opens_think(self, prompt: Prompt) -> bool:
+        """Whether the template has already opened a think block for the reply."""
+        return self.think in prompt.ids[-2:] and self.decode(prompt.ids[-2:]).rstrip().endswith(markup.THINK)
+
+    def text(self, ids: list[int]) -> Text:
+        return Text(ids, self.decode(ids))
+
+    def observation(self, output: str, tool: str, status: Status = "ok") -> Observation:
+        text = markup.wrap_result(output)
+        return Observation(self._encode_data(text), text, tool, status)
+
+    def _encode_data(self, text: str) -> list[int]:
+        """Ids that spell `text` and hold no control token: each is cut after its first character."""
+        ids: list[int] = []
+        for index, piece in enumerate(self._control.split(text.encode(errors="replace").decode())):
+            for part in (piece[:1], piece[1:]) if index % 2 else (piece,):
+                ids += self.encode(part)
+        return ids
+
+    def _fill(self, frame: str, question: str) -> Prompt:
+        before, _, after = frame.rpartition(_USER)
+        if self._control.search(question):
+            return Prompt(self.encode(before) + self._encode_data(question) + self.encode(after), question)
+        return Prompt(self.encode(before + question.encode(errors="replace").decode() + after), question)
+
+    def _render(self, system: str | None, turns: list[tuple[str, str]]) -> str:
+        if not self.tokenizer.chat_template:
+            starts_with_bos = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
+            lines = [system] if system else []
+            lines += [f"{role.title()}: {words}" for role, words in turns]
+            return (self.tokenizer.bos_token if starts_with_bos else "") + "\n".join(lines) + "\nAssistant:\n"
+        messages = [{"role": role, "content": words} for role, words in turns]
+        if not system:
+            return self._apply(messages)
+        try:
+            return self._apply([{"role": "system", "content": system}, *messages])
+        except TemplateError:  # a template without a system role, such as Gemma's
+            return self._apply([{"role": "user", "content": f"{system}\n\n{turns[0][1]}"}, *messages[1:]])
+
+    def _apply(self, messages: list[dict[str, str]]) -> str:
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

@@ -1,0 +1,54 @@
+"""The LM head, applied only where a token is wanted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from hybridlink.model.codec import Codec
+
+CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
+
+
+class Head(nn.Module):
+    """Shares the backbone's output weights. It is a module so that ZeRO-3 gathers them once for all chunks."""
+
+    def __init__(self, backbone: Any, codec: Codec) -> None:
+        super().__init__()
+        linear, config = backbone.get_output_embeddings(), backbone.config.get_text_config()
+        self.weight: nn.Parameter = linear.weight
+        self.bias: nn.Parameter | None = linear.bias
+        self.anchor_shift: nn.Parameter | None = None  # see HybridModel.train_only_anchor_rows
+        self.size = codec.size  # spare rows beyond the tokenizer are not tokens
+        self.anchors = list(codec.anchors) if min(codec.anchors) >= 0 else []
+        self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self.weight.dtype)
+        logits = F.linear(hidden, self.weight, self.bias)[:, : self.size].float()
+        if self.anchor_shift is not None:
+            logits[:, self.anchors] += F.linear(hidden.float(), self.anchor_shift.float())
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def ban(self, logits: Tensor, bans: Tensor) -> Tensor:
+        """Rule out, in place, the anchors that each row's bit set names."""
+        if self.anchors:
+            bits = 1 << torch.arange(len(self.anchors), device=bans.device)
+            logits[:, self.anchors] = logits[:, self.anchors].masked_fill(bans[:, None] & bits > 0, -torch.inf)
+        return logits
+
+    def forward(self, hidden: Tensor, targets: Tensor, bans: Tensor, temperature: float = 1.0) -> Tensor:
+        """Each target's log-prob. Long inputs go in chunks, whose logits the backward pass computes again."""
+        rows = max(1, CHUNK_LOGITS // self.size)
+        if len(hidden) <= rows:
+            return self._logprobs(hidden, targets, bans, temperature)
+        chunks = zip(hidden.split(rows), targets.split(rows), bans.split(rows), strict=True)
+        return torch.cat([checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in chunks])
+
+    def _logprobs(self, hidden: Tensor, targets: Tensor, bans: Tensor, temperature: float) -> Tensor:
+        return -F.cross_entropy(self.ban(self.logits(hidden) / temperature, bans), targets, reduction="none")

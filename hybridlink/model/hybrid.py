@@ -1,0 +1,157 @@
+"""A causal LM with its link."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hybridlink.config import Settings
+from hybridlink.decoding import Span
+from hybridlink.episode import Episode
+from hybridlink.errors import InputError
+from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan
+from hybridlink.model.codec import Codec
+from hybridlink.model.head import Head
+from hybridlink.model.layout import Layout, Slot, lay_out
+from hybridlink.model.link import HybridLink
+
+T = TypeVar("T")
+
+
+class Profile(Settings):
+    """How a checkpoint was trained to be run."""
+
+    text_only: bool = False
+    span: Span = Span()
+    system_prompt: str | None = None
+    tools: tuple[str, ...] = ()
+    recipe: tuple[dict[str, Any], ...] = Field((), repr=False)  # the training runs behind it, for the model card
+
+
+class Embedder(nn.Module):
+    """The backbone's input embeddings, scaled as the backbone scales them."""
+
+    def __init__(self, table: nn.Module, anchors: Sequence[int]) -> None:
+        super().__init__()
+        self.table = table
+        self.anchors = anchors
+        self.anchor_shift: nn.Parameter | None = None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        embeddings = self.table(ids)
+        if self.anchor_shift is None:
+            return embeddings
+        is_anchor = ids[:, None] == torch.tensor(self.anchors, device=ids.device)
+        shift = is_anchor.to(self.anchor_shift.dtype) @ self.anchor_shift * getattr(self.table, "embed_scale", 1.0)
+        return embeddings + shift.to(embeddings.dtype)
+
+
+class HybridModel(nn.Module):
+    """`link` and `profile` are None for a model that HybridSFT has not touched."""
+
+    def __init__(self, backbone: Any, tokenizer: Any, link: HybridLink | None, profile: Profile | None) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.link = link
+        self.profile = profile
+        self.config = backbone.config
+        self.generation_config = backbone.generation_config
+        text_config = self.config.get_text_config()
+        stops = [getattr(source, "eos_token_id", None) for source in (text_config, self.generation_config)]
+        self.codec = Codec(tokenizer, [s for stop in stops for s in (stop if isinstance(stop, list) else [stop])])
+        self.embedder = Embedder(backbone.get_input_embeddings(), self.codec.anchors)
+        self.head = Head(backbone, self.codec)
+        self.max_context: int = getattr(text_config, "max_position_embeddings", None) or 1 << 30
+        self.tied = self.head.weight is self.embedder.table.weight
+        self.packs = False
+        self.eval()
+        self._choose_attention()
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def forward(self, objective: Callable[..., T], *arguments: Any) -> T:
+        """Compute a loss. It has to happen inside `forward`, which DDP, DeepSpeed and autocast wrap."""
+        return objective(self, *arguments)
+
+    def lay_out(self, episodes: Sequence[Episode]) -> Layout:
+        return lay_out(episodes, self.codec.end_latent, self.device)
+
+    def embed(self, ids: Tensor, latents: Tensor | None = None) -> Tensor:
+        """Input embeddings, with `latents` in the places where an id is -1."""
+        embeddings = self.embedder(ids.clamp(min=0))
+        return embeddings if latents is None else embeddings.index_put((ids < 0,), latents.to(embeddings))
+
+    def think(self, hidden: Tensor) -> Tensor:
+        """One latent step: the input that follows `hidden`."""
+        assert self.link is not None
+        return self.link(hidden).to(self.head.weight.dtype)
+
+    def token_directions(self) -> Tensor:
+        """Unit-length input embeddings, for finding the token nearest to a latent vector."""
+        return F.normalize(self.embedder(torch.arange(self.codec.size, device=self.device)), dim=-1)
+
+    def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
+        """The states that the LM head reads, for whole sequences laid end to end."""
+        if not self.packs:
+            outputs = [self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)]
+            return torch.cat([output.last_hidden_state[0] for output in outputs])
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(embeddings.device)
+        return self.run(embeddings, positions, Packed(lengths))
+
+    def run(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+        output = self.backbone.base_model(
+            inputs_embeds=embeddings[None], position_ids=positions[None], use_cache=False, plan=plan
+        )
+        return output.last_hidden_state[0]
+
+    def replay(self, layout: Layout, temperature: float) -> Tensor:
+        """The log-prob of every sampled token, with the recorded vectors as constants and the recorded bans."""
+        hidden = self.hidden(self.embed(layout.ids, layout.latents), layout.lengths)
+        chosen = layout.where(Slot.CHOSEN)
+        return self.head(hidden[chosen - 1], layout.ids[chosen], layout.bans[chosen], temperature)
+
+    def train_only_anchor_rows(self) -> None:
+        """Freeze the embeddings and the head. The anchors' rows learn through a shift, added to them on saving."""
+        for parameter in (*self.embedder.parameters(), *self.head.parameters()):
+            parameter.requires_grad_(False)
+        zeros = torch.zeros(len(self.codec.anchors), self.head.weight.size(1), device=self.device)
+        self.embedder.anchor_shift = nn.Parameter(zeros)
+        self.head.anchor_shift = self.embedder.anchor_shift if self.tied else nn.Parameter(zeros.clone())
+
+    def add_model_tags(self, tags: list[str]) -> None:
+        """TRL's trainer calls this on whatever it trains."""
+        self.backbone.add_model_tags(tags)
+
+    @torch.no_grad()
+    def _choose_attention(self) -> None:
+        """Use packed attention if it gives the model's own logits; otherwise run one sequence at a time."""
+        name = type(self.backbone).__name__
+        layers = set(getattr(self.config.get_text_config(), "layer_types", None) or ())
+        if self.backbone._is_stateful or any("attention" not in kind or "linear" in kind for kind in layers):
+            raise InputError(f"{name} keeps a recurrent state; HybridLink needs a model with an attention cache")
+        ids = torch.arange(5, 11, device=self.device)
+        expected = self.backbone(input_ids=ids[None], use_cache=False).logits[0, :, : self.codec.size].float()
+        tolerance = (1e-3 if self.head.weight.dtype == torch.float32 else 0.1) * expected.norm()
+
+        def agrees() -> bool:
+            hidden = self.hidden(self.embedder(torch.cat([ids[2:], ids])), [4, 6])[4:]
+            return bool((self.head.logits(hidden) - expected).norm() <= tolerance)
+
+        # Chunked attention and attention sinks would pass this short check, or nearly, and still be wrong.
+        plain = layers <= {"full_attention", "sliding_attention"}
+        plain &= not any(key.endswith(".sinks") for key, _ in self.backbone.named_parameters())
+        if plain and self.backbone.is_backend_compatible():
+            stock = self.config._attn_implementation
+            self.backbone.set_attn_implementation(IMPLEMENTATION)
+            self.packs = True
+            if agrees():
+                return
+            self.backbone.set_attn_implementation(stock)
+            self.packs = False
+        if not agrees():
+            raise InputError(f"{name} is not supported: its logits are not finite, or do not follow from its LM head")

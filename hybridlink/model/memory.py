@@ -1,0 +1,183 @@
+"""Working memory: the attention cache of every sequence in an engine."""
+
+import copy
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybridlink.model.attention import Kernel
+from hybridlink.model.hybrid import HybridModel
+
+_CPU_BYTES = 2 << 30
+
+
+def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
+    config = config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
+
+
+class WorkingMemory:
+    """Keys and values in one block per layer, [rows, heads, capacity, width], with the rows in use at the front.
+
+    A decode step attends over a slice of that block, so nothing is gathered or copied. The price is that every row is
+    as long as the longest: rows x longest is what has to fit in the budget.
+    """
+
+    def __init__(self, model: HybridModel, budget: int | None) -> None:
+        free = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_BYTES
+        self.budget = budget or free // bytes_per_position(model.config, model.head.weight.dtype)
+        self.model = model
+        self.lengths: dict[Hashable, int] = {}  # positions held for each owner
+        self._owners: list[Hashable] = []  # by row
+        self._blocks: dict[tuple[int, str], Tensor] = {}
+        self._shape = (0, 0)  # rows, capacity
+
+    @property
+    def positions_allocated(self) -> int:
+        return self._shape[0] * self._shape[1]
+
+    def open(self, owner: Hashable, donor: Hashable | None = None, shared: int = 0) -> None:
+        """Give `owner` a row that starts as a copy of the first `shared` positions of `donor`'s."""
+        self._reserve(len(self._owners) + 1, max([1, *self.lengths.values()]))
+        self._owners.append(owner)
+        self.lengths[owner] = shared
+        if shared:
+            self._copy(self._owners.index(donor), len(self._owners) - 1, shared)
+
+    def hand_over(self, owner: Hashable, heir: Hashable) -> None:
+        self._owners[self._owners.index(owner)] = heir
+        self.lengths[heir] = self.lengths.pop(owner)
+
+    def release(self, owner: Hashable) -> None:
+        row = self._owners.index(owner)
+        last = self._owners.pop()
+        if last is not owner:
+            self._owners[row] = last
+            self._copy(len(self._owners), row, self.lengths[last])
+        del self.lengths[owner]
+
+    def clear(self) -> None:
+        self.lengths, self._owners, self._blocks, self._shape = {}, [], {}, (0, 0)
+
+    def extend(self, work: Sequence[tuple[Hashable, int]], embeddings: Tensor) -> Tensor:
+        """Feed each owner its count of `embeddings`, single steps first. Returns each one's last hidden state."""
+        row_of = {owner: row for row, owner in enumerate(self._owners)}
+        pieces = [_Piece(row_of[owner], self.lengths[owner], count) for owner, count in work]
+        for owner, count in work:
+            self.lengths[owner] += count
+        self._reserve(len(self._owners), max(self.lengths.values()))
+        step = _Step(self, pieces, embeddings.device)
+        last = [end - 1 for end in itertools.accumulate(count for _, count in work)]
+        return self.model.run(embeddings, step.positions, step)[last]
+
+    def block(self, layer: int, kind: str, like: Tensor) -> Tensor:
+        if (layer, kind) not in self._blocks:
+            self._blocks[layer, kind] = like.new_zeros(self._shape[0], like.size(1), self._shape[1], like.size(3))
+        return self._blocks[layer, kind]
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        for block in self._blocks.values():
+            block[target, :, :length] = block[source, :, :length]
+
+    def _reserve(self, rows: int, length: int) -> None:
+        old_rows, old_capacity = self._shape
+        if rows <= old_rows and length <= old_capacity:
+            return
+        capacity = min(old_capacity if length <= old_capacity else length * 3 // 2 + 16, self.budget // rows)
+        assert capacity >= length, "the engine makes room before it adds to the memory"
+        rows = min(old_rows if rows <= old_rows else rows * 2, self.budget // capacity)
+        self._shape = (rows, capacity)
+        kept = (slice(min(rows, old_rows)), slice(None), slice(min(capacity, old_capacity)))
+        for key in list(self._blocks):  # one at a time, so that the peak is one block above the budget
+            old = self._blocks.pop(key)
+            self.block(*key, like=old)[kept] = old[kept]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    row: int
+    start: int
+    count: int
+
+
+class _Step:
+    """The attention plan of one forward pass: single steps attend as one batch, longer pieces one by one."""
+
+    def __init__(self, memory: WorkingMemory, pieces: list[_Piece], device: torch.device) -> None:
+        self.memory = memory
+        self.rows = torch.tensor([piece.row for piece in pieces for _ in range(piece.count)], device=device)
+        self.positions = torch.tensor([p.start + index for p in pieces for index in range(p.count)], device=device)
+        singles = list(itertools.takewhile(lambda piece: piece.count == 1, pieces))
+        self.singles, self.chunks = len(singles), pieces[len(singles) :]
+        self.height = max((piece.row + 1 for piece in singles), default=0)
+        self.width = max((piece.start + 1 for piece in singles), default=0)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.memory.block(layer, "keys", key), self.memory.block(layer, "values", value)
+        keys[self.rows, :, self.positions] = key[0].transpose(0, 1)
+        values[self.rows, :, self.positions] = value[0].transpose(0, 1)
+        outputs = [self._attend_singles(kernel, query, keys, values)] if self.singles else []
+        offset = self.singles
+        for piece in self.chunks:
+            past = (slice(piece.row, piece.row + 1), slice(None), slice(piece.start + piece.count))
+            outputs.append(kernel.causal(query[:, :, offset : offset + piece.count], keys[past], values[past]))
+            offset += piece.count
+        return torch.cat(outputs, dim=2)
+
+    def _attend_singles(self, kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        rows, heads = self.rows[: self.singles], query.size(1)
+        if kernel.window not in self._masks:
+            positions = self.positions.new_zeros(self.height).index_put((rows,), self.positions[: self.singles])
+            self._masks[kernel.window] = kernel.visible(positions, self.width)[:, None, None]
+        # Rows that sit this step out get a zero query. Heads that share a key head pose as its query positions,
+        # which spares repeating the keys.
+        queries = query.new_zeros(self.height, heads, query.size(3))
+        queries[rows] = query[0, :, : self.singles].transpose(0, 1)
+        past = (slice(self.height), slice(None), slice(self.width))
+        grouped = queries.unflatten(1, (keys.size(1), -1))
+        output = kernel.masked(grouped, keys[past], values[past], self._masks[kernel.window])
+        return output.flatten(1, 2)[rows].transpose(0, 1)[None]
+
+
+class SeparateMemory(WorkingMemory):
+    """For architectures outside transformers' attention interface: a stock cache and a forward pass for each row."""
+
+    def __init__(self, model: HybridModel, budget: int | None) -> None:
+        super().__init__(model, budget)
+        self._caches: dict[Hashable, Any] = {}
+
+    def open(self, owner: Hashable, donor: Hashable | None = None, shared: int = 0) -> None:
+        cache = self._caches.get(donor) if shared else None
+        if cache is None or any(cache.is_sliding):  # a sliding cache has forgotten its start
+            self._caches[owner], self.lengths[owner] = None, 0
+            return
+        self._caches[owner], self.lengths[owner] = copy.deepcopy(cache), shared
+        if surplus := self.lengths[donor] - shared:
+            self._caches[owner].crop(-surplus)
+
+    def hand_over(self, owner: Hashable, heir: Hashable) -> None:
+        self._caches[heir], self.lengths[heir] = self._caches.pop(owner), self.lengths.pop(owner)
+
+    def release(self, owner: Hashable) -> None:
+        del self._caches[owner], self.lengths[owner]
+
+    def clear(self) -> None:
+        self._caches, self.lengths = {}, {}
+
+    def extend(self, work: Sequence[tuple[Hashable, int]], embeddings: Tensor) -> Tensor:
+        states = []
+        for (owner, count), piece in zip(work, embeddings.split([count for _, count in work]), strict=True):
+            output = self.model.backbone.base_model(
+                inputs_embeds=piece[None], past_key_values=self._caches[owner], use_cache=True
+            )
+            self._caches[owner] = output.past_key_values
+            self.lengths[owner] += count
+            states.append(output.last_hidden_state[0, -1])
+        return torch.stack(states)

@@ -1,0 +1,132 @@
+"""A run folder: the config, versions, metrics and checkpoints of one training run."""
+
+import fcntl
+import json
+import platform
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hybridlink.config import read_yaml
+from hybridlink.errors import InputError, check_format_version
+from hybridlink.files import discard, read_json, write_json, write_text
+from hybridlink.training import TrainingConfig
+
+FORMAT_VERSION = 1
+_PACKAGES = ("hybridlink", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "ray", "vllm")
+_CONTENTS = ("final", "best", "stages", "checkpoints", "logs", "metrics.jsonl", "samples.jsonl", "config.yaml")
+# Keys that may differ when a run is resumed, as they do not alter what it learns.
+_FREE_KEYS = {"output", "save_every", "keep_last", "report_to", "ray_address", "gradient_checkpointing"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.final = path / "final"
+        self.best = path / "best"
+
+    @contextmanager
+    def claim(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> Iterator[None]:
+        """Start the run, or check that `config` continues the one that is here. One process at a time may."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{self.path}: another process is training in this folder") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            self._open(kind, config, overwrite, sandbox)
+            yield
+
+    def _open(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> None:
+        values = config.model_dump(mode="json")
+        present = [self.path / name for name in _CONTENTS if (self.path / name).exists()]
+        if not (self.path / "run.json").exists():
+            if present:
+                raise InputError(f"{self.path} holds {present[0].name} but is not a run folder; choose another output")
+        elif overwrite or not any(part.is_dir() and part.name != "logs" for part in present):  # nothing saved yet
+            if any(Path(config.model).resolve().is_relative_to(part.resolve()) for part in present):
+                raise InputError(f"--overwrite would delete the model to train, {config.model}; choose another output")
+            for part in present:
+                discard(part) if part.is_dir() else part.unlink()
+        else:
+            self._check_same_run(values)
+            return
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        record = {"format_version": FORMAT_VERSION, "kind": kind, "sandbox": sandbox, "versions": versions}
+        write_json(self.path / "run.json", record)
+        write_text(self.path / "config.yaml", [yaml.safe_dump(values, sort_keys=False)])
+
+    def _check_same_run(self, values: dict[str, Any]) -> None:
+        check_format_version(read_json(self.path / "run.json").get("format_version"), FORMAT_VERSION, self.path)
+        stored = read_yaml(self.path / "config.yaml")
+        if changed := next(_differences({k: v for k, v in stored.items() if k not in _FREE_KEYS}, values), None):
+            raise InputError(f"{self.path} holds a run with another {changed}; choose another output, or --overwrite")
+
+    def checkpoint(self, step: int, stage: str = "step") -> Path:
+        return self.path / "checkpoints" / f"{stage}-{step}"
+
+    def checkpoints(self, stage: str = "step") -> list[Path]:
+        """Whole checkpoints, oldest first. One that is being written has another name."""
+        found = (self.path / "checkpoints").glob(f"{stage}-*")
+        return sorted((path for path in found if path.name.rpartition("-")[2].isdigit()), key=step_of)
+
+    def prune(self, keep: int, stage: str = "step") -> None:
+        checkpoints = self.checkpoints(stage)
+        for path in checkpoints[: max(0, len(checkpoints) - keep)]:
+            discard(path)
+
+    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    def rewind(self, step: int, stage: str | None = None) -> None:
+        """Forget what was logged after the checkpoint that the run resumes from."""
+        for path in (self.path / "metrics.jsonl", self.path / "samples.jsonl"):
+            if path.exists():
+                lines = [line for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+                records = zip(lines, map(json.loads, lines), strict=True)
+                write_text(path, (line for line, row in records if row.get("stage") != stage or row["step"] <= step))
+
+    def is_best(self, accuracy: float) -> bool:
+        record = self.best / "validation.json"
+        return not record.exists() or accuracy > read_json(record)["accuracy"]
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def _differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
+    """Keys that a later release adds are not in `stored`, and so do not count."""
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        stored, current = dict(enumerate(stored)), dict(enumerate(current))
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for name, value in stored.items():
+            yield from _differences(value, current.get(name), f"{key}.{name}")
+    elif stored != current:
+        yield f"{key[1:]} ({stored}, now {current})"
+
+
+@contextmanager
+def termination_request() -> Iterator[threading.Event]:
+    """An event that SIGTERM sets, so that training can save before it stops."""
+    requested = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield requested
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
+    try:
+        yield requested
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,1 @@
+"""HybridSFT: three stages that teach a model the hybrid format."""

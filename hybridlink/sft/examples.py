@@ -1,0 +1,82 @@
+"""From a run's data to gold episodes, and from those to the updates of a stage."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hybridlink.batching import balance
+from hybridlink.console import log
+from hybridlink.data.sources import Source, mixture
+from hybridlink.data.trajectories import Trajectory, gold_episode
+from hybridlink.episode import Episode
+from hybridlink.errors import InputError
+from hybridlink.markup import default_system_prompt
+from hybridlink.model.codec import Codec
+from hybridlink.model.hybrid import Profile
+from hybridlink.sft.config import SFTConfig, StageName
+from hybridlink.sft.losses import Loss, Terms
+from tools.python import PythonTool
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one forward pass."""
+
+    episodes: list[Episode]
+    counts: Terms  # of the whole update
+    filler: bool  # the rank has no work, and runs these episodes only to stay in step with the others
+
+
+def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
+    """How the trained model will be run: with the tools that its data calls, under the prompt that it saw most."""
+    tools = sorted({step.call.tool for trajectory in trajectories for step in trajectory.rounds() if step.call})
+    system = config.system_prompt
+    if system is None:
+        system = Counter(trajectory.system for trajectory in trajectories).most_common(1)[0][0]
+    if system is None:
+        described = [(name, PythonTool.description if name == "python" else f"calls {name}") for name in tools]
+        system = default_system_prompt(described, latent=not config.text_only)
+    return Profile(text_only=config.text_only, span=config.span, system_prompt=system, tools=tuple(tools))
+
+
+def tokenise(
+    source: Source, trajectories: Sequence[Trajectory], codec: Codec, config: SFTConfig, profile: Profile, limit: int
+) -> list[Episode]:
+    """Rows that cannot be trained on are dropped and counted."""
+    whole = [trajectory for trajectory in trajectories if not trajectory.has_empty_span]
+    own_prompts = config.system_prompt is None
+    episodes = [
+        gold_episode(row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only) for row in whole
+    ]
+    limit = min(limit, config.max_length)
+    kept = [episode for episode in episodes if episode.length <= limit]
+    report = f"{source.path}: {len(kept)} of {len(trajectories)} rows kept; "
+    report += f"{len(episodes) - len(kept)} are over {limit} tokens (max_length), "
+    report += f"{len(trajectories) - len(whole)} have an empty latent span"
+    if not kept:
+        raise InputError(report)
+    log.info(report)
+    return kept
+
+
+def plan_updates(examples: Sequence[Sequence[Episode]], config: SFTConfig, name: StageName) -> list[list[Episode]]:
+    """The batches of a stage. They depend on the seed alone, not on the number of ranks."""
+    stage = config.schedule()[name]
+    sizes = [len(episodes) for episodes in examples]
+    if stage.limit and stage.limit < sum(sizes):
+        sizes = [math.ceil(size * stage.limit / sum(map(len, examples))) for size in sizes]
+    draws = itertools.islice(mixture(config.data, sizes, f"{config.seed} {name}"), math.ceil(stage.epochs * sum(sizes)))
+    return batched([examples[source][row] for source, row in draws], stage.batch_size or config.batch_size)
+
+
+def batched(episodes: Sequence[Episode], size: int) -> list[list[Episode]]:
+    return [list(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+
+
+def share_out(update: Sequence[Episode], loss: Loss, parts: int) -> list[Share]:
+    counts = loss.counts(update)
+    shortest = min(update, key=lambda episode: episode.length)
+    shares = balance([episode.length for episode in update], parts)
+    return [Share([update[index] for index in share] or [shortest], counts, filler=not share) for share in shares]

@@ -1,0 +1,123 @@
+"""The losses of the three stages.
+
+Each returns sums. The trainer divides them by the counts of the whole update, over all ranks and accumulation steps,
+so the result does not depend on how a batch is split.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hybridlink.episode import Episode, Thought
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.layout import Layout, Slot
+
+EXIT_WEIGHT = 2.0
+MSE_WEIGHT = 0.2
+
+
+class Terms(NamedTuple):
+    """Three sums, or the three counts that divide them."""
+
+    text: Tensor | float = 0.0  # weighted cross-entropy
+    link: Tensor | float = 0.0  # link error at every latent step and exit
+    exit: Tensor | float = 0.0  # link error at the exits once more
+
+
+@dataclass(frozen=True)
+class TextLoss:
+    """Stage 1, and the text-only baseline: every assistant token counts once, span bodies included."""
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        return Terms(text=sum(episode.forward_passes for episode in episodes))
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        layout = model.lay_out(episodes)
+        hidden = model.hidden(model.embed(layout.ids), layout.lengths)
+        return Terms(text=_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)).sum())
+
+
+class LinkLoss:
+    """Stage 2: the link learns to predict the next gold embedding from the frozen backbone's states.
+
+    With `remember`, each episode's states are computed once, and further epochs cost next to nothing.
+    """
+
+    def __init__(self, remember: bool = False) -> None:
+        self._states: dict[int, Tensor] | None = {} if remember else None
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        return _span_counts(episodes)
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        layout = model.lay_out(episodes)
+        states = {} if self._states is None else self._states
+        if new := [episode for episode in episodes if id(episode) not in states]:
+            sizes = [int(_span_counts([episode]).link) for episode in new]
+            unseen = model.lay_out(new)
+            with torch.no_grad():
+                states |= zip(map(id, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True)
+        return _link_terms(model, torch.cat([states[id(episode)] for episode in episodes]), layout)
+
+
+@dataclass(frozen=True)
+class SelfConditionedLoss:
+    """Stage 3: a second pass reads the link's outputs from the first, and gradients flow through both."""
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        spans = _span_counts(episodes)
+        return spans._replace(text=sum(episode.sampled_tokens for episode in episodes) + EXIT_WEIGHT * spans.exit)
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        layout = model.lay_out(episodes)
+        gold = model.embed(layout.ids)
+        spans = layout.where(Slot.THOUGHT, Slot.EXIT)
+        # `</latent>` keeps its own embedding, as it does in generation; the original replaces that too.
+        is_step = layout.slots[spans] == Slot.THOUGHT
+        latents = model.think(_span_states(model, layout, gold)[is_step])
+        hidden = model.hidden(gold.detach().index_put((spans[is_step],), latents.to(gold.dtype)), layout.lengths)
+        labelled = layout.where(Slot.CHOSEN, Slot.EXIT)
+        weights = torch.where(layout.slots[labelled] == Slot.EXIT, EXIT_WEIGHT, 1.0)
+        text = (weights * _nll(model, hidden, layout, labelled)).sum()
+        return _link_terms(model, hidden[spans - 1], layout)._replace(text=text)
+
+
+Loss = TextLoss | LinkLoss | SelfConditionedLoss
+
+
+def link_error(predicted: Tensor, target: Tensor) -> Tensor:
+    predicted, target = predicted.float(), target.float()
+    return 1 - F.cosine_similarity(predicted, target, dim=-1) + MSE_WEIGHT * (predicted - target).square().mean(-1)
+
+
+def _nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
+    return -model.head(hidden[positions - 1], layout.ids[positions], layout.bans[positions])
+
+
+def _span_counts(episodes: Sequence[Episode]) -> Terms:
+    thoughts = [thought for episode in episodes for thought in episode.of_type(Thought)]
+    return Terms(link=sum(thought.steps + 1 for thought in thoughts), exit=len(thoughts))
+
+
+def _span_states(model: HybridModel, layout: Layout, embeddings: Tensor) -> Tensor:
+    """The states that predict each span's tokens and its exit. Nothing after an episode's last span is computed."""
+    predicts_span = (layout.slots >= Slot.THOUGHT).roll(-1)
+    # An episode without a span keeps one position, so that every rank runs the backbone.
+    kept = [int(part.nonzero().max()) + 1 if part.any() else 1 for part in predicts_span.split(layout.lengths)]
+    starts = itertools.accumulate(layout.lengths, initial=0)
+    index = torch.cat([torch.arange(start, start + size) for size, start in zip(kept, starts, strict=False)])
+    return model.hidden(embeddings[index], kept)[predicts_span[index]]
+
+
+def _link_terms(model: HybridModel, states: Tensor, layout: Layout) -> Terms:
+    spans = layout.where(Slot.THOUGHT, Slot.EXIT)
+    with torch.no_grad():
+        targets = model.embedder(layout.ids[spans])
+    assert model.link is not None
+    errors = link_error(model.link(states), targets)
+    return Terms(link=errors.sum(), exit=errors[layout.slots[spans] == Slot.EXIT].sum())

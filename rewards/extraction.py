@@ -1,0 +1,77 @@
+"""Finding the answer in an output."""
+
+import re
+
+from hybridlink.markup import END_THINK, THINK
+
+_NUMBER = re.compile(
+    r"\\[dt]?frac\{\d+\}\{\d+\}|(?<![\w.])-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
+)
+_STATED = re.compile(r"(?i:\banswer\b[*\s]*(?:is\b|:)[*:\s]*)|^#### ", re.MULTILINE)
+_OPTION = r"(?i:(?:option|choice)\s+)?"
+_LEADING_LETTER = re.compile(rf"{_OPTION}(?:\(([A-Ja-j])\)|([A-Ja-j])(?=\s*$|[.):,;](?!\w))|([B-HJ])\b|(A)(?= (?:because|since|as|is)\b))")
+
+
+def last_boxed(text: str) -> str | None:
+    """The content of the last `\\boxed{}`, or None if there is none or it never closes."""
+    openings = list(re.finditer(r"\\boxed\s*\{", text))
+    if not openings:
+        return None
+    start, depth = openings[-1].end(), 1
+    for brace in re.compile(r"\\.|[{}]", re.DOTALL).finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : brace.start()].strip() or None
+    return None
+
+
+def answer_block(text: str) -> str | None:
+    before, closed, _ = text.rpartition("</answer>")
+    _, opened, block = before.rpartition("<answer>")
+    return block if opened and closed else None
+
+
+def strict_prediction(output: str) -> str | None:
+    """The paper's rule, used for rewards: the last box of the answer block, or of the whole output if it has none."""
+    block = answer_block(output)
+    return last_boxed(output if block is None else block)
+
+
+def prediction(output: str, kind: str) -> str | None:
+    """The answer that a reader would take from the reply. Thinking, tool calls and tool results are not the reply."""
+    reply = output.rpartition(END_THINK)[2].partition(THINK)[0]
+    for tag in ("result", "python", "search", "tool"):
+        first, *rest = reply.split(f"<{tag}>")
+        reply = " ".join([first, *(part.partition(f"</{tag}>")[2] for part in rest)])
+    block = answer_block(reply)
+    reply = (reply if block is None else block).strip()
+    if "\\boxed" in reply:
+        boxed = last_boxed(reply)
+        return choice_letter(boxed) if boxed and kind == "choice" else boxed
+    stated = [reply[match.end() :][:1000].partition("\n")[0] for match in _STATED.finditer(reply)]
+    if kind == "choice":
+        letters = (choice_letter(text) for text in [*reversed(stated), reply, reply.rpartition("\n")[2]])
+        return next(filter(None, letters), None)
+    if kind == "math":
+        return _math_answer(reply, stated[-1] if stated else "")
+    return (stated[-1] if stated else reply).strip() or None
+
+
+def choice_letter(text: str) -> str | None:
+    """The option that `text` opens with. An article or a pronoun is not one, and neither is `A or B`."""
+    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\b|[*${}\[\]\"']", "", text).strip()
+    match = _LEADING_LETTER.match(text)
+    if not match or re.match(r"\s*(?:,|/|or|and)\s*\(?[A-J]\)?\s*(?:$|[.,]|or\b|and\b)", text[match.end() :]):
+        return None
+    return next(filter(None, match.groups())).upper()
+
+
+def _math_answer(reply: str, stated: str) -> str | None:
+    claim = re.split(r"\.\s", stated or reply)[0].strip().rstrip(".*")
+    formula = re.fullmatch(r"\$+([^$]+)\$+|\\\((.+)\\\)", claim)
+    has_words = re.search(r"(?<![\\A-Za-z])[A-Za-z]{2,}", claim)
+    if claim and (stated or claim == reply.rstrip(".*")) and (formula or not has_words) and "\n" not in claim:
+        return (formula[1] or formula[2]) if formula else claim
+    # "The answer is 5, as 2 + 3 shows" names it first; "The answer is 2 + 3 = 5" and running text name it last.
+    numbers = _NUMBER.findall(stated.rpartition("=")[2])[:1] or _NUMBER.findall(reply)
+    return numbers[-1] if numbers else None

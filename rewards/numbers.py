@@ -1,0 +1,29 @@
+"""Plain numbers, which most answers are, compared without a computer algebra system."""
+
+import re
+from fractions import Fraction
+
+_DECORATION = re.compile(r"\\?[$€£]|\*\*(?!\w)|^\*\*|\\[!,; ]|\\(?:text|textbf|mathrm|mathbf)(?=\{)")
+_PLAIN = re.compile(
+    r"(?P<number>[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?|[-+]?\d+/0*[1-9]\d*)"
+    r"(?P<unit>(?: +\(?[a-z]{3,}\)?){0,3})"
+)
+_NOT_UNITS = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halves|squared|cubed|factorial|percent)s?\b")
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of `1,250`, `$12.00.`, `3/4` or `9 (apples)`; None for anything that needs real parsing."""
+    text = _DECORATION.sub("", text.replace("{,}", ",").replace("−", "-"))
+    text = re.sub(r"(?<![\^_])\{([^{}]*)\}", r" \1", text) if "\\" not in text else text
+    match = _PLAIN.fullmatch(text.strip().rstrip(".").strip().lower())
+    if not match or _NOT_UNITS.search(match["unit"]):
+        return None
+    return Fraction(match["number"].replace(",", ""))
+
+
+def close(first: Fraction, second: Fraction) -> bool:
+    """Equal, or apart by no more than floating-point noise or rounding at the sixth significant decimal."""
+    if first.denominator == second.denominator == 1:
+        return first == second
+    size = max(abs(first), abs(second))
+    return abs(first - second) <= min(size * 2, 1) / 10**6 + min(size / 10**14, Fraction(1, 1000))

@@ -1,0 +1,43 @@
+"""The reward of HybridRL: correctness, format and tool use, each read from what the model itself wrote."""
+
+import re
+from dataclasses import dataclass
+
+from hybridlink import markup
+from hybridlink.data.problems import Problem
+from hybridlink.episode import Episode, Observation, Text, Thought
+from hybridlink.rl.config import RewardConfig
+from rewards.extraction import answer_block, strict_prediction
+from rewards.scorers import score
+
+
+@dataclass(frozen=True)
+class Reward:
+    score: float  # 0 to 1, whatever the weights
+    well_formed: bool
+    total: float
+
+
+def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig, opens_think: bool) -> Reward:
+    """`opens_think`: the prompt's template supplied the first `<think>`."""
+    right = score(strict_prediction(episode.own_words), problem.answers, scorer)
+    formed = well_formed(episode, config.require_latent is not False, opens_think)
+    used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
+    bonus = right > 0 and used >= set(config.bonus_tools)
+    return Reward(right, formed, config.correct * right - config.format * (not formed) + config.tool * bonus)
+
+
+def well_formed(episode: Episode, require_latent: bool, opens_think: bool) -> bool:
+    words = episode.own_words
+    thoughts = list(episode.of_type(Thought))
+    own_text = "".join(text.text for text in episode.of_type(Text))
+    calls = [len(re.findall(rf"<{slash}(?:{'|'.join(markup.CALL_TAGS)})>", own_text)) for slash in ("", "/")]
+    return (
+        words.count(markup.THINK) + opens_think == words.count(markup.END_THINK) >= 1
+        and all(thought.closed for thought in thoughts)
+        and (bool(thoughts) or not require_latent)
+        and words.count("<answer>") == words.count("</answer>") == 1
+        and "\\boxed{" in (answer_block(words) or "")
+        and calls == [episode.tool_calls] * 2
+        and markup.RESULT not in own_text
+    )

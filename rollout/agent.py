@@ -1,0 +1,99 @@
+"""The Python interface: a checkpoint with its prompt and its tools."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Self
+
+from hybridlink.decoding import EngineSettings, Rules, Sampling
+from hybridlink.episode import Episode
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.hybrid import HybridModel, Profile
+from rollout.engine import Engine
+from rollout.sequence import Mode, Request, Sequence
+from tools.base import Tool
+from tools.settings import PythonSettings
+from tools.toolbox import build_tools
+
+
+def make_request(
+    model: HybridModel, question: str, rules: Rules, sampling: Sampling, seed: int, system: str | None = None
+) -> Request:
+    """A first turn as the checkpoint was trained to see it. One without a trained link stays in text."""
+    profile = model.profile or Profile(text_only=True)
+    prompt = model.codec.prompt(question, profile.system_prompt if system is None else system)
+    return Request(prompt, rules.model_copy(update={"text_only": rules.text_only or profile.text_only}), sampling, seed)
+
+
+class Agent:
+    def __init__(self, engine: Engine, system_prompt: str | None = None) -> None:
+        self._engine = engine
+        self._system_prompt = system_prompt
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | Path,
+        *,
+        tools: Iterable[Tool] | None = None,
+        system_prompt: str | None = None,
+        device: str | None = None,
+    ) -> Self:
+        """Load a checkpoint folder or a Hub id. Tools and system prompt default to those it was trained with."""
+        model = load_model(path, device)
+        if tools is None:
+            tools = build_tools((model.profile or Profile()).tools, PythonSettings())
+        return cls(Engine(model, tools, EngineSettings()), system_prompt)
+
+    def run(self, question: str, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0) -> Episode:
+        return self.run_many([question], rules=rules, sampling=sampling, seed=seed)[0]
+
+    def run_many(
+        self, questions: Iterable[str], *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0
+    ) -> list[Episode]:
+        """Answer in one batch. Question i gets `seed + i`, and the answer that it would get alone with that seed."""
+        requests = (self._request(question, rules, sampling, seed + index) for index, question in enumerate(questions))
+        return self._engine.generate(requests)
+
+    def chat(self, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0) -> "Conversation":
+        return Conversation(self._engine, lambda question, turn: self._request(question, rules, sampling, seed + turn))
+
+    def _request(self, question: str, rules: Rules | None, sampling: Sampling | None, seed: int) -> Request:
+        return make_request(self._engine.model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt)
+
+
+class Conversation:
+    """Turns on one working memory: what was thought in earlier turns stays, and is not computed again."""
+
+    def __init__(self, engine: Engine, request: Callable[[str, int], Request]) -> None:
+        self._engine, self._request = engine, request
+        self._last: Sequence | None = None
+        self._turns = 0
+
+    def send(self, message: str, on_text: Callable[[str], None] | None = None) -> Episode:
+        """The whole conversation after the reply. `on_text` gets the reply piece by piece."""
+        request = self._request(message, self._turns)
+        if last := self._last:
+            prompt = self._engine.model.codec.follow_up(message, last.ids[-1])
+            request = Request(prompt, request.rules, request.sampling, request.seed, tuple(last.episode().segments))
+        sequence = self._engine.submit(request, keep=True, after=self._last)
+        if sequence.end == "invalid:prompt_overflow":
+            raise InputError(f"the prompt takes {len(sequence.ids)} positions, which is more than the context holds")
+        shown = 0
+        try:
+            while sequence.mode is not Mode.DONE:
+                self._engine.step()
+                text = sequence.episode().output if on_text else ""
+                if on_text and len(text) > shown and (sequence.end or not text.endswith("\ufffd")):  # half a character
+                    on_text(text[shown:])
+                    shown = len(text)
+        except BaseException:
+            self._engine.drop(sequence)
+            raise
+        self._last, self._turns = sequence, self._turns + 1
+        return sequence.episode()
+
+    def close(self) -> None:
+        """Free the memory now. Otherwise it goes when the engine needs the room."""
+        if self._last:
+            self._engine.drop(self._last)

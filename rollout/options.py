@@ -1,0 +1,51 @@
+"""The generation options of `ask`, `chat` and `eval`."""
+
+import argparse
+
+from hybridlink.config import Settings, load_config
+from hybridlink.decoding import EngineSettings, Rules, Sampling, Span
+from tools.settings import PythonSettings
+
+
+class Generation(Sampling, Rules):
+    """Flat, so that the flags are `--temperature` and `--budget`."""
+
+    seed: int = 0
+    system_prompt: str | None = None
+    tools: str | None = None  # names with commas between, or `none`; default: the checkpoint's
+    device: str | None = None
+    python: PythonSettings = PythonSettings()
+    engine: EngineSettings = EngineSettings()
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**self._part(Sampling))
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(**self._part(Rules))
+
+    def tool_names(self, default: tuple[str, ...]) -> tuple[str, ...]:
+        if self.tools is None:
+            return default
+        return tuple(name.strip() for name in self.tools.split(",") if name.strip() not in ("", "none"))
+
+    def _part(self, kind: type[Settings]) -> dict:
+        return {name: getattr(self, name) for name in kind.model_fields}
+
+
+def parse_with_generation(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, Generation]:
+    """Add an option for every key of `Generation`, such as `--top-p` and `--span.max-steps`, and parse."""
+    group = parser.add_argument_group("generation")
+    keys = {}
+    for name, field in Generation.model_fields.items():
+        nested = {"span": Span, "python": PythonSettings, "engine": EngineSettings}.get(name)
+        keys |= {f"{name}.{key}": inner for key, inner in nested.model_fields.items()} if nested else {name: field}
+    for key, field in keys.items():
+        switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        default = "the checkpoint's" if key.startswith("span.") else field.get_default(call_default_factory=True)
+        flag = f"--{key.replace('_', '-')}"
+        group.add_argument(flag, dest=key, metavar="X", help=f"default: {default}", **switch)
+    args = parser.parse_args(argv)
+    given = [f"--{key}={getattr(args, key)}" for key in keys if getattr(args, key) is not None]
+    return args, load_config(Generation, None, given)

@@ -1,0 +1,193 @@
+"""The mode rules. A `Sequence` is one turn being generated; a back end only supplies its tokens and vectors."""
+
+import random
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from hybridlink import markup
+from hybridlink.decoding import Rules, Sampling, Span
+from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
+from hybridlink.model.codec import Codec
+from hybridlink.model.layout import lay_out
+from rollout.loops import LoopDetector
+from tools.base import ToolResult
+
+_THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
+_TAIL = 16  # tokens that can hold the longest tag, one character each
+_CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
+
+
+class Mode(Enum):
+    SPEAKING = "speaking"
+    THINKING = "thinking"
+    WAITING = "waiting"  # on a tool
+    DONE = "done"
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    rules: Rules = field(default_factory=Rules)
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
+
+
+class Sequence:
+    def __init__(self, request: Request, codec: Codec, span: Span, tools: Collection[str], context: int) -> None:
+        self.request, self.rules, self.codec = request, request.rules, codec
+        self.span = span
+        self.rng = random.Random(request.seed)
+        self.mode = Mode.SPEAKING
+        self.end: EndReason | None = None
+        self.call: markup.Call | None = None  # what a waiting sequence waits for
+        self._tools = tools
+        self._context = min(context, self.rules.max_context or context)
+        self._segments: list[Segment] = [*request.history, request.prompt]
+
+        # Everything so far as model input: -1 stands for the vector that `latents` holds at that position.
+        layout = lay_out([Episode(self._segments)], codec.end_latent)
+        self.ids: list[int] = layout.ids.tolist()
+        positions = (layout.ids < 0).nonzero().flatten().tolist()
+        self.latents: dict[int, Tensor] = {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
+
+        self._in_think = codec.opens_think(request.prompt)
+        self._text = Text([], "")  # the open segment
+        self._thought: list[Tensor] = []
+        self._round: list[int] = []  # tokens sampled since the last result
+        self._calls: Counter[str] = Counter()
+        self._spent = 0
+        self._loops = LoopDetector(self.rules.loop_window)
+        if len(self.ids) >= self._context:
+            self._finish("invalid:prompt_overflow")
+
+    @property
+    def room(self) -> int:
+        """Positions that the turn may still take."""
+        return min(self.rules.budget - self._spent, self._context - len(self.ids))
+
+    @property
+    def bans(self) -> int:
+        """The anchors that may not be sampled next, as a bit set."""
+        bans = _END_LATENT
+        if self.rules.text_only or not self._in_think:
+            bans |= _LATENT
+        if self.rules.think_guard:
+            bans |= _THINK if self._in_think else _END_THINK
+        return bans
+
+    @property
+    def may_exit(self) -> bool:
+        return len(self._thought) >= self.span.min_steps
+
+    @property
+    def stop_tags(self) -> list[str]:
+        """Text that ends a stretch of speaking."""
+        tags = [f"</{tag}>" for tag in markup.CALL_TAGS] if self._tools else []
+        return [*tags, markup.RESULT] if self._tools and self.rules.result_guard else tags
+
+    def episode(self) -> Episode:
+        """What has been generated so far."""
+        return Episode([*self._segments, *self._open_text()], self.end)
+
+    def speak(self, token: int, logprob: float) -> None:
+        self._text.ids.append(token)
+        self._text.logprobs.append(logprob)
+        self._text.bans.append(self.bans)
+        self._round.append(token)
+        self._take(token)
+        if token in self.codec.stop_ids:
+            return self._finish("eos")
+        if token in (self.codec.think, self.codec.end_think):
+            self._in_think = token == self.codec.think
+        elif token == self.codec.latent:
+            self._close_text()
+            self.mode = Mode.THINKING
+        if self._loops.token(token):
+            return self._finish("loop")
+        if self._within_limits() and self.mode is Mode.SPEAKING and self._tools:
+            self._watch_for_tags(token)
+
+    def think(self, latent: Tensor) -> None:
+        self._thought.append(latent)
+        self.latents[len(self.ids)] = latent
+        self._take(-1)
+        if self._loops.latent(latent.float().numpy()):
+            self._finish("loop")
+        elif self._within_limits() and len(self._thought) == self.span.max_steps:
+            self.exit_span("max_steps")
+
+    def exit_span(self, reason: ExitReason = "anchor") -> None:
+        self._close_thought(reason)
+        self._take(self.codec.end_latent)
+        self.mode = Mode.SPEAKING
+        self._within_limits()
+
+    def observe(self, result: ToolResult) -> None:
+        assert self.call is not None
+        observation = self.codec.observation(result.text, self.call.tool, result.status)
+        if len(self.ids) + len(observation.ids) >= self._context:
+            return self._finish("invalid:observation_overflow")
+        self._close_text()
+        self._segments.append(observation)
+        self.ids += observation.ids
+        self._spent += len(observation.ids) * self.rules.count_tool_tokens
+        self.mode, self.call, self._round, self._in_think = Mode.SPEAKING, None, [], False
+        self._within_limits()
+
+    def _watch_for_tags(self, token: int) -> None:
+        if ">" not in self.codec.decode([token]):
+            return
+        tail = self.codec.decode(self._round[-_TAIL:])
+        tag = min((tag for tag in self.stop_tags if tag in tail), key=tail.index, default=None)
+        if tag == markup.RESULT:
+            self._finish("invalid:fabricated_result")
+        elif tag:
+            self._start_call(markup.parse_call(self.codec.decode(self._round), tag[2:-1]))
+
+    def _start_call(self, call: markup.Call) -> None:
+        rules = self.rules
+        capped = self._calls.total() >= rules.max_tool_calls
+        capped |= self._calls[call.tool] >= rules.max_calls_per_tool.get(call.tool, rules.max_tool_calls)
+        if capped and rules.at_tool_cap == "end":
+            return self._finish("tool_cap")
+        if self._calls.total() + 1 >= rules.max_turns:
+            return self._finish("max_turns")
+        self._calls[call.tool] += 1
+        self.mode, self.call = Mode.WAITING, call
+        if capped or call.problem:
+            self.observe(ToolResult(_CAP_NOTICE if capped else str(call.problem), "error"))
+        elif call.tool not in self._tools:
+            self.observe(ToolResult(f"There is no such tool. The tools are: {', '.join(self._tools)}.", "error"))
+
+    def _take(self, token: int) -> None:
+        self.ids.append(token)
+        self._spent += 1
+
+    def _within_limits(self) -> bool:
+        if self.room <= 0:
+            self._finish("budget" if self._spent >= self.rules.budget else "context")
+        return self.mode is not Mode.DONE
+
+    def _open_text(self) -> list[Text]:
+        text = self._text
+        return [Text(text.ids, self.codec.decode(text.ids), text.logprobs, text.bans)] if text.ids else []
+
+    def _close_text(self) -> None:
+        self._segments += self._open_text()
+        self._text = Text([], "")
+
+    def _close_thought(self, reason: ExitReason) -> None:
+        self._segments.append(Thought(torch.stack(self._thought) if self._thought else None, reason))
+        self._thought = []
+
+    def _finish(self, reason: EndReason) -> None:
+        self._close_text()
+        if self.mode is Mode.THINKING:
+            self._close_thought("cut")
+        self.mode, self.end = Mode.DONE, reason

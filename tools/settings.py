@@ -1,0 +1,23 @@
+"""Settings of the built-in tools."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+
+class PythonSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    sandbox: Literal["auto", "bubblewrap", "monty"] = "auto"
+    command: tuple[str, ...] = ()  # the user's own sandbox: a command line that ends in a Python interpreter
+    requires: tuple[str, ...] = ()  # modules that the job cannot do without
+    timeout: PositiveFloat = 10.0
+    memory_mb: PositiveInt = 2048
+    max_processes: PositiveInt = 16
+    max_output_chars: PositiveInt = 2000
+
+    @model_validator(mode="after")
+    def _one_sandbox(self) -> Self:
+        if self.command and self.sandbox != "auto":
+            raise ValueError("give either `sandbox` or `command`, not both")
+        return self
