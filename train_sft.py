@@ -1,49 +1,85 @@
 """HybridSFT: format activation, link activation, then self-conditioned training."""
 
 import argparse
+import functools
 import gc
+import os
 import sys
+from contextlib import nullcontext
 
+from eval.tasks import Task
 from hybridlink.config import load_config, training_arguments
 from hybridlink.console import log, run_command
+from hybridlink.run import RunFolder, termination_request
+from hybridlink.sft import launch
 from hybridlink.sft.config import SFTConfig
+from tools.toolbox import build_tools, sandbox_name
 
 
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Teach a model to think in latent space and act in text. Run it again to resume."""
+    """Teach a model to think in latent space and act in text. The same command resumes a run that was stopped."""
     training_arguments(parser)
+    launch.add_launch_arguments(parser)
     args, flags = parser.parse_known_args(argv)
     config = load_config(SFTConfig, args.config, flags)
-    train(config, args.overwrite)
+    if args.dry_run:
+        return _dry_run(config, launch.local_processes(args) * args.nnodes)
+    launch.relaunch_if_needed(args, argv, sharded=config.deepspeed is not None)
+    with launch.process_group() as (rank, ranks):
+        train(config, args.overwrite, rank, ranks)
 
 
-def train(config: SFTConfig, overwrite: bool = False) -> None:
-    import os
+def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int = 1) -> None:
+    # Imported here, so that `--help` and a faulty config are answered at once.
     from transformers import set_seed
 
+    from eval.runner import validation_scores
     from hybridlink.model.checkpoint import load_model
-    from hybridlink.run import RunFolder, termination_request
-    from hybridlink.sft.examples import describe, tokenise
+    from hybridlink.sft.examples import prepare
     from hybridlink.sft.stages import run_stage
     from hybridlink.sft.trainer import Job
 
+    data = prepare(config)
+    generate = None
+    sandbox = sandbox_name(build_tools({"python"} & {*data.profile.tools}, config.python))
+    if config.validation and config.validation.generate:
+        build_tools(data.profile.tools, config.python)  # a missing tool is refused now, not at the first validation
+        task = Task("validation", config.validation.data.scorer, config.validation.data.problems())
+        generate = functools.partial(validation_scores, config, task)
+
     run = RunFolder(config.output)
-    trajectories = [source.trajectories(config.python) for source in config.data]
-    profile = describe([row for rows in trajectories for row in rows], config)
-    with run.claim("sft", config, overwrite, None), termination_request() as terminate:
+    with run.claim("sft", config, overwrite, sandbox) if rank == 0 else nullcontext(), termination_request() as terminate:
+        launch.barrier()
+        if run.final.exists():
+            log.info("%s is finished. Pass --overwrite to train it again.", run.path)
+            return
+        job = Job(config, run, data.heldout, generate, terminate, ranks)
+        *earlier, last = config.schedule()
+        results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}
         start = config.model
-        for name in config.schedule():
-            result = run.final if name == list(config.schedule())[-1] else run.path / "stages" / name
+        for name, result in results.items():
             if not result.exists():
                 set_seed(config.seed)
                 model = load_model(start, new_link=True)
-                model.profile = profile
-                examples = [tokenise(s, rows, model.codec, config, profile, model.max_context) for s, rows in zip(config.data, trajectories)]
-                log.info("%s", sum(e.length for x in examples for e in x))
-                run_stage(model, name, examples, Job(config, run, [], None, terminate, 1), result)
+                model.profile = data.profile
+                run_stage(model, name, data.examples, job, result)
                 del model
                 gc.collect()
-            start = str(result)
+            start = os.fspath(result)
+    log.info("Saved %s", run.final)
+
+
+def _dry_run(config: SFTConfig, ranks: int) -> None:
+    from hybridlink.estimate import training_memory
+    from hybridlink.sft.examples import plan_updates, prepare
+
+    data = prepare(config)
+    for name in config.schedule():
+        updates = plan_updates(data.examples, config, name)
+        print(f"{name}: {len(updates)} updates, {sum(one.length for batch in updates for one in batch):,} tokens")
+    longest = max(episode.length for episodes in data.examples for episode in episodes)
+    passes = 1 if config.text_only else 2  # self-conditioning holds the activations of both
+    print(training_memory(config, ranks, passes * longest * min(config.micro_batch_size, config.batch_size)))
 
 
 if __name__ == "__main__":

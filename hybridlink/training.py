@@ -1,6 +1,7 @@
 """Settings that HybridSFT and HybridRL share."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -19,6 +20,7 @@ class Lora(Settings):
 class Validation(Settings):
     data: Source
     every: PositiveInt = 50
+    generate: bool = True  # SFT: also answer the questions, which needs an `answer` in each row
     rules: Rules = Rules()
 
 
@@ -37,3 +39,13 @@ class TrainingConfig(Settings):
     validation: Validation | None = None
     report_to: tuple[str, ...] = ()
     python: PythonSettings = PythonSettings()
+
+    def recipe(self, kind: str) -> dict[str, Any]:
+        """The settings that a checkpoint remembers. Those of the machine stay out, and paths keep their last part."""
+        values = self.model_dump(mode="json", exclude={"output", "python", "ray_address", "report_to"})
+        for source in [*values["data"], *([values["validation"]["data"]] if self.validation else [])]:
+            source["path"] = Path(source["path"]).name
+        values["deepspeed"] = self.deepspeed and self.deepspeed.name
+        if Path(self.model).exists():
+            values["model"], values["local_model"] = Path(self.model).resolve().name, True
+        return {"stage": kind, **values}

@@ -9,6 +9,14 @@ from transformers import AddedToken
 from hybridlink.markup import ANCHORS
 
 
+def add_anchor_tokens(tokenizer: Any) -> dict[str, list[int]]:
+    """Returns the anchors that were missing, each with the ids that spelled it."""
+    missing = [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]
+    spellings = {anchor: tokenizer.encode(anchor, add_special_tokens=False) for anchor in missing}
+    tokenizer.add_tokens([AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True)
+    return spellings
+
+
 @torch.no_grad()
 def add_anchors(backbone: Any, tokenizer: Any) -> None:
     """Give each missing anchor a row as far from the mean row as real tokens are.
@@ -16,19 +24,15 @@ def add_anchors(backbone: Any, tokenizer: Any) -> None:
     Half of its direction comes from the pieces that spelled it. The other half is random: `<latent>` and `</latent>`
     share most pieces, and a row near the mean is slow to become the best token anywhere.
     """
-    missing = [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]
-    if not missing:
-        return
     known = len(tokenizer)
-    spellings = [tokenizer.encode(anchor, add_special_tokens=False) for anchor in missing]
-    tokenizer.add_tokens([AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True)
+    spellings = add_anchor_tokens(tokenizer)
     if len(tokenizer) > len(backbone.get_input_embeddings().weight):
         backbone.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     generator = torch.Generator().manual_seed(0)
     for table in dict.fromkeys([backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight]):
         centre = table[:known].mean(0, dtype=torch.float32)
         radius = (table[: known : max(1, known // 4096)] - centre).norm(dim=1).median()
-        for anchor, pieces in zip(missing, spellings, strict=True):
+        for anchor, pieces in spellings.items():
             meaning = F.normalize(table[pieces].float().mean(0) - centre, dim=0)
             noise = F.normalize(torch.randn(len(centre), generator=generator), dim=0).to(table.device)
             table[tokenizer.convert_tokens_to_ids(anchor)] = centre + radius * F.normalize(meaning + noise, dim=0)

@@ -16,16 +16,17 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hybridlink.config import validate
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.files import read_json, write_json
 from hybridlink.markup import ANCHORS
-from hybridlink.model.anchors import add_anchors
+from hybridlink.model.anchors import add_anchor_tokens, add_anchors
+from hybridlink.model.codec import Codec, configured_stops
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.hybrid import HybridModel, Profile, context_length
 from hybridlink.model.link import HybridLink
 from hybridlink.model.weights import LINK_PREFIX
 
@@ -72,6 +73,15 @@ def load_description(folder: Path) -> tuple[Any, Any]:
     with backbone_folder(folder) as visible, _reported(folder):
         tokenizer = AutoTokenizer.from_pretrained(visible, trust_remote_code=False)
         return AutoConfig.from_pretrained(visible, trust_remote_code=False), tokenizer
+
+
+def load_codec(folder: Path) -> tuple[Codec, int]:
+    """The codec and the context length that `load_model(folder, new_link=True)` will have."""
+    config, tokenizer = load_description(folder)
+    add_anchor_tokens(tokenizer)
+    has_own = (folder / "generation_config.json").exists()
+    generation = GenerationConfig.from_pretrained(folder) if has_own else None
+    return Codec(tokenizer, configured_stops(config, generation)), context_length(config)
 
 
 def load_model(

@@ -15,14 +15,19 @@ from tools.base import Status
 _USER, _REPLY = "\ue000user\ue000", "\ue000reply\ue000"
 
 
+def configured_stops(config: Any, generation_config: Any) -> list[int]:
+    stops = [getattr(source, "eos_token_id", None) for source in (config.get_text_config(), generation_config)]
+    return [token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])]
+
+
 class Codec:
-    def __init__(self, tokenizer: Any, configured_stops: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, more_stops: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.size = len(tokenizer)
         added: dict[str, int] = tokenizer.get_added_vocab()
         self.anchors = tuple(added.get(anchor, -1) for anchor in markup.ANCHORS)  # -1 in a model without them
         self.think, self.end_think, self.latent, self.end_latent = self.anchors
-        stops = {tokenizer.eos_token_id, added.get("<|endoftext|>"), *configured_stops}
+        stops = {tokenizer.eos_token_id, added.get("<|endoftext|>"), *more_stops}
         self.stop_ids = frozenset(stop for stop in stops if stop is not None and stop < self.size)
         if not self.stop_ids:
             raise InputError(f"{tokenizer.name_or_path}: the tokenizer has no end-of-sequence token")

@@ -13,7 +13,7 @@ from hybridlink.decoding import Span
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan
-from hybridlink.model.codec import Codec
+from hybridlink.model.codec import Codec, configured_stops
 from hybridlink.model.head import Head
 from hybridlink.model.layout import Layout, Slot, lay_out
 from hybridlink.model.link import HybridLink
@@ -29,6 +29,10 @@ class Profile(Settings):
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
     recipe: tuple[dict[str, Any], ...] = Field((), repr=False)  # the training runs behind it, for the model card
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
 class Embedder(nn.Module):
@@ -59,12 +63,10 @@ class HybridModel(nn.Module):
         self.profile = profile
         self.config = backbone.config
         self.generation_config = backbone.generation_config
-        text_config = self.config.get_text_config()
-        stops = [getattr(source, "eos_token_id", None) for source in (text_config, self.generation_config)]
-        self.codec = Codec(tokenizer, [s for stop in stops for s in (stop if isinstance(stop, list) else [stop])])
+        self.codec = Codec(tokenizer, configured_stops(self.config, self.generation_config))
         self.embedder = Embedder(backbone.get_input_embeddings(), self.codec.anchors)
         self.head = Head(backbone, self.codec)
-        self.max_context: int = getattr(text_config, "max_position_embeddings", None) or 1 << 30
+        self.max_context = context_length(self.config)
         self.tied = self.head.weight is self.embedder.table.weight
         self.packs = False
         self.eval()

@@ -13,10 +13,12 @@ from hybridlink.data.trajectories import Trajectory, gold_episode
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.markup import default_system_prompt
+from hybridlink.model.checkpoint import load_codec, locate, read_profile
 from hybridlink.model.codec import Codec
 from hybridlink.model.hybrid import Profile
 from hybridlink.sft.config import SFTConfig, StageName
 from hybridlink.sft.losses import Loss, Terms
+from hybridlink.sharding import read_deepspeed_config
 from tools.python import PythonTool
 
 
@@ -27,6 +29,33 @@ class Share:
     episodes: list[Episode]
     counts: Terms  # of the whole update
     filler: bool  # the rank has no work, and runs these episodes only to stay in step with the others
+
+
+@dataclass(frozen=True)
+class Data:
+    profile: Profile
+    examples: list[list[Episode]]  # by source
+    heldout: list[Episode]
+
+
+def prepare(config: SFTConfig) -> Data:
+    """Read and tokenise all data. This needs no weights, so faults show before any are loaded."""
+    if config.deepspeed:
+        read_deepspeed_config(config.deepspeed)
+    trajectories = [source.trajectories(config.python) for source in config.data]
+    folder = locate(config.model, weights=False)
+    codec, context = load_codec(folder)
+    history = (read_profile(folder) or Profile()).recipe
+    profile = describe([row for rows in trajectories for row in rows], config)
+    profile = profile.model_copy(update={"recipe": (*history, config.recipe("sft"))})
+    examples = [tokenise(*pair, codec, config, profile, context) for pair in zip(config.data, trajectories, strict=True)]
+    if not config.text_only and not any(episode.latent_steps for episodes in examples for episode in episodes):
+        raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
+    plan_updates(examples, config, next(iter(config.schedule())))  # refuses a faulty mixture
+    if not config.validation:
+        return Data(profile, examples, [])
+    source = config.validation.data
+    return Data(profile, examples, tokenise(source, source.trajectories(config.python), codec, config, profile, context))
 
 
 def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
