@@ -48,7 +48,10 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         generate = functools.partial(validation_scores, config, task)
 
     run = RunFolder(config.output)
-    with run.claim("sft", config, overwrite, sandbox) if rank == 0 else nullcontext(), termination_request() as terminate:
+    with (
+        run.claim("sft", config, overwrite, sandbox) if rank == 0 else nullcontext(),
+        termination_request() as terminate,
+    ):
         launch.barrier()
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eval.table import results_table
 from eval.tasks import Task, load_task
 from hybridlink.console import log, positive, printable
 from hybridlink.errors import InputError, suggest
 from hybridlink.files import write_json, write_jsonl
+from hybridlink.results import FORMAT_VERSION, results_table
 from rollout.options import Generation, parse_with_generation
 from tools.toolbox import build_tools, sandbox_name
 
-FORMAT_VERSION = 1
 METHODS = ("hybrid", "text", "baseline")
 
 Record = dict[str, Any]
@@ -24,7 +23,9 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--model", required=True, type=_names, help="folders or Hub ids")
     parser.add_argument("--task", required=True, type=_names, help="generated, svamp, gsm8k; or math, choice, qa")
     parser.add_argument("--data", help="a local file with the task's problems")
-    parser.add_argument("--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)")
+    parser.add_argument(
+        "--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)"
+    )
     parser.add_argument("--max-samples", type=positive, help="the first N problems only")
     parser.add_argument("--out", type=Path, help="folder for summary.json and episodes.jsonl")
     args, options = parse_with_generation(parser, argv)
@@ -47,7 +48,9 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         episodes += records
         if args.out:  # after each run, so that a failure in the next loses nothing
             write_jsonl(args.out / "episodes.jsonl", episodes)
-            write_json(args.out / "summary.json", {"format_version": FORMAT_VERSION, "settings": settings, "results": results})
+            write_json(
+                args.out / "summary.json", {"format_version": FORMAT_VERSION, "settings": settings, "results": results}
+            )
     print(printable(_example(records[0])), results_table(results), sep="\n\n")
     if args.out:
         log.info("Wrote %s", args.out / "summary.json")

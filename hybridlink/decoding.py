@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from hybridlink.config import Settings
+from hybridlink.config import Settings, validate
 
 
 class Span(Settings):
@@ -22,6 +22,17 @@ class Span(Settings):
         return self
 
 
+class SpanChanges(Settings):
+    """Those that are given replace the checkpoint's."""
+
+    exit_rule: Literal["head", "cosine"] | None = None
+    min_steps: NonNegativeInt | None = None
+    max_steps: NonNegativeInt | None = None
+
+    def applied_to(self, span: Span) -> Span:
+        return validate(Span, span.model_dump() | self.model_dump(exclude_none=True), "span")
+
+
 class Sampling(Settings):
     temperature: NonNegativeFloat = 0.0  # 0: greedy
     top_k: NonNegativeInt = 0  # 0: off
@@ -33,7 +44,7 @@ class Rules(Settings):
     budget: PositiveInt = 4096  # forward passes in one turn
     count_tool_tokens: bool = False  # results use up the budget too
     max_context: PositiveInt | None = None  # the model's own limit applies in any case
-    span: Span | None = None  # keys given here replace the checkpoint's
+    span: SpanChanges = SpanChanges()
     text_only: bool = False
     max_tool_calls: NonNegativeInt = 5
     max_calls_per_tool: dict[str, NonNegativeInt] = Field(default_factory=dict)

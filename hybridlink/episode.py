@@ -38,6 +38,7 @@ class Prompt:
 
     ids: list[int]
     text: str  # the user's words alone
+    opens_think: bool = False  # the template ends by opening a think block for the reply
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ def default_system_prompt(tools: Iterable[tuple[str, str]], latent: bool) -> str
     if latent:
         lines[0] += f" Put routine steps inside {LATENT}{END_LATENT} and key steps in text."
     for name, description in tools:
-        usage = f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
+        usage = (
+            f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
+        )
         lines.append(f"{usage} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself.")
     return "\n".join([*lines, "End with <answer>\\boxed{...}</answer>."])

@@ -19,6 +19,7 @@ from hybridlink.files import discard, read_json, write_json, write_text
 from hybridlink.training import TrainingConfig
 
 FORMAT_VERSION = 1
+STATE = "state"  # the folder of a checkpoint that holds what resuming needs
 _PACKAGES = ("hybridlink", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "ray", "vllm")
 _CONTENTS = ("final", "best", "stages", "checkpoints", "logs", "metrics.jsonl", "samples.jsonl", "config.yaml")
 # Keys that may differ when a run is resumed, as they do not alter what it learns.
@@ -101,6 +102,10 @@ class RunFolder:
     def is_best(self, accuracy: float) -> bool:
         record = self.best / "validation.json"
         return not record.exists() or accuracy > read_json(record)["accuracy"]
+
+    def note_validation(self, folder: Path, step: int, accuracy: float) -> None:
+        """Write, in the folder that is to become `best`, what later ones have to beat."""
+        write_json(folder / "validation.json", {"step": step, "accuracy": accuracy})
 
 
 def step_of(checkpoint: Path) -> int:

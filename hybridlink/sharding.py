@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,29 @@ from hybridlink.files import read_json
 _RESERVED = ("optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "gradient_accumulation_steps")
 
 
-def read_deepspeed_config(path: Path) -> dict[str, Any]:
+def require_deepspeed() -> None:
     if not importlib.util.find_spec("deepspeed"):
-        raise InputError('deepspeed: DeepSpeed is not installed; run `pip install ".[deepspeed]"` in the checkout')
-    config = read_json(path)
+        raise InputError(
+            'this run needs DeepSpeed, which is not installed; run `pip install ".[deepspeed]"` in the checkout'
+        )
+
+
+def read_deepspeed_config(path: Path | None) -> dict[str, Any]:
+    """Without a path: ZeRO-2."""
+    config = read_json(path) if path else {"zero_optimization": {"stage": 2}}
     if reserved := [key for key in config if key in _RESERVED or key.startswith("train_")]:
         raise InputError(f"{path}: remove {reserved[0]!r}; batches, precision and the optimizer are set by the run")
-    if not torch.cuda.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     # PyTorch's AdamW also serves offloaded states, which spares users the compiler that DeepSpeed's own needs.
     return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, **config}
 
 
 def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, accumulation: int) -> dict[str, Any]:
+    """The config as DeepSpeed takes it. Call this in the training process, whose environment it prepares."""
+    require_deepspeed()
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    # DeepSpeed builds its extensions with the ninja that came with it, also in an environment that is not activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     return config | {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": accumulation,

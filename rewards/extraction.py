@@ -9,7 +9,10 @@ _NUMBER = re.compile(
 )
 _STATED = re.compile(r"(?i:\banswer\b[*\s]*(?:is\b|:)[*:\s]*)|^#### ", re.MULTILINE)
 _OPTION = r"(?i:(?:option|choice)\s+)?"
-_LEADING_LETTER = re.compile(rf"{_OPTION}(?:\(([A-Ja-j])\)|([A-Ja-j])(?=\s*$|[.):,;](?!\w))|([B-HJ])\b|(A)(?= (?:because|since|as|is)\b))")
+_LEADING_LETTER = re.compile(
+    rf"{_OPTION}(?:\(([A-Ja-j])\)|([A-Ja-j])(?=\s*$|[.):,;](?!\w))"
+    r"|([B-HJ])\b(?! is (?:wrong|incorrect|not))|(A)(?= (?:because|since|as|is (?:correct|right|the))\b))"
+)
 
 
 def last_boxed(text: str) -> str | None:

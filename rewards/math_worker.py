@@ -24,7 +24,10 @@ def equivalent(answer: str, gold: str) -> bool:
         return False
     # Math-Verify rounds to six decimals, under which all small numbers are equal.
     values = [part[0] for part in (guess, truth)]
-    if all(isinstance(value, sympy.Expr) and value.is_number and value.is_real for value in values) and "%" not in answer + gold:
+    if (
+        all(isinstance(value, sympy.Expr) and value.is_number and value.is_real for value in values)
+        and "%" not in answer + gold
+    ):
         with suppress(TypeError, ValueError):
             return close(*(Fraction(str(sympy.N(value, 30))) for value in values))
     return True

@@ -8,7 +8,10 @@ _PLAIN = re.compile(
     r"(?P<number>[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?|[-+]?\d+/0*[1-9]\d*)"
     r"(?P<unit>(?: +\(?[a-z]{3,}\)?){0,3})"
 )
-_NOT_UNITS = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halves|squared|cubed|factorial|percent)s?\b")
+_NOT_UNITS = re.compile(
+    r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halves|squared|cubed|factorial|percent"
+    r"|plus|minus|sqrt|sin|cos|tan|log|exp)s?\b"
+)
 
 
 def plain_number(text: str) -> Fraction | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hybridlink import markup
 from hybridlink.data.problems import Problem
-from hybridlink.episode import Episode, Observation, Text, Thought
+from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
 from hybridlink.rl.config import RewardConfig
 from rewards.extraction import answer_block, strict_prediction
 from rewards.scorers import score
@@ -18,16 +18,16 @@ class Reward:
     total: float
 
 
-def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig, opens_think: bool) -> Reward:
-    """`opens_think`: the prompt's template supplied the first `<think>`."""
+def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
     right = score(strict_prediction(episode.own_words), problem.answers, scorer)
-    formed = well_formed(episode, config.require_latent is not False, opens_think)
+    formed = well_formed(episode, bool(config.require_latent))
     used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
-    bonus = right > 0 and used >= set(config.bonus_tools)
+    bonus = right > 0 and bool(config.bonus_tools) and used >= set(config.bonus_tools or ())
     return Reward(right, formed, config.correct * right - config.format * (not formed) + config.tool * bonus)
 
 
-def well_formed(episode: Episode, require_latent: bool, opens_think: bool) -> bool:
+def well_formed(episode: Episode, require_latent: bool) -> bool:
+    opens_think = next(episode.of_type(Prompt)).opens_think
     words = episode.own_words
     thoughts = list(episode.of_type(Thought))
     own_text = "".join(text.text for text in episode.of_type(Text))

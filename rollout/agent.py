@@ -45,7 +45,9 @@ class Agent:
             tools = build_tools((model.profile or Profile()).tools, PythonSettings())
         return cls(Engine(model, tools, EngineSettings()), system_prompt)
 
-    def run(self, question: str, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0) -> Episode:
+    def run(
+        self, question: str, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0
+    ) -> Episode:
         return self.run_many([question], rules=rules, sampling=sampling, seed=seed)[0]
 
     def run_many(
@@ -59,7 +61,9 @@ class Agent:
         return Conversation(self._engine, lambda question, turn: self._request(question, rules, sampling, seed + turn))
 
     def _request(self, question: str, rules: Rules | None, sampling: Sampling | None, seed: int) -> Request:
-        return make_request(self._engine.model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt)
+        return make_request(
+            self._engine.model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt
+        )
 
 
 class Conversation:

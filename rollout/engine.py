@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hybridlink.config import validate
 from hybridlink.decoding import EngineSettings, Rules, Sampling, Span
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError, RunStopped
@@ -25,6 +24,8 @@ _NOT_FINITE = "the model's output is not finite; its weights are damaged, or its
 
 class Speaker(Protocol):
     """Another engine that takes over the text spans."""
+
+    context: int
 
     def step(self, speaking: list[Sequence]) -> None:
         """Advance these sequences, through `Sequence.speak`. It may take several calls before any of them moves."""
@@ -77,7 +78,7 @@ class Engine:
         """`keep` holds on to the memory when the turn ends, for a request that comes `after` it."""
         if self.model.link is None and not request.rules.text_only:
             raise InputError("this model has no HybridLink, so it cannot think latently; run it as text only")
-        context = min(self.model.max_context, self.memory.budget)
+        context = min((self.speaker.context if self.speaker else self.model.max_context), self.memory.budget)
         sequence = Sequence(request, self.model.codec, self.span_for(request.rules), self.tools, context)
         if after:
             if after in self.memory.lengths and sequence.mode is not Mode.DONE:
@@ -89,9 +90,7 @@ class Engine:
         return sequence
 
     def span_for(self, rules: Rules) -> Span:
-        """The checkpoint's span settings, with those that `rules` names in their place."""
-        changes = rules.span.model_dump(exclude_unset=True) if rules.span else {}
-        return validate(Span, (self.model.profile or Profile()).span.model_dump() | changes, "span")
+        return rules.span.applied_to((self.model.profile or Profile()).span)
 
     @torch.inference_mode()
     def drop(self, sequence: Sequence) -> None:
@@ -130,7 +129,9 @@ class Engine:
         for sequence in list(self._active):
             if sequence.mode is Mode.WAITING and sequence not in self._calls:
                 assert sequence.call is not None
-                self._calls[sequence] = self._threads.submit(_call, self.tools[sequence.call.tool], sequence.call.argument)
+                self._calls[sequence] = self._threads.submit(
+                    _call, self.tools[sequence.call.tool], sequence.call.argument
+                )
             elif sequence.mode is Mode.DONE and sequence in self._kept:
                 self._active.remove(sequence)
             elif sequence.mode is Mode.DONE:
@@ -159,8 +160,12 @@ class Engine:
         logits = self.model.head.logits(hidden)
         if sampling.repetition_penalty != 1:
             logits = penalise_repeats(logits, [sequence.ids for sequence in sequences], sampling.repetition_penalty)
-        logits = self.model.head.ban(logits, torch.tensor([sequence.bans for sequence in sequences], device=hidden.device))
-        draws = torch.tensor([sequence.rng.random() for sequence in sequences], dtype=torch.float64, device=hidden.device)
+        logits = self.model.head.ban(
+            logits, torch.tensor([sequence.bans for sequence in sequences], device=hidden.device)
+        )
+        draws = torch.tensor(
+            [sequence.rng.random() for sequence in sequences], dtype=torch.float64, device=hidden.device
+        )
         tokens, logprobs = sample(logits, sampling, draws)
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             if not math.isfinite(logprob):

@@ -3,7 +3,7 @@
 import argparse
 
 from hybridlink.config import Settings, load_config
-from hybridlink.decoding import EngineSettings, Rules, Sampling, Span
+from hybridlink.decoding import EngineSettings, Rules, Sampling, SpanChanges
 from tools.settings import PythonSettings
 
 
@@ -39,7 +39,7 @@ def parse_with_generation(parser: argparse.ArgumentParser, argv: list[str]) -> t
     group = parser.add_argument_group("generation")
     keys = {}
     for name, field in Generation.model_fields.items():
-        nested = {"span": Span, "python": PythonSettings, "engine": EngineSettings}.get(name)
+        nested = {"span": SpanChanges, "python": PythonSettings, "engine": EngineSettings}.get(name)
         keys |= {f"{name}.{key}": inner for key, inner in nested.model_fields.items()} if nested else {name: field}
     for key, field in keys.items():
         switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}

@@ -33,6 +33,8 @@ def sample(logits: Tensor, settings: Sampling, draws: Tensor) -> tuple[Tensor, T
             logits = logits.masked_fill(probabilities.cumsum(-1) - probabilities >= settings.top_p, -torch.inf)
     logprobs = logits.log_softmax(-1)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # fp32 would round small probabilities away
-    picks = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True).clamp(max=logits.size(1) - 1)
+    picks = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True).clamp(
+        max=logits.size(1) - 1
+    )
     tokens = picks if order is None else order.gather(1, picks)
     return tokens.squeeze(1), logprobs.gather(1, picks).squeeze(1)

@@ -1,6 +1,5 @@
 """Which sequences hold working memory, and what each is fed next."""
 
-import os
 from collections.abc import Iterable
 
 from hybridlink.decoding import EngineSettings
@@ -58,7 +57,7 @@ class Scheduler:
         """Start from the longest prefix that another row holds, unless a longer one is about to be there."""
         own = sequence.ids[:-1]  # the last position is always fed, for its hidden state
         own = own[: own.index(-1)] if -1 in own else own  # equal ids say nothing about latent vectors
-        common = {other: len(os.path.commonprefix([own, other.ids])) for other in present}  # type: ignore[type-var, arg-type]
+        common = {other: _common_length(own, other.ids) for other in present}
         computed = {other: min(length, self.memory.lengths[other]) for other, length in common.items()}
         donor = max(computed, key=computed.__getitem__, default=None)
         shared = computed[donor] if donor else 0
@@ -66,3 +65,10 @@ class Scheduler:
             return False
         self.memory.open(sequence, donor, shared)
         return True
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:  # a group's prompt: the usual case, and compared at C's speed
+        return length
+    return next(index for index in range(length) if first[index] != second[index])

@@ -54,12 +54,14 @@ class Sequence:
         layout = lay_out([Episode(self._segments)], codec.end_latent)
         self.ids: list[int] = layout.ids.tolist()
         positions = (layout.ids < 0).nonzero().flatten().tolist()
-        self.latents: dict[int, Tensor] = {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
+        self.latents: dict[int, Tensor] = (
+            {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
+        )
 
-        self._in_think = codec.opens_think(request.prompt)
+        self._in_think = request.prompt.opens_think
         self._text = Text([], "")  # the open segment
         self._thought: list[Tensor] = []
-        self._round: list[int] = []  # tokens sampled since the last result
+        self._round: list[int] = []  # words sampled since the last result; anchors are not words
         self._calls: Counter[str] = Counter()
         self._spent = 0
         self._loops = LoopDetector(self.rules.loop_window)
@@ -99,7 +101,6 @@ class Sequence:
         self._text.ids.append(token)
         self._text.logprobs.append(logprob)
         self._text.bans.append(self.bans)
-        self._round.append(token)
         self._take(token)
         if token in self.codec.stop_ids:
             return self._finish("eos")
@@ -108,6 +109,8 @@ class Sequence:
         elif token == self.codec.latent:
             self._close_text()
             self.mode = Mode.THINKING
+        else:
+            self._round.append(token)
         if self._loops.token(token):
             return self._finish("loop")
         if self._within_limits() and self.mode is Mode.SPEAKING and self._tools:

@@ -58,6 +58,8 @@ class Bubblewrap:
         return [*command, python, "-I", "-S"]
 
     def run(self, code: str) -> ToolResult:
+        if not os.path.isabs(self._command[0]):
+            return ToolResult("bwrap is not on the PATH", "failed")
         # The process limit counts per uid, so each call takes one that nothing else has.
         uid = (1 << 30) + secrets.randbelow(1 << 29) if self._root else 0
         limits = {"uid": uid, "processes": self._settings.max_processes, "path": self._packages}
@@ -78,7 +80,9 @@ class CommandSandbox:
         return _run(list(self._settings.command), environment, limits, code, self._settings)
 
 
-def _run(python: list[str], environment: dict[str, str], limits: dict, code: str, settings: PythonSettings) -> ToolResult:
+def _run(
+    python: list[str], environment: dict[str, str], limits: dict, code: str, settings: PythonSettings
+) -> ToolResult:
     limits = {**limits, "memory": settings.memory_mb << 20, "seconds": math.ceil(settings.timeout) + 1}
     with tempfile.TemporaryFile() as source:
         source.write(code.encode(errors="replace"))

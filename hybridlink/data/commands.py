@@ -45,7 +45,9 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--from", dest="layout", choices=list(CONVERTERS), help="default: told by the columns")
     parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
-    parser.add_argument("--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl")
+    parser.add_argument(
+        "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if args.holdout and not args.out:

@@ -25,7 +25,9 @@ def from_mawps(row: Row, index: int) -> Solution | None:
 
     equation = fill(str(row.require("equation", "equation_infix", "equation")))
     try:
-        return solution_from_expression(problem.id, _detokenise(fill(problem.question)), _infix(equation), problem.answers[0])
+        return solution_from_expression(
+            problem.id, _detokenise(fill(problem.question)), _infix(equation), problem.answers[0]
+        )
     except (ValueError, IndexError):
         return None
 

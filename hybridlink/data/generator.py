@@ -47,10 +47,19 @@ _KINDS = [
     _Kind("{A} {had} {a} {x}.|{He} {got} {b} more {x}.", {"How many {x} does {he} have now?": "a+b"}),
     _Kind("{A} {had} {a} {x}.|{He} {lost} {b} of them.", {"How many {x} does {he} have left?": "a-b"}),
     _Kind("{A} {had} {a} {x}.|{He} {lost} some.|Now {he} has {b} {x}.", {"How many {x} are gone?": "a-b"}),
-    _Kind("{A} {had} {a} {x}.|{B} gave {him} some more.|Now {he} has {b} {x}.", {"How many {x} did {B} give {him}?": "b-a"}),
-    _Kind("{A} had some {x}.|After {he} {lost} {a} {x}, {he} had {b} left.", {"How many {x} did {he} have at first?": "a+b"}),
+    _Kind(
+        "{A} {had} {a} {x}.|{B} gave {him} some more.|Now {he} has {b} {x}.",
+        {"How many {x} did {B} give {him}?": "b-a"},
+    ),
+    _Kind(
+        "{A} had some {x}.|After {he} {lost} {a} {x}, {he} had {b} left.",
+        {"How many {x} did {he} have at first?": "a+b"},
+    ),
     _Kind("{A} had some {x}.|{He} {got} {a} more, and now has {b} {x}.", {"How many {x} did {he} start with?": "b-a"}),
-    _Kind("There were {a} {folk} in the {place}.|More came, and then there were {b} {folk}.", {"How many {folk} came?": "b-a"}),
+    _Kind(
+        "There were {a} {folk} in the {place}.|More came, and then there were {b} {folk}.",
+        {"How many {folk} came?": "b-a"},
+    ),
     # combine and compare
     _Kind(
         "{A} has {a} {x}.|{B} has {b} {x}.",
@@ -73,7 +82,11 @@ _KINDS = [
     ),
     _Kind(
         "{A} {had} {a} {red} {x} and {b} {blue} {x}.|{He} {lost} {c} {red} {x} and {d} {blue} {x}.",
-        {"How many {red} {x} are left?": "a-c", "How many {blue} {x} are left?": "b-d", "How many {x} are gone?": "c+d"},
+        {
+            "How many {red} {x} are left?": "a-c",
+            "How many {blue} {x} are left?": "b-d",
+            "How many {x} are gone?": "c+d",
+        },
     ),
     _Kind("{A} has {a} {x}.|{b} are {red} and the rest are {blue}.", {"How many {x} are {blue}?": "a-b"}),
     _Kind("{A} needs {a} {x}.|{He} already has {b} {x}.", {"How many more {x} does {he} need?": "a-b"}),
@@ -126,7 +139,14 @@ def _draw(rng: random.Random) -> tuple[str, str, int]:
     he = rng.choice(list(_PEOPLE))
     name = rng.choice(_PEOPLE[he])
     others = rng.sample([other for names in _PEOPLE.values() for other in names if other != name], 2)
-    words = {"A": name, "B": others[0], "C": others[1], "he": he, "He": he.title(), "him": "her" if he == "she" else "him"}
+    words = {
+        "A": name,
+        "B": others[0],
+        "C": others[1],
+        "he": he,
+        "He": he.title(),
+        "him": "her" if he == "she" else "him",
+    }
     words |= zip("xyzw", rng.sample(_THINGS, 4), strict=True)
     words |= zip(("red", "blue"), rng.sample(_COLOURS, 2), strict=True)
     words |= {key: rng.choice(options) for key, options in _WORDS.items()}

@@ -10,7 +10,16 @@ from typing import Any
 from hybridlink.data.readers import QUESTION_COLUMNS, Row
 from hybridlink.errors import InputError
 
-ANSWER_COLUMNS = ("answerkey", "answer_idx", "answer", "answers", "golden_answers", "ground_truth", "target", "solution")
+ANSWER_COLUMNS = (
+    "answerkey",
+    "answer_idx",
+    "answer",
+    "answers",
+    "golden_answers",
+    "ground_truth",
+    "target",
+    "solution",
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,9 @@ def parse_problem(row: Row, index: int) -> Problem:
     if row.first("body") and not row.first("question_concat"):
         question = f"{str(row.first('body')).strip()} {question.strip()}"
     identifier = row.first("id", "unique_id", "task_id")
-    return Problem(str(index if identifier is None else identifier).strip(), question.strip() + _options(row), parse_answers(row))
+    return Problem(
+        str(index if identifier is None else identifier).strip(), question.strip() + _options(row), parse_answers(row)
+    )
 
 
 def parse_answers(row: Row) -> tuple[str, ...]:

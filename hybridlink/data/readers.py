@@ -105,7 +105,9 @@ def _table(lines: Iterator[str], path: Path) -> Iterator[Row]:
     if not start:
         return
     skipped, delimiter = _find_header(start, path)
-    reader = csv.reader(itertools.chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        itertools.chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     try:
         header = [_column(cell) for cell in next(reader)]
         if twice := [name for name in header if name and header.count(name) > 1]:

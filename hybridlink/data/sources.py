@@ -11,7 +11,7 @@ from hybridlink.config import Settings
 from hybridlink.data.generator import generate
 from hybridlink.data.problems import Problem, parse_problem
 from hybridlink.data.readers import Row, make_row, read_rows
-from hybridlink.data.trajectories import Trajectory, parse_trajectory
+from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
 from hybridlink.errors import InputError
 from tools.python import PythonTool
@@ -45,6 +45,9 @@ class Source(Settings):
             records = run_solutions(self._generated(), PythonTool(python))
             return [parse_trajectory(make_row(record, GENERATED)) for record in records if record]
         return [parse_trajectory(row) for row in self._rows()]
+
+    def has_trajectories(self) -> bool:
+        return self.path == GENERATED or is_trajectory(next(self._rows()))
 
     def _generated(self) -> Iterator[Solution]:
         return itertools.islice(generate("train", self.seed), self.limit or _GENERATED_ROWS)

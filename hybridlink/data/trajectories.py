@@ -14,7 +14,6 @@ from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
 from hybridlink.model.codec import Codec
 
-
 FORMAT_VERSION = 1
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
 _CALL_END = re.compile(rf"</({'|'.join(markup.CALL_TAGS)})>")
@@ -64,7 +63,9 @@ def is_trajectory(row: Row) -> bool:
 
 def parse_trajectory(row: Row) -> Trajectory:
     if not is_trajectory(row):
-        raise InputError(f"{row.where}: not a trajectory, as it has no `rounds` or `turns`; see `hybridlink data convert`")
+        raise InputError(
+            f"{row.where}: not a trajectory, as it has no `rounds` or `turns`; see `hybridlink data convert`"
+        )
     if (version := row.first("format_version")) is not None:
         check_format_version(version, FORMAT_VERSION, row.where)
     turns = row.first("turns") or [validate(Turn, row.values, row.where)]
@@ -94,7 +95,9 @@ def _fault(step: Round, last: bool) -> str | None:
     if step.call and step.call.problem:
         return step.call.problem
     if bool(end) != (step.tool_result is not None and not last):
-        return "a tool call needs a `tool_result` and a round after it" if end else "a `tool_result` without a tool call"
+        return (
+            "a tool call needs a `tool_result` and a round after it" if end else "a `tool_result` without a tool call"
+        )
     if not end and (not last or step.tool_result):
         return "only the last round goes without a tool call, and it has no `tool_result`"
     return None
@@ -108,7 +111,7 @@ def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_
         segments.append(prompt)
         for number, step in enumerate(turn.rounds):
             text = step.assistant.rstrip() if step.call else step.assistant
-            if number == 0 and codec.opens_think(prompt):
+            if number == 0 and prompt.opens_think:
                 text = re.sub(rf"^{THINK}\n?", "", text)
             if text_only:
                 text = text.replace(LATENT, "").replace(END_LATENT, "")

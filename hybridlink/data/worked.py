@@ -57,7 +57,9 @@ def spell_out(expression: str, question: str) -> str:
 
 def solution_from_expression(identifier: str, question: str, expression: str, answer: str) -> Solution:
     reasoning = spell_out(expression, question)
-    return Solution(identifier, question, reasoning, ast.unparse(ast.parse(expression.strip())).replace(" ", ""), answer)
+    return Solution(
+        identifier, question, reasoning, ast.unparse(ast.parse(expression.strip())).replace(" ", ""), answer
+    )
 
 
 def run_solutions(solutions: Iterable[Solution], python: Tool) -> Iterator[dict[str, Any] | None]:

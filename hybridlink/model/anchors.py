@@ -13,7 +13,9 @@ def add_anchor_tokens(tokenizer: Any) -> dict[str, list[int]]:
     """Returns the anchors that were missing, each with the ids that spelled it."""
     missing = [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]
     spellings = {anchor: tokenizer.encode(anchor, add_special_tokens=False) for anchor in missing}
-    tokenizer.add_tokens([AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True)
+    tokenizer.add_tokens(
+        [AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True
+    )
     return spellings
 
 

@@ -47,7 +47,9 @@ class Kernel:
             return F.scaled_dot_product_attention(
                 query, key, value, None, self.dropout, is_causal=True, scale=self.scale, enable_gqa=True
             )
-        return self.masked(query, key, value, self.visible(torch.arange(length - new, length, device=key.device), length))
+        return self.masked(
+            query, key, value, self.visible(torch.arange(length - new, length, device=key.device), length)
+        )
 
 
 class Plan(Protocol):

@@ -1,5 +1,6 @@
 """Between words and ids. Training and inference both build their segments here, so their ids agree."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -55,11 +56,7 @@ class Codec:
         """A later user turn. It is appended to the ids so far: a template would rewrite the earlier thinking."""
         prompt = self._fill(self._next_turn, question)
         closed_twice = prompt.ids[0] == last_id and last_id in self.stop_ids
-        return Prompt(prompt.ids[1:], question) if closed_twice else prompt
-
-    def opens_think(self, prompt: Prompt) -> bool:
-        """Whether the template has already opened a think block for the reply."""
-        return self.think in prompt.ids[-2:] and self.decode(prompt.ids[-2:]).rstrip().endswith(markup.THINK)
+        return dataclasses.replace(prompt, ids=prompt.ids[1:]) if closed_twice else prompt
 
     def text(self, ids: list[int]) -> Text:
         return Text(ids, self.decode(ids))
@@ -79,8 +76,10 @@ class Codec:
     def _fill(self, frame: str, question: str) -> Prompt:
         before, _, after = frame.rpartition(_USER)
         if self._control.search(question):
-            return Prompt(self.encode(before) + self._encode_data(question) + self.encode(after), question)
-        return Prompt(self.encode(before + question.encode(errors="replace").decode() + after), question)
+            ids = self.encode(before) + self._encode_data(question) + self.encode(after)
+        else:
+            ids = self.encode(before + question.encode(errors="replace").decode() + after)
+        return Prompt(ids, question, opens_think=after.rstrip().endswith(markup.THINK))
 
     def _render(self, system: str | None, turns: list[tuple[str, str]]) -> str:
         if not self.tokenizer.chat_template:

@@ -100,7 +100,9 @@ class HybridModel(nn.Module):
     def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
         """The states that the LM head reads, for whole sequences laid end to end."""
         if not self.packs:
-            outputs = [self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)]
+            outputs = [
+                self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)
+            ]
             return torch.cat([output.last_hidden_state[0] for output in outputs])
         positions = torch.cat([torch.arange(length) for length in lengths]).to(embeddings.device)
         return self.run(embeddings, positions, Packed(lengths))

@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hybridlink.errors import InputError
@@ -13,9 +16,13 @@ from hybridlink.model.hybrid import HybridModel
 from hybridlink.training import TrainingConfig
 
 LINK_PREFIX = "hybridlink."
+_TRAINABLE = "trainable.safetensors"
+_BUCKET_BYTES = 128 << 20
+
+Bucket = dict[str, tuple[str, np.ndarray]]  # name -> dtype, bytes
 
 
-def make_trainable(model: HybridModel, config: TrainingConfig, *, backbone: bool, link: bool) -> None:
+def make_trainable(model: HybridModel, config: TrainingConfig, *, backbone: bool, link: bool, sharded: bool) -> None:
     """Choose what learns. Those weights are kept in fp32 whatever the precision of the rest."""
     assert model.link is not None
     model.requires_grad_(backbone)
@@ -27,7 +34,7 @@ def make_trainable(model: HybridModel, config: TrainingConfig, *, backbone: bool
     if backbone and config.gradient_checkpointing:
         model.backbone.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         model.backbone.disable_input_require_grads()  # only reentrant checkpointing needs that hook
-    if not config.deepspeed:  # which keeps master weights of its own
+    if not sharded:  # DeepSpeed keeps master weights of its own
         for parameter in trainable(model).values():
             parameter.data = parameter.data.float()
 
@@ -38,17 +45,33 @@ def _add_lora(model: HybridModel, config: TrainingConfig) -> None:
     assert config.lora
     targets = list(config.lora.targets) or "all-linear"
     transposed = any(type(module).__name__ == "Conv1D" for module in model.backbone.modules())
-    lora = LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
+    lora = LoraConfig(
+        r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets, fan_in_fan_out=transposed
+    )
     try:
         inject_adapter_in_model(lora, model.backbone)
     except ValueError as error:
         raise InputError(f"lora.targets: {error}") from None
-    if any(hasattr(end, "base_layer") for end in (model.backbone.get_input_embeddings(), model.backbone.get_output_embeddings())):
+    if any(
+        hasattr(end, "base_layer")
+        for end in (model.backbone.get_input_embeddings(), model.backbone.get_output_embeddings())
+    ):
         raise InputError("lora.targets: leave out the embeddings and the LM head; their anchor rows train anyway")
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def save_trainable(model: nn.Module, folder: Path) -> None:
+    """The weights as they are in training, unmerged and unrounded, which is what resuming needs."""
+    save_file({name: parameter.data for name, parameter in trainable(model).items()}, folder / _TRAINABLE)
+
+
+def load_trainable(model: nn.Module, folder: Path) -> None:
+    saved = load_file(folder / _TRAINABLE)
+    for name, parameter in trainable(model).items():
+        parameter.data.copy_(saved[name])
 
 
 def plain_parameters(model: HybridModel) -> dict[str, nn.Parameter]:
@@ -65,7 +88,10 @@ def merged_weights(model: HybridModel, dtype: torch.dtype) -> Iterator[tuple[str
     Under ZeRO-3 every rank must go through all of them, as each is gathered in turn.
     """
     adapters = {id(m.base_layer.weight): m for m in model.backbone.modules() if hasattr(m, "get_delta_weight")}
-    shifts = {id(model.embedder.table.weight): model.embedder.anchor_shift, id(model.head.weight): model.head.anchor_shift}
+    shifts = {
+        id(model.embedder.table.weight): model.embedder.anchor_shift,
+        id(model.head.weight): model.head.anchor_shift,
+    }
     for name, parameter in plain_parameters(model).items():
         adapter, shift = adapters.get(id(parameter)), shifts.get(id(parameter))
         needed = adapter.parameters() if adapter else [parameter] if shift is None else [parameter, shift]
@@ -81,6 +107,22 @@ def merged_weights(model: HybridModel, dtype: torch.dtype) -> Iterator[tuple[str
 def weights_to_save(model: HybridModel, dtype: torch.dtype, keep: bool = True) -> dict[str, Tensor]:
     """`keep` is false on the ranks that only help to gather."""
     return {name: value for name, value in merged_weights(model, dtype) if keep}
+
+
+def weight_buckets(model: HybridModel, dtype: torch.dtype) -> Iterator[Bucket]:
+    """`merged_weights` in pieces to send. They are arrays of bytes: Ray shares those without copying, and bf16 fits."""
+    bucket: Bucket = {}
+    for name, value in merged_weights(model, dtype):
+        bucket[name] = (str(dtype).removeprefix("torch."), value.contiguous().view(torch.uint8).numpy())
+        if sum(data.nbytes for _, data in bucket.values()) >= _BUCKET_BYTES:
+            yield bucket
+            bucket = {}
+    if bucket:
+        yield bucket
+
+
+def unpack(bucket: Bucket) -> dict[str, Tensor]:
+    return {name: torch.tensor(data).view(getattr(torch, dtype)) for name, (dtype, data) in bucket.items()}
 
 
 def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:

@@ -19,6 +19,7 @@ from hybridlink.model.hybrid import Profile
 from hybridlink.sft.config import SFTConfig, StageName
 from hybridlink.sft.losses import Loss, Terms
 from hybridlink.sharding import read_deepspeed_config
+from hybridlink.tracking import check_trackers
 from tools.python import PythonTool
 
 
@@ -40,6 +41,7 @@ class Data:
 
 def prepare(config: SFTConfig) -> Data:
     """Read and tokenise all data. This needs no weights, so faults show before any are loaded."""
+    check_trackers(config.report_to)
     if config.deepspeed:
         read_deepspeed_config(config.deepspeed)
     trajectories = [source.trajectories(config.python) for source in config.data]
@@ -48,14 +50,18 @@ def prepare(config: SFTConfig) -> Data:
     history = (read_profile(folder) or Profile()).recipe
     profile = describe([row for rows in trajectories for row in rows], config)
     profile = profile.model_copy(update={"recipe": (*history, config.recipe("sft"))})
-    examples = [tokenise(*pair, codec, config, profile, context) for pair in zip(config.data, trajectories, strict=True)]
+    examples = [
+        tokenise(*pair, codec, config, profile, context) for pair in zip(config.data, trajectories, strict=True)
+    ]
     if not config.text_only and not any(episode.latent_steps for episodes in examples for episode in episodes):
         raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
     plan_updates(examples, config, next(iter(config.schedule())))  # refuses a faulty mixture
     if not config.validation:
         return Data(profile, examples, [])
     source = config.validation.data
-    return Data(profile, examples, tokenise(source, source.trajectories(config.python), codec, config, profile, context))
+    return Data(
+        profile, examples, tokenise(source, source.trajectories(config.python), codec, config, profile, context)
+    )
 
 
 def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
@@ -77,7 +83,8 @@ def tokenise(
     whole = [trajectory for trajectory in trajectories if not trajectory.has_empty_span]
     own_prompts = config.system_prompt is None
     episodes = [
-        gold_episode(row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only) for row in whole
+        gold_episode(row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only)
+        for row in whole
     ]
     limit = min(limit, config.max_length)
     kept = [episode for episode in episodes if episode.length <= limit]

@@ -61,7 +61,9 @@ class LinkLoss:
             sizes = [int(_span_counts([episode]).link) for episode in new]
             unseen = model.lay_out(new)
             with torch.no_grad():
-                states |= zip(map(id, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True)
+                states |= zip(
+                    map(id, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True
+                )
         return _link_terms(model, torch.cat([states[id(episode)] for episode in episodes]), layout)
 
 

@@ -8,16 +8,18 @@ from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
-from hybridlink.run import step_of
+from hybridlink.run import STATE, step_of
 from hybridlink.sft.config import StageName
 from hybridlink.sft.examples import plan_updates
 from hybridlink.sft.losses import LinkLoss, Loss, SelfConditionedLoss, TextLoss
-from hybridlink.sft.trainer import STATE, Job, StageTrainer
+from hybridlink.sft.trainer import Job, StageTrainer
 
 _REMEMBERED_VALUES = 1 << 28  # stage 2 keeps the backbone's states if they fit in 1 GiB
 
 
-def run_stage(model: HybridModel, name: StageName, examples: Sequence[Sequence[Episode]], job: Job, result: Path) -> None:
+def run_stage(
+    model: HybridModel, name: StageName, examples: Sequence[Sequence[Episode]], job: Job, result: Path
+) -> None:
     config, run = job.config, job.run
     updates = plan_updates(examples, config, name)
     loss: Loss
@@ -29,7 +31,8 @@ def run_stage(model: HybridModel, name: StageName, examples: Sequence[Sequence[E
         loss = LinkLoss(remember=not config.deepspeed and values < _REMEMBERED_VALUES)
     else:
         loss = SelfConditionedLoss()
-    make_trainable(model, config, backbone=not isinstance(loss, LinkLoss), link=not isinstance(loss, TextLoss))
+    backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
+    make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
 
     trainer = StageTrainer(model, loss, updates, name, job)
     latest = next(reversed(run.checkpoints(name)), None)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
@@ -19,18 +18,15 @@ from hybridlink import sharding
 from hybridlink.console import progress
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
-from hybridlink.files import partial_name, publish, write_json
+from hybridlink.files import partial_name, publish
 from hybridlink.model.checkpoint import save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import HybridModel
-from hybridlink.model.weights import trainable, weights_to_save
-from hybridlink.run import RunFolder
+from hybridlink.model.weights import load_trainable, save_trainable, trainable, weights_to_save
+from hybridlink.run import STATE, RunFolder
 from hybridlink.sft.config import SelfConditionedStage, SFTConfig, StageName
 from hybridlink.sft.examples import Share, batched, share_out
 from hybridlink.sft.losses import Loss, Terms
-
-STATE = "state"  # the folder of a checkpoint that holds what resuming needs
-_TRAINABLE = "trainable.safetensors"
 
 # (checkpoint, rank, ranks) -> the scores of that rank's share of the held-out problems
 Generate = Callable[[Path, int, int], list[float]]
@@ -147,7 +143,9 @@ class StageTrainer(trl.SFTTrainer):
         """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
         self.model_wrapped.eval()
         passes = len(batched(self.job.heldout, self.job.config.micro_batch_size * self.job.ranks))
-        shares = share_out(self.job.heldout, self.loss, passes * self.job.ranks)[self.args.process_index :: self.job.ranks]
+        shares = share_out(self.job.heldout, self.loss, passes * self.job.ranks)[
+            self.args.process_index :: self.job.ranks
+        ]
         with torch.no_grad():
             loss = torch.stack([self._normalised(self.model_wrapped, share) for share in shares]).sum(0)
         metrics = {"eval_loss": sum(self.over_ranks(loss))}
@@ -159,10 +157,11 @@ class StageTrainer(trl.SFTTrainer):
             metrics["eval_accuracy"] = right / count
             if self.is_world_process_zero():
                 if run.is_best(right / count):
-                    write_json(candidate / "validation.json", {"step": self.state.global_step, "accuracy": right / count})
+                    run.note_validation(candidate, self.state.global_step, right / count)
                     publish(candidate, run.best)
                 shutil.rmtree(candidate, ignore_errors=True)
         self.log(metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -174,15 +173,13 @@ class StageTrainer(trl.SFTTrainer):
         if self.is_world_process_zero():
             self.state.save_to_json(str(state / "trainer_state.json"))
             if not self.is_deepspeed_enabled:
-                save_file({name: value.data for name, value in trainable(self.model).items()}, state / _TRAINABLE)
+                save_trainable(self.model, state)
         self._publish(path)
         if self.is_world_process_zero():
             self.job.run.prune(self.job.config.keep_last, self.stage)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        saved = load_file(Path(resume_from_checkpoint, _TRAINABLE))
-        for name, parameter in trainable(self.model).items():
-            parameter.data.copy_(saved[name])
+        load_trainable(self.model, Path(resume_from_checkpoint))
 
     def save_result(self, path: Path) -> None:
         self._write(path)
@@ -213,7 +210,9 @@ class _Steering(TrainerCallback):
         self.trainer = trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.bar = progress(self.trainer.stage, state.max_steps, done=state.global_step, show=state.is_world_process_zero)
+        self.bar = progress(
+            self.trainer.stage, state.max_steps, done=state.global_step, show=state.is_world_process_zero
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         job, step = self.trainer.job, state.global_step

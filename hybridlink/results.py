@@ -1,7 +1,9 @@
-"""Results for the terminal."""
+"""The results of an evaluation, as the terminal and a model card show them."""
 
 from collections.abc import Sequence
 from typing import Any
+
+FORMAT_VERSION = 1  # of summary.json
 
 
 def results_table(results: Sequence[dict[str, Any]]) -> str:

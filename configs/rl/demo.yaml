@@ -1,0 +1,12 @@
+# A few GRPO steps on the demo's SFT checkpoint, sized for two CPU cores.
+model: runs/demo/sft/final
+output: runs/demo
+data: {path: generated, limit: 200, seed: 1}
+steps: 4
+prompts_per_step: 8
+group_size: 4
+minibatches: 1
+micro_batch_tokens: 800
+lr: 5.0e-6
+freeze_embeddings: true
+rules: {budget: 128, max_context: 512}

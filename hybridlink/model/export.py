@@ -1,0 +1,77 @@
+"""`hybridlink export`: a folder for the Hugging Face Hub, from any checkpoint."""
+
+import argparse
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from hybridlink.console import log
+from hybridlink.errors import InputError
+from hybridlink.files import new_folder
+
+
+def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Write a checkpoint as a Hub folder with a model card, and push it if asked."""
+    parser.add_argument("--model", required=True, help="checkpoint, run folder or Hub id")
+    parser.add_argument("--out", type=Path, help="folder to write; optional with --push")
+    parser.add_argument("--push", metavar="REPO", help="upload to this repository, such as you/my-agent")
+    parser.add_argument("--public", action="store_true", help="the repository is private unless this is given")
+    parser.add_argument("--results", type=Path, help="summary.json for the card (default: RUN/eval/summary.json)")
+    parser.add_argument("--max-shard-size", default="5GB")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in --out")
+    args = parser.parse_args(argv)
+    if not (args.out or args.push):
+        parser.error("give --out, --push or both")
+    if not re.fullmatch(r"[1-9]\d*[KMGT]B", args.max_shard_size):
+        parser.error("--max-shard-size should look like 5GB or 500MB")
+    if args.out and args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        if not ((args.out / "hybridlink.json").exists() and (args.out / "README.md").exists()):
+            raise InputError(f"--out {args.out} exists and is not an earlier export; name a new folder")
+        if not args.overwrite:
+            raise InputError(f"--out {args.out} holds an earlier export; pass --overwrite to replace it")
+    with ExitStack() as stack:
+        out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        write_export(args.model, out, args.push, args.results, args.max_shard_size)
+        if args.out:
+            log.info("Wrote %s", out)
+        if args.push:
+            push(out, args.push, args.public)
+
+
+def write_export(name: str, out: Path, repository: str | None, results: Path | None, shard_size: str) -> None:
+    from hybridlink.model.card import model_card, results_for
+    from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_profile, save_model
+    from hybridlink.model.weights import plain_parameters
+
+    folder = locate(name)
+    profile = read_profile(folder)
+    if profile is None:
+        raise InputError(f"model {name} is not a HybridLink checkpoint")
+    beside = folder.parent / "eval" / "summary.json"
+    rows = results_for(results or beside, fingerprint(folder)) if results or beside.exists() else []
+    if results and not rows:
+        raise InputError(f"--results {results} has no result for these weights; evaluate {name} first")
+    model = load_model(folder, "cpu", dtype="auto")
+    with new_folder(out) as partial:
+        save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
+        (partial / "README.md").write_text(model_card(profile, repository or out.name, rows), encoding="utf-8")
+
+
+def push(folder: Path, repository: str, public: bool) -> None:
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    try:
+        repository = hub.create_repo(repository, private=not public, exist_ok=True).repo_id
+        if not public and not hub.model_info(repository).private:
+            raise InputError(f"{repository} exists and is public; pass --public to push there all the same")
+        # Shards of an earlier push would otherwise be loaded in place of the new ones.
+        stale = ["model*.safetensors", "model.safetensors.index.json"]
+        hub.upload_folder(repo_id=repository, folder_path=folder, commit_message="Upload agent", delete_patterns=stale)
+    except InputError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"--push {repository}: {reason}. Are you logged in (`hf auth login`)?") from None
+    log.info("Pushed to %s (%s)", repository, "public" if public else "private")

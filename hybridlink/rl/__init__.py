@@ -1,0 +1,1 @@
+"""HybridRL: GRPO on the sampled tokens of hybrid episodes."""

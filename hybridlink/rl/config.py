@@ -1,0 +1,109 @@
+"""The settings of a HybridRL run. The defaults are the paper's."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hybridlink.config import Settings
+from hybridlink.data.sources import Source, as_list
+from hybridlink.decoding import EngineSettings, Rules, SpanChanges
+from hybridlink.training import TrainingConfig
+
+
+class RolloutRules(Rules):
+    budget: PositiveInt = 5000
+    count_tool_tokens: bool = True
+    max_context: PositiveInt | None = 16888
+    max_tool_calls: NonNegativeInt = 3
+    think_guard: bool = False
+    result_guard: bool = False
+
+
+class TaskSource(Source):
+    """A source of problems, with the rules that differ from the run's."""
+
+    budget: PositiveInt | None = None
+    max_tool_calls: NonNegativeInt | None = None
+    span: SpanChanges | None = None
+
+    def rules(self, shared: Rules) -> Rules:
+        own = {"budget": self.budget, "max_tool_calls": self.max_tool_calls}
+        span = shared.span.model_copy(update=self.span.model_dump(exclude_none=True) if self.span else {})
+        return shared.model_copy(
+            update={key: value for key, value in own.items() if value is not None} | {"span": span}
+        )
+
+
+class RewardConfig(Settings):
+    correct: NonNegativeFloat = 1.0  # times the score
+    format: NonNegativeFloat = 1.0  # taken off a malformed episode
+    tool: NonNegativeFloat = 0.1  # added to a right episode that used every one of `bonus_tools`
+    bonus_tools: tuple[str, ...] | None = None  # default: all that the agent has
+    require_latent: bool | None = None  # is an episode without a span malformed? Default: unless text only
+
+    def for_agent(self, tools: tuple[str, ...], text_only: bool) -> Self:
+        defaults = {"bonus_tools": tools, "require_latent": not text_only}
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+
+
+class VllmSettings(Settings):
+    tensor_parallel: PositiveInt = 1
+    gpu_memory_utilization: float = Field(0.4, gt=0, le=1)
+    enforce_eager: bool = False
+
+
+class RolloutConfig(Settings):
+    backend: Literal["hf", "vllm"] = "hf"
+    workers: PositiveInt | None = None  # default: as many as the GPUs allow, or one
+    colocate: bool = True  # share the learners' GPUs, and sleep during updates
+    overlap: bool = False  # roll out the next step during this one's update, on weights one step old
+    engine: EngineSettings = EngineSettings()
+    vllm: VllmSettings = VllmSettings()
+
+    @model_validator(mode="after")
+    def _own_devices(self) -> Self:
+        if self.overlap and self.colocate:
+            raise ValueError("overlap needs `colocate: false`, since workers and learners then run at once")
+        return self
+
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.vllm.tensor_parallel if self.backend == "vllm" else 1
+
+
+class RLConfig(TrainingConfig):
+    data: Annotated[tuple[TaskSource, ...], BeforeValidator(as_list), Field(min_length=1)]
+    tools: tuple[str, ...] | None = None  # default: the checkpoint's
+    system_prompt: str | None = None  # default: the checkpoint's
+    steps: PositiveInt = 200
+    prompts_per_step: PositiveInt = 64
+    group_size: PositiveInt = 8
+    minibatches: PositiveInt = 8  # updates in a step
+    micro_batch_tokens: PositiveInt = 16888  # positions in one rank's forward pass
+    temperature: PositiveFloat = 1.0  # no top-k, top-p or penalty: the learner could not replay them exactly
+    rules: RolloutRules = RolloutRules()
+    reward: RewardConfig = RewardConfig()
+    lr: PositiveFloat = 1e-6
+    weight_decay: NonNegativeFloat = 0.01
+    clip: float = Field(0.2, gt=0, lt=1)
+    dual_clip: float = Field(3.0, gt=1)
+    kl: NonNegativeFloat = 0.0  # weight of the KL to the starting model
+    importance_cap: float = Field(2.0, ge=1)  # of the weights that correct for vLLM, or for stale weights
+    refill: NonNegativeInt = 0  # extra rounds of prompts to replace groups whose rewards are all equal
+    save_every: PositiveInt = 10
+    learners: PositiveInt | None = None  # default: as many as the GPUs allow, or one
+    rollout: RolloutConfig = RolloutConfig()
+    ray_address: str | None = None  # default: RAY_ADDRESS, or a Ray of its own
+
+    @property
+    def off_policy(self) -> bool:
+        """Whether the sampler's log-probs come from other arithmetic or older weights than the learner's."""
+        return self.rollout.backend == "vllm" or self.rollout.overlap

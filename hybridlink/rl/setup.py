@@ -1,0 +1,73 @@
+"""Everything that a HybridRL run reads and checks before it starts a process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybridlink.console import log
+from hybridlink.data.problems import Problem
+from hybridlink.data.trajectories import gold_episode
+from hybridlink.episode import Episode
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_codec, locate, read_profile
+from hybridlink.model.hybrid import Profile
+from hybridlink.rl.config import RewardConfig, RLConfig
+from hybridlink.rl.prompts import Assignment, PromptStream
+from hybridlink.sharding import read_deepspeed_config
+from hybridlink.tracking import check_trackers
+from tools.toolbox import build_tools, sandbox_name
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path  # of the model to start from
+    profile: Profile  # of the model that will result
+    reward: RewardConfig
+    sandbox: str | None
+    problems: list[list[Problem]]  # by source
+    heldout_problems: list[Assignment]
+    heldout_episodes: list[Episode]  # if the validation rows are trajectories as well
+
+
+def prepare(config: RLConfig, weights: bool = True) -> Setup:
+    check_trackers(config.report_to)
+    if config.deepspeed:
+        read_deepspeed_config(config.deepspeed)
+    problems = [source.problems() for source in config.data]
+    PromptStream(config, problems).draw(1)  # refuses a faulty mixture
+    folder = locate(config.model, weights)
+    profile = _profile(config, folder)
+    for source in config.data:
+        source.rules(config.rules).span.applied_to(profile.span)
+    reward = config.reward.for_agent(profile.tools, profile.text_only)
+    if reward.require_latent and profile.text_only:
+        raise InputError("reward.require_latent: a text-only agent can never have a latent span")
+    if config.group_size == 1:
+        log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
+    sandbox = sandbox_name(build_tools(profile.tools, config.python))
+
+    assignments, episodes = [], []
+    if validation := config.validation:
+        source = validation.data
+        assignments = [Assignment(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()]
+        if source.has_trajectories():
+            codec, context = load_codec(folder)
+            rows = (row for row in source.trajectories(config.python) if not row.has_empty_span)
+            gold = (gold_episode(row, codec, profile.system_prompt, profile.text_only) for row in rows)
+            episodes = [
+                episode for episode in gold if episode.length <= min(context, config.rules.max_context or context)
+            ]
+    return Setup(folder, profile, reward, sandbox, problems, assignments, episodes)
+
+
+def _profile(config: RLConfig, folder: Path) -> Profile:
+    profile = read_profile(folder)
+    if profile is None:
+        raise InputError(f"model {config.model} has not been taught the format; run `hybridlink sft` on it first")
+    changes = {
+        "tools": config.tools,
+        "system_prompt": config.system_prompt,
+        "text_only": profile.text_only or config.rules.text_only,
+        "span": config.rules.span.applied_to(profile.span),
+        "recipe": (*profile.recipe, config.recipe("rl")),
+    }
+    return profile.model_copy(update={key: value for key, value in changes.items() if value is not None})

@@ -1,0 +1,81 @@
+"""From a group's episodes to its advantages, and from a step's groups to its metrics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from hybridlink.console import log
+from hybridlink.episode import Episode, Observation
+from hybridlink.rl.config import RewardConfig
+from hybridlink.rl.grpo import Sample, advantages
+from hybridlink.rl.prompts import Assignment
+from rewards.terms import Reward, reward
+
+
+@dataclass(frozen=True)
+class Group:
+    assignment: Assignment
+    episodes: list[Episode]
+    rewards: list[Reward | None]  # None: the episode cannot be judged, through no fault of the policy's
+
+    @property
+    def valid(self) -> bool:
+        return None not in self.rewards
+
+    @property
+    def teaches(self) -> bool:
+        return self.valid and any(sample.advantage for sample in self.samples())
+
+    def samples(self) -> list[Sample]:
+        totals = [one.total for one in self.rewards if one]
+        return [Sample(*pair) for pair in zip(self.episodes, advantages(totals), strict=True)]
+
+    def records(self) -> list[dict[str, Any]]:
+        problem = self.assignment.problem.record()
+        pairs = zip(self.episodes, self.rewards, strict=True)
+        return [episode.record() | problem | {"reward": one and one.total} for episode, one in pairs]
+
+
+def score_group(assignment: Assignment, episodes: list[Episode], config: RewardConfig) -> Group:
+    return Group(assignment, episodes, [_try_reward(assignment, episode, config) for episode in episodes])
+
+
+def _try_reward(assignment: Assignment, episode: Episode, config: RewardConfig) -> Reward | None:
+    if _overflowed(episode) or _tool_failed(episode):
+        return None
+    try:
+        result = reward(episode, assignment.problem, assignment.scorer, config)
+    except Exception as error:
+        log.warning("The reward failed on problem %s: %s", assignment.problem.id, error)
+        return None
+    return result if math.isfinite(result.total) else None
+
+
+def _overflowed(episode: Episode) -> bool:
+    return episode.end in ("invalid:observation_overflow", "invalid:prompt_overflow")
+
+
+def _tool_failed(episode: Episode) -> bool:
+    return any(result.status == "failed" for result in episode.of_type(Observation))
+
+
+def step_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [one for group in groups for one in group.rewards if one]
+    metrics: dict[str, float] = {}
+    if rewards:
+        metrics["reward"] = fmean(one.total for one in rewards)
+        metrics["accuracy"] = fmean(one.score for one in rewards)
+        metrics["well_formed"] = fmean(one.well_formed for one in rewards)
+    for count in ("text_tokens", "latent_steps", "forward_passes", "tool_calls"):
+        metrics[count] = fmean(getattr(episode, count) for episode in episodes)
+    return metrics | {
+        "truncated": fmean(episode.end != "eos" for episode in episodes),
+        "groups": len(groups),
+        "zero_variance_groups": sum(group.valid and not group.teaches for group in groups),
+        "dropped_groups": sum(not group.valid for group in groups),
+        "overflows": sum(map(_overflowed, episodes)),
+        "tool_failures": sum(map(_tool_failed, episodes)),
+    }

@@ -1,0 +1,25 @@
+"""Methods that vLLM mixes into its workers (`worker_extension_cls`), to take weights bucket by bucket."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+
+class WeightReceiver:
+    model_runner: Any
+    vllm_config: Any
+
+    def start_receiving(self) -> None:
+        """Kernels keep weights in layouts of their own; this lets layers take the checkpoint's layout again."""
+        with set_current_vllm_config(self.vllm_config):
+            initialize_layerwise_reload(self.model_runner.get_model())
+
+    def receive(self, weights: list[tuple[str, Tensor]]) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner.get_model().load_weights(weights)
+
+    def finish_receiving(self) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            finalize_layerwise_reload(self.model_runner.get_model(), self.vllm_config.model_config)

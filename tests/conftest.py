@@ -1,0 +1,84 @@
+import os
+import sys
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests start many processes
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Every server that a test starts listens on loopback alone.
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import ray
+import torch
+from hypothesis import settings
+from tiny import EIGHT, make_base, make_model, write_rows
+
+from hybridlink.cli import main
+from hybridlink.sft.config import SFTConfig
+from train_sft import train
+
+settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return make_model(tmp_path / "base")
+
+
+@pytest.fixture(scope="session")
+def eight(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "eight.jsonl", EIGHT)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Qwen3 with spare vocabulary rows, and heads wide enough for vLLM's kernels."""
+    sizes = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 128, "initializer_range": 0.05}
+    return make_base(tmp_path_factory.mktemp("base"), "qwen3", spare_rows=12, **sizes)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, base, eight):
+    """That model after all three stages, knowing the eight episodes by heart."""
+    output = tmp_path_factory.mktemp("trained")
+    stages = {
+        "format_activation": {"epochs": 220, "lr": 6e-3},
+        "hybridlink_activation": {"epochs": 200, "lr": 1e-2},
+        "self_conditioned": {"epochs": 30, "lr": 3e-4, "link_lr": 1e-3},
+    }
+    sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000, "span": {"min_steps": 2, "max_steps": 20}}
+    train(SFTConfig(model=str(base), output=output, data=str(eight), system_prompt="Be brief.", stages=stages, **sizes))
+    return output / "final"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Returns what it printed, or with `ok=False` its error message."""
+
+    def run(*arguments, ok=True):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([*map(str, arguments)])
+        if ok:
+            assert stop.value.code == 0, stop.value.code
+            return capsys.readouterr().out
+        assert isinstance(stop.value.code, str) and "\n" not in stop.value.code, stop.value.code
+        return stop.value.code
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """One Ray for a module's runs, which spares each its start."""
+    ray.init("local", include_dashboard=False)
+    yield
+    ray.shutdown()

@@ -1,0 +1,129 @@
+"""HybridRL when processes die, and on more than one node."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import psutil
+import pytest
+import ray
+from tiny import ROOT, assert_same_training, hybridlink, kill_when, read_lines, rl_settings, write_config
+
+from rollout.cluster import Cluster
+from train_rl import train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def straight(trained, eight, tmp_path_factory):
+    """Four undisturbed steps."""
+    output = tmp_path_factory.mktemp("straight")
+    train(rl_settings(trained, eight, output, steps=4))
+    return output
+
+
+def test_cluster_four_steps_equal_two_kill_resume_two(trained, eight, tmp_path, straight):
+    config = rl_settings(trained, eight, tmp_path / "run", steps=4, save_every=2)
+    command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
+    kill_when(config.output / "checkpoints" / "step-2", *command)
+    assert not (config.output / "final").exists()
+    for name in ("tools", "rewards"):  # the user's own files, which must not shadow ours in Ray's workers
+        (tmp_path / f"{name}.py").write_text("raise ImportError('shadowed')")
+    assert "Resuming from" in hybridlink(*command, cwd=tmp_path).stderr
+    assert_same_training(config.output, straight, trained)
+
+
+def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, straight, monkeypatch):
+    roll_out, calls = Cluster.roll_out, []
+
+    def kill_in_step_three(cluster, *arguments):
+        calls.append(1)
+        if len(calls) == 3:  # frozen first, so that it dies with prompts in hand
+            pid = ray.get(cluster._workers[1].__ray_call__.remote(lambda _: os.getpid()))
+            os.kill(pid, signal.SIGSTOP)
+            threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
+        return roll_out(cluster, *arguments)
+
+    monkeypatch.setattr(Cluster, "roll_out", kill_in_step_three)
+    train(rl_settings(trained, eight, tmp_path, steps=4, rollout={"workers": 2}))
+    assert [row["replaced_workers"] for row in read_lines(tmp_path / "metrics.jsonl")] == [0, 0, 1, 1]
+    assert_same_training(tmp_path, straight, trained)
+
+
+def test_cluster_overlap_is_one_step_stale_at_most(trained, eight, tmp_path, monkeypatch):
+    events = []
+
+    def spy(name):
+        method = getattr(Cluster, name)
+
+        def recorded(*arguments):
+            result = method(*arguments)
+            events.append(name)
+            return result
+
+        monkeypatch.setattr(Cluster, name, recorded)
+
+    spy("roll_out")
+    spy("sync_weights")
+    train(rl_settings(trained, eight, tmp_path, steps=4, rollout={"overlap": True, "colocate": False}, lr=3e-4))
+    # The rollouts of step n end after n - 2 syncs, and none is under way during a sync.
+    assert events == ["roll_out", *["roll_out", "sync_weights"] * 3, "sync_weights"]
+    gaps = [row["logprob_gap"] for row in read_lines(tmp_path / "metrics.jsonl")]
+    assert gaps[0] < 1e-5 < min(gaps[1:])
+
+
+@pytest.fixture
+def two_nodes(tmp_path_factory):
+    """Two raylets that each claim one GPU. Each is in a mount namespace where the tests' folders are empty."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hidden = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", str(tmp_path_factory.getbasetemp()), "--chdir", str(ROOT)]
+    start = [*hidden, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--num-gpus=1"]
+    start += ["--disable-usage-stats", "--object-store-memory=200000000"]
+    sockets = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # short, as socket paths must be
+    head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={sockets}"]
+    nodes = []
+    try:
+        for count, role in enumerate((head, [f"--address=127.0.0.1:{port}"])):
+            ports = [f"--min-worker-port={21000 + 500 * count}", f"--max-worker-port={21499 + 500 * count}"]
+            with tempfile.TemporaryFile() as log:
+                nodes.append(
+                    psutil.Popen(
+                        [*start, *role, *ports],
+                        stdout=log,
+                        stderr=subprocess.STDOUT,
+                        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                    )
+                )
+                deadline = time.monotonic() + 180
+                while b"runtime started" not in (output := os.pread(log.fileno(), 1 << 20, 0)):
+                    assert nodes[-1].poll() is None and time.monotonic() < deadline, output.decode()
+                    time.sleep(0.2)
+        yield f"127.0.0.1:{port}"
+    finally:
+        for process in [one for node in nodes if node.poll() is None for one in (node, *node.children(recursive=True))]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(sockets, ignore_errors=True)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("bwrap") and importlib.util.find_spec("deepspeed")), reason="no bubblewrap or DeepSpeed"
+)
+def test_cluster_of_two_nodes_with_no_shared_folder(trained, eight, tmp_path, straight, two_nodes):
+    config = rl_settings(trained, eight, tmp_path / "run", steps=4, save_every=2, ray_address=two_nodes)
+    command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
+    output = kill_when(config.output / "checkpoints" / "step-2", *command, how=signal.SIGTERM)
+    assert "2 learner(s) and 2 hf rollout worker(s) on 2 node(s)" in output and "stopped on request" in output
+    assert "Resuming from" in hybridlink(*command).stderr  # each node needs its shard back
+    assert_same_training(config.output, straight, trained)

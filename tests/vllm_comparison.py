@@ -1,0 +1,68 @@
+"""Run by test_vllm.py and test_gpu.py with an RL config: fails unless both back ends give the same episodes."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+import torch
+from tiny import assert_same_episode
+
+from hybridlink.config import load_config
+from hybridlink.episode import Observation, Thought
+from hybridlink.model.weights import trainable
+from hybridlink.rl.config import RLConfig
+from hybridlink.rl.grpo import Sample
+from hybridlink.rl.learner import Learner
+from hybridlink.rl.prompts import PromptStream
+from hybridlink.rl.setup import prepare
+from rollout.worker import RolloutWorker
+
+
+def main(path):
+    config = load_config(RLConfig, Path(path), ["--temperature", "0.6", "--rollout.engine.cache_tokens", "9999"])
+    setup = prepare(config)
+    learner = Learner(config, setup.folder, setup.profile, None, None)
+    plain = config.model_copy(update={"rollout": config.rollout.model_copy(update={"backend": "hf"})})
+    hf, vllm = (RolloutWorker(settings, setup.folder, setup.profile) for settings in (plain, config))
+    tolerance = 1e-4 if learner.dtype == torch.float32 else 5e-2
+    # Long enough that a block of vLLM's prefix cache holds latent vectors.
+    assignments = PromptStream(config, setup.problems).draw(8)
+    padded = dataclasses.replace(assignments[0].problem, question="x y " * 22 + assignments[0].problem.question)
+    long = dataclasses.replace(
+        assignments[0], problem=padded, rules=config.rules.model_copy(update={"max_context": 256})
+    )
+
+    def compare():
+        ours, theirs = ([group[0] for group in worker.generate([*assignments, long], 0)] for worker in (vllm, hf))
+        for pair in zip(ours, theirs, strict=True):
+            assert_same_episode(*pair, tolerance)
+        whole = [
+            one
+            for one in ours
+            if [kind for kind in map(type, one.segments) if kind in (Thought, Observation)][:3]
+            == [Thought, Observation, Thought]
+        ]
+        sampled = vllm.generate([*assignments[:2], long], config.temperature)
+        gap = learner.update([[Sample(episode, 0) for episode in group] for group in sampled])["logprob_gap"]
+        assert whole and gap < tolerance, (len(whole), gap)
+        return ours
+
+    before = compare()
+    assert vllm.vllm.cached_positions > 0
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in (*trainable(learner.model).values(), *learner.model.link.parameters()):
+            parameter += 0.3 * parameter.std() * torch.randn_like(parameter)
+    assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
+    for worker in (hf, vllm):
+        worker.sleep()
+        learner.start_sync()
+        worker.start_sync()
+        while worker.load(learner.next_bucket()):
+            pass
+    assert [one.output for one in compare()] != [one.output for one in before]
+    print("compared")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
