@@ -40,7 +40,7 @@ def relaunch_if_needed(args: argparse.Namespace, argv: list[str], sharded: bool)
         rendezvous = [f"--nnodes={args.nnodes}", f"--node-rank={args.node_rank}"]
         rendezvous += [f"--master-addr={args.master_addr}", f"--master-port={args.master_port}"]
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
-    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python"]
+    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python", "--"]  # or it reads our options as its own
     os.execv(sys.executable, [*torchrun, sys.executable, "-P", "-m", "hybridlink", "sft", *argv])
 
 
