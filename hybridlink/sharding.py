@@ -44,3 +44,12 @@ def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, a
         "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
     }
+
+
+def check_shards(checkpoint: Path, shards: int) -> None:
+    """DeepSpeed's optimizer state opens only on as many ranks as saved it. `shards` is 0 for a run without it."""
+    if (saved := len([*checkpoint.rglob("*optim_states.pt")])) != shards:
+        raise InputError(
+            f"{checkpoint} was saved by {saved or 1} rank(s), so it cannot be resumed by {shards or 1}. "
+            "Use as many devices as before, or start a new run from it with --model"
+        )

@@ -1,6 +1,8 @@
 """Generation: the decoding rules, the engine and its back ends, the agent, and the Ray workers."""
 
-import importlib
+import importlib.util
+import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,3 +20,18 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rollout' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _report_shadows() -> None:
+    """Our packages have common names. An agent cannot do without `tools`; the others serve training and scoring."""
+    root = Path(__file__).resolve().parents[1]
+    for name in ("tools", "rewards", "eval"):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
+            message = f"{spec.origin} shadows HybridLink's `{name}` package; rename it, or run Python with -P"
+            if name == "tools":
+                raise ImportError(message)
+            warnings.warn(message, stacklevel=3)
+
+
+_report_shadows()

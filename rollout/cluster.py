@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
+from hybridlink.actors import Process
 from hybridlink.batching import balance
 from hybridlink.console import log
 from hybridlink.episode import Episode
@@ -18,8 +19,7 @@ from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.hybrid import Profile
 from hybridlink.rl.config import RLConfig
 from hybridlink.rl.prompts import Assignment
-from hybridlink.sharding import read_deepspeed_config
-from rollout.actors import Process
+from hybridlink.sharding import check_shards, read_deepspeed_config
 from rollout.placement import Reservation, Site, plan_shape
 from tools.base import ToolUnavailable
 
@@ -56,6 +56,9 @@ class Cluster:
         self._config, self._folder, self._profile = config, folder, profile
         gpus = int(ray.cluster_resources().get("GPU", 0))
         self._shape = shape = plan_shape(config, gpus)
+        sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or len(shape.learners) > 1 else None
+        if resume:
+            check_shards(resume, len(shape.learners) if sharding else 0)
         self._reservation = Reservation(shape, on_gpus=gpus > 0)
         stack.callback(self._reservation.release)
         self._copies: dict[tuple[str, str], Path] = {}
@@ -66,7 +69,6 @@ class Cluster:
         self._learner_sites = [sites[bundle] for bundle, _ in shape.learners]
         self._learners = self._spawn_learners()
         self._workers = [self._spawn_worker(sites[bundle]) for bundle in shape.workers]
-        sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or self.learners > 1 else None
         starts = []
         for learner, site in zip(self._learners, self._learner_sites, strict=True):
             state = resume and self._copy(site, resume, "resume")
@@ -77,10 +79,6 @@ class Cluster:
         log.info("%d learner(s) and %d %s rollout worker(s) on %d node(s)", *self._summary())
         if resume:
             self.sync_weights()
-
-    @property
-    def learners(self) -> int:
-        return len(self._learners)
 
     def roll_out(self, assignments: Sequence[Assignment], temperature: float) -> list[list[Episode]]:
         """A group stays on one worker, which computes its prompt once. A dead worker's groups are done again."""

@@ -9,9 +9,9 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from hybridlink import actors
 from hybridlink.errors import InputError
 from hybridlink.rl.config import RLConfig
-from rollout import actors
 
 _CHUNK = 64 << 20
 _WAIT_SECONDS = 300  # for an autoscaler to bring up nodes, or another job to leave

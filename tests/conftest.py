@@ -7,10 +7,12 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.pop("RAY_ADDRESS", None)
+# Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import ray
-import torch
 from hypothesis import settings
 from tiny import EIGHT, make_base, make_model, write_rows
 
@@ -20,12 +22,6 @@ from train_sft import train
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import time
 import psutil
 import pytest
 import ray
-from tiny import ROOT, assert_same_training, hybridlink, kill_when, read_lines, rl_settings, write_config
+from tiny import ROOT, assert_same_training, free_port, hybridlink, kill_when, read_lines, rl_settings, write_config
 
 from rollout.cluster import Cluster
 from train_rl import train
@@ -84,9 +83,7 @@ def test_cluster_overlap_is_one_step_stale_at_most(trained, eight, tmp_path, mon
 @pytest.fixture
 def two_nodes(tmp_path_factory):
     """Two raylets that each claim one GPU. Each is in a mount namespace where the tests' folders are empty."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     hidden = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", str(tmp_path_factory.getbasetemp()), "--chdir", str(ROOT)]
     start = [*hidden, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--num-gpus=1"]
     start += ["--disable-usage-stats", "--object-store-memory=200000000"]

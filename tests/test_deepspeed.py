@@ -1,8 +1,12 @@
 """Two real ranks against one process. On a machine without GPUs they are CPU ranks."""
 
+import functools
 import importlib.util
 import json
 import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from tiny import (
     EIGHT,
     ROOT,
     assert_same_training,
+    free_port,
     gold,
     hybridlink,
     kill_when,
@@ -81,8 +86,21 @@ def test_deepspeed_sft_resumes_after_sigterm_and_after_kill(trained, eight, tmp_
     assert "stopped on request in format_activation" in kill_when(
         checkpoints / "format_activation-2", *command, how=signal.SIGTERM
     )
+    assert "cannot be resumed by 1" in hybridlink(*command[:-1], 1, ok=False).stderr
     assert "Resuming from" in kill_when(checkpoints / "self_conditioned-2", *command, whole_tree=True)
     assert "Resuming from" in hybridlink(*command).stderr
+    assert_same_training(config.output, tmp_path / "one", trained)
+
+
+def test_deepspeed_sft_on_two_nodes_through_make(trained, eight, tmp_path):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one"))
+    config = sft_settings(trained, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero2"))
+    command = ["make", "sft", f"PYTHON={sys.executable}", f"CONFIG={write_config(tmp_path / 'two.yaml', config)}"]
+    command += ["NPROC=1", "NNODES=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}"]
+    with ThreadPoolExecutor() as pool:
+        run = functools.partial(subprocess.run, cwd=ROOT, capture_output=True, text=True, timeout=600)
+        nodes = [*pool.map(run, [[*command, f"NODE_RANK={rank}"] for rank in (0, 1)])]
+    assert [node.returncode for node in nodes] == [0, 0], [node.stderr[-3000:] for node in nodes]
     assert_same_training(config.output, tmp_path / "one", trained)
 
 

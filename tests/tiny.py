@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -155,6 +156,12 @@ class Adder:
 
     def __call__(self, argument):
         return ToolResult(str(sum(int(digit) for digit in argument if digit.isdigit())))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def command_line(*arguments):

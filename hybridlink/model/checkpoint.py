@@ -88,7 +88,7 @@ def load_model(
 ) -> HybridModel:
     """Load a checkpoint or a plain model. With `new_link`, a plain model gets anchors and an untrained link."""
     folder = locate(name)
-    device = torch.device(device) if device else pick_device()
+    device = pick_device(device)
     profile = read_profile(folder)
     config, tokenizer = load_description(folder)
     unset_hf_deepspeed_config()  # or, during a ZeRO-3 run, transformers would shard what it loads here
@@ -105,6 +105,10 @@ def load_model(
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder}: the weights lack {len(missing)} tensors of the model, such as {missing[0]}")
+    if profile and (spare := sorted(report["unexpected_keys"])):
+        raise InputError(
+            f"{folder}: the model of config.json has no place for {len(spare)} tensors, such as {spare[0]}"
+        )
     table = backbone.get_input_embeddings()
     if len(tokenizer) > len(table.weight):
         raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")

@@ -13,6 +13,7 @@ from hybridlink.sft.config import StageName
 from hybridlink.sft.examples import plan_updates
 from hybridlink.sft.losses import LinkLoss, Loss, SelfConditionedLoss, TextLoss
 from hybridlink.sft.trainer import Job, StageTrainer
+from hybridlink.sharding import check_shards
 
 _REMEMBERED_VALUES = 1 << 28  # stage 2 keeps the backbone's states if they fit in 1 GiB
 
@@ -22,6 +23,9 @@ def run_stage(
 ) -> None:
     config, run = job.config, job.run
     updates = plan_updates(examples, config, name)
+    latest = next(reversed(run.checkpoints(name)), None)
+    if latest:
+        check_shards(latest, job.ranks if config.deepspeed else 0)
     loss: Loss
     if config.text_only or name == "format_activation":
         loss = TextLoss()
@@ -35,7 +39,6 @@ def run_stage(
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
 
     trainer = StageTrainer(model, loss, updates, name, job)
-    latest = next(reversed(run.checkpoints(name)), None)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:

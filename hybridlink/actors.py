@@ -1,4 +1,4 @@
-"""What runs inside Ray's processes. It imports nothing heavy, so devices can be chosen before torch looks for them."""
+"""What Ray's processes start with. It imports nothing else of ours: devices and the import path are set up first."""
 
 import importlib
 import os

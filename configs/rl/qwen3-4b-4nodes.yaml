@@ -1,0 +1,4 @@
+# For a Ray cluster of four nodes with 8 H100s each.
+extends: qwen3-4b.yaml
+ray_address: auto
+learners: 32

@@ -1,0 +1,21 @@
+# The paper's HybridRL on math, for one node of 8 H100s. The paper's data:
+#   hf download togethercomputer/HybridAgent-HybridRL math.parquet --repo-type dataset --local-dir data
+model: runs/qwen3-8b/sft/final
+output: runs/qwen3-8b/rl
+data: data/math.parquet
+tools: [python]
+python: {requires: [sympy, numpy], timeout: 120, memory_mb: 16384}
+steps: 200
+prompts_per_step: 64
+group_size: 8
+minibatches: 8
+lr: 1.0e-6
+rules: {budget: 5000, max_context: 16888, max_tool_calls: 3, span: {min_steps: 4, max_steps: 180}}
+gradient_checkpointing: true
+deepspeed: configs/deepspeed/zero3.json
+learners: 8
+rollout:
+  backend: vllm
+  vllm: {gpu_memory_utilization: 0.35}
+  engine: {cache_tokens: 80000}  # stated, since the optimizer takes its memory only at the first update
+report_to: [tensorboard]
