@@ -22,6 +22,8 @@ NODES = $(if $(NPROC),--nproc $(NPROC)) $(if $(NNODES),--nnodes $(NNODES)) $(if 
 EXTRAS = $(if $(CORE),missing=$$($(RUN) -m hybridlink.needs $@ --config "$(CONFIG)" $(1)) && \
 	if [ -n "$$missing" ]; then $(PIP) -c constraints-cuda.txt $$missing; fi)
 BASE_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# A model this small does best on the bare question: asked for steps and a box, it rambles.
+SMALL_EVAL := --budget 200 --instruction ''
 MODEL ?= runs/demo/final
 TASK ?= generated
 
@@ -37,7 +39,7 @@ demo: $(CORE)  ## SFT, RL and evaluation of SmolLM2-135M on generated problems
 	$(HYBRIDLINK) sft --config configs/sft/demo.yaml --nproc 1
 	$(HYBRIDLINK) rl --config configs/rl/demo.yaml
 	$(HYBRIDLINK) eval --model $(BASE_MODEL),runs/demo/sft/final,runs/demo/final --task generated \
-		--max-samples 100 --budget 200 --out runs/demo/eval
+		--max-samples 100 $(SMALL_EVAL) --out runs/demo/eval
 
 sft: $(CORE)  ## HybridSFT: CONFIG=FILE [ARGS="--key value"] [NPROC= NNODES= NODE_RANK= MASTER_ADDR=]
 	@$(call EXTRAS,$(ARGS))
@@ -60,7 +62,7 @@ mawps: $(CORE)  ## Train on MAWPS and score SVAMP, beside text-only agents: MAWP
 	$(MAKE) sft CONFIG=configs/sft/mawps-text.yaml NPROC=1
 	$(MAKE) rl CONFIG=configs/rl/mawps.yaml
 	$(MAKE) rl CONFIG=configs/rl/mawps-text.yaml
-	$(MAKE) eval TASK=svamp DATA="$(SVAMP)" OUT=runs/mawps/eval ARGS="--budget 200 --engine.max-batch 128" \
+	$(MAKE) eval TASK=svamp DATA="$(SVAMP)" OUT=runs/mawps/eval ARGS="$(SMALL_EVAL) --engine.max-batch 128" \
 		MODEL=$(BASE_MODEL),runs/mawps/text-sft,runs/mawps/text-rl,runs/mawps/hybrid-sft,runs/mawps/hybrid-rl
 
 lint: $(DEV)  ## ruff, mypy and the import rules

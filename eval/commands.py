@@ -26,6 +26,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)"
     )
+    parser.add_argument("--instruction", help="what `baseline` adds to each question (default: to box the answer)")
     parser.add_argument("--max-samples", type=positive, help="the first N problems only")
     parser.add_argument("--out", type=Path, help="folder for summary.json and episodes.jsonl")
     args, options = parse_with_generation(parser, argv)
@@ -36,7 +37,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         parser.error("--data goes with a single --task")
     if options.text_only:
         parser.error("use --method text in place of --text-only, so that the results are labelled as such")
-    tasks = [load_task(name, args.data, args.max_samples) for name in args.task]
+    tasks = [load_task(name, args.data, args.max_samples, args.instruction) for name in args.task]
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
 
@@ -83,6 +84,7 @@ def _runs(
                 )
                 labels = {"model": name, "task": task.name, "method": method}
                 result = labels | summarise(outcomes, seconds) | {"scorer": task.scorer} | how
+                result["instruction"] = task.instruction if method == "baseline" else None
                 yield result, [labels | outcome.record() for outcome in outcomes]
         del model, engine
 

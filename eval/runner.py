@@ -23,13 +23,6 @@ from rollout.agent import make_request
 from rollout.engine import Engine
 from tools.toolbox import build_tools
 
-# What a model that was never taught the format is told after the question.
-BASELINE_INSTRUCTIONS = {
-    "math": "Solve this step by step, and put the final answer in \\boxed{}.",
-    "choice": "Put the letter of the right option in \\boxed{}.",
-    "qa": "Put a short answer in \\boxed{}.",
-}
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -77,7 +70,7 @@ def run_task(
     rules = rules.model_copy(update={"text_only": rules.text_only or method != "hybrid"})
     questions = [problem.question for problem in task.problems]
     if method == "baseline":
-        questions = [f"{question}\n{BASELINE_INSTRUCTIONS[task.scorer]}" for question in questions]
+        questions = [f"{question}\n{task.instruction}".strip() for question in questions]
         system = system or ""
     requests = (make_request(engine.model, text, rules, sampling, seed + i, system) for i, text in enumerate(questions))
     start = time.perf_counter()

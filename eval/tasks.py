@@ -13,6 +13,11 @@ from rewards.extraction import choice_letter
 from rewards.scorers import SCORERS
 
 _GENERATED_PROBLEMS = 200  # when no number is asked for
+_INSTRUCTIONS = {
+    "math": "Solve this step by step, and put the final answer in \\boxed{}.",
+    "choice": "Put the letter of the right option in \\boxed{}.",
+    "qa": "Put a short answer in \\boxed{}.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,22 @@ class Task:
     name: str
     scorer: str
     problems: list[Problem]
+    instruction: str = ""  # follows the question, for a model that was never taught the format
 
 
-def load_task(name: str, data: str | None, limit: int | None) -> Task:
+def load_task(name: str, data: str | None, limit: int | None, instruction: str | None = None) -> Task:
+    scorer, problems = _read(name, data, limit)
+    return Task(name, scorer, problems, _INSTRUCTIONS[scorer] if instruction is None else instruction)
+
+
+def _read(name: str, data: str | None, limit: int | None) -> tuple[str, list[Problem]]:
     known = [GENERATED, *BENCHMARKS, *SCORERS]
     if name not in known:
         raise InputError(f"--task: no task is called {name!r}; {suggest(name, known)}")
     if name == GENERATED:
         if data:
             raise InputError("--data does not go with --task generated; name a scorer, such as --task math")
-        return Task(name, "math", [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))])
+        return "math", [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
     if name in SCORERS and not data:
         raise InputError(f"--task {name} names a scorer, so it needs --data FILE")
     scorer = name if name in SCORERS else BENCHMARKS[name].scorer
@@ -52,7 +63,7 @@ def load_task(name: str, data: str | None, limit: int | None) -> Task:
         problems.append(parse_problem(row, index))
         if scorer == "choice" and not all(map(choice_letter, problems[-1].answers)):
             raise InputError(f"{row.where}: the answer to a choice should be a letter, not {problems[-1].answers[0]!r}")
-    return Task(name, scorer, problems)
+    return scorer, problems
 
 
 def _hub_rows(benchmark: Benchmark) -> Iterator[Row]:

@@ -36,7 +36,7 @@ class SpanChanges(Settings):
 class Sampling(Settings):
     temperature: NonNegativeFloat = 0.0  # 0: greedy
     top_k: NonNegativeInt = 0  # 0: off
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     repetition_penalty: PositiveFloat = 1.0
 
 

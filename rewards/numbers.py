@@ -29,4 +29,4 @@ def close(first: Fraction, second: Fraction) -> bool:
     if first.denominator == second.denominator == 1:
         return first == second
     size = max(abs(first), abs(second))
-    return abs(first - second) <= min(size * 2, 1) / 10**6 + min(size / 10**14, Fraction(1, 1000))
+    return abs(first - second) <= min(size * 2, Fraction(1)) / 10**6 + min(size / 10**14, Fraction(1, 1000))

@@ -1,9 +1,13 @@
 """The generation options of `ask`, `chat` and `eval`."""
 
 import argparse
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from hybridlink.config import Settings, load_config
-from hybridlink.decoding import EngineSettings, Rules, Sampling, SpanChanges
+from hybridlink.decoding import EngineSettings, Rules, Sampling
 from tools.settings import PythonSettings
 
 
@@ -37,12 +41,12 @@ class Generation(Sampling, Rules):
 def parse_with_generation(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, Generation]:
     """Add an option for every key of `Generation`, such as `--top-p` and `--span.max-steps`, and parse."""
     group = parser.add_argument_group("generation")
-    keys = {}
+    keys: dict[str, FieldInfo] = {}
     for name, field in Generation.model_fields.items():
-        nested = {"span": SpanChanges, "python": PythonSettings, "engine": EngineSettings}.get(name)
+        nested = field.default.__class__ if isinstance(field.default, BaseModel) else None
         keys |= {f"{name}.{key}": inner for key, inner in nested.model_fields.items()} if nested else {name: field}
     for key, field in keys.items():
-        switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
         default = "the checkpoint's" if key.startswith("span.") else field.get_default(call_default_factory=True)
         flag = f"--{key.replace('_', '-')}"
         group.add_argument(flag, dest=key, metavar="X", help=f"default: {default}", **switch)

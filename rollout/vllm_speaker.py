@@ -89,8 +89,8 @@ class VllmSpeaker:
             return
         by_id = {stretch.request_id: sequence for sequence, stretch in self._running.items()}
         for output in self._engine.step():
-            if sequence := by_id.get(output.request_id):
-                self._receive(sequence, output)
+            if output.request_id in by_id:
+                self._receive(by_id[output.request_id], output)
 
     def cancel(self, sequence: Sequence) -> None:
         if stretch := self._running.pop(sequence, None):

@@ -61,6 +61,7 @@ def sft_settings(start, eight, folder, name, epochs=1, **changes):
     data = write_rows(folder / "uneven.jsonl", UNEVEN)
     validation = {"data": {"path": str(eight), "limit": 3}, "every": 99, "rules": {"budget": 80}}
     values = {"model": str(start), "data": str(data), "output": folder / name, "validation": validation}
+    values["span"] = {"min_steps": 2}
     return SFTConfig(**values | {"system_prompt": "Be brief.", "batch_size": 3, "stages": stages} | changes)
 
 

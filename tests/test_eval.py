@@ -23,6 +23,7 @@ def test_a_summary_counts_costs_and_records_how_it_was_made(cli, base, trained, 
     summary, episodes, printed = evaluate(cli, tmp_path / "out", "--model", f"{base},{trained}", *options)
     plain, hybrid = summary["results"]
     assert (plain["model"], plain["method"], plain["latent_steps"]) == (str(base), "baseline", 0)
+    assert episodes[0]["question"] == EIGHT[0]["question"] and "\\boxed" in plain["instruction"]
     expected = [gold(load_model(trained), row) for row in EIGHT[:4]]
     for count in ("text_tokens", "latent_steps", "forward_passes", "tool_calls"):
         assert hybrid[count] == sum(getattr(episode, count) for episode in expected) / 4

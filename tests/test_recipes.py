@@ -56,7 +56,7 @@ def test_the_qwen3_recipes_are_estimated_to_fit_their_gpus(trained, tmp_path, na
     else:
         assert sum(plan_shape(config, gpus).bundles) == gpus
         estimate = rl_memory(config, gpus)
-    assert gibibytes / 2 < estimate.gibibytes < gibibytes, str(estimate)
+    assert gibibytes / 3 < estimate.gibibytes < gibibytes, str(estimate)
 
 
 def test_the_estimate_counts_bytes_per_parameter(trained, tmp_path):

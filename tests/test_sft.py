@@ -32,7 +32,7 @@ NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
 def settings(base, data, output, **changes):
     stages = {name: {"epochs": 2, "lr": 1e-3} for name in STAGES}
     values = {"model": str(base), "data": str(data), "output": output, "batch_size": 4, "micro_batch_size": 4}
-    return SFTConfig(**values | {"stages": stages, "system_prompt": "Be brief."} | changes)
+    return SFTConfig(**values | {"stages": stages, "system_prompt": "Be brief.", "span": {"min_steps": 2}} | changes)
 
 
 def test_masks_equal_a_handwritten_list(model):
@@ -94,8 +94,8 @@ def test_losses_and_gradients_equal_hand_computed_values(model, stage, loss, cou
 @pytest.mark.parametrize("loss", [TextLoss(), LinkLoss(), LinkLoss(remember=True), SelfConditionedLoss()])
 def test_packed_episodes_do_not_see_each_other(model, loss):
     episodes = [gold(model, row) for row in (EIGHT[0], NO_SPAN, SHORT, {"turns": EIGHT[1:3]})]
-    apart = sum(torch.tensor([*map(float, map(torch.as_tensor, loss(model, [one])))]) for one in episodes[1:])
-    apart += torch.tensor([*map(float, loss(model, episodes[:1]))])
+    model.requires_grad_(False)
+    apart = sum(torch.tensor([*map(float, loss(model, [one]))]) for one in episodes)
     torch.testing.assert_close(torch.tensor([*map(float, loss(model, episodes))]), apart)
 
 

@@ -1,21 +1,33 @@
 """Run by test_vllm.py and test_gpu.py with an RL config: fails unless both back ends give the same episodes."""
 
 import dataclasses
+import json
 import sys
 from pathlib import Path
 
 import torch
-from tiny import assert_same_episode
+from tiny import EIGHT, assert_same_episode, gold
 
 from hybridlink.config import load_config
 from hybridlink.episode import Observation, Thought
-from hybridlink.model.weights import trainable
 from hybridlink.rl.config import RLConfig
 from hybridlink.rl.grpo import Sample
 from hybridlink.rl.learner import Learner
 from hybridlink.rl.prompts import PromptStream
 from hybridlink.rl.setup import prepare
+from hybridlink.sft.losses import SelfConditionedLoss
 from rollout.worker import RolloutWorker
+
+
+def teach_other_words(learner):
+    """A large update of every weight, the link's too, after which the model still thinks, calls and thinks."""
+    rows = json.loads(json.dumps(EIGHT).replace("Plan:", "Be brief:").replace("check it again", "add it then done"))
+    episodes = [gold(learner.model, row, system="Be brief.") for row in rows]
+    optimiser = torch.optim.Adam(learner.model.requires_grad_().parameters(), 3e-3)
+    for _ in range(80):
+        sum(learner.optimiser.forward(SelfConditionedLoss(), episodes)).backward()
+        optimiser.step()
+        optimiser.zero_grad()
 
 
 def main(path):
@@ -51,10 +63,7 @@ def main(path):
     exact = learner.dtype == torch.float32
     before = compare(9 if exact else 8)
     assert vllm.vllm.cached_positions > 0
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for parameter in (*trainable(learner.model).values(), *learner.model.link.parameters()):
-            parameter += 0.3 * parameter.std() * torch.randn_like(parameter)
+    teach_other_words(learner)
     assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
     for worker in (hf, vllm):
         worker.sleep()

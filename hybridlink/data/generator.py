@@ -165,7 +165,7 @@ def _plausible(kind: _Kind, numbers: dict[str, int]) -> bool:
 
 def _evaluate(formula: str, numbers: dict[str, int]) -> int | None:
     """Left to right, as every formula here reads. None unless each step gives a whole number above 1."""
-    first, *rest = formula.replace("(", "").replace(")", "")
+    first, *rest = (symbol for symbol in formula if symbol not in "()")
     value: float = numbers[first]
     for symbol, name in zip(rest[::2], rest[1::2], strict=True):
         value = _OPERATIONS[symbol](value, numbers[name])

@@ -33,6 +33,7 @@ FORMAT_VERSION = 1
 PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"
 LINK_TYPE = "ln_res_adapter"
 _UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
+_INDEX = "model.safetensors.index.json"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
@@ -141,6 +142,11 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
         save_file(link, folder / LINK_FILE)
     except SafetensorError as error:
         raise OSError(f"{folder}: {error}") from None
+    if not (folder / _INDEX).exists():  # without one, vLLM takes every safetensors file for the backbone's
+        size = sum(value.nbytes for value in rest.values())
+        write_json(
+            folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(rest, "model.safetensors")}
+        )
     profile = model.profile.model_dump(mode="json")
     write_json(folder / PROFILE_FILE, {"format_version": FORMAT_VERSION, "link": LINK_TYPE, **profile})
 

@@ -28,7 +28,9 @@ class Profile(Settings):
     span: Span = Span()
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
-    recipe: tuple[dict[str, Any], ...] = Field((), repr=False)  # the training runs behind it, for the model card
+    recipe: tuple[dict[str, Any], ...] = Field(
+        default=(), repr=False
+    )  # the training runs behind it, for the model card
 
 
 def context_length(config: Any) -> int:

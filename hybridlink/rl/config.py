@@ -56,7 +56,7 @@ class RewardConfig(Settings):
 
 class VllmSettings(Settings):
     tensor_parallel: PositiveInt = 1
-    gpu_memory_utilization: float = Field(0.4, gt=0, le=1)
+    gpu_memory_utilization: float = Field(default=0.4, gt=0, le=1)
     enforce_eager: bool = False
 
 
@@ -93,10 +93,10 @@ class RLConfig(TrainingConfig):
     reward: RewardConfig = RewardConfig()
     lr: PositiveFloat = 1e-6
     weight_decay: NonNegativeFloat = 0.01
-    clip: float = Field(0.2, gt=0, lt=1)
-    dual_clip: float = Field(3.0, gt=1)
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    dual_clip: float = Field(default=3.0, gt=1)
     kl: NonNegativeFloat = 0.0  # weight of the KL to the starting model
-    importance_cap: float = Field(2.0, ge=1)  # of the weights that correct for vLLM, or for stale weights
+    importance_cap: float = Field(default=2.0, ge=1)  # of the weights that correct for vLLM, or for stale weights
     refill: NonNegativeInt = 0  # extra rounds of prompts to replace groups whose rewards are all equal
     save_every: PositiveInt = 10
     learners: PositiveInt | None = None  # default: as many as the GPUs allow, or one

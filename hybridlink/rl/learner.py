@@ -1,5 +1,6 @@
 """One rank of the learner. Every method is called on all ranks, with the same arguments."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from hybridlink.rl.optimiser import LocalOptimiser, ShardedOptimiser
 from hybridlink.run import STATE
 from hybridlink.sft.losses import SelfConditionedLoss, TextLoss
 
-_GAP_EPISODES = 4  # replayed to measure the log-prob gap, when the update needs no replay of its own beforehand
+_GAP_EPISODES = 8  # replayed to measure the log-prob gap, when the update needs no replay of its own beforehand
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Learner:
         minibatches = [[sample for group in groups[index::count] for sample in group] for index in range(count)]
         plans = [self._plan([one for one in samples if one.advantage or self.reference]) for samples in minibatches]
         everything = [one for plan in plans for one in plan] if self.config.off_policy else []
-        probe = everything or self._plan([sample for samples in minibatches for sample in samples][:_GAP_EPISODES])
+        probe = everything or self._plan(_across(groups)[:_GAP_EPISODES])
         metrics = self._measure_gap(probe) if probe else {}
 
         # Skipped samples have no gradient, but their tokens count.
@@ -162,3 +163,8 @@ class Learner:
         if self.ranks > 1:
             dist.all_reduce(values)
         return values.tolist()
+
+
+def _across(groups: Sequence[Sequence[Sample]]) -> list[Sample]:
+    """The first sample of every group, then the second, and so on."""
+    return [sample for row in itertools.zip_longest(*groups) for sample in row if sample]

@@ -36,8 +36,8 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
     PromptStream(config, problems).draw(1)  # refuses a faulty mixture
     folder = locate(config.model, weights)
     profile = _profile(config, folder)
-    for source in config.data:
-        source.rules(config.rules).span.applied_to(profile.span)
+    for task in config.data:
+        task.rules(config.rules).span.applied_to(profile.span)
     reward = config.reward.for_agent(profile.tools, profile.text_only)
     if reward.require_latent and profile.text_only:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")

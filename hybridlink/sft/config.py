@@ -41,7 +41,7 @@ class SFTConfig(TrainingConfig):
     max_length: PositiveInt = 16888
     batch_size: PositiveInt = 16  # examples in an update, over all ranks
     micro_batch_size: PositiveInt = 1  # examples in a rank's forward pass, on average
-    warmup: float = Field(0.1, ge=0, lt=1)
+    warmup: float = Field(default=0.1, ge=0, lt=1)
     stages: Stages = Stages()
 
     @model_validator(mode="after")
