@@ -205,6 +205,7 @@ def assert_same_training(run, expected_run, start):
     compared as a whole, against how far they moved.
     """
     for row, expected in zip(*(read_lines(folder / "metrics.jsonl") for folder in (run, expected_run)), strict=True):
+        assert row.pop("stage", None) == expected.pop("stage", None)
         compared = [key for key in expected if not key.endswith(("seconds", "replaced_workers", "clip_fraction"))]
         assert {key: row[key] for key in compared} == pytest.approx(
             {key: expected[key] for key in compared}, 2e-3, 1e-4
