@@ -1,6 +1,7 @@
 """How every command talks to the terminal: logging, progress and one-line errors."""
 
 import argparse
+import io
 import logging
 import os
 import re
@@ -28,6 +29,8 @@ def run_command(command: Command, name: str, argv: Sequence[str]) -> NoReturn:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

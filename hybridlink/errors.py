@@ -20,7 +20,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def check_format_version(found: object, supported: int, where: object) -> None:
-    if not isinstance(found, int) or found < 1:
+    number = str(found).removesuffix(".0")  # a table program may have made it a float, or text
+    if not number.isdecimal() or int(number) < 1:
         raise InputError(f"{where}: format_version is {found!r}, which is not a version number")
-    if found > supported:
+    if int(number) > supported:
         raise InputError(f"{where}: format_version {found} is newer than this release reads; upgrade HybridLink")
