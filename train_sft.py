@@ -64,7 +64,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
             if not result.exists():
                 set_seed(config.seed)
                 model = load_model(start, new_link=True)
-                model.profile = data.profile
+                model.adopt(data.profile)
                 run_stage(model, name, data.examples, job, result)
                 del model
                 gc.collect()

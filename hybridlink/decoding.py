@@ -6,12 +6,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from hybridlink.config import Settings, validate
 
+# `head`: the LM head's best token is `</latent>`. `cosine`: the embedding nearest to the next vector is.
+# `sampled`: with the probability that the head gives it, so that RL can score the choice.
+ExitRule = Literal["head", "cosine", "sampled"]
+
 
 class Span(Settings):
     """When a latent span ends. A checkpoint carries its own."""
 
-    # `head`: the LM head's best token is `</latent>`. `cosine`: the embedding nearest to the next vector is.
-    exit_rule: Literal["head", "cosine"] = "head"
+    exit_rule: ExitRule = "head"
     min_steps: NonNegativeInt = 4
     max_steps: NonNegativeInt = 200  # 0: no bound
 
@@ -25,7 +28,7 @@ class Span(Settings):
 class SpanChanges(Settings):
     """Those that are given replace the checkpoint's."""
 
-    exit_rule: Literal["head", "cosine"] | None = None
+    exit_rule: ExitRule | None = None
     min_steps: NonNegativeInt | None = None
     max_steps: NonNegativeInt | None = None
 

@@ -58,10 +58,12 @@ class Thought:
     latents: Tensor | None = None  # [steps, hidden], on the CPU
     exit: ExitReason = "anchor"
     gold_ids: list[int] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)  # gold tokens in each step; empty: one
+    logprobs: list[float] = field(default_factory=list)  # of each sampled choice to go on or to exit
 
     @property
     def steps(self) -> int:
-        return len(self.gold_ids if self.latents is None else self.latents)
+        return len(self.chunks or self.gold_ids) if self.latents is None else len(self.latents)
 
     @property
     def closed(self) -> bool:
@@ -112,6 +114,11 @@ class Episode:
     @property
     def sampled_tokens(self) -> int:
         return sum(len(text.ids) for text in self.of_type(Text))
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Of everything that was sampled, in order: what RL scores."""
+        return [value for part in self.segments if isinstance(part, Text | Thought) for value in part.logprobs]
 
     @property
     def text_tokens(self) -> int:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from hybridlink.errors import InputError
 
 
@@ -46,6 +48,18 @@ def new_folder(path: Path) -> Iterator[Path]:
         publish(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def writing_tensors(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a full disk with errors of their own."""
+    try:
+        yield
+    except (RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(
+            f"{folder} could not be written ({reason}). Is the disk full? Earlier checkpoints are intact"
+        ) from None
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import platform
+import shutil
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ import yaml
 
 from hybridlink.config import read_yaml
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.files import discard, read_json, write_json, write_text
+from hybridlink.files import discard, read_json, write_json, write_jsonl, write_text
 from hybridlink.training import TrainingConfig
 
 FORMAT_VERSION = 1
@@ -44,6 +45,8 @@ class RunFolder:
             except OSError:
                 pass  # some cluster file systems have no locks
             self._open(kind, config, overwrite, sandbox)
+            for unfinished in (self.path / "checkpoints").glob(".*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
             yield
 
     def _open(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> None:
@@ -91,13 +94,23 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
+    def read(self, name: str) -> list[dict[str, Any]]:
+        """What was appended, without a last line that is not whole yet, or that a crash cut short."""
+        path, records = self.path / name, []
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+            try:
+                records.append(json.loads(line))
+                int(records[-1]["step"])
+            except (ValueError, KeyError, TypeError):
+                raise InputError(f"{path}, line {number}: not a JSON record with a `step`") from None
+        return records
+
     def rewind(self, step: int, stage: str | None = None) -> None:
         """Forget what was logged after the checkpoint that the run resumes from."""
-        for path in (self.path / "metrics.jsonl", self.path / "samples.jsonl"):
-            if path.exists():
-                lines = [line for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
-                records = zip(lines, map(json.loads, lines), strict=True)
-                write_text(path, (line for line, row in records if row.get("stage") != stage or row["step"] <= step))
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            if (self.path / name).exists():
+                kept = [row for row in self.read(name) if row.get("stage") != stage or row["step"] <= step]
+                write_jsonl(self.path / name, kept)
 
     def is_best(self, accuracy: float) -> bool:
         record = self.best / "validation.json"

@@ -11,7 +11,7 @@ from hybridlink.episode import Episode, Observation
 from hybridlink.rl.config import RewardConfig
 from hybridlink.rl.grpo import Sample, advantages
 from hybridlink.rl.prompts import Assignment
-from rewards.terms import Reward, reward
+from rewards.terms import Reward, reward, with_cost
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Group:
 
 
 def score_group(assignment: Assignment, episodes: list[Episode], config: RewardConfig) -> Group:
-    return Group(assignment, episodes, [_try_reward(assignment, episode, config) for episode in episodes])
+    rewards = [_try_reward(assignment, episode, config) for episode in episodes]
+    return Group(assignment, episodes, with_cost(rewards, episodes, config.cost) if config.cost else rewards)
 
 
 def _try_reward(assignment: Assignment, episode: Episode, config: RewardConfig) -> Reward | None:

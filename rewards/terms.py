@@ -1,12 +1,13 @@
-"""The reward of HybridRL: correctness, format and tool use, each read from what the model itself wrote."""
+"""The reward of HybridRL: correctness, format, tool use and cost, each read from what the model itself wrote."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from hybridlink import markup
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
-from hybridlink.rl.config import RewardConfig
+from hybridlink.rl.config import Cost, RewardConfig
 from rewards.extraction import answer_block, strict_prediction
 from rewards.scorers import score
 
@@ -23,7 +24,18 @@ def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig
     formed = well_formed(episode, bool(config.require_latent))
     used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
     bonus = right > 0 and bool(config.bonus_tools) and used >= set(config.bonus_tools or ())
-    return Reward(right, formed, config.correct * right - config.format * (not formed) + config.tool * bonus)
+    return Reward(right, formed, config.correct * right - config.format * (not formed) + (config.tool or 0) * bonus)
+
+
+def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cost: Cost) -> list[Reward | None]:
+    """Only episodes that are wholly right and well formed compete, so nothing else can gain by being short."""
+    prices = {
+        index: episode.forward_passes + cost.tool_call * episode.tool_calls
+        for index, (one, episode) in enumerate(zip(rewards, episodes, strict=True))
+        if one and one.score == 1 and one.well_formed
+    }
+    bonuses = {index: cost.weight * min(prices.values()) / price for index, price in prices.items()}
+    return [one and replace(one, total=one.total + bonuses.get(index, 0)) for index, one in enumerate(rewards)]
 
 
 def well_formed(episode: Episode, require_latent: bool) -> bool:

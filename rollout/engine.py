@@ -12,6 +12,7 @@ from torch import Tensor
 from hybridlink.decoding import EngineSettings, Rules, Sampling, Span
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError, RunStopped
+from hybridlink.model.head import complement
 from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.memory import SeparateMemory, WorkingMemory
 from rollout.sampling import penalise_repeats, sample
@@ -163,10 +164,7 @@ class Engine:
         logits = self.model.head.ban(
             logits, torch.tensor([sequence.bans for sequence in sequences], device=hidden.device)
         )
-        draws = torch.tensor(
-            [sequence.rng.random() for sequence in sequences], dtype=torch.float64, device=hidden.device
-        )
-        tokens, logprobs = sample(logits, sampling, draws)
+        tokens, logprobs = sample(logits, sampling, [sequence.rng for sequence in sequences])
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             if not math.isfinite(logprob):
                 raise RunStopped(_NOT_FINITE)
@@ -180,6 +178,8 @@ class Engine:
             if rows:
                 scores = self.model.head.logits(hidden[rows]) if rule == "head" else self._similarity(latents[rows])
                 exits |= zip(rows, (scores.argmax(-1) == self.model.codec.end_latent).tolist(), strict=True)
+        if rows := [row for row, one in enumerate(sequences) if one.may_exit and one.span.exit_rule == "sampled"]:
+            exits |= zip(rows, self._sample_exits([sequences[row] for row in rows], hidden[rows]), strict=True)
         latents = latents.cpu()
         if not latents.isfinite().all():
             raise RunStopped(_NOT_FINITE)
@@ -188,6 +188,15 @@ class Engine:
                 sequence.exit_span()
             else:
                 sequence.think(latents[row].clone())
+            if sequence.request.rewrite and sequence.mode is Mode.SPEAKING:
+                self.memory.release(sequence)  # it holds the span as it was
+
+    def _sample_exits(self, sequences: list[Sequence], hidden: Tensor) -> list[bool]:
+        temperatures = [sequence.request.sampling.temperature or 1 for sequence in sequences]
+        logits = self.model.head.logits(hidden)
+        leave = (logits / logits.new_tensor(temperatures)[:, None]).log_softmax(-1)[:, self.model.codec.end_latent]
+        odds = zip(sequences, leave.tolist(), complement(leave).tolist(), strict=True)
+        return [sequence.choose_exit(out, on) for sequence, out, on in odds]
 
     def _similarity(self, latents: Tensor) -> Tensor:
         if self._directions is None:

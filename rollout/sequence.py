@@ -1,8 +1,9 @@
 """The mode rules. A `Sequence` is one turn being generated; a back end only supplies its tokens and vectors."""
 
+import math
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -21,6 +22,8 @@ _THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(ma
 _TAIL = 16  # tokens that can hold the longest tag, one character each
 _CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
 
+Rewrite = Callable[[Tensor], Tensor]  # for the audit: from a finished span's vectors to those that take their place
+
 
 class Mode(Enum):
     SPEAKING = "speaking"
@@ -36,6 +39,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
+    rewrite: Rewrite | None = None
 
 
 class Sequence:
@@ -61,6 +65,7 @@ class Sequence:
         self._in_think = request.prompt.opens_think
         self._text = Text([], "")  # the open segment
         self._thought: list[Tensor] = []
+        self._choices: list[float] = []  # log-probs of the open span's sampled choices
         self._round: list[int] = []  # words sampled since the last result; anchors are not words
         self._calls: Counter[str] = Counter()
         self._spent = 0
@@ -125,7 +130,14 @@ class Sequence:
         elif self._within_limits() and len(self._thought) == self.span.max_steps:
             self.exit_span("max_steps")
 
+    def choose_exit(self, exit_logprob: float, step_logprob: float) -> bool:
+        leaves = math.exp(exit_logprob) > (self.rng.random() if self.request.sampling.temperature else 0.5)
+        self._choices.append(exit_logprob if leaves else step_logprob)
+        return leaves
+
     def exit_span(self, reason: ExitReason = "anchor") -> None:
+        if self.request.rewrite and self._thought:
+            self._replace_span(self.request.rewrite(torch.stack(self._thought)))
         self._close_thought(reason)
         self._take(self.codec.end_latent)
         self.mode = Mode.SPEAKING
@@ -168,6 +180,13 @@ class Sequence:
         elif call.tool not in self._tools:
             self.observe(ToolResult(f"There is no such tool. The tools are: {', '.join(self._tools)}.", "error"))
 
+    def _replace_span(self, latents: Tensor) -> None:
+        start = len(self.ids) - len(self._thought)
+        self._thought, self._choices = [*latents[: self._context - start - 1]], []
+        self.ids[start:] = [-1] * len(self._thought)
+        self.latents = {position: latent for position, latent in self.latents.items() if position < start}
+        self.latents |= enumerate(self._thought, start)
+
     def _take(self, token: int) -> None:
         self.ids.append(token)
         self._spent += 1
@@ -186,8 +205,9 @@ class Sequence:
         self._text = Text([], "")
 
     def _close_thought(self, reason: ExitReason) -> None:
-        self._segments.append(Thought(torch.stack(self._thought) if self._thought else None, reason))
-        self._thought = []
+        latents = torch.stack(self._thought) if self._thought else None
+        self._segments.append(Thought(latents, reason, logprobs=self._choices))
+        self._thought, self._choices = [], []
 
     def _finish(self, reason: EndReason) -> None:
         self._close_text()

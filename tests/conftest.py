@@ -7,6 +7,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any other work on the machine starves the actors)
 # Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -52,6 +53,21 @@ def trained(tmp_path_factory, base, eight):
     }
     sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000, "span": {"min_steps": 2, "max_steps": 20}}
     train(SFTConfig(model=str(base), output=output, data=str(eight), system_prompt="Be brief.", stages=stages, **sizes))
+    return output / "final"
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory, trained, eight):
+    """The same episodes with up to three tokens in a thought."""
+    output = tmp_path_factory.mktemp("dense")
+    stages = {
+        "format_activation": {"epochs": 0},
+        "hybridlink_activation": {"epochs": 150, "lr": 4e-3},
+        "self_conditioned": {"epochs": 20, "lr": 3e-4, "link_lr": 3e-4},
+    }
+    sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000, "span": {"min_steps": 1, "max_steps": 20}}
+    values = {"model": str(trained), "output": output, "data": str(eight), "system_prompt": "Be brief."}
+    train(SFTConfig(**values, tokens_per_thought=3, stages=stages, **sizes))
     return output / "final"
 
 

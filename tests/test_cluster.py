@@ -80,33 +80,28 @@ def test_cluster_overlap_is_one_step_stale_at_most(trained, eight, tmp_path, mon
     assert gaps[0] < 1e-5 < min(gaps[1:])
 
 
-@pytest.fixture
-def two_nodes(tmp_path_factory):
-    """Two raylets that each claim one GPU. Each is in a mount namespace where the tests' folders are empty."""
-    port = free_port()
-    hidden = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", str(tmp_path_factory.getbasetemp()), "--chdir", str(ROOT)]
-    start = [*hidden, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--num-gpus=1"]
+@contextlib.contextmanager
+def two_nodes(hidden):
+    """Two raylets that each claim one GPU. Each is in a mount namespace where the folder `hidden` is empty."""
+    address = f"127.0.0.2:{free_port()}"
+    start = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", str(hidden), "--chdir", str(ROOT), sys.executable]
+    start += ["-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--num-gpus=1"]
     start += ["--disable-usage-stats", "--object-store-memory=200000000"]
     sockets = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # short, as socket paths must be
-    head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={sockets}"]
+    head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false", f"--temp-dir={sockets}"]
+    env = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": "none"}
     nodes = []
     try:
-        for count, role in enumerate((head, [f"--address=127.0.0.1:{port}"])):
-            ports = [f"--min-worker-port={21000 + 500 * count}", f"--max-worker-port={21499 + 500 * count}"]
+        for count, role in enumerate((head, [f"--address={address}"])):
+            own = [f"--min-worker-port={21000 + 500 * count}", f"--max-worker-port={21499 + 500 * count}"]
+            own += [f"--node-ip-address=127.0.0.{2 + count}"]
             with tempfile.TemporaryFile() as log:
-                nodes.append(
-                    psutil.Popen(
-                        [*start, *role, *ports],
-                        stdout=log,
-                        stderr=subprocess.STDOUT,
-                        env=os.environ | {"PYTHONUNBUFFERED": "1"},
-                    )
-                )
+                nodes.append(psutil.Popen([*start, *role, *own], stdout=log, stderr=subprocess.STDOUT, env=env))
                 deadline = time.monotonic() + 180
                 while b"runtime started" not in (output := os.pread(log.fileno(), 1 << 20, 0)):
                     assert nodes[-1].poll() is None and time.monotonic() < deadline, output.decode()
                     time.sleep(0.2)
-        yield f"127.0.0.1:{port}"
+        yield address
     finally:
         for process in [one for node in nodes if node.poll() is None for one in (node, *node.children(recursive=True))]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -117,10 +112,18 @@ def two_nodes(tmp_path_factory):
 @pytest.mark.skipif(
     not (shutil.which("bwrap") and importlib.util.find_spec("deepspeed")), reason="no bubblewrap or DeepSpeed"
 )
-def test_cluster_of_two_nodes_with_no_shared_folder(trained, eight, tmp_path, straight, two_nodes):
-    config = rl_settings(trained, eight, tmp_path / "run", steps=4, save_every=2, ray_address=two_nodes)
-    command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
-    output = kill_when(config.output / "checkpoints" / "step-2", *command, how=signal.SIGTERM)
-    assert "2 learner(s) and 2 hf rollout worker(s) on 2 node(s)" in output and "stopped on request" in output
-    assert "Resuming from" in hybridlink(*command).stderr  # each node needs its shard back
+def test_cluster_of_two_nodes_with_no_shared_folder(request, eight, tmp_path, monkeypatch):
+    if {*psutil.net_if_addrs()} != {"lo"}:  # a cluster listens on every interface, so it gets a network of its own
+        again = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", sys.executable, "-m", "pytest", request.node.nodeid]
+        done = subprocess.run(again, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout[-8000:] + done.stderr
+        return
+    trained, straight = map(request.getfixturevalue, ("trained", "straight"))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")
+    with two_nodes(tmp_path.parent) as address:
+        config = rl_settings(trained, eight, tmp_path / "run", steps=4, save_every=1, ray_address=address)
+        command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
+        output = kill_when(config.output / "checkpoints" / "step-1", *command, how=signal.SIGTERM)
+        assert "2 learner(s) and 2 hf rollout worker(s) on 2 node(s)" in output and "stopped on request" in output
+        assert "Resuming from" in hybridlink(*command).stderr  # each node needs its shard back
     assert_same_training(config.output, straight, trained)

@@ -78,6 +78,14 @@ def test_deepspeed_sft_matches_one_process(trained, eight, tmp_path, name, lora)
     torch.testing.assert_close(*logits, atol=2e-2, rtol=0)
 
 
+def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path):
+    more = {"tokens_per_thought": 3, "text_share": 0.3, "lora": LORA}
+    train_sft.train(sft_settings(dense, eight, tmp_path, "one", **more))
+    config = sft_settings(dense, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
+    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    assert_same_training(tmp_path / "two", tmp_path / "one", dense)
+
+
 def test_deepspeed_sft_resumes_after_sigterm_and_after_kill(trained, eight, tmp_path):
     train_sft.train(sft_settings(trained, eight, tmp_path, "one", epochs=6, lora=LORA))
     more = {"lora": LORA, "deepspeed": sharding(tmp_path, "zero3"), "save_every": 2, "keep_last": 99}

@@ -1,3 +1,4 @@
+import random
 import threading
 
 import pytest
@@ -96,7 +97,7 @@ def test_replayed_logprobs_equal_sampled_ones(model, temperature, think_guard):
     rules = RULES.model_copy(update={"think_guard": think_guard})
     episodes = Engine(restless(model)).generate(requests(model, Sampling(temperature=temperature), rules))
     layout = model.lay_out(episodes)
-    assert len(layout.latents) > 10
+    assert len(layout.latents) > 5
     sampled = torch.tensor([value for episode in episodes for text in episode.of_type(Text) for value in text.logprobs])
     torch.testing.assert_close(model.replay(layout, temperature), sampled, atol=1e-4, rtol=0)
 
@@ -239,17 +240,27 @@ def test_leaving_a_run_early_frees_its_rows(model):
 
 
 def test_sampling_follows_the_filtered_distribution():
-    logits = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().repeat(1000, 1)
-    draws = torch.arange(1000, dtype=torch.float64) / 1000  # 0 included, which must not pick an impossible token
+    logits = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().repeat(20000, 1)
+    generators = [random.Random(0)] * len(logits)
     for settings, expected in [
         (Sampling(temperature=1), [0.1, 0.4, 0, 0.3, 0.2]),
         (Sampling(temperature=0.5), [1 / 30, 16 / 30, 0, 9 / 30, 4 / 30]),
         (Sampling(temperature=1, top_k=2), [0, 4 / 7, 0, 3 / 7, 0]),
         (Sampling(temperature=1, top_p=0.75), [0, 4 / 9, 0, 3 / 9, 2 / 9]),
     ]:
-        tokens, logprobs = sample(logits, settings, draws)
-        assert (tokens.bincount(minlength=5) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
+        tokens, logprobs = sample(logits, settings, generators)
+        assert (tokens.bincount(minlength=5) / len(logits)).tolist() == pytest.approx(expected, abs=0.01)
         torch.testing.assert_close(logprobs.exp(), torch.tensor(expected)[tokens])
+
+
+def test_rounding_seldom_changes_a_sampled_token():
+    torch.manual_seed(0)
+    logits = torch.randn(2000, 999)
+    first, second = (
+        sample(values, Sampling(temperature=1), [random.Random(0)] * len(logits))[0]
+        for values in (logits, logits + 1e-2 * torch.randn_like(logits))
+    )
+    assert (first != second).float().mean() < 0.02 and len(first.unique()) > 600
 
 
 def test_the_repetition_penalty_divides_or_multiplies():

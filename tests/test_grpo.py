@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import assert_same_episode, rl_settings
+from tiny import assert_same_episode, files_limited_to, rl_settings
 
 from hybridlink.batching import micro_batches
 from hybridlink.episode import Episode, Observation, Text
@@ -107,6 +107,14 @@ def test_equal_rewards_change_no_weight_and_a_nan_stops_the_run(build):
     torch.testing.assert_close(weights_to_save(learner.model, torch.float32), before, atol=0, rtol=0)
     with pytest.raises(RunStopped, match="not finite"):
         learner.update([[Sample(episodes[0], math.nan)]])
+
+
+def test_a_failed_write_of_the_optimizer_is_a_plain_error(build, trained, tmp_path):
+    learner, worker, assignments, _ = build()
+    learner.update([[Sample(worker.generate(assignments, 1)[0][0], 1)]])
+    size = (trained / "model.safetensors").stat().st_size * 3 // 2
+    with files_limited_to(size), pytest.raises(OSError, match="Is the disk full"):
+        learner.save(tmp_path / "step-1", with_state=True)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])

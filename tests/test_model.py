@@ -57,8 +57,7 @@ def test_every_family_trains_and_its_cached_generation_equals_the_stock_model(tm
             torch.testing.assert_close(
                 model.think(hidden[layout.where(Slot.THOUGHT) - 1]), inputs[layout.ids < 0], atol=1e-4, rtol=0
             )
-            chosen = layout.where(Slot.CHOSEN)
-            torch.testing.assert_close(model.replay(layout, 1.0), layout.logprobs[chosen], atol=1e-4, rtol=0)
+            torch.testing.assert_close(model.replay(layout, 1.0), torch.tensor(episode.logprobs), atol=1e-4, rtol=0)
             bias, model.head.bias = model.head.bias, None
             torch.testing.assert_close(model.head.logits(hidden), output.logits[0], atol=1e-4, rtol=0)
             model.head.bias = bias

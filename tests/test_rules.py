@@ -14,6 +14,8 @@ from hybridlink.decoding import Rules, Span
 from hybridlink.episode import Observation, Prompt, Text, Thought
 from hybridlink.model.layout import Slot, lay_out
 from hybridlink.rl.config import RewardConfig
+from hybridlink.rl.prompts import Assignment
+from rewards.groups import score_group
 from rewards.terms import reward
 from rollout.loops import LoopDetector
 from rollout.sequence import Mode, Request, Sequence
@@ -148,6 +150,23 @@ THOUGHT, ANSWER = "<think>a<latent></latent></think>", "<answer>\\boxed{7}</answ
 def test_the_papers_reward(codec, text, total):
     episode = say(start(codec, result_guard=False), text + "<|im_end|>").episode()
     assert reward(episode, Problem("0", "Q", ("7",)), "math", PAPER).total == pytest.approx(total)
+
+
+def test_the_cost_reward_favours_cheap_right_episodes_and_never_a_wrong_one(codec):
+    texts = [THOUGHT + ANSWER, "<think>a b c d e f g</think>" + ANSWER, "<think></think>" + CALL + ANSWER]
+    texts += [
+        "<think></think><answer>\\boxed{8}</answer>",
+        "<think>a b c d e f g</think><answer>\\boxed{8}</answer>",
+        ANSWER,
+    ]
+    episodes = [say(start(codec), text + "<|im_end|>").episode() for text in texts]
+    config = RewardConfig(cost={"weight": 0.5, "tool_call": 30}).for_agent(("python",), text_only=False)
+    group = score_group(Assignment(Problem("0", "Q", ("7",)), "math", Rules(), range(6)), episodes, config)
+    latent, text, tool = (episode.forward_passes for episode in episodes[:3])
+    expected = [1.5, 1 + 0.5 * latent / text, 1 + 0.5 * latent / (tool + 30), 0, 0, 0]
+    assert latent < text and [one.total for one in group.rewards] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="leave out `tool`"):
+        RewardConfig(cost={}, tool=0.1)
 
 
 def test_a_text_only_agent_can_earn_the_full_reward(codec):

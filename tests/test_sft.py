@@ -4,13 +4,24 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import EIGHT, assert_same_weights, gold, hybridlink, make_base, read_lines, sum_row, write_rows
+from tiny import (
+    EIGHT,
+    assert_same_weights,
+    files_limited_to,
+    gold,
+    hybridlink,
+    make_base,
+    read_lines,
+    sum_row,
+    write_rows,
+)
 from torch.nn import functional as F
 
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from hybridlink.model.weights import make_trainable, trainable
+from hybridlink.run import RunFolder
 from hybridlink.sft import trainer
 from hybridlink.sft.config import SFTConfig
 from hybridlink.sft.examples import prepare
@@ -92,8 +103,13 @@ def test_losses_and_gradients_equal_hand_computed_values(model, stage, loss, cou
 
 
 @pytest.mark.parametrize("loss", [TextLoss(), LinkLoss(), LinkLoss(remember=True), SelfConditionedLoss()])
-def test_packed_episodes_do_not_see_each_other(model, loss):
-    episodes = [gold(model, row) for row in (EIGHT[0], NO_SPAN, SHORT, {"turns": EIGHT[1:3]})]
+@pytest.mark.parametrize(
+    "rows",
+    [[EIGHT[0], NO_SPAN, SHORT, {"turns": EIGHT[1:3]}], [*EIGHT, *[NO_SPAN, SHORT] * 5]],
+    ids=["few", "many short"],
+)
+def test_packed_episodes_do_not_see_each_other(model, loss, rows):
+    episodes = [gold(model, row) for row in rows]
     model.requires_grad_(False)
     apart = sum(torch.tensor([*map(float, loss(model, [one]))]) for one in episodes)
     torch.testing.assert_close(torch.tensor([*map(float, loss(model, episodes))]), apart)
@@ -167,6 +183,17 @@ def test_each_stage_resumes_exactly_after_a_full_disk(base, eight, tmp_path, mon
     train(config)
     assert read_lines(config.output / "metrics.jsonl") == read_lines(tmp_path / "straight" / "metrics.jsonl")
     assert_same_weights(config.output, tmp_path / "straight", tolerance=0)
+
+
+@pytest.mark.parametrize("room", [0.5, 1.5], ids=["weights", "optimizer"])
+def test_a_failed_write_is_a_plain_error_and_leaves_no_checkpoint_half_written(base, eight, tmp_path, room):
+    config = settings(base, eight, tmp_path, save_every=1)
+    size = int(room * (base / "model.safetensors").stat().st_size)
+    with files_limited_to(size), pytest.raises(OSError, match=r"Is the disk full|too large"):
+        train(config)
+    assert not RunFolder(tmp_path).checkpoints(STAGES[0])
+    train(config)
+    assert not [*(tmp_path / "checkpoints").iterdir()] and (tmp_path / "final").exists()
 
 
 def test_a_non_finite_loss_stops_with_the_last_checkpoint_intact(base, eight, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -158,6 +159,17 @@ class Adder:
         return ToolResult(str(sum(int(digit) for digit in argument if digit.isdigit())))
 
 
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes beyond this size really fail, as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -217,6 +229,11 @@ def assert_same_training(run, expected_run, start):
     assert moved > 1e-3 and apart < 0.01 * moved, (moved, apart)
 
 
+def _alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
     """Run the command until `path` appears, then signal it. Checks that none of its processes is left."""
     with tempfile.TemporaryFile("w+") as log:
@@ -235,8 +252,9 @@ def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
                     process.resume()
             process.wait(300)
         finally:
-            left = psutil.wait_procs([process, *children], timeout=30)[1]
-            left = [one for one in left if one.status() != psutil.STATUS_ZOMBIE]
+            deadline = time.monotonic() + 150  # Ray's agents take a minute to notice that they are orphans
+            while (left := [*filter(_alive, [process, *children])]) and time.monotonic() < deadline:
+                time.sleep(0.2)
             for one in left:
                 one.kill()
         log.seek(0)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "hybridlink"
+_MANY, _SHORT = 16, 128  # so many sequences this short cost more in calls than padding them does
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,20 @@ class Packed:
     lengths: list[int]
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if len(self.lengths) >= _MANY and max(self.lengths) <= _SHORT:
+            return self._attend_as_batch(kernel, query, key, value)
         sequences = zip(*(part.split(self.lengths, dim=2) for part in (query, key, value)), strict=True)
         return torch.cat([kernel.causal(*sequence) for sequence in sequences], dim=2)
+
+    def _attend_as_batch(self, kernel: Kernel, *parts: Tensor) -> Tensor:
+        """Rows are filled up with what follows them, which causal attention never looks at."""
+        lengths = torch.tensor(self.lengths)
+        offsets = torch.arange(max(self.lengths))
+        rows = ((lengths.cumsum(0) - lengths)[:, None] + offsets).clamp(max=sum(self.lengths) - 1).to(parts[0].device)
+        real = (offsets < lengths[:, None]).flatten().nonzero().squeeze(1).to(rows.device)
+        batch = (part[0].transpose(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in parts)
+        output = kernel.causal(*(part.transpose(1, 2) for part in batch))
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
 
 
 def _attention(

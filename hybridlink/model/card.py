@@ -7,10 +7,8 @@ from typing import Any
 
 import yaml
 
-from hybridlink.errors import InputError, check_format_version
-from hybridlink.files import read_json
 from hybridlink.model.hybrid import Profile
-from hybridlink.results import FORMAT_VERSION, results_table
+from hybridlink.results import read_results, results_table
 
 _LIMIT = """\
 Latent thinking needs the link in `hybridlink.safetensors` and a runtime that feeds it back. Runtimes without it, such
@@ -21,11 +19,7 @@ _TEXT_ONLY = "This is a text-only agent. Its link is untrained, and it cannot th
 
 def results_for(summary: Path, fingerprint: str) -> list[dict[str, Any]]:
     """The results in an evaluation's summary that were measured on these very weights."""
-    values = read_json(summary)
-    check_format_version(values.get("format_version"), FORMAT_VERSION, summary)
-    if not isinstance(values.get("results"), list):
-        raise InputError(f"{summary}: no `results` list")
-    return [result for result in values["results"] if result.get("fingerprint") == fingerprint]
+    return [result for result in read_results(summary) if result.get("fingerprint") == fingerprint]
 
 
 def model_card(profile: Profile, name: str, results: Sequence[dict[str, Any]]) -> str:

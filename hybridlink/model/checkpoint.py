@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hybridlink.config import validate
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.files import read_json, write_json
+from hybridlink.files import read_json, write_json, writing_tensors
 from hybridlink.markup import ANCHORS
 from hybridlink.model.anchors import add_anchor_tokens, add_anchors
 from hybridlink.model.codec import Codec, configured_stops
@@ -117,7 +117,7 @@ def load_model(
     if profile:
         if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
             raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
-        link = _load_link(folder, table.weight.size(1))
+        link = _load_link(folder, table.weight.size(1), profile.tokens_per_thought)
     elif new_link:
         add_anchors(backbone, tokenizer)
         sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
@@ -137,11 +137,9 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
     model.codec.tokenizer.save_pretrained(folder)
-    try:
+    with writing_tensors(folder):
         save_torch_state_dict(rest, folder, max_shard_size=shard_size, metadata={"format": "pt"})
         save_file(link, folder / LINK_FILE)
-    except SafetensorError as error:
-        raise OSError(f"{folder}: {error}") from None
     if not (folder / _INDEX).exists():  # without one, vLLM takes every safetensors file for the backbone's
         size = sum(value.nbytes for value in rest.values())
         write_json(
@@ -180,10 +178,10 @@ def _is_upstream(folder: Path) -> bool:
     return (folder / _UPSTREAM_LINK).exists() or (config.exists() and "adapter_type" in read_json(config))
 
 
-def _load_link(folder: Path, width: int) -> HybridLink:
+def _load_link(folder: Path, width: int, tokens_per_thought: int) -> HybridLink:
     ours = (folder / PROFILE_FILE).exists()
     path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
-    link = HybridLink(width)
+    link = HybridLink(width, tokens_per_thought=tokens_per_thought)
     with _reported(path):
         link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
     return link

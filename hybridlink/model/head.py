@@ -12,6 +12,11 @@ from hybridlink.model.codec import Codec
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
 
 
+def complement(logprobs: Tensor) -> Tensor:
+    """log(1 - p), kept finite."""
+    return (-logprobs.clamp(max=-1e-7).expm1()).log()
+
+
 class Head(nn.Module):
     """Shares the backbone's output weights. It is a module so that ZeRO-3 gathers them once for all chunks."""
 

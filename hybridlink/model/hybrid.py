@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,9 +14,9 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan
 from hybridlink.model.codec import Codec, configured_stops
-from hybridlink.model.head import Head
+from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
-from hybridlink.model.link import HybridLink
+from hybridlink.model.link import HybridLink, Reader, offset_signs
 
 T = TypeVar("T")
 
@@ -25,6 +25,7 @@ class Profile(Settings):
     """How a checkpoint was trained to be run."""
 
     text_only: bool = False
+    tokens_per_thought: PositiveInt = 1
     span: Span = Span()
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
@@ -90,6 +91,19 @@ class HybridModel(nn.Module):
         embeddings = self.embedder(ids.clamp(min=0))
         return embeddings if latents is None else embeddings.index_put((ids < 0,), latents.to(embeddings))
 
+    def embed_chunks(self, chunks: Sequence[list[int]]) -> Tensor:
+        """A vector for each chunk that keeps its tokens' order: `Σ s_j ⊙ E[x_j] / √n`. One token is its embedding."""
+        ids = self.padded(chunks, max(map(len, chunks), default=1))
+        vectors = self.embedder(ids.clamp(min=0).flatten()).unflatten(0, ids.shape)
+        weights = (ids >= 0) / (ids >= 0).sum(1, keepdim=True).sqrt()
+        signs = offset_signs(ids.size(1), vectors.size(2)).to(self.device)
+        return (vectors * signs * weights[..., None]).sum(1).to(vectors.dtype)
+
+    def padded(self, chunks: Sequence[list[int]], size: int) -> Tensor:
+        """[chunks, size], cut or filled up with -1."""
+        rows = [[*chunk, *[-1] * size][:size] for chunk in chunks]
+        return torch.tensor(rows, dtype=torch.long, device=self.device).view(len(rows), size)
+
     def think(self, hidden: Tensor) -> Tensor:
         """One latent step: the input that follows `hidden`."""
         assert self.link is not None
@@ -116,10 +130,21 @@ class HybridModel(nn.Module):
         return output.last_hidden_state[0]
 
     def replay(self, layout: Layout, temperature: float) -> Tensor:
-        """The log-prob of every sampled token, with the recorded vectors as constants and the recorded bans."""
+        """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded bans."""
         hidden = self.hidden(self.embed(layout.ids, layout.latents), layout.lengths)
-        chosen = layout.where(Slot.CHOSEN)
-        return self.head(hidden[chosen - 1], layout.ids[chosen], layout.bans[chosen], temperature)
+        chosen = layout.sampled.nonzero().squeeze(1)
+        went_on = layout.slots[chosen] == Slot.THOUGHT
+        targets = layout.ids[chosen].masked_fill(went_on, self.codec.end_latent)
+        logprobs = self.head(hidden[chosen - 1], targets, layout.bans[chosen], temperature)
+        return torch.where(went_on, complement(logprobs), logprobs)
+
+    def adopt(self, profile: Profile) -> None:
+        """Take the profile of a new SFT run. Another `tokens_per_thought` needs another reader."""
+        assert self.link is not None and self.profile is not None
+        if (tokens := profile.tokens_per_thought) != self.profile.tokens_per_thought:
+            like = self.link.proj1.weight
+            self.link.reader = Reader(len(like), tokens).to(like) if tokens > 1 else None
+        self.profile = profile
 
     def train_only_anchor_rows(self) -> None:
         """Freeze the embeddings and the head. The anchors' rows learn through a shift, added to them on saving."""

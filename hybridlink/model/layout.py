@@ -1,9 +1,11 @@
 """The one way from episodes to model input, for SFT, RL replay and generation alike."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,13 +23,14 @@ class Slot(IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
-    """Episodes laid end to end without padding. All tensors but `latents` have one entry per position."""
+    """Episodes laid end to end without padding. The first four tensors have one entry per position."""
 
-    ids: Tensor  # -1 where a recorded vector goes
+    ids: Tensor  # -1 where a recorded vector goes; a chunk's first token where a gold chunk goes
     slots: Tensor
     bans: Tensor
-    logprobs: Tensor
+    sampled: Tensor  # true at tokens that the model chose, and where it chose between a step and the exit
     latents: Tensor | None  # the recorded vectors, in order
+    chunks: list[list[int]]  # the gold tokens of each step, in order
     lengths: list[int]
 
     def where(self, *kinds: Slot) -> Tensor:
@@ -39,28 +42,34 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
     ids: list[int] = []
     slots: list[int] = []
     bans: list[int] = []
-    logprobs: list[float] = []
+    sampled: list[bool] = []
     latents: list[Tensor] = []
+    chunks: list[list[int]] = []
+    lengths: list[int] = []
     for episode in episodes:
+        start = len(ids)
         for segment in episode.segments:
             if isinstance(segment, Thought):
-                ids += (segment.gold_ids or [-1] * segment.steps) + [end_latent] * segment.closed
+                tokens = iter(segment.gold_ids)
+                own = [[*itertools.islice(tokens, size)] for size in segment.chunks or [1] * len(segment.gold_ids)]
+                chunks += own
+                ids += ([chunk[0] for chunk in own] or [-1] * segment.steps) + [end_latent] * segment.closed
                 slots += [Slot.THOUGHT] * segment.steps + [Slot.EXIT] * segment.closed
+                choices = len(segment.logprobs)  # the last ones: the first `min_steps` are no choice
+                sampled += [False] * (segment.steps + (segment.exit == "anchor") - choices) + [True] * choices
                 if segment.latents is not None:
                     latents.append(segment.latents)
+            elif isinstance(segment, Text):
+                ids += segment.ids
+                slots += [Slot.CHOSEN] * len(segment.ids)
+                sampled += [True] * len(segment.ids)
+                bans += segment.bans
             else:
                 ids += segment.ids
-                slots += [Slot.CHOSEN if isinstance(segment, Text) else Slot.GIVEN] * len(segment.ids)
-            if isinstance(segment, Text):
-                bans += segment.bans
-                logprobs += segment.logprobs
+                slots += [Slot.GIVEN] * len(segment.ids)
             bans += [0] * (len(ids) - len(bans))
-            logprobs += [0.0] * (len(ids) - len(logprobs))
-    return Layout(
-        ids=torch.tensor(ids, device=device),
-        slots=torch.tensor(slots, device=device),
-        bans=torch.tensor(bans, device=device),
-        logprobs=torch.tensor(logprobs, device=device),
-        latents=torch.cat(latents).to(device) if latents else None,
-        lengths=[episode.length for episode in episodes],
-    )
+            sampled += [False] * (len(ids) - len(sampled))
+        lengths.append(len(ids) - start)
+    columns = torch.from_numpy(np.array([ids, slots, bans, sampled], dtype=np.int64)).to(device)
+    vectors = torch.cat(latents).to(device) if latents else None
+    return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths)

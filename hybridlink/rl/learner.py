@@ -13,8 +13,10 @@ from torch import Tensor
 from transformers import GradientCheckpointingLayer, set_seed
 
 from hybridlink.batching import micro_batches
-from hybridlink.episode import Episode, Text
+from hybridlink.data.chunks import condense
+from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
+from hybridlink.files import writing_tensors
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import HybridModel, Profile
@@ -24,7 +26,7 @@ from hybridlink.rl.config import RLConfig
 from hybridlink.rl.grpo import Sample
 from hybridlink.rl.optimiser import LocalOptimiser, ShardedOptimiser
 from hybridlink.run import STATE
-from hybridlink.sft.losses import SelfConditionedLoss, TextLoss
+from hybridlink.sft.losses import last_stage_loss
 
 _GAP_EPISODES = 8  # replayed to measure the log-prob gap, when the update needs no replay of its own beforehand
 
@@ -72,7 +74,7 @@ class Learner:
 
         # Skipped samples have no gradient, but their tokens count.
         updates = [
-            self._update_once(plan, sum(sample.episode.sampled_tokens for sample in samples))
+            self._update_once(plan, sum(len(sample.episode.logprobs) for sample in samples))
             for plan, samples in zip(plans, minibatches, strict=True)
             if plan
         ]
@@ -107,7 +109,7 @@ class Learner:
             logprobs = self.optimiser.forward(self._replay, one.samples)
             sampled = self._sampler_logprobs(one.samples)
             old = sampled if one.old is None else one.old
-            advantage = sampled.new_tensor([s.advantage for s in one.samples for _ in range(s.episode.sampled_tokens)])
+            advantage = sampled.new_tensor([s.advantage for s in one.samples for _ in s.episode.logprobs])
             objective = grpo.surrogate(logprobs, old, advantage, config.clip, config.dual_clip)
             objective = objective * grpo.importance_weights(old, sampled, config.importance_cap)
             kl = torch.zeros_like(logprobs)
@@ -129,14 +131,16 @@ class Learner:
         return model.replay(model.lay_out([sample.episode for sample in samples]), self.config.temperature)
 
     def _sampler_logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        texts = (text for sample in samples for text in sample.episode.of_type(Text))
-        return torch.tensor([logprob for text in texts for logprob in text.logprobs], device=self.model.device)
+        return torch.tensor(
+            [value for sample in samples for value in sample.episode.logprobs], device=self.model.device
+        )
 
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:
         """The text loss of HybridSFT's last stage, on gold episodes."""
         assert self.model.profile is not None
-        loss = TextLoss() if self.model.profile.text_only else SelfConditionedLoss()
+        loss = last_stage_loss(self.model.profile)
+        episodes = condense(episodes, self.model.codec, self.model.profile.tokens_per_thought)
         total = torch.zeros(1, device=self.model.device)
         for one in self._plan([Sample(episode, 0) for episode in episodes]):
             total += one.weight * self.optimiser.forward(loss, [sample.episode for sample in one.samples]).text
@@ -157,7 +161,8 @@ class Learner:
             save_model(self.model, weights, folder)
         if with_state:
             (folder / STATE).mkdir(exist_ok=True)
-            self.optimiser.save(folder / STATE)
+            with writing_tensors(folder):
+                self.optimiser.save(folder / STATE)
 
     def _over_ranks(self, values: Tensor) -> list[float]:
         if self.ranks > 1:

@@ -36,6 +36,8 @@ class Stages(Settings):
 class SFTConfig(TrainingConfig):
     data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
     text_only: bool = False  # the baseline: spans are plain text, and the backbone's two stages use the text loss
+    tokens_per_thought: PositiveInt = 1  # the most gold tokens that a latent step stands for; 1 is the paper's method
+    text_share: float = Field(default=0, ge=0, lt=1)  # of the rows, which are trained with their spans as plain text
     system_prompt: str | None = None  # default: the records' own, or one that describes the tools in the data
     span: Span = Span()
     max_length: PositiveInt = 16888

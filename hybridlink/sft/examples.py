@@ -2,15 +2,18 @@
 
 import itertools
 import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hybridlink.batching import balance
 from hybridlink.console import log
+from hybridlink.data.chunks import condense
 from hybridlink.data.sources import Source, mixture
 from hybridlink.data.trajectories import Trajectory, gold_episode
-from hybridlink.episode import Episode
+from hybridlink.decoding import Span
+from hybridlink.episode import Episode, Thought
 from hybridlink.errors import InputError
 from hybridlink.markup import default_system_prompt
 from hybridlink.model.checkpoint import load_codec, locate, read_profile
@@ -55,6 +58,10 @@ def prepare(config: SFTConfig) -> Data:
     ]
     if not config.text_only and not any(episode.latent_steps for episodes in examples for episode in episodes):
         raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
+    _check_span_bounds(
+        condense((episode for episodes in examples for episode in episodes), codec, profile.tokens_per_thought),
+        config.span,
+    )
     plan_updates(examples, config, next(iter(config.schedule())))  # refuses a faulty mixture
     if not config.validation:
         return Data(profile, examples, [])
@@ -62,6 +69,13 @@ def prepare(config: SFTConfig) -> Data:
     return Data(
         profile, examples, tokenise(source, source.trajectories(config.python), codec, config, profile, context)
     )
+
+
+def _check_span_bounds(episodes: Sequence[Episode], span: Span) -> None:
+    steps = [thought.steps for episode in episodes for thought in episode.of_type(Thought)]
+    if outside := sum(not span.min_steps <= count <= (span.max_steps or count) for count in steps):
+        message = "%d of %d spans could not be generated within `span` (%d to %d steps); the data's take %d to %d."
+        log.warning(message, outside, len(steps), span.min_steps, span.max_steps, min(steps), max(steps))
 
 
 def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
@@ -73,7 +87,13 @@ def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
     if system is None:
         described = [(name, PythonTool.description if name == "python" else f"calls {name}") for name in tools]
         system = default_system_prompt(described, latent=not config.text_only)
-    return Profile(text_only=config.text_only, span=config.span, system_prompt=system, tools=tuple(tools))
+    return Profile(
+        text_only=config.text_only,
+        tokens_per_thought=1 if config.text_only else config.tokens_per_thought,
+        span=config.span,
+        system_prompt=system,
+        tools=tuple(tools),
+    )
 
 
 def tokenise(
@@ -82,9 +102,12 @@ def tokenise(
     """Rows that cannot be trained on are dropped and counted."""
     whole = [trajectory for trajectory in trajectories if not trajectory.has_empty_span]
     own_prompts = config.system_prompt is None
+    as_text = set(random.Random(config.seed).sample(range(len(whole)), int(config.text_share * len(whole))))
     episodes = [
-        gold_episode(row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only)
-        for row in whole
+        gold_episode(
+            row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only or index in as_text
+        )
+        for index, row in enumerate(whole)
     ]
     limit = min(limit, config.max_length)
     kept = [episode for episode in episodes if episode.length <= limit]

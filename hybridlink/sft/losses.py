@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hybridlink.episode import Episode, Thought
-from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.layout import Layout, Slot
 
 EXIT_WEIGHT = 2.0
@@ -22,11 +22,12 @@ MSE_WEIGHT = 0.2
 
 
 class Terms(NamedTuple):
-    """Three sums, or the three counts that divide them."""
+    """Sums, or the counts that divide them."""
 
     text: Tensor | float = 0.0  # weighted cross-entropy
     link: Tensor | float = 0.0  # link error at every latent step and exit
     exit: Tensor | float = 0.0  # link error at the exits once more
+    decoder: Tensor | float = 0.0  # cross-entropy of a dense thought's reading
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,52 @@ class SelfConditionedLoss:
         return _link_terms(model, hidden[spans - 1], layout)._replace(text=text)
 
 
-Loss = TextLoss | LinkLoss | SelfConditionedLoss
+@dataclass(frozen=True)
+class DenseLoss:
+    """Stages 2 and 3 for dense thoughts. The backbone has yet to learn to read chunks, so it trains in both.
+
+    At a latent step the LM head learns the chunk's first token, which keeps it from choosing the exit there.
+    """
+
+    tokens_per_thought: int
+    self_conditioned: bool
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        spans = _span_counts(episodes)
+        text = sum(episode.forward_passes for episode in episodes) + (EXIT_WEIGHT - 1) * spans.exit
+        sizes = (size for episode in episodes for thought in episode.of_type(Thought) for size in thought.chunks)
+        return spans._replace(text=text, decoder=sum(min(size + 1, self.tokens_per_thought) for size in sizes))
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        assert model.link is not None and model.link.reader is not None
+        layout = model.lay_out(episodes)
+        steps, spans = layout.where(Slot.THOUGHT), layout.where(Slot.THOUGHT, Slot.EXIT)
+        is_step = layout.slots[spans] == Slot.THOUGHT
+        gold = model.embed(layout.ids).index_put((steps,), model.embed_chunks(layout.chunks))
+        inputs = gold
+        if self.self_conditioned:
+            inputs = gold.index_put((steps,), model.think(_span_states(model, layout, gold)[is_step]).to(gold.dtype))
+        hidden = model.hidden(inputs, layout.lengths)
+
+        labelled = layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)
+        weights = torch.where(layout.slots[labelled] == Slot.EXIT, EXIT_WEIGHT, 1.0)
+        text = (weights * _nll(model, hidden, layout, labelled)).sum()
+        latents = model.link(hidden[spans - 1])
+        errors = link_error(latents, gold[spans].detach())
+        # `</latent>` tells the reader where a short chunk ends.
+        labels = model.padded([[*chunk, model.codec.end_latent] for chunk in layout.chunks], self.tokens_per_thought)
+        states, labels = model.link.reader(latents[is_step])[labels >= 0], labels[labels >= 0]
+        decoder = -model.head(states, labels, torch.zeros_like(labels)).sum()
+        return Terms(text, errors.sum(), errors[~is_step].sum(), decoder)
+
+
+Loss = TextLoss | LinkLoss | SelfConditionedLoss | DenseLoss
+
+
+def last_stage_loss(profile: Profile) -> Loss:
+    if profile.text_only:
+        return TextLoss()
+    return DenseLoss(profile.tokens_per_thought, True) if profile.tokens_per_thought > 1 else SelfConditionedLoss()
 
 
 def link_error(predicted: Tensor, target: Tensor) -> Tensor:

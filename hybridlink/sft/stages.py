@@ -1,9 +1,11 @@
 """Running one stage: what it trains, with which loss, and from where it resumes."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from hybridlink.console import log
+from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
@@ -11,7 +13,7 @@ from hybridlink.model.weights import make_trainable
 from hybridlink.run import STATE, step_of
 from hybridlink.sft.config import StageName
 from hybridlink.sft.examples import plan_updates
-from hybridlink.sft.losses import LinkLoss, Loss, SelfConditionedLoss, TextLoss
+from hybridlink.sft.losses import DenseLoss, LinkLoss, Loss, SelfConditionedLoss, TextLoss
 from hybridlink.sft.trainer import Job, StageTrainer
 from hybridlink.sharding import check_shards
 
@@ -22,13 +24,16 @@ def run_stage(
     model: HybridModel, name: StageName, examples: Sequence[Sequence[Episode]], job: Job, result: Path
 ) -> None:
     config, run = job.config, job.run
-    updates = plan_updates(examples, config, name)
     latest = next(reversed(run.checkpoints(name)), None)
     if latest:
         check_shards(latest, job.ranks if config.deepspeed else 0)
     loss: Loss
     if config.text_only or name == "format_activation":
         loss = TextLoss()
+    elif (tokens := config.tokens_per_thought) > 1:
+        loss = DenseLoss(tokens, self_conditioned=name == "self_conditioned")
+        examples = [condense(episodes, model.codec, tokens) for episodes in examples]
+        job = dataclasses.replace(job, heldout=condense(job.heldout, model.codec, tokens))
     elif name == "hybridlink_activation":
         values = sum(episode.latent_steps for episodes in examples for episode in episodes) * model.head.weight.size(1)
         # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
@@ -38,6 +43,7 @@ def run_stage(
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
 
+    updates = plan_updates(examples, config, name)
     trainer = StageTrainer(model, loss, updates, name, job)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)

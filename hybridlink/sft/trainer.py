@@ -18,7 +18,7 @@ from hybridlink import sharding
 from hybridlink.console import progress
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
-from hybridlink.files import partial_name, publish
+from hybridlink.files import partial_name, publish, writing_tensors
 from hybridlink.model.checkpoint import save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import HybridModel
@@ -127,9 +127,9 @@ class StageTrainer(trl.SFTTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            text, link, exit_ = self.over_ranks(self.terms)
+            text, link, exit_, decoder = self.over_ranks(self.terms)
             self.terms.zero_()
-            logs |= {"text_loss": text, "link_loss": link + exit_}
+            logs |= {"text_loss": text, "link_loss": link + exit_} | ({"decoder_loss": decoder} if decoder else {})
             if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
                 raise RunStopped(
                     f"{self.stage}, step {self.state.global_step}: the loss or its gradient is not finite. "
@@ -168,12 +168,13 @@ class StageTrainer(trl.SFTTrainer):
         path = self.job.run.checkpoint(self.state.global_step, self.stage)
         state = self._write(path) / STATE
         state.mkdir(exist_ok=True)
-        self._save_optimizer_and_scheduler(str(state))
-        self._save_rng_state(str(state))
-        if self.is_world_process_zero():
-            self.state.save_to_json(str(state / "trainer_state.json"))
-            if not self.is_deepspeed_enabled:
-                save_trainable(self.model, state)
+        with writing_tensors(path):
+            self._save_optimizer_and_scheduler(str(state))
+            self._save_rng_state(str(state))
+            if self.is_world_process_zero():
+                self.state.save_to_json(str(state / "trainer_state.json"))
+                if not self.is_deepspeed_enabled:
+                    save_trainable(self.model, state)
         self._publish(path)
         if self.is_world_process_zero():
             self.job.run.prune(self.job.config.keep_last, self.stage)

@@ -1,0 +1,48 @@
+"""Reading latent vectors: what each says, and how much of it that accounts for."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hybridlink.model.hybrid import HybridModel
+
+_NEAREST = 5
+
+
+@dataclass(frozen=True)
+class Reading:
+    ids: list[int]  # the decoded chunk; without a reader, the nearest token
+    confidence: float | None  # the reader's probability of the whole chunk
+    nearest: list[tuple[int, float]]  # tokens and their cosines; the first cosine is the paper's readability
+    unexplained: float  # share of the vector's squared length that is orthogonal to the chunk's embedding
+
+
+class ThoughtReader:
+    def __init__(self, model: HybridModel) -> None:
+        self._model = model
+        with torch.inference_mode():
+            self._directions = model.token_directions()
+
+    @torch.inference_mode()
+    def read(self, latents: Tensor) -> list[Reading]:
+        latents = latents.to(self._directions)
+        cosines, tokens = (F.normalize(latents, dim=-1) @ self._directions.T).topk(_NEAREST)
+        chunks, confidences = self._decode(latents) or (tokens[:, :1].tolist(), [None] * len(latents))
+        unexplained = 1 - F.cosine_similarity(latents.float(), self._model.embed_chunks(chunks).float()).square()
+        nearest = [[*zip(*pair, strict=True)] for pair in zip(tokens.tolist(), cosines.tolist(), strict=True)]
+        return [Reading(*values) for values in zip(chunks, confidences, nearest, unexplained.tolist(), strict=True)]
+
+    def _decode(self, latents: Tensor) -> tuple[list[list[int]], list[float | None]] | None:
+        model = self._model
+        if not (model.link and model.link.reader):
+            return None
+        chunks: list[list[int]] = []
+        confidences: list[float | None] = []
+        for states in model.link.reader(latents):  # a step at a time: each has a row of logits for every offset
+            logprobs, best = model.head.logits(states).log_softmax(-1).max(-1)
+            size = [*best.tolist()[1:], model.codec.end_latent].index(model.codec.end_latent) + 1
+            chunks.append(best[:size].tolist())
+            confidences.append(float(logprobs[: size + 1].sum().exp()))
+        return chunks, confidences
