@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +21,7 @@ from rewards.extraction import prediction
 from rewards.scorers import score
 from rollout.agent import make_request
 from rollout.engine import Engine
+from rollout.sequence import Rewrite
 from tools.toolbox import build_tools
 
 
@@ -64,17 +65,21 @@ def run_task(
     sampling: Sampling,
     seed: int,
     system: str | None = None,
-    show: bool = True,
+    label: str | None = "",
+    rewrites: Sequence[Rewrite] = (),
 ) -> tuple[list[Outcome], float]:
-    """The outcomes in the task's order, and the seconds that generating them took."""
+    """The outcomes in the task's order, and the seconds that generating them took. No `label`: no progress bar."""
     rules = rules.model_copy(update={"text_only": rules.text_only or method != "hybrid"})
     questions = [problem.question for problem in task.problems]
     if method == "baseline":
         questions = [f"{question}\n{task.instruction}".strip() for question in questions]
         system = system or ""
     requests = (make_request(engine.model, text, rules, sampling, seed + i, system) for i, text in enumerate(questions))
+    if rewrites:
+        requests = (replace(request, rewrite=rewrite) for request, rewrite in zip(requests, rewrites, strict=True))
     start = time.perf_counter()
-    episodes = dict(iter(progress(f"{task.name} ({method})", len(questions), engine.run(requests), show=show)))
+    bar = progress(f"{task.name} ({label or method})", len(questions), engine.run(requests), show=label is not None)
+    episodes = dict(iter(bar))
     seconds = time.perf_counter() - start
     return [judge(problem, episodes[index], task.scorer) for index, problem in enumerate(task.problems)], seconds
 
@@ -106,5 +111,5 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     engine = Engine(model, build_tools(model.profile.tools, config.python))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
     method = choose_method(None, model.profile, str(checkpoint))
-    outcomes, _ = run_task(engine, share, method, config.validation.rules, Sampling(), config.seed, show=False)
+    outcomes, _ = run_task(engine, share, method, config.validation.rules, Sampling(), config.seed, label=None)
     return [outcome.score for outcome in outcomes]

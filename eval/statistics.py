@@ -12,3 +12,12 @@ def ci95(scores: Sequence[float]) -> tuple[float, float]:
     centre = mean + _Z**2 / (2 * n)
     spread = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
     return max(0.0, (centre - spread) / (1 + _Z**2 / n)), min(1.0, (centre + spread) / (1 + _Z**2 / n))
+
+
+def paired_ci95(scores: Sequence[float], others: Sequence[float]) -> tuple[float, float]:
+    """Of the mean difference on the same problems. Half a problem is added each way, so it never has width 0."""
+    differences = [score - other for score, other in zip(scores, others, strict=True)]
+    n = len(differences) + 2  # Agresti and Min's adjustment of Wald's interval
+    mean = sum(differences) / n
+    spread = _Z * math.sqrt(((sum(value**2 for value in differences) + 1) / n - mean**2) / n)
+    return max(-1.0, mean - spread), min(1.0, mean + spread)

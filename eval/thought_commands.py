@@ -1,0 +1,87 @@
+"""`hybridlink inspect` and `hybridlink audit`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from eval.pages import write_page
+from eval.tasks import Task, load_task
+from hybridlink.console import log, positive, printable
+from hybridlink.data.problems import Problem
+from hybridlink.errors import InputError
+from hybridlink.files import write_json
+from rollout.options import Generation, parse_with_generation
+from tools.toolbox import build_tools
+
+if TYPE_CHECKING:
+    from rollout.engine import Engine
+
+
+def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Answer questions, or a task's problems, and show what each latent step says."""
+    parser.add_argument("question", nargs="*")
+    _add_arguments(parser, samples=20)
+    parser.add_argument("--search", default="", help="show only episodes whose text, thoughts or flags hold this")
+    parser.add_argument("--html", type=Path, help="write a page in place of the terminal view")
+    args, options = parse_with_generation(parser, argv)
+    if bool(args.question) == bool(args.task):
+        parser.error("give either questions or --task")
+    asked = Task("questions", "qa", [Problem(str(index), text, ("",)) for index, text in enumerate(args.question)])
+    task = load_task(args.task, args.data, args.max_samples) if args.task else asked
+    engine = _engine(args.model, options)
+
+    from eval.inspector import lines, view
+    from eval.runner import run_task
+    from hybridlink.model.reading import ThoughtReader
+
+    reader, views = ThoughtReader(engine.model), []
+    outcomes, _ = run_task(engine, task, "hybrid", options.rules, options.sampling, options.seed, options.system_prompt)
+    for outcome in outcomes:
+        verdict = "" if task is asked else "right" if outcome.score == 1 else "wrong"
+        views.append(view(outcome.problem.question, outcome.episode, verdict, reader, engine.model.codec))
+    views = [one for one in views if args.search.lower() in one.searchable]
+    if args.html:
+        write_page(args.html, "inspect.html", title=f"Thoughts of {args.model}", views=views)
+    else:
+        print(printable("\n\n".join("\n".join(lines(one)) for one in views)))
+    log.info("%d of %d episodes%s", len(views), len(outcomes), f" are in {args.html}" if args.html else "")
+
+
+def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Test whether a model's thoughts matter, by replacing them and measuring the accuracy that is left."""
+    _add_arguments(parser, samples=None)
+    parser.add_argument("--out", type=Path, help="folder for audit.json")
+    args, options = parse_with_generation(parser, argv)
+    if not args.task:
+        parser.error("--task is required")
+    task = load_task(args.task, args.data, args.max_samples)
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+
+    from eval.audit import FORMAT_VERSION, describe, run_audit
+
+    found = run_audit(_engine(args.model, options), task, options)
+    print(describe(found))
+    if args.out:
+        settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
+        labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
+        write_json(args.out / "audit.json", labels | found)
+
+
+def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None:
+    parser.add_argument("--model", required=True, help="folder or Hub id")
+    parser.add_argument("--task", help="as in `hybridlink eval`")
+    parser.add_argument("--data", help="a local file with the task's problems")
+    parser.add_argument("--max-samples", type=positive, default=samples, help=f"default: {samples or 'all'}")
+
+
+def _engine(name: str, options: Generation) -> Engine:
+    from hybridlink.model.checkpoint import load_model
+    from rollout.engine import Engine
+
+    model = load_model(name, options.device)
+    if not model.profile or model.profile.text_only:
+        raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts")
+    return Engine(model, build_tools(options.tool_names(model.profile.tools), options.python), options.engine)
