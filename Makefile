@@ -26,8 +26,13 @@ BASE_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SMALL_EVAL := --budget 200 --instruction ''
 MODEL ?= runs/demo/final
 TASK ?= generated
+SEED ?= 0
+PROOF ?= runs/proof
+# The options that put a toy's recipe into a folder: $(call TOY,FOLDER,MODEL,OUTPUT)
+TOY = --seed $(SEED) --model "$(2)" --output "$(3)" --data "$(1)/data/train.jsonl" --validation.data "$(1)/data/validation.jsonl"
+TOY_TEST = --task math --data "$(1)/data/test.jsonl" --budget 100 --engine.max-batch 200 --out "$(1)/eval"
 
-.PHONY: help install lint test test-all check-cuda demo mawps sft rl eval export
+.PHONY: help install lint test test-all check-cuda demo mawps proof choice sft rl eval export
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -64,6 +69,22 @@ mawps: $(CORE)  ## Train on MAWPS and score SVAMP, beside text-only agents: MAWP
 	$(MAKE) rl CONFIG=configs/rl/mawps-text.yaml
 	$(MAKE) eval TASK=svamp DATA="$(SVAMP)" OUT=runs/mawps/eval ARGS="$(SMALL_EVAL) --engine.max-batch 128" \
 		MODEL=$(BASE_MODEL),runs/mawps/text-sft,runs/mawps/text-rl,runs/mawps/hybrid-sft,runs/mawps/hybrid-rl
+
+proof: $(CORE)  ## Dense thoughts against text on a small model from scratch, with the audit: [SEED= PROOF=DIR]
+	$(RUN) -m benchmarks.chains "$(PROOF)" --seed $(SEED)
+	$(RUN) train_sft.py --config configs/sft/proof.yaml --nproc 1 $(call TOY,$(PROOF),$(PROOF)/base,$(PROOF)/sft)
+	$(RUN) train_rl.py --config configs/rl/proof.yaml $(call TOY,$(PROOF),$(PROOF)/sft/final,$(PROOF))
+	$(HYBRIDLINK) eval --model "$(PROOF)/final" --method text,hybrid $(call TOY_TEST,$(PROOF))
+	$(HYBRIDLINK) audit --model "$(PROOF)/final" $(call TOY_TEST,$(PROOF))
+
+choice: $(CORE)  ## After `make proof`: RL learns when to think latently, when in text, and when to use a tool
+	$(RUN) -m benchmarks.choice data runs/choice/data
+	$(RUN) train_sft.py --config configs/sft/choice.yaml --nproc 1
+	$(RUN) train_rl.py --config configs/rl/choice.yaml
+	$(RUN) train_rl.py --config configs/rl/choice-no-cost.yaml
+	$(HYBRIDLINK) eval --model runs/choice/sft,runs/choice/no-cost,runs/choice/cost --temperature 1 \
+		--python.sandbox monty $(call TOY_TEST,runs/choice)
+	$(RUN) -m benchmarks.choice table runs/choice/eval/episodes.jsonl
 
 lint: $(DEV)  ## ruff, mypy and the import rules
 	$(RUN) -m ruff check .

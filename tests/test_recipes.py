@@ -44,7 +44,7 @@ def test_every_recipe_loads_and_rl_starts_from_what_an_sft_recipe_writes(name):
     config = recipe(name)
     assert read_deepspeed_config(config.deepspeed)["zero_optimization"]["stage"] in (2, 3)
     results = {str(recipe(other).output / "final") for other in RECIPES if other.startswith("sft")}
-    assert (config.model in results) == name.startswith("rl")
+    assert name.startswith("sft") or config.model in results
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if "qwen3" in name])
