@@ -77,7 +77,7 @@ proof: $(CORE)  ## Dense thoughts against text on a small model from scratch, wi
 	$(HYBRIDLINK) eval --model "$(PROOF)/final" --method text,hybrid $(call TOY_TEST,$(PROOF))
 	$(HYBRIDLINK) audit --model "$(PROOF)/final" $(call TOY_TEST,$(PROOF))
 
-choice: $(CORE)  ## After `make proof`: RL learns when to think latently, when in text, and when to use a tool
+choice: $(CORE)  ## After `make proof`: does RL learn to choose latent thought, text or a tool?
 	$(RUN) -m benchmarks.choice data runs/choice/data
 	$(RUN) train_sft.py --config configs/sft/choice.yaml --nproc 1
 	$(RUN) train_rl.py --config configs/rl/choice.yaml

@@ -5,8 +5,7 @@ output: runs/choice/cost
 data: runs/choice/data/train.jsonl
 validation: {data: runs/choice/data/validation.jsonl, every: 20, rules: {budget: 100}}
 python: {sandbox: monty}
-steps: 70
+steps: 80
 lr: 3.0e-4
-kl: 0.1  # without it, latent thought dies out on every kind before the model tells the kinds apart
 reward: {cost: {tool_call: 100}}
 rules: {budget: 100}
