@@ -7,6 +7,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.pop("RAY_ADDRESS", None)
+os.environ |= {"MAKEFLAGS": "", "ARGS": ""}  # or those of `make test ARGS=...` would reach a test's own `make`
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any other work on the machine starves the actors)
 # Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
