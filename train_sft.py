@@ -41,9 +41,9 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
 
     data = prepare(config)
     generate = None
-    sandbox = sandbox_name(build_tools({"python"} & {*data.profile.tools}, config.python))
+    sandbox = sandbox_name(build_tools({"python"} & {*data.profile.tools}, config))
     if config.validation and config.validation.generate:
-        build_tools(data.profile.tools, config.python)  # a missing tool is refused now, not at the first validation
+        build_tools(data.profile.tools, config)  # a missing tool is refused now, not at the first validation
         task = Task("validation", config.validation.data.scorer, config.validation.data.problems())
         generate = functools.partial(validation_scores, config, task)
 

@@ -11,7 +11,7 @@ from hybridlink.errors import InputError, suggest
 from hybridlink.files import write_json, write_jsonl
 from hybridlink.results import FORMAT_VERSION, results_table
 from rollout.options import Generation, parse_with_generation
-from tools.toolbox import build_tools, sandbox_name
+from tools.toolbox import sandbox_name
 
 METHODS = ("hybrid", "text", "baseline")
 
@@ -68,7 +68,7 @@ def _runs(
     plans = []
     for name in models:
         profile = read_profile(locate(name, weights=False))
-        tools = build_tools(options.tool_names(profile.tools), options.python) if profile else []
+        tools = options.build_tools(profile.tools) if profile else []
         plans.append((name, tools, [choose_method(method, profile, name) for method in methods]))
 
     for name, tools, chosen in plans:

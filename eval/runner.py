@@ -108,7 +108,7 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     assert config.validation is not None
     model = load_model(checkpoint)
     assert model.profile is not None
-    engine = Engine(model, build_tools(model.profile.tools, config.python))
+    engine = Engine(model, build_tools(model.profile.tools, config))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
     method = choose_method(None, model.profile, str(checkpoint))
     outcomes, _ = run_task(engine, share, method, config.validation.rules, Sampling(), config.seed, label=None)

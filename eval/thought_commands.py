@@ -13,7 +13,6 @@ from hybridlink.data.problems import Problem
 from hybridlink.errors import InputError
 from hybridlink.files import write_json
 from rollout.options import Generation, parse_with_generation
-from tools.toolbox import build_tools
 
 if TYPE_CHECKING:
     from rollout.engine import Engine
@@ -84,4 +83,4 @@ def _engine(name: str, options: Generation) -> Engine:
     model = load_model(name, options.device)
     if not model.profile or model.profile.text_only:
         raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts")
-    return Engine(model, build_tools(options.tool_names(model.profile.tools), options.python), options.engine)
+    return Engine(model, options.build_tools(model.profile.tools), options.engine)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from hybridlink.config import Settings
 from hybridlink.data.sources import Source
 from hybridlink.decoding import Rules
-from tools.settings import PythonSettings
+from tools.settings import ToolSettings
 
 
 class Lora(Settings):
@@ -24,7 +24,7 @@ class Validation(Settings):
     rules: Rules = Rules()
 
 
-class TrainingConfig(Settings):
+class TrainingConfig(Settings, ToolSettings):
     model: str  # a folder or a Hub id
     output: Path
     seed: NonNegativeInt = 42
@@ -38,11 +38,12 @@ class TrainingConfig(Settings):
     keep_last: PositiveInt = 2
     validation: Validation | None = None
     report_to: tuple[str, ...] = ()
-    python: PythonSettings = PythonSettings()
 
     def recipe(self, kind: str) -> dict[str, Any]:
         """The settings that a checkpoint remembers. Those of the machine stay out, and paths keep their last part."""
-        values = self.model_dump(mode="json", exclude={"output", "python", "ray_address", "report_to"})
+        values = self.model_dump(
+            mode="json", exclude={"output", "ray_address", "report_to", *ToolSettings.model_fields}
+        )
         for source in [*values["data"], *([values["validation"]["data"]] if self.validation else [])]:
             source["path"] = Path(source["path"]).name
         values["deepspeed"] = self.deepspeed and self.deepspeed.name

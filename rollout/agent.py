@@ -12,7 +12,7 @@ from hybridlink.model.hybrid import HybridModel, Profile
 from rollout.engine import Engine
 from rollout.sequence import Mode, Request, Sequence
 from tools.base import Tool
-from tools.settings import PythonSettings
+from tools.settings import ToolSettings
 from tools.toolbox import build_tools
 
 
@@ -42,7 +42,7 @@ class Agent:
         """Load a checkpoint folder or a Hub id. Tools and system prompt default to those it was trained with."""
         model = load_model(path, device)
         if tools is None:
-            tools = build_tools((model.profile or Profile()).tools, PythonSettings())
+            tools = build_tools((model.profile or Profile()).tools, ToolSettings())
         return cls(Engine(model, tools, EngineSettings()), system_prompt)
 
     def run(

@@ -11,7 +11,6 @@ from hybridlink.console import log, printable
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from rollout.options import Generation, parse_with_generation
-from tools.toolbox import build_tools
 
 if TYPE_CHECKING:
     from rollout.agent import Conversation
@@ -59,7 +58,7 @@ def _open(name: str, options: Generation) -> Conversation:
     from rollout.engine import Engine
 
     model = load_model(name, options.device)
-    tools = build_tools(options.tool_names(model.profile.tools if model.profile else ()), options.python)
+    tools = options.build_tools(model.profile.tools if model.profile else ())
     agent = Agent(Engine(model, tools, options.engine), options.system_prompt)
     return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed)
 

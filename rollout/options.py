@@ -8,17 +8,18 @@ from pydantic.fields import FieldInfo
 
 from hybridlink.config import Settings, load_config
 from hybridlink.decoding import EngineSettings, Rules, Sampling
-from tools.settings import PythonSettings
+from tools.base import Tool
+from tools.settings import ToolSettings
+from tools.toolbox import build_tools
 
 
-class Generation(Sampling, Rules):
+class Generation(ToolSettings, Sampling, Rules):
     """Flat, so that the flags are `--temperature` and `--budget`."""
 
     seed: int = 0
     system_prompt: str | None = None
     tools: str | None = None  # names with commas between, or `none`; default: the checkpoint's
     device: str | None = None
-    python: PythonSettings = PythonSettings()
     engine: EngineSettings = EngineSettings()
 
     @property
@@ -29,10 +30,9 @@ class Generation(Sampling, Rules):
     def rules(self) -> Rules:
         return Rules(**self._part(Rules))
 
-    def tool_names(self, default: tuple[str, ...]) -> tuple[str, ...]:
-        if self.tools is None:
-            return default
-        return tuple(name.strip() for name in self.tools.split(",") if name.strip() not in ("", "none"))
+    def build_tools(self, trained_with: tuple[str, ...]) -> list[Tool]:
+        names = trained_with if self.tools is None else [name.strip() for name in self.tools.split(",")]
+        return build_tools([name for name in names if name not in ("", "none")], self)
 
     def _part(self, kind: type[Settings]) -> dict:
         return {name: getattr(self, name) for name in kind.model_fields}

@@ -24,7 +24,7 @@ class RolloutWorker:
         self.model.profile = profile
         self.device = self.model.device
         self.vllm = VllmSpeaker(self.model, folder, config) if config.rollout.backend == "vllm" else None
-        self.engine = Engine(self.model, build_tools(profile.tools, config.python), config.rollout.engine, self.vllm)
+        self.engine = Engine(self.model, build_tools(profile.tools, config), config.rollout.engine, self.vllm)
         self._asleep = False
 
     def generate(self, assignments: Sequence[Assignment], temperature: float) -> list[list[Episode]]:

@@ -21,3 +21,9 @@ class PythonSettings(BaseModel):
         if self.command and self.sandbox != "auto":
             raise ValueError("give either `sandbox` or `command`, not both")
         return self
+
+
+class ToolSettings(BaseModel):
+    """The keys that a training config and the generation options have in common."""
+
+    python: PythonSettings = PythonSettings()

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from tools.base import Tool, ToolUnavailable
 from tools.python import PythonTool
-from tools.settings import PythonSettings
+from tools.settings import ToolSettings
 
 
-def build_tools(names: Iterable[str], python: PythonSettings) -> list[Tool]:
+def build_tools(names: Iterable[str], settings: ToolSettings) -> list[Tool]:
     names = list(names)
     if missing := [name for name in names if name != "python"]:
         raise ToolUnavailable(
             f"no built-in tool is called {missing[0]!r}. Choose the tools with `--tools python`, "
             "or pass your own to Agent.from_pretrained(tools=...)"
         )
-    return [PythonTool(python)] if names else []
+    return [PythonTool(settings.python)] if names else []
 
 
 def sandbox_name(tools: Iterable[Tool]) -> str | None:

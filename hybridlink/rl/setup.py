@@ -43,7 +43,7 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")
     if config.group_size == 1:
         log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
-    sandbox = sandbox_name(build_tools(profile.tools, config.python))
+    sandbox = sandbox_name(build_tools(profile.tools, config))
 
     assignments, episodes = [], []
     if validation := config.validation:
