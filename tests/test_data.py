@@ -13,7 +13,7 @@ from tiny import SHARED, read_lines, sum_row, write_rows
 
 from hybridlink import markup
 from hybridlink.data.generator import generate
-from hybridlink.data.readers import make_row
+from hybridlink.data.readers import make_row, read_rows
 from hybridlink.data.sources import Source, mixture
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.data.worked import spell_out
@@ -187,3 +187,16 @@ def test_mixtures_follow_their_weights_and_use_every_row():
     assert len(set(itertools.islice(mixture([Source(path="a"), Source(path="b")], [7, 30], "seed"), 37))) == 37
     with pytest.raises(InputError, match="every source or to none"):
         next(mixture([sources[0], Source(path="b")], [1, 1], "seed"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "values"),
+    [
+        ("a.csv", "Pages;\nTitle;Text\nOslo;A city, cold\n", {"title": "Oslo", "text": "A city, cold"}),
+        ("a.tsv", "id\tcontents\n1\tA city\n", {"id": "1", "contents": "A city"}),
+        ("a.tsv", "text\nA city, cold\n", {"text": "A city, cold"}),
+    ],
+)
+def test_a_corpus_table_has_its_header_found(tmp_path, name, content, values):
+    (tmp_path / name).write_text(content)
+    assert [row.values for row in read_rows(tmp_path / name)] == [values]

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from hybridlink.data import hub
 from hybridlink.errors import InputError
 
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
+_HEADER_WORDS = {*QUESTION_COLUMNS, "output", "title", "text", "contents"}
 _TITLE_ROWS = 10  # lines searched for a table's header
 
 
@@ -41,11 +43,11 @@ def make_row(values: Any, where: str) -> Row:
     return Row({_column(key): value for key, value in values.items()}, where)
 
 
-def read_rows(path: str | Path) -> Iterator[Row]:
-    path = Path(path)
+def read_rows(path: str | Path, config: str | None = None, split: str | None = None) -> Iterator[Row]:
+    """`path` is a file, an `hf://` path or a Hub data set's id. Only a data set has a `config` and a `split`."""
     empty = True
     try:
-        for row in _read(path):
+        for row in _read(str(path), config, split):
             empty = False
             yield row
     except (OSError, EOFError, zlib.error) as error:
@@ -54,18 +56,24 @@ def read_rows(path: str | Path) -> Iterator[Row]:
         raise InputError(f"{path}: no rows")
 
 
-def _read(path: Path) -> Iterator[Row]:
-    with path.open("rb") as file:
+def _read(path: str, config: str | None, split: str | None) -> Iterator[Row]:
+    if hub.is_data_set(path):
+        for number, values in enumerate(hub.data_set_rows(path, config, split), 1):
+            yield make_row(values, f"{path}, row {number}")
+        return
+    if config or split:
+        raise InputError(f"{path}: `config` and `split` are for a Hub data set, not for a file")
+    with hub.local_file(path).open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         if stream.peek(4)[:4] == b"PAR1":
             yield from _parquet(stream, path)
             return
         lines = _lines(stream, path)
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        suffix = Path(path.lower().removesuffix(".gz")).suffix
         yield from _table(lines, path) if suffix in (".csv", ".tsv") else _json(lines, path)
 
 
-def _lines(stream: Any, path: Path) -> Iterator[str]:
+def _lines(stream: Any, path: str) -> Iterator[str]:
     utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     text = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", errors="surrogateescape")
     number = 0
@@ -80,7 +88,7 @@ def _lines(stream: Any, path: Path) -> Iterator[str]:
         raise InputError(f"{path}, line {number or 1}: not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
-def _json(lines: Iterator[str], path: Path) -> Iterator[Row]:
+def _json(lines: Iterator[str], path: str) -> Iterator[Row]:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for index, (number, line) in enumerate(filled):
         if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
@@ -91,7 +99,7 @@ def _json(lines: Iterator[str], path: Path) -> Iterator[Row]:
             yield make_row(_parse_json(line.strip(), path, number), f"{path}, line {number}")
 
 
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
+def _parse_json(text: str, path: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -100,7 +108,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{path}, line {first_line}: nested too deeply, or a number is too long") from None
 
 
-def _table(lines: Iterator[str], path: Path) -> Iterator[Row]:
+def _table(lines: Iterator[str], path: str) -> Iterator[Row]:
     start = list(itertools.islice(lines, _TITLE_ROWS))
     if not start:
         return
@@ -122,17 +130,22 @@ def _table(lines: Iterator[str], path: Path) -> Iterator[Row]:
         raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from None
 
 
-def _find_header(lines: Iterable[str], path: Path) -> tuple[int, str]:
+def _find_header(lines: Iterable[str], path: str) -> tuple[int, str]:
     """The first line that names a known column, and the delimiter under which it does."""
+    alone = None  # a corpus may have one column
     for number, line in enumerate(lines):
         for delimiter in ",\t;|":
-            cells = [_column(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if sum(map(bool, cells)) > 1 and {*QUESTION_COLUMNS, "output"} & {*cells}:
+            cells = {_column(cell.strip().strip('"')) for cell in line.split(delimiter)} - {""}
+            if len(cells) > 1 and _HEADER_WORDS & cells:
                 return number, delimiter
-    raise InputError(f"{path}: no header line with a question column and an answer column")
+            if cells in ({"text"}, {"contents"}) and not alone:
+                alone = number, "\t" if ".tsv" in path.lower() else delimiter
+    if not alone:
+        raise InputError(f"{path}: no header line with columns such as question and answer, or title and text")
+    return alone
 
 
-def _parquet(stream: IO[bytes], path: Path) -> Iterator[Row]:
+def _parquet(stream: IO[bytes], path: str) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
