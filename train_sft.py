@@ -13,7 +13,7 @@ from hybridlink.console import log, run_command
 from hybridlink.run import RunFolder, termination_request
 from hybridlink.sft import launch
 from hybridlink.sft.config import SFTConfig
-from tools.toolbox import build_tools, sandbox_name
+from hybridlink.toolbox import build_tools, sandbox_name
 
 
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:

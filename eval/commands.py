@@ -10,8 +10,8 @@ from hybridlink.console import log, positive, printable
 from hybridlink.errors import InputError, suggest
 from hybridlink.files import write_json, write_jsonl
 from hybridlink.results import FORMAT_VERSION, results_table
+from hybridlink.toolbox import sandbox_name
 from rollout.options import Generation, parse_with_generation
-from tools.toolbox import sandbox_name
 
 METHODS = ("hybrid", "text", "baseline")
 

@@ -16,13 +16,13 @@ from hybridlink.episode import Episode, Observation, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import Profile
+from hybridlink.toolbox import build_tools
 from hybridlink.training import TrainingConfig
 from rewards.extraction import prediction
 from rewards.scorers import score
 from rollout.agent import make_request
 from rollout.engine import Engine
 from rollout.sequence import Rewrite
-from tools.toolbox import build_tools
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ COMMANDS = {
     "data generate": ("hybridlink.data.commands:generate", "write generated word problems"),
     "data convert": ("hybridlink.data.commands:convert", "turn GSM8K or MAWPS rows into trajectories"),
     "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
+    "tool search": ("hybridlink.tool_commands:search", "print what the model would get for a query"),
 }
 
 

@@ -9,11 +9,11 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.toolbox import build_tools
 from rollout.engine import Engine
 from rollout.sequence import Mode, Request, Sequence
 from tools.base import Tool
 from tools.settings import ToolSettings
-from tools.toolbox import build_tools
 
 
 def make_request(

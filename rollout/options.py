@@ -8,9 +8,9 @@ from pydantic.fields import FieldInfo
 
 from hybridlink.config import Settings, load_config
 from hybridlink.decoding import EngineSettings, Rules, Sampling
+from hybridlink.toolbox import build_tools
 from tools.base import Tool
 from tools.settings import ToolSettings
-from tools.toolbox import build_tools
 
 
 class Generation(ToolSettings, Sampling, Rules):

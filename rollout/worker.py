@@ -12,10 +12,10 @@ from hybridlink.model.hybrid import Profile
 from hybridlink.model.weights import LINK_PREFIX, Bucket, plain_parameters, unpack
 from hybridlink.rl.config import RLConfig
 from hybridlink.rl.prompts import Assignment
+from hybridlink.toolbox import build_tools
 from rollout.agent import make_request
 from rollout.engine import Engine
 from rollout.vllm_speaker import VllmSpeaker
-from tools.toolbox import build_tools
 
 
 class RolloutWorker:

@@ -1,8 +1,13 @@
 """Settings of the built-in tools."""
 
-from typing import Literal, Self
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+# Absolute, so that it names the same file in a worker that was started in another folder.
+LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 
 
 class PythonSettings(BaseModel):
@@ -23,7 +28,17 @@ class PythonSettings(BaseModel):
         return self
 
 
+class SearchSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    corpus: LocalPath | None = None
+    top_k: PositiveInt = 5
+    max_chars: PositiveInt = 500  # of each passage's text
+    index_dir: LocalPath | None = None  # default: hybridlink/search in the user's cache folder
+
+
 class ToolSettings(BaseModel):
     """The keys that a training config and the generation options have in common."""
 
     python: PythonSettings = PythonSettings()
+    search: SearchSettings = SearchSettings()

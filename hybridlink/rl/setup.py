@@ -13,8 +13,8 @@ from hybridlink.model.hybrid import Profile
 from hybridlink.rl.config import RewardConfig, RLConfig
 from hybridlink.rl.prompts import Assignment, PromptStream
 from hybridlink.sharding import read_deepspeed_config
+from hybridlink.toolbox import build_tools, sandbox_name
 from hybridlink.tracking import check_trackers
-from tools.toolbox import build_tools, sandbox_name
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from hybridlink.model.hybrid import Profile
 from hybridlink.sft.config import SFTConfig, StageName
 from hybridlink.sft.losses import Loss, Terms
 from hybridlink.sharding import read_deepspeed_config
+from hybridlink.toolbox import describe_tools
 from hybridlink.tracking import check_trackers
-from tools.python import PythonTool
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,7 @@ def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
     if system is None:
         system = Counter(trajectory.system for trajectory in trajectories).most_common(1)[0][0]
     if system is None:
-        described = [(name, PythonTool.description if name == "python" else f"calls {name}") for name in tools]
-        system = default_system_prompt(described, latent=not config.text_only)
+        system = default_system_prompt(describe_tools(tools, config), latent=not config.text_only)
     return Profile(
         text_only=config.text_only,
         tokens_per_thought=1 if config.text_only else config.tokens_per_thought,

@@ -1,0 +1,58 @@
+"""The `search` tool: a retriever's best passages, one to a line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tools.base import ToolResult
+from tools.settings import SearchSettings
+
+_MAX_QUERY_CHARS = 400
+_MAX_TITLE_CHARS = 150
+
+
+@dataclass(frozen=True)
+class Passage:
+    title: str  # may be empty
+    text: str
+
+
+def split_contents(contents: str) -> Passage:
+    """The layout of FlashRAG and Search-R1: a title, perhaps in quotes, on the first line, and then the text."""
+    title, newline, text = contents.strip().partition("\n")
+    if not newline or len(title) > _MAX_TITLE_CHARS:
+        return Passage("", contents.strip())
+    title = title.strip()
+    return Passage(title[1:-1] if title[0] == title[-1] == '"' else title, text.strip())
+
+
+Retriever = Callable[[str, int], list[Passage]]  # from a query and a count to at most that many passages, best first
+
+
+class SearchTool:
+    name = "search"
+    description = "looks a phrase up and returns the passages that match it best"
+
+    def __init__(self, retriever: Retriever, settings: SearchSettings) -> None:
+        self._retriever, self._settings = retriever, settings
+
+    def passages(self, query: str) -> list[Passage]:
+        """The `top_k` best, uncut."""
+        return self._retriever(" ".join(query.split())[:_MAX_QUERY_CHARS], self._settings.top_k)
+
+    def __call__(self, argument: str) -> ToolResult:
+        if not argument.strip():
+            return ToolResult("The query is empty.", "error")
+        lines = []
+        for rank, passage in enumerate(self.passages(argument), 1):
+            title = f"[{_shorten(passage.title, _MAX_TITLE_CHARS)}] " if passage.title else ""
+            lines.append(f"Page {rank}: {title}{_shorten(passage.text, self._settings.max_chars)}".rstrip())
+        return ToolResult("\n".join(lines) or "Nothing was found.")
+
+
+def _shorten(text: str, limit: int) -> str:
+    """On one line, and not cut inside a word or a number if that can be helped."""
+    text = " ".join(text.split())
+    if len(text) <= limit:
+        return text
+    space = text.rfind(" ", limit // 2, limit + 1)
+    return text[: space if space > 0 else limit]
