@@ -76,8 +76,7 @@ class Interventions:
 
 def run_audit(engine: Engine, task: Task, options: Generation) -> dict[str, Any]:
     def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
-        settings = (options.rules, options.sampling, options.seed, options.system_prompt)
-        return run_task(engine, task, "hybrid", *settings, label=label, rewrites=rewrites)[0]
+        return run_task(engine, task, "hybrid", options, label, rewrites)
 
     intact = run("intact")
     interventions = Interventions(engine.model, intact, options.seed)

@@ -1,21 +1,19 @@
-"""`hybridlink eval`"""
+"""`hybridlink eval` and `hybridlink compare`."""
 
 import argparse
-from collections.abc import Iterator
+import json
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from eval.tasks import Task, load_task
+from eval.comparison import compare_runs, comparison_table
+from eval.folder import EPISODES, SUMMARY, open_folder, read_episodes
+from eval.methods import METHODS
+from eval.options import parse_options
+from eval.tasks import load_task
 from hybridlink.console import log, positive, printable
 from hybridlink.errors import InputError, suggest
-from hybridlink.files import write_json, write_jsonl
-from hybridlink.results import FORMAT_VERSION, results_table
-from hybridlink.toolbox import sandbox_name
-from rollout.options import Generation, parse_with_generation
-
-METHODS = ("hybrid", "text", "baseline")
-
-Record = dict[str, Any]
+from hybridlink.results import Record, results_page
 
 
 def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -28,65 +26,46 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     parser.add_argument("--instruction", help="what `baseline` adds to each question (default: to box the answer)")
     parser.add_argument("--max-samples", type=positive, help="the first N problems only")
-    parser.add_argument("--out", type=Path, help="folder for summary.json and episodes.jsonl")
-    args, options = parse_with_generation(parser, argv)
+    parser.add_argument("--out", type=Path, help="folder for the results; an evaluation that is there is continued")
+    parser.add_argument("--overwrite", action="store_true", help="discard the evaluation that is in --out")
+    args, options = parse_options(parser, argv)
     for method in args.method or ():
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
     if args.data and len(args.task) > 1:
         parser.error("--data goes with a single --task")
-    if options.text_only:
-        parser.error("use --method text in place of --text-only, so that the results are labelled as such")
     tasks = [load_task(name, args.data, args.max_samples, args.instruction) for name in args.task]
+
+    from eval.evaluation import Evaluation
+
+    settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
+    with ExitStack() as stack:
+        out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybridlink-")))
+        folder = stack.enter_context(open_folder(out, settings, args.overwrite))
+        evaluation = Evaluation(args.model, args.method or [None], tasks, options, folder)
+        results, runs = zip(*evaluation.results(), strict=True)
+    parts = [_example(runs[-1].episodes[0, 0]), results_page(results)]
+    if comparisons := compare_runs([(run.label, run.episodes) for run in runs]):
+        parts.append(comparison_table(comparisons))
+    print(printable("\n\n".join(parts)))
     if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
-
-    settings = options.model_dump(mode="json") | {"backend": "hf", "data": args.data, "max_samples": args.max_samples}
-    results: list[Record] = []
-    episodes: list[Record] = []
-    for result, records in _runs(args.model, args.method or [None], tasks, options):
-        results.append(result)
-        episodes += records
-        if args.out:  # after each run, so that a failure in the next loses nothing
-            write_jsonl(args.out / "episodes.jsonl", episodes)
-            write_json(
-                args.out / "summary.json", {"format_version": FORMAT_VERSION, "settings": settings, "results": results}
-            )
-    print(printable(_example(records[0])), results_table(results), sep="\n\n")
-    if args.out:
-        log.info("Wrote %s", args.out / "summary.json")
+        log.info("Wrote %s", args.out / SUMMARY)
 
 
-def _runs(
-    models: list[str], methods: list[str | None], tasks: list[Task], options: Generation
-) -> Iterator[tuple[Record, list[Record]]]:
-    from eval.runner import choose_method, run_task, summarise
-    from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_profile
-    from rollout.engine import Engine
-
-    # Whatever can be refused is refused before the first model runs.
-    plans = []
-    for name in models:
-        profile = read_profile(locate(name, weights=False))
-        tools = options.build_tools(profile.tools) if profile else []
-        plans.append((name, tools, [choose_method(method, profile, name) for method in methods]))
-
-    for name, tools, chosen in plans:
-        model, weights = load_model(name, options.device), fingerprint(locate(name))
-        for method in chosen:
-            engine = Engine(model, [] if method == "baseline" else tools, options.engine)
-            span = engine.span_for(options.rules).model_dump() if method == "hybrid" else None
-            how = {"span": span, "sandbox": sandbox_name(engine.tools.values()), "device": str(model.device)}
-            how |= {"dtype": str(model.head.weight.dtype).removeprefix("torch."), "fingerprint": weights}
-            for task in tasks:
-                outcomes, seconds = run_task(
-                    engine, task, method, options.rules, options.sampling, options.seed, options.system_prompt
-                )
-                labels = {"model": name, "task": task.name, "method": method}
-                result = labels | summarise(outcomes, seconds) | {"scorer": task.scorer} | how
-                result["instruction"] = task.instruction if method == "baseline" else None
-                yield result, [labels | outcome.record() for outcome in outcomes]
-        del model, engine
+def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Set each run against the first one on the same task, problem by problem."""
+    parser.add_argument("folder", nargs="+", type=Path, help="the --out of an evaluation")
+    parser.add_argument("--json", action="store_true", help="print one record for each pair")
+    args = parser.parse_args(argv)
+    runs = []
+    for folder in args.folder:
+        if not (folder / EPISODES).is_file():
+            raise InputError(f"{folder}: no {EPISODES} there; name the --out of an evaluation")
+        for label, episodes in read_episodes(folder / EPISODES).items():
+            runs.append((label._replace(model=f"{folder}: {label.model}") if args.folder[1:] else label, episodes))
+    if not (comparisons := compare_runs(runs)):
+        raise InputError("no two runs there have scores for the same problems of a task")
+    print("\n".join(map(json.dumps, comparisons)) if args.json else printable(comparison_table(comparisons)))
 
 
 def _example(record: Record) -> str:
@@ -98,5 +77,5 @@ def _example(record: Record) -> str:
 
 def _names(text: str) -> list[str]:
     if names := [name.strip() for name in text.split(",") if name.strip()]:
-        return names
+        return list(dict.fromkeys(names))
     raise argparse.ArgumentTypeError("expected at least one name")

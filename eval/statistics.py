@@ -1,4 +1,4 @@
-"""Intervals."""
+"""Intervals, and pass@k."""
 
 import math
 from collections.abc import Sequence
@@ -21,3 +21,8 @@ def paired_ci95(scores: Sequence[float], others: Sequence[float]) -> tuple[float
     mean = sum(differences) / n
     spread = _Z * math.sqrt(((sum(value**2 for value in differences) + 1) / n - mean**2) / n)
     return max(-1.0, mean - spread), min(1.0, mean + spread)
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of a problem's samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)

@@ -40,11 +40,12 @@ class Task:
     scorer: str
     problems: list[Problem]
     instruction: str = ""  # follows the question, for a model that was never taught the format
+    source: str | None = None  # the file or Hub id
 
 
 def load_task(name: str, data: str | None, limit: int | None, instruction: str | None = None) -> Task:
     scorer, problems = _read(name, data, limit)
-    return Task(name, scorer, problems, _INSTRUCTIONS[scorer] if instruction is None else instruction)
+    return Task(name, scorer, problems, _INSTRUCTIONS[scorer] if instruction is None else instruction, data)
 
 
 def _read(name: str, data: str | None, limit: int | None) -> tuple[str, list[Problem]]:

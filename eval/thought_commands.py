@@ -36,7 +36,7 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from hybridlink.model.reading import ThoughtReader
 
     reader, views = ThoughtReader(engine.model), []
-    outcomes, _ = run_task(engine, task, "hybrid", options.rules, options.sampling, options.seed, options.system_prompt)
+    outcomes = run_task(engine, task, "hybrid", options)
     for outcome in outcomes:
         verdict = "" if task is asked else "right" if outcome.score == 1 else "wrong"
         views.append(view(outcome.problem.question, outcome.episode, verdict, reader, engine.model.codec))

@@ -15,6 +15,7 @@ COMMANDS = {
     "ask": ("rollout.commands:ask", "answer one question"),
     "chat": ("rollout.commands:chat", "hold a conversation on one working memory"),
     "eval": ("eval.commands:evaluate", "measure accuracy and cost"),
+    "compare": ("eval.commands:compare", "set evaluations against each other, problem by problem"),
     "score": ("rewards.commands:score", "score saved outputs against their answers"),
     "inspect": ("eval.thought_commands:inspect", "read an agent's latent thoughts"),
     "audit": ("eval.thought_commands:audit", "test that the thoughts matter, and that their reading is faithful"),

@@ -2,7 +2,7 @@
 
 import argparse
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +71,17 @@ def validate(schema: type[M], values: Any, where: str) -> M:
     message = error["msg"].removeprefix("Value error, ")
     found = "" if isinstance(error["input"], dict | list) else f" (got {str(error['input'])[:60]!r})"
     raise InputError(f"{where}: {key + ': ' if key else ''}{message}{found}")
+
+
+def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
+    """Keys that a later release adds are not in `stored`, and so do not count."""
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        stored, current = dict(enumerate(stored)), dict(enumerate(current))
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for name, value in stored.items():
+            yield from differences(value, current.get(name), f"{key}.{name}")
+    elif stored != current:
+        yield f"{key[1:]} ({stored}, now {current})"
 
 
 def training_arguments(parser: argparse.ArgumentParser) -> None:

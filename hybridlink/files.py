@@ -1,5 +1,6 @@
 """Writing so that a crash leaves either the old thing or the new one."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -48,6 +49,20 @@ def new_folder(path: Path) -> Iterator[Path]:
         publish(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path, activity: str) -> Iterator[None]:
+    """Make the folder if need be, and keep other processes from working in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: another process is {activity} in this folder") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A run folder: the config, versions, metrics and checkpoints of one training run."""
 
-import fcntl
 import json
 import platform
 import shutil
@@ -14,9 +13,9 @@ from typing import Any
 
 import yaml
 
-from hybridlink.config import read_yaml
+from hybridlink.config import differences, read_yaml
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.files import discard, read_json, write_json, write_jsonl, write_text
+from hybridlink.files import discard, locked, read_json, write_json, write_jsonl, write_text
 from hybridlink.training import TrainingConfig
 
 FORMAT_VERSION = 1
@@ -36,14 +35,7 @@ class RunFolder:
     @contextmanager
     def claim(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> Iterator[None]:
         """Start the run, or check that `config` continues the one that is here. One process at a time may."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.path}: another process is training in this folder") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
+        with locked(self.path, "training"):
             self._open(kind, config, overwrite, sandbox)
             for unfinished in (self.path / "checkpoints").glob(".*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
@@ -74,7 +66,7 @@ class RunFolder:
     def _check_same_run(self, values: dict[str, Any]) -> None:
         check_format_version(read_json(self.path / "run.json").get("format_version"), FORMAT_VERSION, self.path)
         stored = read_yaml(self.path / "config.yaml")
-        if changed := next(_differences({k: v for k, v in stored.items() if k not in _FREE_KEYS}, values), None):
+        if changed := next(differences({k: v for k, v in stored.items() if k not in _FREE_KEYS}, values), None):
             raise InputError(f"{self.path} holds a run with another {changed}; choose another output, or --overwrite")
 
     def checkpoint(self, step: int, stage: str = "step") -> Path:
@@ -123,17 +115,6 @@ class RunFolder:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
-
-
-def _differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
-    """Keys that a later release adds are not in `stored`, and so do not count."""
-    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
-        stored, current = dict(enumerate(stored)), dict(enumerate(current))
-    if isinstance(stored, dict) and isinstance(current, dict):
-        for name, value in stored.items():
-            yield from _differences(value, current.get(name), f"{key}.{name}")
-    elif stored != current:
-        yield f"{key[1:]} ({stored}, now {current})"
 
 
 @contextmanager

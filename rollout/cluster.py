@@ -1,7 +1,5 @@
 """The learner ranks and the rollout workers of a run, as Ray actors behind one object."""
 
-import logging
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,46 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
 
-from hybridlink.actors import Process
 from hybridlink.batching import balance
 from hybridlink.console import log
 from hybridlink.episode import Episode
-from hybridlink.errors import InputError, RunStopped
+from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import Profile
 from hybridlink.rl.config import RLConfig
 from hybridlink.rl.prompts import Assignment
 from hybridlink.sharding import check_shards, read_deepspeed_config
-from rollout.placement import Reservation, Site, plan_shape
-from tools.base import ToolUnavailable
+from rollout.placement import Reservation, Site, plan_shape, ray_session
 
 _REPLACEMENTS = 3  # of one worker in a row, before the run gives up
 
 
 @contextmanager
 def connect(config: RLConfig, folder: Path, profile: Profile, resume: Path | None) -> Iterator["Cluster"]:
-    """Join the cluster that is named, or start a Ray for this run alone."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            address = config.ray_address or os.environ.get("RAY_ADDRESS")
-            try:
-                ray.init(
-                    address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False})
-                )
-            except (ConnectionError, ValueError) as error:
-                raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
-            stack.callback(ray.shutdown)
-        try:
-            yield Cluster(config, folder, profile, resume, stack)
-        except RayTaskError as error:
-            if isinstance(error.cause, InputError | RunStopped | OSError | ToolUnavailable):
-                raise error.cause from None
-            raise
-        except (RayActorError, GetTimeoutError):
-            raise RunStopped(
-                "a learner or a node was lost; the same command resumes from the last checkpoint"
-            ) from None
+    lost = "a learner or a node was lost; the same command resumes from the last checkpoint"
+    with ray_session(config.ray_address, lost), ExitStack() as stack:
+        yield Cluster(config, folder, profile, resume, stack)
 
 
 class Cluster:
@@ -146,22 +124,14 @@ class Cluster:
         group = {"MASTER_ADDR": first.address, "MASTER_PORT": str(ray.get(first.host.free_port.remote()))}
         group |= {"WORLD_SIZE": str(len(self._learner_sites)), "LOCAL_RANK": "0"}  # each sees one GPU, its own
         return [
-            self._spawn(
+            self._reservation.spawn(
                 site, site.gpus[device : device + 1], "hybridlink.rl.learner:Learner", group | {"RANK": str(rank)}
             )
             for rank, (site, (_, device)) in enumerate(zip(self._learner_sites, self._shape.learners, strict=True))
         ]
 
     def _spawn_worker(self, site: Site) -> Any:
-        return self._spawn(site, site.gpus, "rollout.worker:RolloutWorker", {})
-
-    def _spawn(self, site: Site, gpus: list[str], target: str, environment: dict[str, str]) -> Any:
-        neighbours = sum(other.node == site.node for other in self._reservation.sites)
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, site.cores // neighbours)))
-        environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": threads}
-        process = ray.remote(Process).options(num_cpus=0, scheduling_strategy=site.strategy).remote()
-        process.prepare.remote(environment, target)  # imports begin now, in all processes at once
-        return process
+        return self._reservation.spawn(site, site.gpus, "rollout.worker:RolloutWorker", {})
 
     def _start_worker(self, index: int) -> Any:
         site = self._reservation.sites[self._shape.workers[index]]

@@ -1,20 +1,49 @@
 """Reserving devices on a Ray cluster, and moving folders to and from nodes that share no disk with the driver."""
 
+import logging
+import os
 import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hybridlink import actors
-from hybridlink.errors import InputError
+from hybridlink.errors import InputError, RunStopped
 from hybridlink.rl.config import RLConfig
+from tools.base import ToolUnavailable
 
 _CHUNK = 64 << 20
 _WAIT_SECONDS = 300  # for an autoscaler to bring up nodes, or another job to leave
+
+
+@contextmanager
+def ray_session(address: str | None, lost: str) -> Iterator[None]:
+    """Join the cluster that is named, or start a Ray for this job alone. `lost` is the message if an actor dies."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            address = address or os.environ.get("RAY_ADDRESS")
+            try:
+                ray.init(
+                    address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False})
+                )
+            except (ConnectionError, ValueError) as error:
+                raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
+            stack.callback(ray.shutdown)
+        try:
+            yield
+        except RayTaskError as error:
+            if isinstance(error.cause, InputError | RunStopped | OSError | ToolUnavailable):
+                raise error.cause from None
+            raise
+        except (RayActorError, GetTimeoutError):
+            raise RunStopped(lost) from None
 
 
 @dataclass(frozen=True)
@@ -97,11 +126,20 @@ class Reservation:
         hosts = [self._host(index) for index in range(len(bundles))]
         self.sites = [self._site(index, host) for index, host in enumerate(hosts)]
 
+    def spawn(self, site: Site, gpus: list[str], target: str, environment: dict[str, str]) -> Any:
+        """A process at `site` that will hold a `module:Class`."""
+        neighbours = sum(other.node == site.node for other in self.sites)
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, site.cores // neighbours)))
+        environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": threads}
+        process = ray.remote(actors.Process).options(num_cpus=0, scheduling_strategy=site.strategy).remote()
+        process.prepare.remote(environment, target)  # imports begin now, in all processes at once
+        return process
+
     def revive(self, index: int) -> Site:
         """The site, with a new host if the old one went down with its node."""
         try:
             ray.get(self.sites[index].host.free_port.remote())
-        except ray.exceptions.RayActorError:
+        except RayActorError:
             self.sites[index] = self._site(index, self._host(index))
         return self.sites[index]
 

@@ -23,8 +23,10 @@ class RolloutWorker:
         self.model = load_model(folder).requires_grad_(False)
         self.model.profile = profile
         self.device = self.model.device
-        self.vllm = VllmSpeaker(self.model, folder, config) if config.rollout.backend == "vllm" else None
-        self.engine = Engine(self.model, build_tools(profile.tools, config), config.rollout.engine, self.vllm)
+        rollout, self.vllm = config.rollout, None
+        if rollout.backend == "vllm":
+            self.vllm = VllmSpeaker(self.model, folder, rollout.vllm, config.rules.max_context, rollout.colocate)
+        self.engine = Engine(self.model, build_tools(profile.tools, config), rollout.engine, self.vllm)
         self._asleep = False
 
     def generate(self, assignments: Sequence[Assignment], temperature: float) -> list[list[Episode]]:

@@ -17,6 +17,7 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from rollout.agent import make_request
 from rollout.engine import Engine
+from rollout.options import Generation
 
 
 @pytest.mark.parametrize("length", [0, 2, 7])
@@ -43,9 +44,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 
 def test_each_intervention_does_what_its_name_says(dense, eight):
     model = load_model(dense)
-    intact, _ = run_task(
-        Engine(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Rules(), Sampling(), 0
-    )
+    intact = run_task(Engine(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
     spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
     interventions, own = Interventions(model, intact, seed=0), spans[7][0]
     new = {name: interventions.rewrite(name, 7)(own) for name in INTERVENTIONS}

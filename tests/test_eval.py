@@ -5,8 +5,9 @@ import json
 import pytest
 from tiny import EIGHT, gold, read_lines, write_rows
 
-from eval.runner import judge, summarise
+from eval.runner import judge
 from eval.statistics import ci95
+from eval.summary import summarise
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text
 from hybridlink.model.checkpoint import load_model
@@ -53,8 +54,15 @@ def test_wrong_cut_off_unparsed_and_failed_are_counted_apart_and_the_prompt_is_n
 
     outcomes = [outcome("\\boxed{5}"), outcome("\\boxed{6}"), outcome("so far 5", "budget"), outcome("No idea.")]
     outcomes.append(outcome("\\boxed{6}", "eos", Observation([], "\\boxed{5}", "python", "failed")))
-    summary = summarise(outcomes, 1)
-    assert [summary[key] for key in ("accuracy", "truncated", "unparsed", "tool_failures")] == [0.2, 1, 1, 1]
+    records = [one.episode.record() | {"prediction": one.prediction, "score": one.score} for one in outcomes]
+    summary = summarise([record | {"index": index} for index, record in enumerate(records)])
+    assert [summary[key] for key in ("accuracy", "wrong", "truncated", "unparsed", "tool_failures")] == [
+        0.2,
+        1,
+        1,
+        1,
+        1,
+    ]
 
 
 def test_methods_follow_the_checkpoint(cli, base, trained, eight, tmp_path):

@@ -1,0 +1,144 @@
+"""Models, methods and tasks, one run after another. Only what the folder lacks is generated and scored."""
+
+import functools
+import gc
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from eval.folder import Folder, Label, Run
+from eval.grading import Grader
+from eval.methods import choose_method, uses_tools
+from eval.options import EvalOptions
+from eval.runner import final_answer
+from eval.summary import summarise
+from eval.tasks import Task
+from eval.worker import Worker
+from hybridlink.console import log, progress
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import fingerprint, locate, read_profile
+from hybridlink.results import Record
+from rollout.vllm_speaker import require_vllm
+
+if TYPE_CHECKING:
+    from eval.shards import Shards
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    folder: Path
+    methods: list[str]
+
+
+class Evaluation:
+    """Whatever can be refused is refused here, before the first model runs."""
+
+    def __init__(
+        self, models: list[str], methods: Sequence[str | None], tasks: list[Task], options: EvalOptions, folder: Folder
+    ) -> None:
+        if options.backend == "vllm":
+            require_vllm("--backend")
+            if len(models) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends
+                options = options.model_copy(update={"workers": 1})
+        self._tasks, self._options, self._folder = tasks, options, folder
+        self._graders = {task.name: Grader(task, options.python) for task in tasks}
+        self._models = [self._plan(name, methods) for name in models]
+
+    def results(self) -> Iterator[tuple[Record, Run]]:
+        for model in self._models:
+            yield from self._evaluate(model)
+            gc.collect()
+            torch.cuda.empty_cache()  # the next model sizes its cache by what is free
+
+    def _plan(self, name: str, asked: Sequence[str | None]) -> _Model:
+        profile = read_profile(locate(name, weights=False))
+        methods = [choose_method(method, profile, name) for method in asked]
+        if profile and any(map(uses_tools, methods)):
+            self._options.build_tools(profile.tools)
+        model = _Model(name, locate(name), methods)
+        weights = {"fingerprint": fingerprint(model.folder)}
+        weights_and_prompt = weights | {"system_prompt": profile.system_prompt if profile else None}
+        for method, task, run in self._runs(model):
+            instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
+            self._folder.require_same(run, (weights_and_prompt if uses_tools(method) else weights) | instruction)
+            self._check_problems(run, task)
+            run.how["data"] = task.source
+        return model
+
+    def _runs(self, model: _Model) -> list[tuple[str, Task, Run]]:
+        pairs = ((method, task) for method in model.methods for task in self._tasks)
+        return [(method, task, self._folder.run(Label(model.name, task.name, method))) for method, task in pairs]
+
+    def _check_problems(self, run: Run, task: Task) -> None:
+        for (index, sample), record in run.episodes.items():
+            if index >= len(task.problems) or sample >= self._options.samples:
+                raise self._folder.refusal(f"more problems or samples of {run.label} than are asked for")
+            if any(record.get(key) != value for key, value in task.problems[index].record().items()):
+                raise self._folder.refusal(f"{run.label} with other data: problem {index + 1} differs")
+
+    def _evaluate(self, model: _Model) -> Iterator[tuple[Record, Run]]:
+        with ExitStack() as stack:
+            worker = functools.cache(lambda: stack.enter_context(self._start(model)))  # only if there is work for it
+            for _, task, run in self._runs(model):
+                self._generate(run, task, worker)
+                self._grade(run, task)
+                result = self._result(run, task)
+                self._folder.finish(result)
+                yield result, run
+
+    def _start(self, model: _Model) -> AbstractContextManager["Worker | Shards"]:
+        arguments = model.folder, self._options, any(map(uses_tools, model.methods))
+        if not self._options.workers:
+            return nullcontext(Worker(*arguments))
+        try:
+            from eval.shards import start_shards
+        except ModuleNotFoundError as error:
+            raise InputError(f"--workers, and vLLM with several models, need Ray: {error}") from None
+        return start_shards(*arguments)
+
+    def _generate(self, run: Run, task: Task, worker: Callable[[], "Worker | Shards"]) -> None:
+        options, method = self._options, run.label.method
+        wanted = [(index, sample) for index in range(len(task.problems)) for sample in range(options.samples)]
+        missing = [key for key in wanted if key not in run.episodes]
+        if run.episodes:
+            log.info("%s: %d of %d episodes are there already", run.label, len(run.episodes), len(wanted))
+        if not missing:
+            return
+        self._folder.require_same(run, worker().describe(method, task))
+        rest = replace(task, problems=[task.problems[index] for index, _ in missing])
+        seeds = [options.seed + index + (sample << 32) for index, sample in missing]  # whatever else is asked for
+        devices, last = (options.workers or 1) * options.devices_per_worker, time.perf_counter()
+        episodes = worker().attempt(method, rest, seeds)
+        try:
+            for place, episode in progress(f"{task.name} ({method})", len(wanted), episodes, len(run.episodes)):
+                now = time.perf_counter()
+                run.seconds += now - last
+                run.device_seconds += (now - last) * devices
+                last = now
+                record = run.label._asdict() | dict(zip(("index", "sample"), missing[place], strict=True))
+                record |= episode.record() | rest.problems[place].record()
+                self._folder.add(run, record | {"prediction": final_answer(episode, task.scorer), "score": None})
+        finally:
+            self._folder.note_progress()
+
+    def _grade(self, run: Run, task: Task) -> None:
+        grader = self._graders[task.name]
+        records = [record for record in run.episodes.values() if record["score"] is None]
+        with ThreadPoolExecutor(grader.threads) as pool:
+            grades = pool.map(lambda record: grader(task.problems[record["index"]], record["prediction"]), records)
+            for record, grade in zip(records, grades, strict=True):
+                self._folder.add(run, record | grade._asdict() | {"scorer": grader.name})
+
+    def _result(self, run: Run, task: Task) -> Record:
+        price = self._options.price
+        costs = {"seconds": round(run.seconds, 2), "device_seconds": round(run.device_seconds, 2)}
+        cost = {"cost": None if price is None else run.device_seconds / 3600 * price}
+        scorer = {"scorer": self._graders[task.name].name}
+        return run.label._asdict() | summarise(list(run.episodes.values())) | costs | cost | scorer | run.how

@@ -1,0 +1,59 @@
+"""The ways to run a model on problems. Resuming, sharding, back ends and scoring know nothing of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hybridlink.errors import InputError
+
+if TYPE_CHECKING:
+    from eval.tasks import Task
+    from hybridlink.episode import Episode
+    from hybridlink.model.hybrid import Profile
+    from rollout.engine import Engine
+    from rollout.options import Generation
+    from rollout.sequence import Rewrite
+
+METHODS = ("hybrid", "text", "baseline")
+
+
+def choose_method(asked: str | None, profile: Profile | None, model: str) -> str:
+    natural = "baseline" if profile is None else "text" if profile.text_only else "hybrid"
+    if asked == "hybrid" and natural != "hybrid":
+        raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
+    if asked == "text" and natural == "baseline":
+        raise InputError(f"--method text: {model} was not trained as an agent; use --method baseline")
+    return asked or natural
+
+
+def uses_tools(method: str) -> bool:
+    return method != "baseline"
+
+
+def describe_method(engine: Engine, method: str, task: Task, options: Generation) -> dict[str, Any]:
+    """What a result records of its method."""
+    return {
+        "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
+        "instruction": task.instruction if method == "baseline" else None,
+    }
+
+
+def attempt(
+    engine: Engine, method: str, task: Task, seeds: Sequence[int], options: Generation, rewrites: Sequence[Rewrite] = ()
+) -> Iterator[tuple[int, Episode]]:
+    """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
+    from rollout.agent import make_request
+
+    rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
+    questions, system = [problem.question for problem in task.problems], options.system_prompt
+    if method == "baseline":
+        questions, system = [f"{question}\n{task.instruction}".strip() for question in questions], system or ""
+    requests = (
+        make_request(engine.model, question, rules, options.sampling, seed, system)
+        for question, seed in zip(questions, seeds, strict=True)
+    )
+    if rewrites:
+        requests = (replace(request, rewrite=rewrite) for request, rewrite in zip(requests, rewrites, strict=True))
+    return engine.run(requests)

@@ -1,0 +1,57 @@
+"""The options of `hybridlink eval` beyond those of generation."""
+
+import argparse
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from hybridlink.config import Settings, load_config
+from hybridlink.rl.config import VllmSettings
+from rollout.options import Generation, parse_with_generation
+
+_HELP = {
+    "samples": "episodes for each problem, for avg@k and pass@k (default: 1)",
+    "backend": "hf or vllm (default: hf)",
+    "vllm.tensor_parallel": "GPUs for each vLLM (default: 1)",
+    "vllm.gpu_memory_utilization": "the share of a GPU that vLLM takes (default: 0.4)",
+    "vllm.enforce_eager": "true: no CUDA graphs",
+    "workers": "share the problems among this many Ray workers (default: none, this process)",
+    "ray_address": "the cluster of the workers (default: RAY_ADDRESS, or a Ray of its own)",
+    "price": "of one device for an hour, for the estimate of cost",
+}
+
+
+class _Running(Settings):
+    samples: PositiveInt = 1
+    backend: Literal["hf", "vllm"] = "hf"
+    vllm: VllmSettings = VllmSettings()
+    workers: PositiveInt | None = None
+    ray_address: str | None = None
+    price: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.ray_address and not self.workers:
+            raise ValueError("--ray-address needs --workers")
+        if self.vllm != VllmSettings() and self.backend != "vllm":
+            raise ValueError("the --vllm options need --backend vllm")
+        return self
+
+
+class EvalOptions(_Running, Generation):
+    @property
+    def devices_per_worker(self) -> int:
+        return self.vllm.tensor_parallel
+
+
+def parse_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, EvalOptions]:
+    for key, text in _HELP.items():
+        parser.add_argument(f"--{key.replace('_', '-')}", dest=key, metavar="X", help=text)
+    args, generation = parse_with_generation(parser, argv)
+    given = [f"--{key}={getattr(args, key)}" for key in _HELP if getattr(args, key) is not None]
+    options = EvalOptions(**dict(generation), **dict(load_config(_Running, None, given)))
+    if options.text_only:
+        parser.error("use --method text in place of --text-only, so that the results are labelled as such")
+    if options.samples > 1 and not options.temperature:
+        parser.error("--samples needs a --temperature above 0, or all samples of a problem would be the same")
+    return args, options

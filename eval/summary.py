@@ -1,0 +1,51 @@
+"""From the records of a run's episodes to its result."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from eval.statistics import ci95, pass_at
+from hybridlink.results import COUNTS, Record
+
+
+def scores_by_problem(records: Iterable[Record]) -> dict[int, list[float]]:
+    scores = defaultdict(list)
+    for record in records:
+        scores[record["index"]].append(record["score"])
+    return dict(scores)
+
+
+def summarise(records: Sequence[Record]) -> Record:
+    """Samples of one problem are not independent, so the interval is over problems."""
+    problems = list(scores_by_problem(records).values())
+    samples = len(problems[0])
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {
+        "n": len(problems),
+        "samples": samples,
+        "accuracy": fmean(record["score"] for record in records),
+        "ci95": ci95([fmean(scores) for scores in problems]),
+        "pass_at": {str(k): fmean(pass_at(k, samples, scores.count(1)) for scores in problems) for k in ks},
+        "wrong": sum(record["score"] == 0 and not _excused(record) for record in records),
+        "truncated": sum(map(_truncated, records)),
+        "unparsed": sum(record["prediction"] is None and not _truncated(record) for record in records),
+        "tool_failures": sum(_has_call(record, "failed") for record in records),
+        **{count: fmean(record[count] for record in records) for count in COUNTS},
+        "thought_and_acted": fmean(map(_thought_and_acted, records)),
+    }
+
+
+def _truncated(record: Record) -> bool:
+    return record["end_reason"] != "eos"
+
+
+def _has_call(record: Record, status: str) -> bool:
+    return any(call["status"] == status for call in record["calls"])
+
+
+def _excused(record: Record) -> bool:
+    return _truncated(record) or record["prediction"] is None or _has_call(record, "failed")
+
+
+def _thought_and_acted(record: Record) -> bool:
+    return any(span["exit"] == "anchor" for span in record["spans"]) and _has_call(record, "ok")

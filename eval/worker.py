@@ -1,0 +1,47 @@
+"""A model loaded for evaluation, on either back end: in this process, or held by a Ray actor."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from eval.methods import attempt, describe_method, uses_tools
+from eval.options import EvalOptions
+from eval.tasks import Task
+from hybridlink.episode import Episode
+from hybridlink.model.checkpoint import load_model
+from hybridlink.toolbox import sandbox_name
+from rollout.engine import Engine
+from rollout.vllm_speaker import VllmSpeaker
+
+
+class Worker:
+    def __init__(self, folder: Path, options: EvalOptions, with_tools: bool) -> None:
+        self._options = options
+        self._model = model = load_model(folder, options.device)
+        self._tools = options.build_tools(model.profile.tools) if model.profile and with_tools else []
+        on_vllm = options.backend == "vllm"
+        self._speaker = VllmSpeaker(model, folder, options.vllm, options.max_context) if on_vllm else None
+        self._episodes: Iterator[tuple[int, Episode]] = iter(())
+
+    def describe(self, method: str, task: Task) -> dict[str, Any]:
+        """How the episodes of `attempt` are made."""
+        engine = self._engine(method)
+        return describe_method(engine, method, task, self._options) | {
+            "tools": list(engine.tools),
+            "sandbox": sandbox_name(engine.tools.values()),
+            "device": str(self._model.device),
+            "dtype": str(self._model.head.weight.dtype).removeprefix("torch."),
+        }
+
+    def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
+        return attempt(self._engine(method), method, task, seeds, self._options)
+
+    def begin(self, method: str, task: Task, seeds: Sequence[int]) -> None:
+        """With `next_episode`, this is `attempt` for a caller in another process."""
+        self._episodes = self.attempt(method, task, seeds)
+
+    def next_episode(self) -> tuple[int, Episode] | None:
+        return next(self._episodes, None)
+
+    def _engine(self, method: str) -> Engine:
+        return Engine(self._model, self._tools if uses_tools(method) else [], self._options.engine, self._speaker)
