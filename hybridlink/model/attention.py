@@ -4,16 +4,20 @@ Every other layer works position by position, so with this one function a batch 
 prefill, speak and think share a forward pass.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "hybridlink"
-_MANY, _SHORT = 16, 128  # so many sequences this short cost more in calls than padding them does
+_WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}  # at least so many sequences, and none longer than this
+# Not cuDNN's, which builds a kernel for each new shape: ours change with every pass.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -64,22 +68,32 @@ class Packed:
     """Whole sequences, with no past."""
 
     lengths: list[int]
+    device: torch.device
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if len(self.lengths) >= _MANY and max(self.lengths) <= _SHORT:
-            return self._attend_as_batch(kernel, query, key, value)
-        sequences = zip(*(part.split(self.lengths, dim=2) for part in (query, key, value)), strict=True)
-        return torch.cat([kernel.causal(*sequence) for sequence in sequences], dim=2)
+        if self._batch is None:
+            sequences = zip(*(part.split(self.lengths, dim=2) for part in (query, key, value)), strict=True)
+            return torch.cat([kernel.causal(*sequence) for sequence in sequences], dim=2)
+        rows, real = self._batch
+        batch = (
+            part[0].transpose(0, 1).index_select(0, rows).unflatten(0, (len(self.lengths), -1)).transpose(1, 2)
+            for part in (query, key, value)
+        )
+        return kernel.causal(*batch).transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
 
-    def _attend_as_batch(self, kernel: Kernel, *parts: Tensor) -> Tensor:
-        """Rows are filled up with what follows them, which causal attention never looks at."""
-        lengths = torch.tensor(self.lengths)
-        offsets = torch.arange(max(self.lengths))
-        rows = ((lengths.cumsum(0) - lengths)[:, None] + offsets).clamp(max=sum(self.lengths) - 1).to(parts[0].device)
-        real = (offsets < lengths[:, None]).flatten().nonzero().squeeze(1).to(rows.device)
-        batch = (part[0].transpose(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in parts)
-        output = kernel.causal(*(part.transpose(1, 2) for part in batch))
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
+    @functools.cached_property
+    def _batch(self) -> tuple[Tensor, Tensor] | None:
+        """Where padding costs less than a call for each sequence: the padded batch's positions, and its real ones.
+
+        Rows are filled up with what follows them, which causal attention never looks at.
+        """
+        many, short = _WORTH_PADDING["cpu" if self.device.type == "cpu" else "gpu"]
+        if len(self.lengths) < many or max(self.lengths) > short:
+            return None
+        lengths, offsets = torch.tensor(self.lengths), torch.arange(max(self.lengths))
+        rows = ((lengths.cumsum(0) - lengths)[:, None] + offsets).clamp(max=sum(self.lengths) - 1)
+        real = (offsets < lengths[:, None]).flatten().nonzero().squeeze(1)
+        return rows.flatten().to(self.device), real.to(self.device)
 
 
 def _attention(
@@ -97,7 +111,8 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     kernel = Kernel(scaling or query.size(-1) ** -0.5, sliding_window, softcap, dropout)
-    return plan.attend(id(module), kernel, query, key, value).transpose(1, 2), None
+    with sdpa_kernel(_BACKENDS):
+        return plan.attend(id(module), kernel, query, key, value).transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -121,7 +121,7 @@ class HybridModel(nn.Module):
             ]
             return torch.cat([output.last_hidden_state[0] for output in outputs])
         positions = torch.cat([torch.arange(length) for length in lengths]).to(embeddings.device)
-        return self.run(embeddings, positions, Packed(lengths))
+        return self.run(embeddings, positions, Packed(lengths, embeddings.device))
 
     def run(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         output = self.backbone.base_model(
