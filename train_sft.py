@@ -56,7 +56,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)
             return
-        job = Job(config, run, data.heldout, generate, terminate, ranks)
+        job = Job(config, run, generate, terminate, ranks)
         *earlier, last = config.schedule()
         results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}
         start = config.model
@@ -65,7 +65,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
                 set_seed(config.seed)
                 model = load_model(start, new_link=True)
                 model.adopt(data.profile)
-                run_stage(model, name, data.examples, job, result)
+                run_stage(model, name, data.for_stage(name), job, result)
                 del model
                 gc.collect()
             start = os.fspath(result)
@@ -78,7 +78,7 @@ def _dry_run(config: SFTConfig, ranks: int) -> None:
 
     data = prepare(config)
     for name in config.schedule():
-        updates = plan_updates(data.examples, config, name)
+        updates = plan_updates(data.for_stage(name).examples, config, name)
         print(f"{name}: {len(updates)} updates, {sum(one.length for batch in updates for one in batch):,} tokens")
     longest = max(episode.length for episodes in data.examples for episode in episodes)
     passes = 1 if config.text_only else 2  # self-conditioning holds the activations of both

@@ -40,6 +40,10 @@ class Data:
     profile: Profile
     examples: list[list[Episode]]  # by source
     heldout: list[Episode]
+    condensed: "Data | None" = None  # the same, with a step for each chunk
+
+    def for_stage(self, name: StageName) -> "Data":
+        return self.condensed if self.condensed and name != "format_activation" else self
 
 
 def prepare(config: SFTConfig) -> Data:
@@ -58,17 +62,14 @@ def prepare(config: SFTConfig) -> Data:
     ]
     if not config.text_only and not any(episode.latent_steps for episodes in examples for episode in episodes):
         raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
-    _check_span_bounds(
-        condense((episode for episodes in examples for episode in episodes), codec, profile.tokens_per_thought),
-        config.span,
-    )
     plan_updates(examples, config, next(iter(config.schedule())))  # refuses a faulty mixture
-    if not config.validation:
-        return Data(profile, examples, [])
-    source = config.validation.data
-    return Data(
-        profile, examples, tokenise(source, source.trajectories(config.python), codec, config, profile, context)
-    )
+    heldout = []
+    if config.validation:
+        source = config.validation.data
+        heldout = tokenise(source, source.trajectories(config.python), codec, config, profile, context)
+    *dense, dense_heldout = (condense(episodes, codec, profile.tokens_per_thought) for episodes in (*examples, heldout))
+    _check_span_bounds([episode for episodes in dense for episode in episodes], config.span)
+    return Data(profile, examples, heldout, Data(profile, dense, dense_heldout))
 
 
 def _check_span_bounds(episodes: Sequence[Episode], span: Span) -> None:

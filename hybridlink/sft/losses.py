@@ -84,9 +84,7 @@ class SelfConditionedLoss:
         is_step = layout.slots[spans] == Slot.THOUGHT
         latents = model.think(_span_states(model, layout, gold)[is_step])
         hidden = model.hidden(gold.detach().index_put((spans[is_step],), latents.to(gold.dtype)), layout.lengths)
-        labelled = layout.where(Slot.CHOSEN, Slot.EXIT)
-        weights = torch.where(layout.slots[labelled] == Slot.EXIT, EXIT_WEIGHT, 1.0)
-        text = (weights * _nll(model, hidden, layout, labelled)).sum()
+        text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.EXIT))
         return _link_terms(model, hidden[spans - 1], layout)._replace(text=text)
 
 
@@ -117,9 +115,7 @@ class DenseLoss:
             inputs = gold.index_put((steps,), model.think(_span_states(model, layout, gold)[is_step]).to(gold.dtype))
         hidden = model.hidden(inputs, layout.lengths)
 
-        labelled = layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)
-        weights = torch.where(layout.slots[labelled] == Slot.EXIT, EXIT_WEIGHT, 1.0)
-        text = (weights * _nll(model, hidden, layout, labelled)).sum()
+        text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT))
         latents = model.link(hidden[spans - 1])
         errors = link_error(latents, gold[spans].detach())
         # `</latent>` tells the reader where a short chunk ends.
@@ -147,6 +143,11 @@ def _nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) 
     return -model.head(hidden[positions - 1], layout.ids[positions], layout.bans[positions])
 
 
+def _exit_weighted_nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
+    weights = torch.where(layout.slots[positions] == Slot.EXIT, EXIT_WEIGHT, 1.0)
+    return (weights * _nll(model, hidden, layout, positions)).sum()
+
+
 def _span_counts(episodes: Sequence[Episode]) -> Terms:
     thoughts = [thought for episode in episodes for thought in episode.of_type(Thought)]
     return Terms(link=sum(thought.steps + 1 for thought in thoughts), exit=len(thoughts))
@@ -154,7 +155,7 @@ def _span_counts(episodes: Sequence[Episode]) -> Terms:
 
 def _span_states(model: HybridModel, layout: Layout, embeddings: Tensor) -> Tensor:
     """The states that predict each span's tokens and its exit. Nothing after an episode's last span is computed."""
-    predicts_span = (layout.slots >= Slot.THOUGHT).roll(-1)
+    predicts_span = (layout.slots >= Slot.THOUGHT).roll(-1).cpu()
     # An episode without a span keeps one position, so that every rank runs the backbone.
     kept = [int(part.nonzero().max()) + 1 if part.any() else 1 for part in predicts_span.split(layout.lengths)]
     starts = itertools.accumulate(layout.lengths, initial=0)

@@ -1,50 +1,32 @@
 """Running one stage: what it trains, with which loss, and from where it resumes."""
 
-import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 from hybridlink.console import log
-from hybridlink.data.chunks import condense
-from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
 from hybridlink.run import STATE, step_of
 from hybridlink.sft.config import StageName
-from hybridlink.sft.examples import plan_updates
-from hybridlink.sft.losses import DenseLoss, LinkLoss, Loss, SelfConditionedLoss, TextLoss
+from hybridlink.sft.examples import Data, plan_updates
+from hybridlink.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
 from hybridlink.sft.trainer import Job, StageTrainer
 from hybridlink.sharding import check_shards
 
-_REMEMBERED_VALUES = 1 << 28  # stage 2 keeps the backbone's states if they fit in 1 GiB
+_REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
 
 
-def run_stage(
-    model: HybridModel, name: StageName, examples: Sequence[Sequence[Episode]], job: Job, result: Path
-) -> None:
+def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result: Path) -> None:
     config, run = job.config, job.run
     latest = next(reversed(run.checkpoints(name)), None)
     if latest:
         check_shards(latest, job.ranks if config.deepspeed else 0)
-    loss: Loss
-    if config.text_only or name == "format_activation":
-        loss = TextLoss()
-    elif (tokens := config.tokens_per_thought) > 1:
-        loss = DenseLoss(tokens, self_conditioned=name == "self_conditioned")
-        examples = [condense(episodes, model.codec, tokens) for episodes in examples]
-        job = dataclasses.replace(job, heldout=condense(job.heldout, model.codec, tokens))
-    elif name == "hybridlink_activation":
-        values = sum(episode.latent_steps for episodes in examples for episode in episodes) * model.head.weight.size(1)
-        # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
-        loss = LinkLoss(remember=not config.deepspeed and values < _REMEMBERED_VALUES)
-    else:
-        loss = SelfConditionedLoss()
+    loss = _loss(model, name, data, sharded=config.deepspeed is not None)
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
 
-    updates = plan_updates(examples, config, name)
-    trainer = StageTrainer(model, loss, updates, name, job)
+    updates = plan_updates(data.examples, config, name)
+    trainer = StageTrainer(model, loss, updates, data.heldout, name, job)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:
@@ -58,3 +40,15 @@ def run_stage(
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.destroy()
     trainer.accelerator.free_memory()
+
+
+def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Loss:
+    if name == "format_activation":
+        return TextLoss()
+    if name == "self_conditioned":
+        return last_stage_loss(data.profile)
+    if (tokens := data.profile.tokens_per_thought) > 1:
+        return DenseLoss(tokens, self_conditioned=False)
+    values = sum(episode.latent_steps for episodes in data.examples for episode in episodes) * model.head.weight.size(1)
+    # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
+    return LinkLoss(remember=not sharded and values < _REMEMBERED_VALUES)

@@ -3,7 +3,7 @@
 import math
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,6 @@ class Job:
 
     config: SFTConfig
     run: RunFolder
-    heldout: Sequence[Episode]
     generate: Generate | None
     terminate: threading.Event
     ranks: int
@@ -49,8 +48,16 @@ class StageTrainer(trl.SFTTrainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, model: HybridModel, loss: Loss, updates: list[list[Episode]], name: StageName, job: Job) -> None:
-        self.job, self.stage, self.loss = job, name, loss
+    def __init__(
+        self,
+        model: HybridModel,
+        loss: Loss,
+        updates: list[list[Episode]],
+        heldout: list[Episode],
+        name: StageName,
+        job: Job,
+    ) -> None:
+        self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
         self.dtype = pick_dtype(model.device)
         passes = math.ceil(len(updates[0]) / (job.config.micro_batch_size * job.ranks))
         shares = [share for update in updates for share in share_out(update, loss, passes * job.ranks)]
@@ -142,10 +149,8 @@ class StageTrainer(trl.SFTTrainer):
     def _evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
         self.model_wrapped.eval()
-        passes = len(batched(self.job.heldout, self.job.config.micro_batch_size * self.job.ranks))
-        shares = share_out(self.job.heldout, self.loss, passes * self.job.ranks)[
-            self.args.process_index :: self.job.ranks
-        ]
+        passes = len(batched(self.heldout, self.job.config.micro_batch_size * self.job.ranks))
+        shares = share_out(self.heldout, self.loss, passes * self.job.ranks)[self.args.process_index :: self.job.ranks]
         with torch.no_grad():
             loss = torch.stack([self._normalised(self.model_wrapped, share) for share in shares]).sum(0)
         metrics = {"eval_loss": sum(self.over_ranks(loss))}
