@@ -1,0 +1,9 @@
+# A latent step for up to six tokens of the reasoning, then the program in text.
+extends: thoughts-paper.yaml
+output: runs/thoughts/dense
+tokens_per_thought: 6
+span: {min_steps: 1, max_steps: 80}
+stages:
+  format_activation: {epochs: 1}
+  hybridlink_activation: {epochs: 2.2, lr: 5.0e-4}
+  self_conditioned: {epochs: 1, lr: 2.0e-4}

@@ -1,0 +1,5 @@
+# The calculations alone, as text.
+extends: thoughts-text.yaml
+output: runs/thoughts/terse
+data: runs/thoughts/data/terse.jsonl
+stages: {format_activation: {epochs: 5}}
