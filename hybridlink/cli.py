@@ -23,7 +23,10 @@ COMMANDS = {
     "export": ("hybridlink.model.export:export", "write a Hub folder, and push it"),
     "data show": ("hybridlink.data.commands:show", "print a file's records as they are read"),
     "data generate": ("hybridlink.data.commands:generate", "write generated word problems"),
-    "data convert": ("hybridlink.data.commands:convert", "turn GSM8K or MAWPS rows into trajectories"),
+    "data convert": (
+        "hybridlink.data.commands:convert",
+        "turn chats, solutions or multi-hop QA into trajectories",
+    ),
     "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
     "tool search": ("hybridlink.tool_commands:search", "print what the model would get for a query"),
 }

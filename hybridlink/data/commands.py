@@ -4,26 +4,34 @@ import argparse
 import itertools
 import json
 import random
-from collections.abc import Iterable
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+from tqdm import tqdm
+
+from hybridlink.config import M, load_config
 from hybridlink.console import log, positive, progress
 from hybridlink.data import generator
-from hybridlink.data.converters import CONVERTERS
+from hybridlink.data.conversion import Record
+from hybridlink.data.converters import LAYOUTS, Dropped, Options, convert_rows
+from hybridlink.data.multihop import EVIDENCE
 from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
-from hybridlink.data.readers import read_rows
+from hybridlink.data.readers import Row, parse_pairs, read_rows
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
-from hybridlink.data.worked import Solution, run_solutions
+from hybridlink.data.worked import run_solutions
 from hybridlink.errors import InputError
-from hybridlink.files import write_jsonl
+from hybridlink.files import write_jsonl, write_text
 from tools.python import PythonTool
+from tools.settings import ToolSettings
 
 
 def show(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Print a file's problems or trajectories as they are read, one JSON line each."""
-    parser.add_argument("file")
-    for index, row in enumerate(read_rows(parser.parse_args(argv).file)):
+    _input_options(parser)
+    for index, row in enumerate(_rows(parser.parse_args(argv))):
         record = parse_trajectory(row).record() if is_trajectory(row) else {}
         if not record or (row.first(*ANSWER_COLUMNS) is not None and "question" in record):
             record = parse_problem(row, index).record() | record
@@ -37,47 +45,97 @@ def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
     args = parser.parse_args(argv)
-    _emit(_run(list(itertools.islice(generator.generate(args.split, args.seed), args.count))), args.out)
+    solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
+    _emit(filter(None, progress("running code", args.count, run_solutions(solutions, PythonTool()))), args.out)
 
 
 def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Turn a data set's rows into trajectories, running each calculation in the sandbox."""
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--from", dest="layout", choices=list(CONVERTERS), help="default: told by the columns")
+    """Turn a data set's rows into trajectories."""
+    _input_options(parser)
+    parser.add_argument("--from", dest="layout", choices=list(LAYOUTS), help="default: told by the columns")
     parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
     parser.add_argument(
         "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
     )
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args(argv)
+    parser.add_argument("--keep-unsupported", action="store_true", help="multihop: keep rows without their evidence")
+    parser.add_argument("--tool-names", metavar="OLD=NEW,...", default="", help="chats: such as run_code=python")
+    parser.epilog = "The tools take their usual options, such as --search.corpus FILE and --search.top-k 3."
+    args, tools = _parse(parser, argv, ToolSettings)
     if args.holdout and not args.out:
         parser.error("--holdout needs --out")
-    if args.out and args.out.resolve() == args.file.resolve():
-        parser.error("--out would replace the input file")
-    solutions = [
-        CONVERTERS[args.layout or ("mawps" if row.first("equation", "equation_infix") else "gsm8k")](row, index)
-        for index, row in enumerate(read_rows(args.file))
-    ]
-    usable = [solution for solution in solutions if solution]
-    records = _run(usable)
-    report = f"{len(records)} of {len(solutions)} rows converted; {len(solutions) - len(usable)} have no calculation"
-    report += f", and in {len(usable) - len(records)} it does not give the answer"
-    if len(records) <= (args.holdout or 0):
-        raise InputError(f"{args.file}: no rows left to train on: {report}")
+    heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
+    _protect([args.file, tools.search.corpus], [args.out, heldout])
+    options = Options(tools, parse_pairs(args.tool_names, "--tool-names"), args.keep_unsupported)
+    records = _counted(convert_rows(_rows(args), args.layout, options), args.file, args.holdout or 0)
+    if not heldout:
+        _emit(records, args.out)
+        return
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile("w+", dir=args.out.parent) as spool:  # the draw needs the number of rows
+        count = sum(bool(spool.write(json.dumps(record) + "\n")) for record in records)
+        held = set(random.Random(args.seed).sample(range(count), args.holdout))
+        for path in (heldout, args.out):
+            spool.seek(0)
+            write_text(path, (line for index, line in enumerate(spool) if (index in held) == (path == heldout)))
+
+
+def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:
+    """The records, and after them a report on the other rows."""
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    total = kept = unsupported = 0
+    for result in _ticking("converting", results):
+        total += 1
+        if isinstance(result, Dropped):
+            counts[result.reason] += 1
+            first.setdefault(result.reason, result.where.removeprefix(f"{file}, "))
+        else:
+            kept += 1
+            unsupported += result.get(EVIDENCE) is False
+            yield result
+    report = f"{kept} of {total} rows converted"
+    report += f", {unsupported} of them without their evidence" if unsupported else ""
+    report += "".join(f"; {count} dropped, first at {first[why]}: {why}" for why, count in counts.most_common())
+    if kept <= holdout:
+        raise InputError(f"{file}: no rows left to train on: {report}")
     log.info(report)
-    if args.holdout:
-        held = set(random.Random(args.seed).sample(range(len(records)), args.holdout))
-        _emit((records[index] for index in sorted(held)), args.out.with_suffix(".heldout.jsonl"))
-        records = [record for index, record in enumerate(records) if index not in held]
-    _emit(records, args.out)
 
 
-def _run(solutions: list[Solution]) -> list[dict[str, Any]]:
-    records = progress("running code", len(solutions), run_solutions(solutions, PythonTool()))
-    return [record for record in records if record]
+def _input_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a file, hf://datasets/OWNER/NAME/FILE, or a Hub data set's id")
+    parser.add_argument("--config", help="of a Hub data set")
+    parser.add_argument("--split", help="of a Hub data set")
+    parser.add_argument("--columns", metavar="OURS=YOURS,...", default="", help="such as question=task,answer=a.b")
+    parser.add_argument("--limit", type=positive, help="read the first rows only")
 
 
-def _emit(records: Iterable[dict[str, Any]], out: Path | None) -> None:
+def _rows(args: argparse.Namespace) -> Iterator[Row]:
+    rows = read_rows(args.file, args.config, args.split, parse_pairs(args.columns, "--columns"))
+    return itertools.islice(rows, args.limit)
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str], schema: type[M]) -> tuple[argparse.Namespace, M]:
+    """Options with a dot in their name are keys of `schema`."""
+    dotted = {name for word in argv if word.startswith("--") and "." in (name := word.partition("=")[0])}
+    for name in dotted:
+        parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    return args, load_config(schema, None, [f"{name}={getattr(args, name)}" for name in sorted(dotted)])
+
+
+def _protect(inputs: list[str | Path | None], outputs: list[Path | None]) -> None:
+    taken = {Path(path).expanduser().resolve() for path in inputs if path}
+    if clash := [path for path in outputs if path and path.resolve() in taken]:
+        raise InputError(f"--out would replace the input file {clash[0]}")
+
+
+def _ticking(label: str, items: Iterable) -> tqdm:
+    """A count of the rows so far. Their number is not known in advance."""
+    return tqdm(items, label, unit=" rows", delay=2, mininterval=0.2 if sys.stderr.isatty() else 30)
+
+
+def _emit(records: Iterable[Record], out: Path | None) -> None:
     if out:
         write_jsonl(out, records)
         return

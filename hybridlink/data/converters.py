@@ -1,67 +1,75 @@
-"""Rows of public data sets as solutions. A converter gives None for a row that has no usable calculation."""
+"""Which converter takes a row, and running them over a file."""
 
-import re
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from hybridlink.data.problems import parse_problem
+from hybridlink.data import arithmetic, chats
+from hybridlink.data.conversion import Converter, Record, Unusable, in_order
+from hybridlink.data.multihop import from_multihop
 from hybridlink.data.readers import Row
-from hybridlink.data.worked import Solution, solution_from_expression
+from hybridlink.data.trajectories import is_trajectory
 from hybridlink.errors import InputError
+from hybridlink.toolbox import build_tools
+from tools.base import Tool
+from tools.settings import ToolSettings
 
-_CALCULATION = re.compile(r"<<([-+*/(). \d]+)=([^<>]*)>>")
-_NUMBER = re.compile(r"\d*\.?\d+")
+
+@dataclass(frozen=True)
+class Options:
+    tools: ToolSettings
+    tool_names: Mapping[str, str]
+    keep_unsupported: bool
+
+    def tool(self, name: str) -> Tool:
+        return build_tools([name], self.tools)[0]
 
 
-def from_mawps(row: Row, index: int) -> Solution | None:
-    """Reads the copies with `number0` or `N_00` placeholders and prefix or infix equations, or with both filled in."""
-    problem = parse_problem(row, index)
-    numbers = [number.removesuffix(".0") for number in str(row.first("numbers") or "").split()]
+@dataclass(frozen=True)
+class Dropped:
+    reason: str
+    where: str
 
-    def fill(text: str) -> str:
+
+def _chat(options: Options) -> Converter:
+    return functools.partial(chats.from_chat, tool_names=options.tool_names)
+
+
+LAYOUTS: dict[str, Callable[[Options], Converter]] = {
+    "mawps": lambda options: functools.partial(arithmetic.from_mawps, python=options.tool("python")),
+    "gsm8k": lambda options: functools.partial(arithmetic.from_gsm8k, python=options.tool("python")),
+    "multihop": lambda options: functools.partial(
+        from_multihop, search=options.tool("search"), keep_unsupported=options.keep_unsupported
+    ),
+    "messages": _chat,
+    "sharegpt": _chat,
+    "solution": lambda _: chats.from_solution,
+}
+
+
+def detect_layout(row: Row) -> str:
+    if is_trajectory(row):
+        raise InputError(f"{row.where}: this is a trajectory already")
+    if row.first("equation", "equation_infix"):
+        return "mawps"
+    if row.first(*chats.MESSAGE_COLUMNS):
+        return "messages"
+    if row.first("supporting_facts", "paragraphs"):
+        return "multihop"
+    if "####" in str(row.first("answer")):
+        return "gsm8k"
+    row.require("trace to convert", "messages", "conversations", "supporting_facts", *chats.SOLUTION_COLUMNS)
+    return "solution"
+
+
+def convert_rows(rows: Iterable[Row], layout: str | None, options: Options) -> Iterator[Record | Dropped]:
+    converter = functools.cache(lambda name: LAYOUTS[name](options))  # so only the tools that are needed start
+
+    def run(job: tuple[Converter, Row, int]) -> Record | Dropped:
+        convert, row, index = job
         try:
-            return re.sub(r"\b(?:number|N_)(\d+)\b", lambda match: numbers[int(match[1])], text)
-        except IndexError:
-            raise InputError(f"{row.where}: a placeholder has no value in `Numbers`") from None
+            return convert(row, index)
+        except Unusable as reason:
+            return Dropped(str(reason), row.where)
 
-    equation = fill(str(row.require("equation", "equation_infix", "equation")))
-    try:
-        return solution_from_expression(
-            problem.id, _detokenise(fill(problem.question)), _infix(equation), problem.answers[0]
-        )
-    except (ValueError, IndexError):
-        return None
-
-
-def _infix(equation: str) -> str:
-    tokens = equation.split()
-    if tokens[0] not in ("+", "-", "*", "/"):
-        return equation
-    stack: list[str] = []
-    for token in reversed(tokens):
-        stack.append(f"({stack.pop()} {token} {stack.pop()})" if token in ("+", "-", "*", "/") else token)
-    return stack[0]
-
-
-def _detokenise(text: str) -> str:
-    """MAWPS has a space before each punctuation mark, which questions from people do not."""
-    return re.sub(r" (?=[.,?!;:%](?!\d)|'s\b|n't\b)", "", text.replace(" ’ ", "'"))
-
-
-def from_gsm8k(row: Row, index: int) -> Solution | None:
-    """The written solution becomes the thought, and its `<<48/2=24>>` notes one program."""
-    problem = parse_problem(row, index)
-    worked = str(row.require("solution", "answer")).rpartition("####")[0]
-    steps = _CALCULATION.findall(worked)
-    if not steps:
-        return None
-    names: dict[str, str] = {}
-    lines = []
-    for number, (expression, value) in enumerate(steps):
-        code = _NUMBER.sub(lambda match: names.get(match[0], match[0]), expression.replace(" ", ""))
-        lines.append(code if number == len(steps) - 1 else f"x{number + 1}={code}")
-        names[value.strip()] = f"x{number + 1}"
-    reasoning = " ".join(re.sub(r"<<[^<>]*>>", "", worked).split())
-    return Solution(problem.id, problem.question, reasoning, "\n".join(lines), problem.answers[0])
-
-
-CONVERTERS: dict[str, Callable[[Row, int], Solution | None]] = {"mawps": from_mawps, "gsm8k": from_gsm8k}
+    return in_order(run, ((converter(layout or detect_layout(row)), row, index) for index, row in enumerate(rows)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from hybridlink.data.readers import QUESTION_COLUMNS, Row
+from hybridlink.data.rows import QUESTION_COLUMNS, Row
 from hybridlink.errors import InputError
 
 ANSWER_COLUMNS = (
@@ -35,15 +35,21 @@ class Problem:
 
 def parse_problem(row: Row, index: int) -> Problem:
     row = _with_verl_fields(row)
+    return Problem(parse_id(row, index), parse_question(row), parse_answers(row))
+
+
+def parse_id(row: Row, index: int) -> str:
+    identifier = row.first("id", "unique_id", "task_id", "_id")
+    return str(index if identifier is None else identifier).strip()
+
+
+def parse_question(row: Row) -> str:
     question = row.require("question", *QUESTION_COLUMNS)
     if not isinstance(question, str):
         raise InputError(f"{row.where}: the question should be text, not {type(question).__name__}")
     if row.first("body") and not row.first("question_concat"):
         question = f"{str(row.first('body')).strip()} {question.strip()}"
-    identifier = row.first("id", "unique_id", "task_id")
-    return Problem(
-        str(index if identifier is None else identifier).strip(), question.strip() + _options(row), parse_answers(row)
-    )
+    return question.strip() + _options(row)
 
 
 def parse_answers(row: Row) -> tuple[str, ...]:

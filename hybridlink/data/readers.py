@@ -1,62 +1,54 @@
-"""The one reader of data files: rows of JSONL, JSON, CSV, TSV or parquet, gzipped or not."""
+"""The one reader of data files: rows of JSONL, JSON, CSV, TSV or parquet, gzipped or not, here or on the Hub."""
 
 import codecs
-import csv
 import gzip
 import io
-import itertools
-import json
+import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from hybridlink.data import hub
+from hybridlink.data.json_rows import json_rows
+from hybridlink.data.rows import MAX_ROW_CHARS, Row, column_name, make_row
+from hybridlink.data.table_rows import table_rows
 from hybridlink.errors import InputError
 
-QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
-_HEADER_WORDS = {*QUESTION_COLUMNS, "output", "title", "text", "contents"}
-_TITLE_ROWS = 10  # lines searched for a table's header
+__all__ = ["Row", "make_row", "parse_pairs", "read_rows"]
+
+_PIECE_CHARS = 1 << 16
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second kind stand for bytes that did not decode
 
 
-@dataclass(frozen=True)
-class Row:
-    values: dict[str, Any]  # keyed by column name in lower case
-    where: str  # file and line, for messages
+def read_rows(
+    path: str | Path, config: str | None = None, split: str | None = None, columns: Mapping[str, str] | None = None
+) -> Iterator[Row]:
+    """`path` is a file, an `hf://` path or a Hub data set's id. Only a data set has a `config` and a `split`.
 
-    def first(self, *columns: str) -> Any:
-        """The value of the first of `columns` that is filled in, or None."""
-        values = (self.values.get(column) for column in columns)
-        return next((value for value in values if value is not None and str(value).strip() and value != []), None)
-
-    def require(self, what: str, *columns: str) -> Any:
-        if (value := self.first(*columns)) is None:
-            found = ", ".join(key for key in self.values if self.first(key) is not None)
-            raise InputError(f"{self.where}: no {what}; looked in {', '.join(columns)}, and the row has {found}")
-        return value
-
-
-def make_row(values: Any, where: str) -> Row:
-    if not isinstance(values, Mapping):
-        raise InputError(f"{where}: expected an object with named fields, found {type(values).__name__}")
-    return Row({_column(key): value for key, value in values.items()}, where)
-
-
-def read_rows(path: str | Path, config: str | None = None, split: str | None = None) -> Iterator[Row]:
-    """`path` is a file, an `hf://` path or a Hub data set's id. Only a data set has a `config` and a `split`."""
+    `columns` leads from our column names to the file's.
+    """
     empty = True
     try:
-        for row in _read(str(path), config, split):
-            empty = False
-            yield row
+        for row in _read(str(path), config, split, columns or {}):
+            if row.first(*row.values) is not None:
+                empty = False
+                yield row.renamed(columns) if columns else row
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if empty:
         raise InputError(f"{path}: no rows")
 
 
-def _read(path: str, config: str | None, split: str | None) -> Iterator[Row]:
+def parse_pairs(text: str, option: str) -> dict[str, str]:
+    """`a=b,c=d`, the way that an option spells a mapping."""
+    pairs = [[part.strip() for part in pair.split("=", 1)] for pair in text.split(",") if pair.strip()]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
+        raise InputError(f"{option}: expected NAME=NAME,NAME=NAME with each left side once, not {text!r}")
+    return {pair[0]: pair[1] for pair in pairs}
+
+
+def _read(path: str, config: str | None, split: str | None, columns: Mapping[str, str]) -> Iterator[Row]:
     if hub.is_data_set(path):
         for number, values in enumerate(hub.data_set_rows(path, config, split), 1):
             yield make_row(values, f"{path}, row {number}")
@@ -65,84 +57,38 @@ def _read(path: str, config: str | None, split: str | None) -> Iterator[Row]:
         raise InputError(f"{path}: `config` and `split` are for a Hub data set, not for a file")
     with hub.local_file(path).open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        if stream.peek(4)[:4] == b"PAR1":
+        start = stream.peek(4)[:4]
+        if start == b"PAR1":
             yield from _parquet(stream, path)
-            return
-        lines = _lines(stream, path)
-        suffix = Path(path.lower().removesuffix(".gz")).suffix
-        yield from _table(lines, path) if suffix in (".csv", ".tsv") else _json(lines, path)
-
-
-def _lines(stream: Any, path: str) -> Iterator[str]:
-    utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", errors="surrogateescape")
-    number = 0
-    try:
-        for line in text:
-            number += 1
-            line.encode()  # fails on the bytes that did not decode
-            if "\0" in line:
-                raise UnicodeError
-            yield line
-    except UnicodeError:
-        raise InputError(f"{path}, line {number or 1}: not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-
-
-def _json(lines: Iterator[str], path: str) -> Iterator[Row]:
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for index, (number, line) in enumerate(filled):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            document = _parse_json(line + "".join(lines), path, number)
-            for item, values in enumerate(document if isinstance(document, list) else [document], 1):
-                yield make_row(values, f"{path}, item {item}")
+        elif start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{path}: a workbook or a zip archive; save the table as CSV, or unpack the archive")
+        elif Path(path.lower().removesuffix(".gz")).suffix in (".csv", ".tsv", ".txt") and start[:1] not in b"{[":
+            named = {column_name(part) for name in columns.values() for part in (name, name.partition(".")[0])}
+            yield from table_rows(_text(stream, path, by_line=True), path, named)
         else:
-            yield make_row(_parse_json(line.strip(), path, number), f"{path}, line {number}")
+            yield from json_rows(_text(stream, path, by_line=False), path)
 
 
-def _parse_json(text: str, path: str, first_line: int) -> Any:
+def _text(stream: Any, path: str, by_line: bool) -> Iterator[str]:
+    """Pieces of bounded size. Every kind of line end becomes a line feed."""
+    text = io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors="surrogateescape")
+    line = 1
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}, line {first_line}: nested too deeply, or a number is too long") from None
+        while piece := text.readline(MAX_ROW_CHARS + 1) if by_line else text.read(_PIECE_CHARS):
+            if fault := _NOT_TEXT.search(piece):
+                line += piece.count("\n", 0, fault.start())
+                raise UnicodeError
+            line += piece.count("\n")
+            yield piece
+    except UnicodeError:
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
-def _table(lines: Iterator[str], path: str) -> Iterator[Row]:
-    start = list(itertools.islice(lines, _TITLE_ROWS))
-    if not start:
-        return
-    skipped, delimiter = _find_header(start, path)
-    reader = csv.reader(
-        itertools.chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    try:
-        header = [_column(cell) for cell in next(reader)]
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise InputError(f"{path}, line {skipped + 1}: two columns are called {twice[0]!r}")
-        for cells in reader:
-            where = f"{path}, line {skipped + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(f"{where}: more cells than the header has; put quotes around text with {delimiter!r}")
-            if any(cell.strip() for cell in cells) and [*map(_column, cells)] != header:
-                yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, where)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from None
-
-
-def _find_header(lines: Iterable[str], path: str) -> tuple[int, str]:
-    """The first line that names a known column, and the delimiter under which it does."""
-    alone = None  # a corpus may have one column
-    for number, line in enumerate(lines):
-        for delimiter in ",\t;|":
-            cells = {_column(cell.strip().strip('"')) for cell in line.split(delimiter)} - {""}
-            if len(cells) > 1 and _HEADER_WORDS & cells:
-                return number, delimiter
-            if cells in ({"text"}, {"contents"}) and not alone:
-                alone = number, "\t" if ".tsv" in path.lower() else delimiter
-    if not alone:
-        raise InputError(f"{path}: no header line with columns such as question and answer, or title and text")
-    return alone
+def _encoding(start: bytes) -> str:
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    zeros = [byte == 0 for byte in start]  # UTF-16 without its mark: the first characters are ASCII
+    return "utf-16-le" if zeros == [False, True] * 2 else "utf-16-be" if zeros == [True, False] * 2 else "utf-8-sig"
 
 
 def _parquet(stream: IO[bytes], path: str) -> Iterator[Row]:
@@ -150,12 +96,9 @@ def _parquet(stream: IO[bytes], path: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256)
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        batches = file.iter_batches(batch_size=64, use_threads=False)
         for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), 1):
             yield make_row(values, f"{path}, row {number}")
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: not a whole parquet file ({error})") from None
-
-
-def _column(name: object) -> str:
-    return str(name).strip().lower().replace(" ", "_")

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config import Settings
 from hybridlink.data.generator import generate
@@ -24,7 +24,10 @@ ScorerKind = Literal["math", "choice", "qa"]
 
 
 class Source(Settings):
-    path: str  # a file, or `generated`
+    path: str  # a file, an `hf://` path, a Hub data set's id, or `generated`
+    config: str | None = None  # of a Hub data set
+    split: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)  # from our names to the file's
     limit: PositiveInt | None = None  # use the first rows only
     seed: int = 0  # of the generator
     weight: PositiveFloat | None = None  # share of a mixture; without weights, shares follow the sizes
@@ -53,7 +56,7 @@ class Source(Settings):
         return itertools.islice(generate("train", self.seed), self.limit or _GENERATED_ROWS)
 
     def _rows(self) -> Iterator[Row]:
-        return itertools.islice(read_rows(self.path), self.limit)
+        return itertools.islice(read_rows(self.path, self.config, self.split, self.columns), self.limit)
 
 
 def as_problem(solution: Solution) -> Problem:

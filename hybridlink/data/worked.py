@@ -4,10 +4,9 @@ import ast
 import math
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
+from hybridlink.data.conversion import Record, in_order
 from hybridlink.data.trajectories import Round, Trajectory, Turn
 from tools.base import Tool, ToolUnavailable
 
@@ -62,13 +61,12 @@ def solution_from_expression(identifier: str, question: str, expression: str, an
     )
 
 
-def run_solutions(solutions: Iterable[Solution], python: Tool) -> Iterator[dict[str, Any] | None]:
-    """A trajectory record for each solution, or None where its code does not give its answer."""
-    with ThreadPoolExecutor(4) as pool:
-        yield from pool.map(lambda solution: _record(solution, python), solutions)
+def run_solutions(solutions: Iterable[Solution], python: Tool) -> Iterator[Record | None]:
+    return in_order(lambda solution: run_solution(solution, python), solutions)
 
 
-def _record(solution: Solution, python: Tool) -> dict[str, Any] | None:
+def run_solution(solution: Solution, python: Tool) -> Record | None:
+    """The trajectory, or None if the code does not give the answer."""
     result = python(solution.code)
     if result.status == "failed":
         raise ToolUnavailable(f"the Python tool broke: {result.text}")

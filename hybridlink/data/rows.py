@@ -1,0 +1,122 @@
+"""A row of any data file, and the limits on it."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hybridlink.errors import InputError, suggest
+
+MAX_ROW_CHARS = 16 << 20
+MAX_DEPTH = 64  # lists and objects inside one another
+
+QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
+
+
+@dataclass(frozen=True)
+class Row:
+    values: dict[str, Any]  # keyed by column name in lower case
+    where: str  # file and line, for messages
+    mapped: frozenset[str] = frozenset()  # the columns that the user chose, which have no stand-ins
+
+    def first(self, *columns: str) -> Any:
+        """The value of the first of `columns` that is filled in, or None."""
+        chosen = [column for column in columns if column in self.mapped] or columns
+        return next((value for column in chosen if _filled(value := self.values.get(column))), None)
+
+    def require(self, what: str, *columns: str) -> Any:
+        if (value := self.first(*columns)) is None:
+            found = ", ".join(key for key, value in self.values.items() if _filled(value))[:300] or "nothing"
+            looked = "the column mapped to it" if self.mapped & {*columns} else ", ".join(columns)
+            raise InputError(f"{self.where}: no {what}; looked in {looked}, and the row has {found}")
+        return value
+
+    def nested(self, *columns: str) -> Any:
+        """As `first`, for a list or an object, which a table holds as text."""
+        return unpack(self.first(*columns))
+
+    def renamed(self, columns: Mapping[str, str]) -> "Row":
+        """`columns` leads from our names to the file's, in which a dot goes one level down."""
+        chosen = {column_name(ours): self._look_up(column_name(theirs)) for ours, theirs in columns.items()}
+        return Row(self.values | chosen, self.where, frozenset(chosen))
+
+    def _look_up(self, path: str) -> Any:
+        value: Any = self.values
+        for key in [path] if path in self.values else path.split("."):
+            value = unpack(value)
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value if type(value) is list else [])
+            inner = {column_name(name): item for name, item in entries}
+            if key not in inner:
+                hint = f"; {suggest(key, inner)}" if inner else ""
+                raise InputError(f"{self.where}: the column mapping names {path!r}, which is not there{hint}")
+            value = inner[key]
+        return value
+
+
+def make_row(values: Any, where: str) -> Row:
+    if not isinstance(values, Mapping):
+        raise InputError(f"{where}: expected an object with named fields, found {type(values).__name__}")
+    _check_limits(values, where)
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        name = column_name(key)
+        if _filled(named.get(name)) and _filled(value) and named[name] != value:
+            raise InputError(f"{where}: two columns are called {name!r}")
+        named[name] = value if _filled(value) else named.get(name, value)
+    return Row(named, where)
+
+
+def column_name(name: object) -> str:
+    return "_".join(str(name).replace("\ufeff", "").lower().split())
+
+
+def unpack(value: Any) -> Any:
+    """Text that spells a list or an object, in JSON or as pandas writes it, becomes one."""
+    if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
+        return value
+    for parse in (json.loads, _python_literal):
+        try:
+            return parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return value
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where}: nested too deeply; the limit is {MAX_DEPTH} levels")
+
+
+def _python_literal(text: str) -> Any:
+    if re.search(r"""['"]\s+['"]""", text):  # NumPy prints no commas, and Python would join such strings into one
+        text = re.sub(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""", _with_comma, text)
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text)
+
+
+def _with_comma(string: re.Match[str]) -> str:
+    return string[1] + (", " if string[2] else "")
+
+
+def _filled(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
+
+
+def _check_limits(values: Mapping, where: str) -> None:
+    level: list[Any] = [values]
+    size = 0
+    for _ in range(MAX_DEPTH + 1):
+        size += sum(len(value) for value in level if isinstance(value, str))
+        containers = [value for value in level if isinstance(value, Mapping | list)]
+        if size > MAX_ROW_CHARS:
+            raise too_long(where)
+        if not containers:
+            return
+        level = [item for value in containers for item in (value.values() if isinstance(value, Mapping) else value)]
+    raise too_deep(where)
