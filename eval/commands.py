@@ -6,21 +6,26 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from eval.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from eval.comparison import compare_runs, comparison_table
 from eval.folder import EPISODES, SUMMARY, open_folder, read_episodes
 from eval.methods import METHODS
 from eval.options import parse_options
-from eval.tasks import load_task
+from eval.tasks import LOCAL, load_tasks
 from hybridlink.console import log, positive, printable
-from hybridlink.errors import InputError, suggest
+from hybridlink.data.sources import GENERATED
+from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.results import Record, results_page
 
 
 def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Measure accuracy and cost. Models, tasks and methods each take a list with commas."""
     parser.add_argument("--model", required=True, type=_names, help="folders or Hub ids")
-    parser.add_argument("--task", required=True, type=_names, help="generated, svamp, gsm8k; or math, choice, qa")
-    parser.add_argument("--data", help="a local file with the task's problems")
+    named = {"benchmarks": [GENERATED, *BENCHMARKS], "suites": [*SUITES, LOCAL], "scorers, with --data": SCORER_TASKS}
+    known = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items())
+    parser.add_argument("--task", required=True, type=_names, help=known)
+    parser.add_argument("--data", help="the task's file or Hub id, or a folder with TASK/SPLIT.jsonl for each task")
+    parser.add_argument("--split", help="of a Hub data set or a folder (default: the benchmark's own)")
     parser.add_argument(
         "--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)"
     )
@@ -32,13 +37,11 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for method in args.method or ():
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-    if args.data and len(args.task) > 1:
-        parser.error("--data goes with a single --task")
-    tasks = [load_task(name, args.data, args.max_samples, args.instruction) for name in args.task]
+    tasks = load_tasks(args.task, args.data, args.max_samples, args.instruction, args.split)
 
     from eval.evaluation import Evaluation
 
-    settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
+    settings = options.model_dump(mode="json") | {key: getattr(args, key) for key in ("data", "split", "max_samples")}
     with ExitStack() as stack:
         out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybridlink-")))
         folder = stack.enter_context(open_folder(out, settings, args.overwrite))
@@ -50,6 +53,9 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     print(printable("\n\n".join(parts)))
     if args.out:
         log.info("Wrote %s", args.out / SUMMARY)
+    if unscored := sum(result["unscored"] for result in results):
+        again = "the same command scores them" if args.out else "with --out, a second try would keep the episodes"
+        raise RunStopped(f"the judge or the sandbox failed on {unscored} episodes, which count as 0 above; {again}")
 
 
 def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:

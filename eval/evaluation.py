@@ -22,6 +22,7 @@ from eval.tasks import Task
 from eval.worker import Worker
 from hybridlink.console import log, progress
 from hybridlink.errors import InputError
+from hybridlink.judge import Judge, JudgeSettings
 from hybridlink.model.checkpoint import fingerprint, locate, read_profile
 from hybridlink.results import Record
 from rollout.vllm_speaker import require_vllm
@@ -48,7 +49,12 @@ class Evaluation:
             if len(models) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends
                 options = options.model_copy(update={"workers": 1})
         self._tasks, self._options, self._folder = tasks, options, folder
-        self._graders = {task.name: Grader(task, options.python) for task in tasks}
+        judge = Judge(options.judge) if options.judge != JudgeSettings() else None
+        self._graders = {task.name: Grader(task, options.python, options.code_timeout, judge) for task in tasks}
+        if judge and not any(task.rubric for task in tasks):
+            raise InputError("none of these tasks is scored by a judge; for a file of your own, use --task judged")
+        if lacking := [name for name, grader in self._graders.items() if grader.is_fallback]:
+            log.warning("No --judge.url, so these get a fallback metric, not their own: %s", ", ".join(lacking))
         self._models = [self._plan(name, methods) for name in models]
 
     def results(self) -> Iterator[tuple[Record, Run]]:
@@ -68,7 +74,7 @@ class Evaluation:
         for method, task, run in self._runs(model):
             instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
             self._folder.require_same(run, (weights_and_prompt if uses_tools(method) else weights) | instruction)
-            self._check_problems(run, task)
+            self._check_episodes(run, task)
             run.how["data"] = task.source
         return model
 
@@ -76,12 +82,14 @@ class Evaluation:
         pairs = ((method, task) for method in model.methods for task in self._tasks)
         return [(method, task, self._folder.run(Label(model.name, task.name, method))) for method, task in pairs]
 
-    def _check_problems(self, run: Run, task: Task) -> None:
+    def _check_episodes(self, run: Run, task: Task) -> None:
         for (index, sample), record in run.episodes.items():
             if index >= len(task.problems) or sample >= self._options.samples:
                 raise self._folder.refusal(f"more problems or samples of {run.label} than are asked for")
             if any(record.get(key) != value for key, value in task.problems[index].record().items()):
                 raise self._folder.refusal(f"{run.label} with other data: problem {index + 1} differs")
+            if record["score"] is not None and record["scorer"] not in (self._graders[task.name].name, task.scorer):
+                raise self._folder.refusal(f"{run.label} as scored by {record['scorer']}")
 
     def _evaluate(self, model: _Model) -> Iterator[tuple[Record, Run]]:
         with ExitStack() as stack:
@@ -130,15 +138,22 @@ class Evaluation:
 
     def _grade(self, run: Run, task: Task) -> None:
         grader = self._graders[task.name]
-        records = [record for record in run.episodes.values() if record["score"] is None]
-        with ThreadPoolExecutor(grader.threads) as pool:
-            grades = pool.map(lambda record: grader(task.problems[record["index"]], record["prediction"]), records)
-            for record, grade in zip(records, grades, strict=True):
+        records = [one for one in run.episodes.values() if one["score"] is None or one["scorer"] != grader.name]
+        pool = ThreadPoolExecutor(grader.threads)
+        try:
+            grades = pool.map(
+                lambda one: grader(task.problems[one["index"]], one["prediction"], one["output"]), records
+            )
+            bar = progress(f"{task.name} (scoring)", len(records), grades, show=grader.is_slow and bool(records))
+            for record, grade in zip(records, bar, strict=True):
                 self._folder.add(run, record | grade._asdict() | {"scorer": grader.name})
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _result(self, run: Run, task: Task) -> Record:
         price = self._options.price
         costs = {"seconds": round(run.seconds, 2), "device_seconds": round(run.device_seconds, 2)}
         cost = {"cost": None if price is None else run.device_seconds / 3600 * price}
-        scorer = {"scorer": self._graders[task.name].name}
+        grader = self._graders[task.name]
+        scorer = {"scorer": grader.name, "fallback": grader.is_fallback}
         return run.label._asdict() | summarise(list(run.episodes.values())) | costs | cost | scorer | run.how

@@ -3,9 +3,11 @@
 import argparse
 from typing import Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from eval.grading import CODE_SECONDS
 from hybridlink.config import Settings, load_config
+from hybridlink.judge import JudgeSettings
 from hybridlink.rl.config import VllmSettings
 from rollout.options import Generation, parse_with_generation
 
@@ -17,6 +19,12 @@ _HELP = {
     "vllm.enforce_eager": "true: no CUDA graphs",
     "workers": "share the problems among this many Ray workers (default: none, this process)",
     "ray_address": "the cluster of the workers (default: RAY_ADDRESS, or a Ray of its own)",
+    "code_timeout": f"seconds for a program's tests (default: {CODE_SECONDS:g})",
+    "judge.url": "an OpenAI-compatible endpoint, up to /chat/completions, for the tasks that a model judges",
+    "judge.model": "the judge's name there",
+    "judge.key_env": "the variable that holds its key (default: JUDGE_API_KEY)",
+    "judge.timeout": "seconds for a verdict (default: 60)",
+    "judge.retries": "default: 3",
     "price": "of one device for an hour, for the estimate of cost",
 }
 
@@ -27,6 +35,8 @@ class _Running(Settings):
     vllm: VllmSettings = VllmSettings()
     workers: PositiveInt | None = None
     ray_address: str | None = None
+    code_timeout: PositiveFloat = CODE_SECONDS
+    judge: JudgeSettings = JudgeSettings()
     price: NonNegativeFloat | None = None
 
     @model_validator(mode="after")

@@ -32,6 +32,7 @@ def final_answer(episode: Episode, scorer: str) -> str | None:
     """An episode that was cut off counts only if it had given its answer: its last number is not one."""
     words = episode.own_words
     gave_answer = episode.end == "eos" or "</answer>" in words or "\\boxed" in words
+    gave_answer |= scorer == "code" and "```" in words  # a block that was not closed is no program
     return prediction(words, scorer) if gave_answer else None
 
 
@@ -57,7 +58,7 @@ def run_task(
     outcomes = []
     for index, problem in enumerate(task.problems):
         answer = final_answer(episodes[index], task.scorer)
-        outcomes.append(Outcome(problem, episodes[index], answer, grader(problem, answer).score))
+        outcomes.append(Outcome(problem, episodes[index], answer, grader(problem, answer).score or 0.0))
     return outcomes
 
 

@@ -8,28 +8,31 @@ from eval.statistics import ci95, pass_at
 from hybridlink.results import COUNTS, Record
 
 
-def scores_by_problem(records: Iterable[Record]) -> dict[int, list[float]]:
+def _scores_by_problem(records: Iterable[Record]) -> dict[int, list[float]]:
     scores = defaultdict(list)
     for record in records:
-        scores[record["index"]].append(record["score"])
+        scores[record["index"]].append(record["score"] or 0.0)
     return dict(scores)
 
 
 def summarise(records: Sequence[Record]) -> Record:
     """Samples of one problem are not independent, so the interval is over problems."""
-    problems = list(scores_by_problem(records).values())
+    problems = list(_scores_by_problem(records).values())
     samples = len(problems[0])
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    metrics = sorted({name for record in records for name in record.get("metrics", ())})
     return {
         "n": len(problems),
         "samples": samples,
-        "accuracy": fmean(record["score"] for record in records),
+        "accuracy": fmean(score for scores in problems for score in scores),
         "ci95": ci95([fmean(scores) for scores in problems]),
         "pass_at": {str(k): fmean(pass_at(k, samples, scores.count(1)) for scores in problems) for k in ks},
+        "metrics": {name: fmean(record.get("metrics", {}).get(name, 0) for record in records) for name in metrics},
         "wrong": sum(record["score"] == 0 and not _excused(record) for record in records),
         "truncated": sum(map(_truncated, records)),
         "unparsed": sum(record["prediction"] is None and not _truncated(record) for record in records),
         "tool_failures": sum(_has_call(record, "failed") for record in records),
+        "unscored": sum(record["score"] is None for record in records),
         **{count: fmean(record[count] for record in records) for count in COUNTS},
         "thought_and_acted": fmean(map(_thought_and_acted, records)),
     }

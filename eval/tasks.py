@@ -1,36 +1,28 @@
-"""What can be evaluated: a named task, or a scorer with the user's file."""
+"""What can be evaluated: a benchmark, a suite of them, or a scorer with the user's file."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
+from eval.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
-from hybridlink.data.problems import Problem, parse_problem
-from hybridlink.data.readers import Row, make_row, read_rows
+from hybridlink.data.hub import is_data_set
+from hybridlink.data.problems import Problem
+from hybridlink.data.readers import read_rows
 from hybridlink.data.sources import GENERATED, as_problem
 from hybridlink.errors import InputError, suggest
-from rewards.extraction import choice_letter
-from rewards.scorers import SCORERS
+from rewards.judged import Rubric
 
+LOCAL = "local"  # the suite of all benchmarks that have a file in the data folder
+_LOCAL_SPLITS = ("test", "validation")
 _GENERATED_PROBLEMS = 200  # when no number is asked for
 _INSTRUCTIONS = {
     "math": "Solve this step by step, and put the final answer in \\boxed{}.",
     "choice": "Put the letter of the right option in \\boxed{}.",
     "qa": "Put a short answer in \\boxed{}.",
-}
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    scorer: str
-    hub_id: str
-    config: str | None
-    split: str
-
-
-BENCHMARKS = {
-    "svamp": Benchmark("math", "ChilleD/SVAMP", None, "train+test"),  # that copy divides the 1,000 problems in two
-    "gsm8k": Benchmark("math", "openai/gsm8k", "main", "test"),
+    "exact": "Put the answer in \\boxed{}: a number without units, a few words, or a list with commas.",
+    "code": "",  # the question says it, since every method needs to be told
 }
 
 
@@ -41,38 +33,66 @@ class Task:
     problems: list[Problem]
     instruction: str = ""  # follows the question, for a model that was never taught the format
     source: str | None = None  # the file or Hub id
+    rubric: Rubric | None = None
+    requires: tuple[str, ...] = ()
 
 
-def load_task(name: str, data: str | None, limit: int | None, instruction: str | None = None) -> Task:
-    scorer, problems = _read(name, data, limit)
-    return Task(name, scorer, problems, _INSTRUCTIONS[scorer] if instruction is None else instruction, data)
+def load_tasks(
+    names: Iterable[str], data: str | None, limit: int | None, instruction: str | None = None, split: str | None = None
+) -> list[Task]:
+    members = list(dict.fromkeys(member for name in names for member in _members(name, data, split)))
+    if len(members) > 1 and data and not Path(data).is_dir():
+        raise InputError(f"--data {data}: several tasks need a folder that holds TASK/SPLIT.jsonl for each")
+    return [load_task(name, data, limit, instruction, split) for name in members]
 
 
-def _read(name: str, data: str | None, limit: int | None) -> tuple[str, list[Problem]]:
-    known = [GENERATED, *BENCHMARKS, *SCORERS]
-    if name not in known:
-        raise InputError(f"--task: no task is called {name!r}; {suggest(name, known)}")
+def load_task(
+    name: str, data: str | None, limit: int | None, instruction: str | None = None, split: str | None = None
+) -> Task:
+    """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
+    known = BENCHMARKS | SCORER_TASKS
     if name == GENERATED:
-        if data:
-            raise InputError("--data does not go with --task generated; name a scorer, such as --task math")
-        return "math", [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
-    if name in SCORERS and not data:
-        raise InputError(f"--task {name} names a scorer, so it needs --data FILE")
-    scorer = name if name in SCORERS else BENCHMARKS[name].scorer
-    problems = []
-    for index, row in enumerate(itertools.islice(read_rows(data) if data else _hub_rows(BENCHMARKS[name]), limit)):
-        problems.append(parse_problem(row, index))
-        if scorer == "choice" and not all(map(choice_letter, problems[-1].answers)):
-            raise InputError(f"{row.where}: the answer to a choice should be a letter, not {problems[-1].answers[0]!r}")
-    return scorer, problems
+        if data or split:
+            raise InputError("--data and --split do not go with --task generated; name a scorer, such as --task math")
+        generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
+        return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
+    if name in (*SUITES, LOCAL):
+        raise InputError(f"--task {name} is a suite; name one benchmark")
+    if name not in known:
+        raise InputError(f"--task: no task is called {name!r}; {suggest(name, [GENERATED, *known, *SUITES, LOCAL])}")
+    benchmark, config = known[name], None
+    source = data or benchmark.hub_id
+    if source is None or (name in SCORER_TASKS and Path(source).is_dir()):
+        raise InputError(f"--task {name} {'names a scorer, so it ' * (name in SCORER_TASKS)}needs --data FILE")
+    if data and Path(data).is_dir():
+        if not (file := _local_file(name, data, split)):
+            raise InputError(f"--data {data}: no file such as {name}/{split or 'test'}.jsonl there")
+        source, split = str(file), None
+    elif source == benchmark.hub_id:
+        if not is_data_set(source):
+            raise InputError(f"the local path {source} hides the Hub's data set; name a file with --data")
+        config, split = benchmark.config, split or benchmark.split
+    adapted = (benchmark.adapter(row, index) for index, row in enumerate(read_rows(source, config, split)))
+    if not (problems := list(itertools.islice(filter(None, adapted), limit))):
+        raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")
+    instruction = _INSTRUCTIONS[benchmark.scorer] if instruction is None else instruction
+    return Task(name, benchmark.scorer, problems, instruction, source, benchmark.rubric, benchmark.requires)
 
 
-def _hub_rows(benchmark: Benchmark) -> Iterator[Row]:
-    from datasets import load_dataset
+def _members(name: str, data: str | None, split: str | None) -> list[str]:
+    if name != LOCAL:
+        return SUITES.get(name, name).split()
+    if found := [one for one in BENCHMARKS if data and _local_file(one, data, split)]:
+        return found
+    raise InputError(f"--task {LOCAL} needs --data DIR, a folder with files such as gsm8k/{split or 'test'}.jsonl")
 
-    try:
-        rows = load_dataset(benchmark.hub_id, benchmark.config, split=benchmark.split)
-    except Exception as error:  # the library raises its HTTP client's errors as well as its own
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot fetch {benchmark.hub_id} ({reason}); give a local copy with --data") from None
-    return (make_row(row, f"{benchmark.hub_id}, row {number}") for number, row in enumerate(rows, 1))
+
+def _local_file(name: str, folder: str, split: str | None) -> Path | None:
+    for one in [split] if split else dict.fromkeys([BENCHMARKS[name].split, *_LOCAL_SPLITS]):
+        if split or one != "train":  # a Hub copy may call its only split that, but a local one is for training
+            files = sorted(path for path in Path(folder, name).glob("*") if path.name.partition(".")[0] == one)
+            if len(files) > 1:
+                raise InputError(f"--data {folder}: both {files[0]} and {files[1].name} could be meant; name one")
+            if files:
+                return files[0]
+    return None

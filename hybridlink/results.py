@@ -10,7 +10,7 @@ from hybridlink.files import read_json
 
 FORMAT_VERSION = 1  # of summary.json
 COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
-_METRICS = {"math": "", "choice": "", "qa": "F1"}  # by scorer; plain accuracy needs no note
+_METRICS = {"math": "", "choice": "", "code": "", "qa": "F1"}  # by scorer; plain accuracy needs no note
 
 Record = dict[str, Any]
 
@@ -70,11 +70,13 @@ def _cells(result: Record) -> dict[str, str]:
         **{key: str(result[key]) for key in ("model", "task", "method", "n")},
         "accuracy (95% CI)": f"{result['accuracy']:.1%} ({100 * low:.1f}-{100 * high:.1f})",
         "metric": " ".join(filter(None, metric)),
+        "also": ", ".join(f"{name} {value:.1%}" for name, value in result.get("metrics", {}).items()),
         "pass@k": f"{result['pass_at'][str(samples)]:.1%}" if samples > 1 else "",
         **{name: f"{result[key]:.1f}" for name, key in zip(("text", "latent", "passes", "calls"), COUNTS, strict=True)},
         "cut off": str(result["truncated"]),
         "unparsed": str(result["unparsed"]),
         "tool failures": str(result.get("tool_failures") or ""),
+        "unscored": str(result.get("unscored") or ""),
         "seconds": f"{result['seconds']:.0f}",
         "cost": "" if result.get("cost") is None else f"{result['cost']:.4f}",
     }

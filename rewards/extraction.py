@@ -8,6 +8,7 @@ _NUMBER = re.compile(
     r"\\[dt]?frac\{\d+\}\{\d+\}|(?<![\w.])-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
 )
 _STATED = re.compile(r"(?i:\banswer\b[*\s]*(?:is\b|:)[*:\s]*)|^#### ", re.MULTILINE)
+_FENCED = re.compile(r"(?:^( +))?```([^`\n]*)\n(.*?)```", re.DOTALL | re.MULTILINE)
 _OPTION = r"(?i:(?:option|choice)\s+)?"
 _LEADING_LETTER = re.compile(
     rf"{_OPTION}(?:\(([A-Ja-j])\)|([A-Ja-j])(?=\s*$|[.):,;](?!\w))"
@@ -40,14 +41,21 @@ def strict_prediction(output: str) -> str | None:
     return last_boxed(output if block is None else block)
 
 
-def prediction(output: str, kind: str) -> str | None:
-    """The answer that a reader would take from the reply. Thinking, tool calls and tool results are not the reply."""
+def reply_of(output: str) -> str:
+    """The answer block, or else all that is neither thinking, a tool call nor a tool's result."""
     reply = output.rpartition(END_THINK)[2].partition(THINK)[0]
     for tag in ("result", "python", "search", "tool"):
         first, *rest = reply.split(f"<{tag}>")
         reply = " ".join([first, *(part.partition(f"</{tag}>")[2] for part in rest)])
     block = answer_block(reply)
-    reply = (reply if block is None else block).strip()
+    return (reply if block is None else block).strip()
+
+
+def prediction(output: str, kind: str) -> str | None:
+    """The answer that a reader would take from the reply."""
+    reply = reply_of(output)
+    if kind == "code":
+        return _program(reply)
     if "\\boxed" in reply:
         boxed = last_boxed(reply)
         return choice_letter(boxed) if boxed and kind == "choice" else boxed
@@ -67,6 +75,19 @@ def choice_letter(text: str) -> str | None:
     if not match or re.match(r"\s*(?:,|/|or|and)\s*\(?[A-J]\)?\s*(?:$|[.,]|or\b|and\b)", text[match.end() :]):
         return None
     return next(filter(None, match.groups())).upper()
+
+
+def _program(reply: str) -> str | None:
+    """The last block that defines a function: those after it tend to show its use."""
+    if "```" not in reply:
+        return reply if re.search(r"^def \w+\(", reply, re.MULTILINE) else None
+    blocks = [
+        re.sub(f"(?m)^{indent}", "", code)  # a block in a list item is indented as a whole
+        for indent, language, code in _FENCED.findall(reply)
+        if language.strip().lower() in ("", "py", "python", "python3") and code.strip()
+    ]
+    functions = [block for block in blocks if re.search(r"^def ", block, re.MULTILINE)]
+    return (functions or blocks)[-1] if blocks else None
 
 
 def _math_answer(reply: str, stated: str) -> str | None:

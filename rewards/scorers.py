@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from rewards.exact import exact_score
 from rewards.extraction import choice_letter, last_boxed
 from rewards.math_judge import MathJudge
 from rewards.numbers import close, plain_number
@@ -40,12 +41,24 @@ def qa_score(answer: str, gold: str) -> float:
     return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))
 
 
+def exact_match(answer: str | None, golds: Iterable[str]) -> float:
+    """HotpotQA's second metric: the same words in the same order."""
+    return float(
+        answer is not None and any(_words(answer) == _words(gold) and qa_score(answer, gold) for gold in golds)
+    )
+
+
 def _words(text: str) -> list[str]:
     text = re.sub(r"\\text(?:bf)?(?=\{)", "", text).lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(?:a|an|the)\b", " ", text).split()
 
 
-SCORERS: dict[str, Callable[[str, str], float]] = {"math": math_score, "choice": choice_score, "qa": qa_score}
+SCORERS: dict[str, Callable[[str, str], float]] = {
+    "math": math_score,
+    "choice": choice_score,
+    "qa": qa_score,
+    "exact": exact_score,
+}
 
 
 def score(answer: str | None, golds: Iterable[str], kind: str) -> float:

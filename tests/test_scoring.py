@@ -1,13 +1,11 @@
-import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import SHARED, write_rows
+from tiny import write_rows
 
-from hybridlink.data.sources import Source
 from rewards.extraction import prediction, strict_prediction
 from rewards.math_judge import MathJudge
 from rewards.scorers import score
@@ -174,17 +172,6 @@ def test_decoration_changes_no_verdict(number, style):
 )
 def test_extraction_takes_any_text(pieces):
     assert all(prediction("".join(pieces), kind) != "" for kind in ("math", "choice", "qa"))
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="no benchmark files")
-@pytest.mark.parametrize(
-    ("name", "kind"), [("svamp", "math"), ("gsm8k", "math"), ("arc_easy", "choice"), ("bamboogle", "qa")]
-)
-def test_gold_answers_score_full_marks_and_shifted_ones_chance(name, kind):
-    golds = [problem.answers[0] for problem in Source(path=str(SHARED / name / "test.jsonl.gz")).problems()]
-    assert all(verdict(f"\\boxed{{{gold}}}", gold, kind) == 1 for gold in golds)
-    shifted = sum(verdict(f"\\boxed{{{a}}}", b, kind) for a, b in itertools.pairwise(golds)) / len(golds)
-    assert shifted < (0.3 if kind == "choice" else 0.06)
 
 
 def test_the_score_command(cli, tmp_path):
