@@ -13,6 +13,13 @@ from rewards.extraction import choice_letter
 from rewards.programs import Tests
 
 _WRITE_CODE = "Give the whole function in a ```python block."
+# Faults of EvalPlus's published tests: nothing passes HumanEval/32, and anything passes MBPP 737, 787 and 794.
+_REPAIRS = {
+    "assert _poly(*candidate(*inp), inp) <= 0.0001": (
+        "out = candidate(*inp); assert abs(_poly(*inp, out)) <= 0.0001 or math.isclose(out, exp)"
+    ),
+    "exact_match = exp == (out is not None)\n": "exact_match = exp == (out is not None)\n    assert exact_match\n",
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ def prosqa(row: Row, index: int) -> Problem:
 
 def humaneval(row: Row, index: int) -> CodeProblem:
     prompt = _text(row, "prompt")
-    tests = Tests(prompt, f"{_text(row, 'test')}\n\ncheck({_text(row, 'entry_point')})")
+    tests = Tests(prompt, f"{_checks(row)}\n\ncheck({_text(row, 'entry_point')})")
     question = f"Complete this Python function.\n```python\n{prompt.strip()}\n```\n{_WRITE_CODE}"
     return CodeProblem(_id(row, index), question, (prompt + _text(row, "canonical_solution"),), tests)
 
@@ -100,8 +107,15 @@ def mbpp(row: Row, index: int) -> CodeProblem:
     if not (isinstance(shown, list) and isinstance(imports, list)):
         raise InputError(f"{row.where}: test_list and test_imports should be lists")
     lines = [_text(row, "prompt").strip(), "It should pass these tests:", *map(str, shown[:3]), _WRITE_CODE]
-    tests = Tests("", "\n".join([*map(str, imports), _text(row, "test")]))
+    tests = Tests("", "\n".join([*map(str, imports), _checks(row)]))
     return CodeProblem(_id(row, index), "\n".join(lines), (_text(row, "code"),), tests)
+
+
+def _checks(row: Row) -> str:
+    checks = _text(row, "test")
+    for fault, repair in _REPAIRS.items():
+        checks = checks.replace(fault, repair)
+    return checks
 
 
 def _id(row: Row, index: int) -> str:

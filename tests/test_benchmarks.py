@@ -42,13 +42,16 @@ def gold_scores(task, shift=0):
 
 
 @needs_files
-def test_gold_answers_score_full_marks_and_shifted_ones_chance():
+@pytest.mark.parametrize("with_formulas", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_gold_answers_score_full_marks_and_shifted_ones_chance(with_formulas):
     tasks = [task for task in load_tasks(["local"], str(SHARED), None) if task.name not in CODE]
     tasks += [load_task("math", str(SHARED / name / "train.jsonl.gz"), None) for name in ("mawps", "asdiv_a")]
     tasks.append(load_task("medqa", str(SHARED), None, split="test_300"))
     assert len(tasks) == 16
     for task in tasks:
         assert set(gold_scores(task).values()) == {1}, task.source
+        if task.name == "math500" and not with_formulas:  # unequal formulas take Math-Verify half a minute
+            continue
         low, high = (0.18, 0.32) if task.scorer == "choice" else (0, 0.06)
         assert low <= fmean(gold_scores(task, shift=1).values()) < high, task.source
 
@@ -69,6 +72,17 @@ def test_reference_solutions_pass_and_shifted_ones_fail(name, limit):
     task = load_task(name, str(SHARED), limit)
     assert [problem for problem, passed in gold_scores(task).items() if not passed] == []
     assert not any(gold_scores(task, shift=1).values())
+
+
+@needs_files
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    ("name", "number", "function"), [("humanevalplus", "HumanEval/32", "find_zero"), ("mbppplus", "737", "check_str")]
+)
+def test_faulty_published_tests_are_repaired(name, number, function):
+    task = load_task(name, str(SHARED), None)
+    problem, grader = next(one for one in task.problems if one.id == number), Grader(task, PythonSettings())
+    assert [grader(problem, code).score for code in (problem.answers[0], f"def {function}(x): return True")] == [1, 0]
 
 
 def test_gpqa_shuffles_its_options_the_same_way_each_time(tmp_path):

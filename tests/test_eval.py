@@ -118,15 +118,13 @@ def generated(monkeypatch):
     return seen
 
 
-SAMPLED = ["--budget", 60, "--temperature", 1.6]
+SAMPLED = ["--budget", 60, "--temperature", 1.5]
 
 
 def test_samples_give_avg_and_pass_at_k_and_a_price_gives_a_cost(cli, trained, eight, tmp_path):
     options = ["--model", trained, "--data", eight, "--max-samples", 4, "--samples", 4]
     assert "needs a --temperature" in cli("eval", "--task", "math", *options, ok=False)
-    summary, episodes, printed = evaluate(
-        cli, tmp_path, *options, "--budget", 60, "--temperature", 1.2, "--price", 3600
-    )
+    summary, episodes, printed = evaluate(cli, tmp_path, *options, *SAMPLED, "--price", 3600)
     (result,) = summary["results"]
     assert [(row["index"], row["sample"]) for row in episodes] == list(itertools.product(range(4), repeat=2))
     scores = [[row["score"] for row in episodes if row["index"] == index] for index in range(4)]
