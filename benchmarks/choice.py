@@ -2,7 +2,7 @@
 
 Every trace has three parts, and so every latent span three steps.
 - short: a chain of three operations. A thought can do one operation.
-- long: a chain of nine. A thought would have to do three, which is more than the model can.
+- long: a chain of nine, written in threes. A thought would have to do three, which is more than the model can.
 - product: of two three-digit numbers, which only the tool gets right.
 """
 
@@ -36,6 +36,7 @@ def draw(rng: random.Random, python: PythonTool) -> Row:
     else:
         size = 1 if kind == "short" else 3
         question, steps, answer = chain(rng, 3 * size)
+        question = " ".join([question[:7], *(question[start : start + 6] for start in range(7, len(question), 6))])
         parts = ["".join(steps[start : start + size]) for start in range(0, len(steps), size)]
         trace = "".join(part.replace(";", "|", size - 1) for part in parts)
         code = "(" * len(steps) + question[0] + "".join(f"{step[1:3]})" for step in steps) + f"%{MODULUS}"

@@ -1,9 +1,11 @@
 """Are the thoughts used, and is their reading faithful? Each span is replaced as it ends, and the turn goes on."""
 
 import itertools
-from collections.abc import Sequence
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,66 +26,90 @@ INTERVENTIONS = ("removed", "shuffled", "mean", "noise", "swapped", "nearest", "
 _MARGIN = 0.05  # a loss of accuracy below this does not count against a reading
 
 
+class Place(NamedTuple):
+    problem: int
+    agent: str
+    number: int  # of the span, in that agent's turn
+
+
 class Interventions:
-    """Each takes a problem's index, the span's number in its episode, and the span's vectors."""
+    """Each takes a span's place and its vectors."""
 
     def __init__(self, model: HybridModel, intact: Sequence[Outcome], seed: int) -> None:
         self._model, self._reader, self._seed = model, ThoughtReader(model), seed
-        spans = (outcome.episode.of_type(Thought) for outcome in intact)
-        self._spans = [[thought.latents for thought in own if thought.latents is not None] for own in spans]
-        self._thinkers = [index for index, own in enumerate(self._spans) if own]
-        if len(self._thinkers) < 2:
-            raise InputError(
-                f"the model thought latently on {len(self._thinkers)} problems; an audit needs two or more"
-            )
-        self._spread, self._centre = torch.std_mean(torch.cat([*itertools.chain(*self._spans)]).float(), dim=0)
+        self._spans: dict[str, dict[int, list[Tensor]]] = {}  # by team member, then by problem
+        for problem, outcome in enumerate(intact):
+            for turn in outcome.episode.turns():
+                if spans := [thought.latents for thought in turn.of_type(Thought) if thought.latents is not None]:
+                    self._spans.setdefault(turn.agent, {})[problem] = spans
+        thinkers = len({problem for own in self._spans.values() for problem in own})
+        if thinkers < 2:
+            raise InputError(f"the model thought latently on {thinkers} problems; an audit needs two or more")
+        vectors = torch.cat([span for own in self._spans.values() for spans in own.values() for span in spans])
+        self._spread, self._centre = torch.std_mean(vectors.float(), dim=0)
 
-    def rewrite(self, name: str, problem: int) -> Rewrite:
-        numbers = itertools.count()
-        return lambda latents: getattr(self, name)(problem, next(numbers), latents).to(latents)
+    @property
+    def members(self) -> list[str]:
+        """Of a team, those who thought latently."""
+        return [name for name in self._spans if name]
 
-    def removed(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def rewrite(self, name: str, problem: int, only: str | None = None) -> Rewrite:
+        """`only` names the one member whose spans are replaced."""
+        numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+        def replace(agent: str, latents: Tensor) -> Tensor:
+            if only not in (None, agent):
+                return latents
+            return getattr(self, name)(Place(problem, agent, next(numbers[agent])), latents).to(latents)
+
+        return replace
+
+    def removed(self, place: Place, latents: Tensor) -> Tensor:
         return latents[:0]
 
-    def shuffled(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def shuffled(self, place: Place, latents: Tensor) -> Tensor:
         """No vector keeps its place, if there are two or more."""
-        cycle = torch.randperm(len(latents), generator=self._generator(problem, number))
+        cycle = torch.randperm(len(latents), generator=self._generator(place))
         return latents.index_put((cycle,), latents[cycle.roll(1)])
 
-    def mean(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def mean(self, place: Place, latents: Tensor) -> Tensor:
         return latents.mean(0).expand_as(latents)
 
-    def noise(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def noise(self, place: Place, latents: Tensor) -> Tensor:
         """Gaussian, with each dimension's mean and spread over all the intact thoughts."""
-        return self._centre + self._spread * torch.randn(latents.shape, generator=self._generator(problem, number))
+        return self._centre + self._spread * torch.randn(latents.shape, generator=self._generator(place))
 
-    def swapped(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def swapped(self, place: Place, latents: Tensor) -> Tensor:
         """From a later problem, and of the same length if any is, so that only the content differs."""
-        others = sorted((index for index in self._thinkers if index != problem), key=lambda index: index < problem)
-        spans = (self._spans[index][min(number, len(self._spans[index]) - 1)] for index in others)
-        return min(spans, key=lambda span: abs(len(span) - len(latents)))
+        others = ((index, spans) for index, spans in self._spans.get(place.agent, {}).items() if index != place.problem)
+        spans = ((index < place.problem, own[min(place.number, len(own) - 1)]) for index, own in others)
+        return min(spans, key=lambda item: (abs(len(item[1]) - len(latents)), item[0]), default=(False, latents))[1]
 
-    def nearest(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def nearest(self, place: Place, latents: Tensor) -> Tensor:
         return self._model.embed_chunks([[reading.nearest[0][0]] for reading in self._reader.read(latents)])
 
-    def reading(self, problem: int, number: int, latents: Tensor) -> Tensor:
+    def reading(self, place: Place, latents: Tensor) -> Tensor:
         """The decoded chunks, embedded as gold ones are in training. All that the reading omits is lost."""
         return self._model.embed_chunks([reading.ids for reading in self._reader.read(latents)])
 
-    def _generator(self, problem: int, number: int) -> torch.Generator:
-        return torch.Generator().manual_seed(hash((self._seed, problem, number)) % 2**32)
+    def _generator(self, place: Place) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(repr((self._seed, *place)).encode()))
 
 
 def run_audit(engine: Engine, task: Task, options: Generation) -> dict[str, Any]:
     def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
-        return run_task(engine, task, "hybrid", options, label, rewrites)
+        return run_task(engine, task, "latent_mas" if options.team else "hybrid", options, label, rewrites)
 
     intact = run("intact")
     interventions = Interventions(engine.model, intact, options.seed)
     scores = {"intact": [outcome.score for outcome in intact]}
-    for name in INTERVENTIONS:
-        rewrites = [interventions.rewrite(name, index) for index in range(len(intact))]
-        scores[name] = [outcome.score for outcome in run(name, rewrites)]
+    for name, member in [
+        *((name, None) for name in INTERVENTIONS),
+        *(("swapped", one) for one in interventions.members),
+    ]:
+        label = f"{name}: {member}" if member else name
+        rewrites = [interventions.rewrite(name, index, member) for index in range(len(intact))]
+        scores[label] = [outcome.score for outcome in run(label, rewrites)]
     results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
     return {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}
@@ -101,22 +127,29 @@ def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
         low, high = results[name]["change_ci95"]
         return "no" if low > -_MARGIN else "yes" if high < 0 else "unclear"
 
+    members = {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
     if results["intact"]["accuracy"] <= _MARGIN:  # there is nothing to lose
-        return dict.fromkeys(("used", "needed", "faithful"), "unclear")
+        return dict.fromkeys(("used", "needed", "faithful", *members), "unclear")
     faithful = {"no": "yes", "yes": "no"}.get(hurts("reading"), "unclear") if hurts("swapped") == "yes" else "unclear"
-    return {"used": hurts("swapped"), "needed": hurts("removed"), "faithful": faithful}
+    return {"used": hurts("swapped"), "needed": hurts("removed"), "faithful": faithful} | {
+        key: hurts(name) for key, name in members.items()
+    }
 
 
 def describe(audit: dict[str, Any]) -> str:
-    lines = [f"{'latents':<10}{'accuracy (95% CI)':<22}change in points (95% CI)"]
+    width = max(map(len, audit["results"])) + 2
+    lines = [f"{'latents':<{width}}{'accuracy (95% CI)':<22}change in points (95% CI)"]
     for name, result in audit["results"].items():
         low, high, least, most = (100 * value for value in (*result["ci95"], *result["change_ci95"]))
         change = "" if name == "intact" else f"{100 * result['change']:+.1f} ({least:+.1f} to {most:+.1f})"
         accuracy = f"{result['accuracy']:.1%} ({low:.1f}-{high:.1f})"
-        lines.append(f"{name:<10}{accuracy:<22}{change}".rstrip())
+        lines.append(f"{name:<{width}}{accuracy:<22}{change}".rstrip())
     answers = audit["verdicts"]
     lines += ["", f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
     lines += [f"Are the thoughts used? {answers['used'].title()}. (Does another problem's span cost accuracy?)"]
+    lines += [
+        f"  {key.removeprefix('used: ')}'s? {answers[key].title()}." for key in answers if key.startswith("used: ")
+    ]
     lines += [f"Are they needed? {answers['needed'].title()}. (Does removing them?)"]
     lines += [
         f"Is the reading faithful? {answers['faithful'].title()}. (Does it serve in place of thoughts that are used?)"

@@ -6,16 +6,18 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from eval import latentmas
 from eval.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from eval.comparison import compare_runs, comparison_table
 from eval.folder import EPISODES, SUMMARY, open_folder, read_episodes
-from eval.methods import METHODS
+from eval.methods import METHODS, TEAM_METHODS, check_team
 from eval.options import parse_options
 from eval.tasks import LOCAL, load_tasks
 from hybridlink.console import log, positive, printable
 from hybridlink.data.sources import GENERATED
 from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.results import Record, results_page
+from rollout.transcript import transcript
 
 
 def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -33,7 +35,13 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--max-samples", type=positive, help="the first N problems only")
     parser.add_argument("--out", type=Path, help="folder for the results; an evaluation that is there is continued")
     parser.add_argument("--overwrite", action="store_true", help="discard the evaluation that is in --out")
+    parser.add_argument("--log", action="store_true", help="print every episode, not just one")
+    parser.epilog = (
+        "The flags of the original LatentMAS are accepted too: --model_name, --prompt, --use_vllm and so on."
+    )
+    argv, original = latentmas.translate(parser, argv)
     args, options = parse_options(parser, argv)
+    check_team(args.method or (), options, on_vllm=options.backend == "vllm")
     for method in args.method or ():
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
@@ -47,12 +55,18 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         folder = stack.enter_context(open_folder(out, settings, args.overwrite))
         evaluation = Evaluation(args.model, args.method or [None], tasks, options, folder)
         results, runs = zip(*evaluation.results(), strict=True)
-    parts = [_example(runs[-1].episodes[0, 0]), results_page(results)]
+    shown = (
+        [run.episodes[key] for run in runs for key in sorted(run.episodes)] if args.log else [runs[-1].episodes[0, 0]]
+    )
+    parts = [*map(_example, shown), results_page(results)]
     if comparisons := compare_runs([(run.label, run.episodes) for run in runs]):
         parts.append(comparison_table(comparisons))
     print(printable("\n\n".join(parts)))
     if args.out:
         log.info("Wrote %s", args.out / SUMMARY)
+    for result, run in zip(results, runs, strict=True):
+        if original or result["method"] in TEAM_METHODS:
+            print(json.dumps(latentmas.summary_line(result, [*run.episodes.values()], args.split, options.seed)))
     if unscored := sum(result["unscored"] for result in results):
         again = "the same command scores them" if args.out else "with --out, a second try would keep the episodes"
         raise RunStopped(f"the judge or the sandbox failed on {unscored} episodes, which count as 0 above; {again}")
@@ -75,10 +89,8 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _example(record: Record) -> str:
-    output = record["output"]
-    for span in record["spans"]:
-        output = output.replace("<latent></latent>", f"<latent>[{span['steps']} steps]</latent>", 1)
-    return f"Question: {record['question']}\n{output}\nExpected: {record['answer']}"
+    verdict = f"Predicted: {record['prediction']}\nExpected: {record['answer']}\nScore: {record['score']:g}"
+    return f"{transcript(record)}\n{verdict}"
 
 
 def _names(text: str) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from hybridlink.episode import Episode, Observation, Thought
+from hybridlink.episode import Episode, Observation, Prompt, Thought
 from hybridlink.model.codec import Codec
 from hybridlink.model.reading import Reading, ThoughtReader
 
@@ -29,7 +29,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # text, result or thought
+    kind: str  # text, result, thought, or the name of the team member whose turn starts
     text: str
     steps: list[Step]
     exit: str = ""
@@ -62,8 +62,10 @@ class View:
 
 def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, codec: Codec) -> View:
     parts = []
-    for segment in episode.last_turn().segments[1:]:
-        if isinstance(segment, Thought):
+    for segment in episode.segments if episode.agent else episode.last_turn().segments[1:]:
+        if isinstance(segment, Prompt):
+            parts.append(Part("agent", f"--- {segment.agent}", []))
+        elif isinstance(segment, Thought):
             readings = [] if segment.latents is None else reader.read(segment.latents)
             steps = [
                 Step(codec.decode(one.ids), one, [(codec.decode([token]), cosine) for token, cosine in one.nearest])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
+from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
 
 if TYPE_CHECKING:
     from eval.tasks import Task
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from rollout.options import Generation
     from rollout.sequence import Rewrite
 
-METHODS = ("hybrid", "text", "baseline")
+TEAM_METHODS = ("text_mas", "latent_mas")
+METHODS = ("hybrid", "text", "baseline", *TEAM_METHODS)
 
 
 def choose_method(asked: str | None, profile: Profile | None, model: str) -> str:
@@ -28,6 +30,17 @@ def choose_method(asked: str | None, profile: Profile | None, model: str) -> str
     return asked or natural
 
 
+def check_team(methods: Sequence[str], options: Generation, on_vllm: bool) -> None:
+    """Refuse team options that would be ignored or cannot work, before any model is loaded."""
+    if options.team and not {*methods} & {*TEAM_METHODS, "baseline"}:
+        raise InputError(f"--team needs --method {' or '.join(TEAM_METHODS)}")
+    if "latent_mas" in methods and options.hand_on == "text":
+        raise InputError("use --method text_mas in place of --hand-on text, so that the results are labelled as such")
+    if "latent_mas" in methods and on_vllm:
+        options.refuse_cuts(NO_CUTS_ON_VLLM)
+    load_roster(options.team)
+
+
 def uses_tools(method: str) -> bool:
     return method != "baseline"
 
@@ -36,7 +49,8 @@ def describe_method(engine: Engine, method: str, task: Task, options: Generation
     """What a result records of its method."""
     return {
         "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
-        "instruction": task.instruction if method == "baseline" else None,
+        "instruction": task.instruction if method in ("baseline", *TEAM_METHODS) else None,
+        "team": load_roster(options.team).model_dump(mode="json") if method in TEAM_METHODS else None,
     }
 
 
@@ -45,7 +59,12 @@ def attempt(
 ) -> Iterator[tuple[int, Episode]]:
     """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
     from rollout.agent import make_request
+    from rollout.teams.team import Team
 
+    if method in TEAM_METHODS:
+        team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
+        jobs = zip(task.problems, seeds, rewrites or [None] * len(seeds), strict=True)
+        return engine.play(team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs)
     rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
     questions, system = [problem.question for problem in task.problems], options.system_prompt
     if method == "baseline":

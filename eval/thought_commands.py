@@ -12,6 +12,7 @@ from hybridlink.console import log, positive, printable
 from hybridlink.data.problems import Problem
 from hybridlink.errors import InputError
 from hybridlink.files import write_json
+from rollout.commands import load_engine
 from rollout.options import Generation, parse_with_generation
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from hybridlink.model.reading import ThoughtReader
 
     reader, views = ThoughtReader(engine.model), []
-    outcomes = run_task(engine, task, "hybrid", options)
+    outcomes = run_task(engine, task, "latent_mas" if options.team else "hybrid", options)
     for outcome in outcomes:
         verdict = "" if task is asked else "right" if outcome.score == 1 else "wrong"
         views.append(view(outcome.problem.question, outcome.episode, verdict, reader, engine.model.codec))
@@ -62,7 +63,7 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from eval.audit import FORMAT_VERSION, describe, run_audit
 
     found = run_audit(_engine(args.model, options), task, options)
-    print(describe(found))
+    print(printable(describe(found)))
     if args.out:
         settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
         labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
@@ -77,10 +78,7 @@ def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None
 
 
 def _engine(name: str, options: Generation) -> Engine:
-    from hybridlink.model.checkpoint import load_model
-    from rollout.engine import Engine
-
-    model = load_model(name, options.device)
-    if not model.profile or model.profile.text_only:
-        raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts")
-    return Engine(model, options.build_tools(model.profile.tools), options.engine)
+    engine = load_engine(name, options)
+    if not options.team and (not engine.model.profile or engine.model.profile.text_only):
+        raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
+    return engine

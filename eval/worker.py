@@ -18,7 +18,7 @@ class Worker:
     def __init__(self, folder: Path, options: EvalOptions, with_tools: bool) -> None:
         self._options = options
         self._model = model = load_model(folder, options.device)
-        self._tools = options.build_tools(model.profile.tools) if model.profile and with_tools else []
+        self._tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
         on_vllm = options.backend == "vllm"
         self._speaker = VllmSpeaker(model, folder, options.vllm, options.max_context) if on_vllm else None
         self._episodes: Iterator[tuple[int, Episode]] = iter(())

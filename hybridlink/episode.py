@@ -5,6 +5,7 @@ Ids are kept as they were sampled or tokenised. Nothing is ever rebuilt from an 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-# `cut`: the episode ended inside the span, so no `</latent>` follows it.
-ExitReason = Literal["anchor", "max_steps", "cut"]
+# No `</latent>` follows a span that the episode ended in (`cut`), or that is a team member's whole turn (`handed_on`).
+ExitReason = Literal["anchor", "max_steps", "cut", "handed_on"]
 EndReason = Literal[
     "eos",
     "budget",
@@ -26,6 +27,7 @@ EndReason = Literal[
     "loop",
     "tool_cap",
     "max_turns",
+    "handed_on",
     "invalid:fabricated_result",
     "invalid:observation_overflow",
     "invalid:prompt_overflow",
@@ -39,6 +41,7 @@ class Prompt:
     ids: list[int]
     text: str  # the user's words alone
     opens_think: bool = False  # the template ends by opening a think block for the reply
+    agent: str = ""  # in a team, the member whose turn this is
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Thought:
 
     @property
     def closed(self) -> bool:
-        return self.exit != "cut"
+        return self.exit in ("anchor", "max_steps")
 
     @property
     def text(self) -> str:
@@ -96,9 +99,19 @@ class Episode:
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
 
+    def turns(self) -> list[Episode]:
+        """Each starts with its prompt. Only the last has an end reason."""
+        starts = [index for index, segment in enumerate(self.segments) if isinstance(segment, Prompt)]
+        earlier = [Episode(self.segments[start:end]) for start, end in itertools.pairwise(starts)]
+        return [*earlier, Episode(self.segments[starts[-1] :], self.end)]
+
     def last_turn(self) -> Episode:
-        start = max(index for index, segment in enumerate(self.segments) if isinstance(segment, Prompt))
-        return Episode(self.segments[start:], self.end)
+        return self.turns()[-1]
+
+    @property
+    def agent(self) -> str:
+        """The team member who starts the episode, if it is a team's."""
+        return next(self.of_type(Prompt)).agent
 
     @property
     def output(self) -> str:
@@ -145,6 +158,7 @@ class Episode:
 
     def record(self) -> dict[str, Any]:
         """The episode as JSON, without ids and vectors."""
+        team = {"agents": [turn._member_record() for turn in self.turns()]} if self.agent else {}
         return {
             "format_version": FORMAT_VERSION,
             "question": self.last_turn().segments[0].text,
@@ -156,4 +170,9 @@ class Episode:
             "tool_calls": self.tool_calls,
             "spans": [{"steps": thought.steps, "exit": thought.exit} for thought in self.of_type(Thought)],
             "calls": [{"tool": result.tool, "status": result.status} for result in self.of_type(Observation)],
+            **team,
         }
+
+    def _member_record(self) -> dict[str, Any]:
+        counts = {"text_tokens": self.text_tokens, "latent_steps": self.latent_steps}
+        return {"name": self.agent, "prompt": self.segments[0].text, "output": self.output, **counts}

@@ -11,9 +11,11 @@ from hybridlink.console import log, printable
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from rollout.options import Generation, parse_with_generation
+from rollout.transcript import transcript
 
 if TYPE_CHECKING:
     from rollout.agent import Conversation
+    from rollout.engine import Engine
 
 
 def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -24,17 +26,22 @@ def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args, options = parse_with_generation(parser, argv)
     if not args.question.strip():
         parser.error("the question is empty")
-    conversation = _open(args.model, options)
-    if args.json:
-        print(json.dumps(conversation.send(args.question).record()))
+    if options.team:
+        episode = _ask_team(args.model, args.question, options)
+        print(json.dumps(episode.record()) if args.json else printable(transcript(episode.record())))
+        log.info(cost_line(episode))
+    elif args.json:
+        print(json.dumps(_open(args.model, options).send(args.question).record()))
     else:
-        _reply(conversation, args.question)
+        _reply(_open(args.model, options), args.question)
 
 
 def chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """A conversation on one working memory. Each line is a turn; end with Ctrl-D."""
     parser.add_argument("--model", required=True, help="folder or Hub id")
     args, options = parse_with_generation(parser, argv)
+    if options.team:
+        parser.error("a --team answers single questions; use `hybridlink ask`")
     conversation = _open(args.model, options)
     while True:
         try:
@@ -52,15 +59,27 @@ def cost_line(episode: Episode) -> str:
     return f"[{counts} = {episode.forward_passes} forward passes; tool calls: {episode.tool_calls}; end: {episode.end}]"
 
 
-def _open(name: str, options: Generation) -> Conversation:
+def load_engine(name: str, options: Generation) -> Engine:
     from hybridlink.model.checkpoint import load_model
-    from rollout.agent import Agent
     from rollout.engine import Engine
 
     model = load_model(name, options.device)
-    tools = options.build_tools(model.profile.tools if model.profile else ())
-    agent = Agent(Engine(model, tools, options.engine), options.system_prompt)
+    return Engine(model, options.build_tools(model.profile.tools if model.profile else ()), options.engine)
+
+
+def _open(name: str, options: Generation) -> Conversation:
+    from rollout.agent import Agent
+
+    agent = Agent(load_engine(name, options), options.system_prompt)
     return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed)
+
+
+def _ask_team(name: str, question: str, options: Generation) -> Episode:
+    from rollout.teams.team import Team
+
+    engine = load_engine(name, options)
+    ((_, episode),) = engine.play([Team(engine, options).solve(question, "", options.seed)])
+    return episode
 
 
 def _reply(conversation: Conversation, message: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol
 
@@ -21,6 +21,9 @@ from rollout.sequence import Mode, Request, Sequence
 from tools.base import Tool, ToolResult
 
 _NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
+
+# Submits requests, yields the sequences that it waits for, and in the end returns the episode.
+Script = Generator[list[Sequence], None, Episode]
 
 
 class Speaker(Protocol):
@@ -56,21 +59,37 @@ class Engine:
 
     def run(self, requests: Iterable[Request]) -> Iterator[tuple[int, Episode]]:
         """Each request's index and episode, as it finishes. Requests are drawn only as there is room for them."""
-        source = enumerate(requests)
-        indices: dict[Sequence, int] = {}
+        return self.play(map(self._single, requests))
+
+    def play(self, scripts: Iterable[Script]) -> Iterator[tuple[int, Episode]]:
+        """The same for episodes that take several requests."""
+        source = enumerate(scripts)
+        waiting: dict[int, tuple[Script, list[Sequence]]] = {}
         try:
             while True:
                 # Twice the batch, so that it stays full while some rows are with their tools.
-                while len(indices) < 2 * self.settings.max_batch and (item := next(source, None)):
-                    indices[self.submit(item[1])] = item[0]
-                if not indices:
+                while len(waiting) < 2 * self.settings.max_batch and (item := next(source, None)):
+                    waiting[item[0]] = item[1], []
+                if not waiting:
                     return
+                for index, (script, sequences) in list(waiting.items()):
+                    if all(sequence.mode is Mode.DONE for sequence in sequences):
+                        try:
+                            waiting[index] = script, next(script)
+                        except StopIteration as end:
+                            del waiting[index]
+                            yield index, end.value
                 self.step()
-                for sequence in [sequence for sequence in indices if sequence.mode is Mode.DONE]:
-                    yield indices.pop(sequence), sequence.episode()
         finally:
-            for sequence in indices:
-                self.drop(sequence)
+            for script, sequences in waiting.values():
+                script.close()
+                for sequence in sequences:
+                    self.drop(sequence)
+
+    def _single(self, request: Request) -> Script:
+        sequence = self.submit(request)
+        yield [sequence]
+        return sequence.episode()
 
     def generate(self, requests: Iterable[Request]) -> list[Episode]:
         return [episode for _, episode in sorted(self.run(requests), key=lambda item: item[0])]
@@ -147,13 +166,18 @@ class Engine:
         self.positions_computed += len(places)
 
         caught_up = [(row, sequence) for row, (sequence, _) in enumerate(work) if held[sequence] == len(sequence.ids)]
-        thinking = {sequence: row for row, sequence in caught_up if sequence.mode is Mode.THINKING}
+        thinking: dict[Callable[[Tensor], Tensor], dict[Sequence, int]] = defaultdict(dict)
         speaking: dict[Sampling, dict[Sequence, int]] = defaultdict(dict)
         for row, sequence in caught_up:
-            if sequence.mode is Mode.SPEAKING:
+            if sequence.thought_out:
+                sequence.hand_on(self.memory)
+            elif sequence.mode is Mode.THINKING:
+                silence = sequence.request.silence
+                thinking[silence.step if silence else self.model.think][sequence] = row
+            else:
                 speaking[sequence.request.sampling][sequence] = row
-        if thinking:
-            self._think(list(thinking), hidden[list(thinking.values())])
+        for step, rows in thinking.items():
+            self._think(list(rows), hidden[list(rows.values())], step)
         for sampling, rows in speaking.items():
             self._speak(list(rows), hidden[list(rows.values())], sampling)
 
@@ -170,8 +194,8 @@ class Engine:
                 raise RunStopped(_NOT_FINITE)
             sequence.speak(token, logprob)
 
-    def _think(self, sequences: list[Sequence], hidden: Tensor) -> None:
-        latents = self.model.think(hidden)
+    def _think(self, sequences: list[Sequence], hidden: Tensor, step: Callable[[Tensor], Tensor]) -> None:
+        latents = step(hidden)
         exits: dict[int, bool] = {}
         for rule in ("head", "cosine"):
             rows = [row for row, one in enumerate(sequences) if one.may_exit and one.span.exit_rule == rule]
@@ -188,8 +212,9 @@ class Engine:
                 sequence.exit_span()
             else:
                 sequence.think(latents[row].clone())
-            if sequence.request.rewrite and sequence.mode is Mode.SPEAKING:
-                self.memory.release(sequence)  # it holds the span as it was
+            if sequence.stale:
+                self.memory.release(sequence)
+                sequence.stale = False
 
     def _sample_exits(self, sequences: list[Sequence], hidden: Tensor) -> list[bool]:
         temperatures = [sequence.request.sampling.temperature or 1 for sequence in sequences]

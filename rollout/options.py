@@ -9,11 +9,12 @@ from pydantic.fields import FieldInfo
 from hybridlink.config import Settings, load_config
 from hybridlink.decoding import EngineSettings, Rules, Sampling
 from hybridlink.toolbox import build_tools
+from rollout.teams.roster import TeamOptions
 from tools.base import Tool
 from tools.settings import ToolSettings
 
 
-class Generation(ToolSettings, Sampling, Rules):
+class Generation(TeamOptions, ToolSettings, Sampling, Rules):
     """Flat, so that the flags are `--temperature` and `--budget`."""
 
     seed: int = 0

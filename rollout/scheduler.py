@@ -55,9 +55,12 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, present: list[Sequence], running: list[Sequence]) -> bool:
         """Start from the longest prefix that another row holds, unless a longer one is about to be there."""
+        if sequence.request.past:
+            self.memory.open_after(sequence, sequence.request.past)
+            return True
         own = sequence.ids[:-1]  # the last position is always fed, for its hidden state
         own = own[: own.index(-1)] if -1 in own else own  # equal ids say nothing about latent vectors
-        common = {other: _common_length(own, other.ids) for other in present}
+        common = {other: common_length(own, other.ids) for other in present}
         computed = {other: min(length, self.memory.lengths[other]) for other, length in common.items()}
         donor = max(computed, key=computed.__getitem__, default=None)
         shared = computed[donor] if donor else 0
@@ -67,7 +70,7 @@ class Scheduler:
         return True
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     length = min(len(first), len(second))
     if first[:length] == second[:length]:  # a group's prompt: the usual case, and compared at C's speed
         return length

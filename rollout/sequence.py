@@ -15,6 +15,7 @@ from hybridlink.decoding import Rules, Sampling, Span
 from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
 from hybridlink.model.codec import Codec
 from hybridlink.model.layout import lay_out
+from hybridlink.model.memory import Excerpt, WorkingMemory
 from rollout.loops import LoopDetector
 from tools.base import ToolResult
 
@@ -22,7 +23,8 @@ _THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(ma
 _TAIL = 16  # tokens that can hold the longest tag, one character each
 _CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
 
-Rewrite = Callable[[Tensor], Tensor]  # for the audit: from a finished span's vectors to those that take their place
+# For the audit: from a team member's name, if any, and a finished span's vectors, to those that take their place.
+Rewrite = Callable[[str, Tensor], Tensor]
 
 
 class Mode(Enum):
@@ -33,6 +35,15 @@ class Mode(Enum):
 
 
 @dataclass(frozen=True)
+class Silence:
+    """A turn that is only thought: so many latent steps after the prompt, with no marker before or after."""
+
+    steps: int
+    step: Callable[[Tensor], Tensor]  # from hidden states to the inputs that follow them
+    excerpt_from: int | None = None  # when it ends, copy its memory from this place on
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: Prompt
     rules: Rules = field(default_factory=Rules)
@@ -40,6 +51,9 @@ class Request:
     seed: int = 0
     history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
     rewrite: Rewrite | None = None
+    past: Excerpt | None = None  # memory that comes before all else, and cannot be computed again
+    silence: Silence | None = None
+    uses_tools: bool = True
 
 
 class Sequence:
@@ -47,17 +61,22 @@ class Sequence:
         self.request, self.rules, self.codec = request, request.rules, codec
         self.span = span
         self.rng = random.Random(request.seed)
-        self.mode = Mode.SPEAKING
+        self.mode = Mode.THINKING if request.silence else Mode.SPEAKING
+        self.thought_out = bool(request.silence and not request.silence.steps)  # a silent turn has all its steps
+        self.excerpt: Excerpt | None = None
+        self.stale = False  # the ids have changed where working memory already holds them
         self.end: EndReason | None = None
         self.call: markup.Call | None = None  # what a waiting sequence waits for
-        self._tools = tools
-        self._context = min(context, self.rules.max_context or context)
+        self._tools = tools if request.uses_tools else ()
+        inherited, skipped = (request.past.length, request.past.end - request.past.length) if request.past else (0, 0)
+        self._context = min(context, self.rules.max_context or context) - max(skipped, 0)
         self._segments: list[Segment] = [*request.history, request.prompt]
 
-        # Everything so far as model input: -1 stands for the vector that `latents` holds at that position.
+        # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
+        # a position of the request's past.
         layout = lay_out([Episode(self._segments)], codec.end_latent)
-        self.ids: list[int] = layout.ids.tolist()
-        positions = (layout.ids < 0).nonzero().flatten().tolist()
+        self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
+        positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
         self.latents: dict[int, Tensor] = (
             {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
         )
@@ -90,7 +109,7 @@ class Sequence:
 
     @property
     def may_exit(self) -> bool:
-        return len(self._thought) >= self.span.min_steps
+        return not self.request.silence and len(self._thought) >= self.span.min_steps
 
     @property
     def stop_tags(self) -> list[str]:
@@ -127,8 +146,22 @@ class Sequence:
         self._take(-1)
         if self._loops.latent(latent.float().numpy()):
             self._finish("loop")
-        elif self._within_limits() and len(self._thought) == self.span.max_steps:
+        elif not self._within_limits():
+            return
+        elif silence := self.request.silence:
+            self.thought_out = len(self._thought) == silence.steps
+            if self.thought_out:
+                self._rewrite_span()
+        elif len(self._thought) == self.span.max_steps:
             self.exit_span("max_steps")
+
+    def hand_on(self, memory: WorkingMemory) -> None:
+        """End a silent turn, whose last step is now in `memory`."""
+        assert self.request.silence is not None
+        if (start := self.request.silence.excerpt_from) is not None:
+            self.excerpt = memory.excerpt(self, start)
+        self._close_thought("handed_on")
+        self.mode, self.end = Mode.DONE, "handed_on"
 
     def choose_exit(self, exit_logprob: float, step_logprob: float) -> bool:
         leaves = math.exp(exit_logprob) > (self.rng.random() if self.request.sampling.temperature else 0.5)
@@ -136,8 +169,7 @@ class Sequence:
         return leaves
 
     def exit_span(self, reason: ExitReason = "anchor") -> None:
-        if self.request.rewrite and self._thought:
-            self._replace_span(self.request.rewrite(torch.stack(self._thought)))
+        self._rewrite_span()
         self._close_thought(reason)
         self._take(self.codec.end_latent)
         self.mode = Mode.SPEAKING
@@ -180,7 +212,10 @@ class Sequence:
         elif call.tool not in self._tools:
             self.observe(ToolResult(f"There is no such tool. The tools are: {', '.join(self._tools)}.", "error"))
 
-    def _replace_span(self, latents: Tensor) -> None:
+    def _rewrite_span(self) -> None:
+        if not (self.request.rewrite and self._thought):
+            return
+        latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._thought)), True
         start = len(self.ids) - len(self._thought)
         self._thought, self._choices = [*latents[: self._context - start - 1]], []
         self.ids[start:] = [-1] * len(self._thought)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import Adder, restless
 
-from eval.audit import INTERVENTIONS, Interventions, compare, verdicts
+from eval.audit import INTERVENTIONS, Interventions, Place, compare, verdicts
 from eval.runner import run_task
 from eval.statistics import paired_ci95
 from eval.tasks import load_task
@@ -25,7 +25,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
     replacement = torch.randn(length, 32, generator=torch.manual_seed(0))
     seen = []
 
-    def rewrite(latents):
+    def rewrite(agent, latents):
         seen.append(latents)
         return replacement
 
@@ -47,13 +47,16 @@ def test_each_intervention_does_what_its_name_says(dense, eight):
     intact = run_task(Engine(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
     spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
     interventions, own = Interventions(model, intact, seed=0), spans[7][0]
-    new = {name: interventions.rewrite(name, 7)(own) for name in INTERVENTIONS}
+    new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}
     assert len(new["removed"]) == 0 and torch.equal(new["shuffled"], own.flip(0))
     assert torch.equal(new["mean"], own.mean(0).repeat(2, 1)) and torch.equal(new["swapped"], spans[0][0])
     table = model.embedder.table.weight[: model.codec.size]
     assert torch.equal(new["nearest"], table[torch.cosine_similarity(own[:, None], table, dim=-1).argmax(1)])
     assert torch.equal(new["reading"], model.embed_chunks([*map(model.codec.encode, (" add 8", " plus 2"))]))
-    noise, real = interventions.noise(0, 0, torch.zeros(4000, 64)), torch.cat([span for own in spans for span in own])
+    noise, real = (
+        interventions.noise(Place(0, "", 0), torch.zeros(4000, 64)),
+        torch.cat([span for own in spans for span in own]),
+    )
     torch.testing.assert_close(
         torch.std_mean(noise, 0), torch.std_mean(real, 0), atol=0.1 * real.std(0).max().item(), rtol=0
     )

@@ -7,5 +7,6 @@ validation: {data: runs/choice/data/validation.jsonl, every: 20, rules: {budget:
 python: {sandbox: monty}
 steps: 80
 lr: 3.0e-4
+kl: 0.1  # without it, latent thought is given up everywhere before the model tells the two lengths apart
 reward: {cost: {tool_call: 100}}
 rules: {budget: 100}

@@ -5,5 +5,5 @@ tokens_per_thought: 6
 span: {min_steps: 1, max_steps: 80}
 stages:
   format_activation: {epochs: 1}
-  hybridlink_activation: {epochs: 2.2, lr: 5.0e-4}
+  hybridlink_activation: {epochs: 2.47, lr: 5.0e-4}
   self_conditioned: {epochs: 1, lr: 2.0e-4}

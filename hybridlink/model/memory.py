@@ -22,6 +22,21 @@ def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
     return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """Keys and values cut out of a working memory. They keep the positions at which they were computed."""
+
+    blocks: dict[tuple[int, str], Tensor]  # [heads, length, width], on the CPU: outside the cache's budget
+    length: int
+    end: int  # the position of what comes next
+
+    @staticmethod
+    def join(parts: Sequence["Excerpt"]) -> "Excerpt":
+        """What follows comes after the longest part."""
+        blocks = {key: torch.cat([part.blocks[key] for part in parts], dim=1) for key in parts[0].blocks}
+        return Excerpt(blocks, sum(part.length for part in parts), max(part.end for part in parts))
+
+
 class WorkingMemory:
     """Keys and values in one block per layer, [rows, heads, capacity, width], with the rows in use at the front.
 
@@ -35,6 +50,7 @@ class WorkingMemory:
         self.model = model
         self.lengths: dict[Hashable, int] = {}  # positions held for each owner
         self._owners: list[Hashable] = []  # by row
+        self._shifts: dict[Hashable, int] = {}  # from a place in the row to its position, after an excerpt
         self._blocks: dict[tuple[int, str], Tensor] = {}
         self._shape = (0, 0)  # rows, capacity
 
@@ -50,6 +66,21 @@ class WorkingMemory:
         if shared:
             self._copy(self._owners.index(donor), len(self._owners) - 1, shared)
 
+    def open_after(self, owner: Hashable, past: Excerpt) -> None:
+        """Give `owner` a row that starts with `past`."""
+        self._reserve(len(self._owners) + 1, max([1, past.length, *self.lengths.values()]))
+        self._owners.append(owner)
+        self.lengths[owner], self._shifts[owner] = past.length, past.end - past.length
+        for key, part in past.blocks.items():
+            part = part.to(self.model.device)
+            self.block(*key, like=part[None])[len(self._owners) - 1, :, : past.length] = part
+
+    def excerpt(self, owner: Hashable, start: int) -> Excerpt:
+        """A copy of `owner`'s row from `start` on."""
+        row, length = self._owners.index(owner), self.lengths[owner]
+        blocks = {key: block[row, :, start:length].to("cpu", copy=True) for key, block in self._blocks.items()}
+        return Excerpt(blocks, length - start, length + self._shifts.get(owner, 0))
+
     def hand_over(self, owner: Hashable, heir: Hashable) -> None:
         self._owners[self._owners.index(owner)] = heir
         self.lengths[heir] = self.lengths.pop(owner)
@@ -61,9 +92,10 @@ class WorkingMemory:
             self._owners[row] = last
             self._copy(len(self._owners), row, self.lengths[last])
         del self.lengths[owner]
+        self._shifts.pop(owner, None)
 
     def clear(self) -> None:
-        self.lengths, self._owners, self._blocks, self._shape = {}, [], {}, (0, 0)
+        self.lengths, self._owners, self._shifts, self._blocks, self._shape = {}, [], {}, {}, (0, 0)
 
     def extend(self, work: Sequence[tuple[Hashable, int]], embeddings: Tensor) -> Tensor:
         """Feed each owner its count of `embeddings`, single steps first. Returns each one's last hidden state."""
@@ -74,7 +106,11 @@ class WorkingMemory:
         self._reserve(len(self._owners), max(self.lengths.values()))
         step = _Step(self, pieces, embeddings.device)
         last = [end - 1 for end in itertools.accumulate(count for _, count in work)]
-        return self.model.run(embeddings, step.positions, step)[last]
+        positions = step.positions
+        if self._shifts:
+            shifts = [self._shifts.get(owner, 0) for owner, count in work for _ in range(count)]
+            positions = positions + positions.new_tensor(shifts)
+        return self.model.run(embeddings, positions, step)[last]
 
     def block(self, layer: int, kind: str, like: Tensor) -> Tensor:
         if (layer, kind) not in self._blocks:

@@ -1,0 +1,71 @@
+"""Who is on a team, and the options that say how it works."""
+
+import re
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from hybridlink.config import Settings, load_config
+from hybridlink.errors import InputError, suggest
+
+BUILT_IN = ("sequential", "hierarchical")
+NO_CUTS_ON_VLLM = "vLLM computes its cache anew from a whole prompt, which would give other text. Use the hf back end"
+_PLACEHOLDER = re.compile(r"\{(question|instruction|notes)\}")
+
+
+class TeamOptions(Settings):
+    team: str | None = None  # a built-in one, or a YAML file
+    latent_steps: int = Field(default=10, ge=0, le=80)  # of each silent member
+    latent_space_realign: bool = False
+    hand_on: Literal["all", "last", "latents", "text"] = "all"
+    independent: bool = False  # the members before the last work side by side, unaware of each other
+    think: bool = False  # each member's prompt ends by opening a think block
+    notes_chars: NonNegativeInt | None = None  # of the text that is handed on; the rest is cut
+
+    @property
+    def cuts(self) -> bool:
+        """Whether the memory that is handed on is anything but one whole row."""
+        return self.hand_on != "text" and (self.hand_on != "all" or self.independent)
+
+    def refuse_cuts(self, obstacle: str | None) -> None:
+        if self.cuts and obstacle:
+            asked = "--independent" if self.independent else f"--hand-on {self.hand_on}"
+            raise InputError(f"{asked} hands on parts of the attention cache, but {obstacle}")
+
+
+class Member(Settings):
+    name: str = Field(min_length=1)
+    prompt: str
+    writes: bool = False  # hands on text, also in a latent team
+
+    @model_validator(mode="after")
+    def _sees_the_question(self) -> Self:
+        if "{question}" not in self.prompt:
+            raise ValueError("the prompt lacks {question}")
+        return self
+
+    def words(self, **values: str) -> str:
+        """The prompt, filled in one pass: a placeholder within a question stays as it is."""
+        return _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt).strip()
+
+
+class Roster(Settings):
+    members: tuple[Member, ...] = Field(min_length=2)  # the last one answers
+    latent_notes: str = "Your team has thought about this problem. Use their thoughts if they help."
+    text_notes: str = "Your team has written these notes. Use them if they help."
+
+    @model_validator(mode="after")
+    def _told_apart(self) -> Self:
+        names = [member.name for member in self.members]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two members are called {twice[0]!r}")
+        return self
+
+
+def load_roster(team: str | None) -> Roster:
+    team = team or BUILT_IN[0]
+    path = Path(__file__).with_name(f"{team}.yaml") if team in BUILT_IN else Path(team)
+    if not path.exists():
+        raise InputError(f"--team: {team!r} is neither a file nor a built-in team; {suggest(team, BUILT_IN)}")
+    return load_config(Roster, path)

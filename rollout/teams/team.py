@@ -1,0 +1,120 @@
+"""A team at work. Each member's turn is an ordinary request, so that teams share the engine's batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from hybridlink import markup
+from hybridlink.episode import Episode, Segment
+from hybridlink.model.memory import Excerpt
+from hybridlink.model.realignment import Realignment
+from rollout.agent import make_request
+from rollout.engine import Engine, Script
+from rollout.options import Generation
+from rollout.scheduler import common_length
+from rollout.sequence import Request, Rewrite, Sequence, Silence
+from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
+
+
+class Team:
+    def __init__(self, engine: Engine, options: Generation) -> None:
+        self._engine, self._options, self._roster = engine, options, load_roster(options.team)
+        self._model = model = engine.model
+        self._linked = bool(model.profile and not model.profile.text_only) and options.hand_on != "text"
+        options.refuse_cuts(_obstacle_to_cuts(engine))
+        step: Callable[[Tensor], Tensor] = model.think
+        if options.latent_space_realign or not (self._linked or options.hand_on == "text"):
+            step = Realignment(model, options.latent_space_realign)
+        self._silence = Silence(options.latent_steps, step)
+        self._opens_span = step == model.think  # the link has only ever seen states that follow `<latent>`
+
+    def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> Script:
+        """The episode holds every member's turn, in order."""
+        *helpers, writer = self._roster.members
+        stages = [helpers] if self._options.independent else [[member] for member in helpers]
+        segments: list[Segment] = []
+        notes: list[str] = []
+        thinkers: list[Sequence] = []  # those of the last stage that had any
+        try:
+            for stage in [*stages, [writer]]:
+                requests = []
+                for member in stage:
+                    silent = member is not writer and not member.writes and self._options.hand_on != "text"
+                    inherits = bool(thinkers) and (silent or member is writer)
+                    words = member.words(question=question, instruction=instruction, notes=self._notes(notes, inherits))
+                    request = replace(self._request(member, words, seed, silent), rewrite=rewrite)
+                    requests.append(self._inherit(request, thinkers) if inherits else request)
+                sequences = [self._submit(request, requests, thinkers) for request in requests]
+                thinkers = [sequence for sequence in sequences if sequence.request.silence] or thinkers
+                yield sequences
+                for sequence in sequences:
+                    turn = sequence.episode().last_turn()
+                    segments += turn.segments
+                    if not sequence.request.silence:
+                        notes.append(f"{turn.agent}: {_reply(turn)}")
+                    elif sequence.end != "handed_on":  # the context is full
+                        return Episode(segments, sequence.end)
+            return Episode(segments, sequences[0].end)
+        finally:
+            for sequence in thinkers:
+                self._engine.drop(sequence)
+
+    def _request(self, member: Member, words: str, seed: int, silent: bool) -> Request:
+        options, codec = self._options, self._model.codec
+        answers = member is self._roster.members[-1]
+        system = options.system_prompt
+        if system is None and answers and self._engine.tools and not self._model.profile:
+            described = [(tool.name, tool.description) for tool in self._engine.tools.values()]
+            system = markup.default_system_prompt(described, latent=False)
+        changes = {"budget": options.latent_steps + 1, "loop_window": 0} if silent else {}
+        rules = options.rules.model_copy(
+            update={"text_only": options.text_only or not (answers and self._linked), **changes}
+        )
+        seed += self._roster.members.index(member) << 48
+        request = make_request(self._model, words, rules, options.sampling, seed, system)
+        prompt, opens_span = replace(request.prompt, agent=member.name), silent and self._opens_span
+        if (options.think or opens_span) and not prompt.opens_think:
+            prompt = replace(prompt, ids=prompt.ids + codec.encode(markup.THINK), opens_think=True)
+        if opens_span:
+            prompt = replace(prompt, ids=[*prompt.ids, codec.latent])
+        return replace(request, prompt=prompt, silence=self._silence if silent else None, uses_tools=answers)
+
+    def _notes(self, written: list[str], inherits: bool) -> str:
+        parts = [self._roster.latent_notes] if inherits else []
+        if written:
+            parts += [self._roster.text_notes, "\n\n".join(written)[: self._options.notes_chars]]
+        return "\n\n".join(parts)
+
+    def _inherit(self, request: Request, thinkers: list[Sequence]) -> Request:
+        if self._options.cuts:
+            return replace(request, past=Excerpt.join([one.excerpt for one in thinkers if one.excerpt]))
+        return replace(request, history=tuple(thinkers[0].episode().segments))
+
+    def _submit(self, request: Request, stage: list[Request], thinkers: list[Sequence]) -> Sequence:
+        if not self._options.cuts:  # the row itself goes to the next member
+            return self._engine.submit(request, bool(request.silence), thinkers[0] if request.history else None)
+        if request.silence:
+            prompts = [other.prompt.ids for other in stage if other.silence]
+            start = request.past.length if request.past else 0
+            if self._options.hand_on == "latents":
+                start += len(request.prompt.ids)
+            elif request.prompt.ids is not prompts[0]:  # the start that their prompts share is handed on once
+                start += min(common_length(prompts[0], other) for other in prompts)
+            request = replace(request, silence=replace(request.silence, excerpt_from=start))
+        return self._engine.submit(request)
+
+
+def _obstacle_to_cuts(engine: Engine) -> str | None:
+    if engine.speaker:
+        return NO_CUTS_ON_VLLM
+    config = engine.model.config.get_text_config()
+    layers = getattr(config, "layer_types", None)
+    if "sliding_attention" in layers if layers else getattr(config, "sliding_window", None):
+        return "this model's attention has a sliding window, which needs an unbroken one"
+    return None if engine.model.packs else "this model is outside transformers' attention interface"
+
+
+def _reply(turn: Episode) -> str:
+    """What a member hands on as text: not its think block, if it got past it."""
+    return (turn.output.rpartition(markup.END_THINK)[2].strip() or turn.output).strip()
