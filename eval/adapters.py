@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
-from hybridlink.data.problems import Problem, parse_problem
+from hybridlink.data.problems import Problem, parse_id, parse_problem
 from hybridlink.data.readers import Row
 from hybridlink.errors import InputError
 from rewards.extraction import choice_letter
@@ -38,7 +38,7 @@ def choice(row: Row, index: int) -> Problem:
 
 def arc(row: Row, index: int) -> Problem:
     """A few rows number their options."""
-    options, key = row.first("choices"), str(row.first("answerkey"))
+    options, key = row.nested("choices"), str(row.first("answerkey"))
     if isinstance(options, dict) and key in (labels := [*map(str, options.get("label", ()))]):
         row = _with(row, choices=options.get("text"), answerkey=ascii_uppercase[labels.index(key)])
     return choice(row, index)
@@ -46,7 +46,7 @@ def arc(row: Row, index: int) -> Problem:
 
 def medqa(row: Row, index: int) -> Problem:
     """Without `answer_idx` the answer is an option's text. LatentMAS's copy also has the options in the question."""
-    options = row.first("options")
+    options = row.nested("options")
     if not row.first("answer_idx") and isinstance(options, list):
         texts = [re.sub(r"^[A-J]\. ", "", str(option)).strip() for option in options]
         answer = _text(row, "answer").strip()
@@ -98,17 +98,17 @@ def humaneval(row: Row, index: int) -> CodeProblem:
     prompt = _text(row, "prompt")
     tests = Tests(prompt, f"{_checks(row)}\n\ncheck({_text(row, 'entry_point')})")
     question = f"Complete this Python function.\n```python\n{prompt.strip()}\n```\n{_WRITE_CODE}"
-    return CodeProblem(_id(row, index), question, (prompt + _text(row, "canonical_solution"),), tests)
+    return CodeProblem(parse_id(row, index), question, (prompt + _text(row, "canonical_solution"),), tests)
 
 
 def mbpp(row: Row, index: int) -> CodeProblem:
     """The tests that are shown give the function's name."""
-    shown, imports = row.require("tests to show", "test_list"), row.first("test_imports") or []
+    shown, imports = row.nested("test_list"), row.nested("test_imports") or []
     if not (isinstance(shown, list) and isinstance(imports, list)):
         raise InputError(f"{row.where}: test_list and test_imports should be lists")
     lines = [_text(row, "prompt").strip(), "It should pass these tests:", *map(str, shown[:3]), _WRITE_CODE]
     tests = Tests("", "\n".join([*map(str, imports), _checks(row)]))
-    return CodeProblem(_id(row, index), "\n".join(lines), (_text(row, "code"),), tests)
+    return CodeProblem(parse_id(row, index), "\n".join(lines), (_text(row, "code"),), tests)
 
 
 def _checks(row: Row) -> str:
@@ -116,10 +116,6 @@ def _checks(row: Row) -> str:
     for fault, repair in _REPAIRS.items():
         checks = checks.replace(fault, repair)
     return checks
-
-
-def _id(row: Row, index: int) -> str:
-    return str(index if row.first("task_id") is None else row.first("task_id"))
 
 
 def _text(row: Row, column: str) -> str:

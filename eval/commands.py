@@ -12,8 +12,9 @@ from eval.comparison import compare_runs, comparison_table
 from eval.folder import EPISODES, SUMMARY, open_folder, read_episodes
 from eval.methods import METHODS, TEAM_METHODS, check_team
 from eval.options import parse_options
-from eval.tasks import LOCAL, load_tasks
+from eval.tasks import LOCAL, Selection, load_tasks
 from hybridlink.console import log, positive, printable
+from hybridlink.data.readers import parse_pairs
 from hybridlink.data.sources import GENERATED
 from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.results import Record, results_page
@@ -27,6 +28,8 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     known = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items())
     parser.add_argument("--task", required=True, type=_names, help=known)
     parser.add_argument("--data", help="the task's file or Hub id, or a folder with TASK/SPLIT.jsonl for each task")
+    parser.add_argument("--columns", metavar="OURS=YOURS,...", default="", help="such as question=task,answer=a.b")
+    parser.add_argument("--config", help="of a Hub data set")
     parser.add_argument("--split", help="of a Hub data set or a folder (default: the benchmark's own)")
     parser.add_argument(
         "--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)"
@@ -45,11 +48,12 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for method in args.method or ():
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-    tasks = load_tasks(args.task, args.data, args.max_samples, args.instruction, args.split)
+    part = Selection(args.config, args.split, parse_pairs(args.columns, "--columns") or None)
+    tasks = load_tasks(args.task, args.data, args.max_samples, args.instruction, part)
 
     from eval.evaluation import Evaluation
 
-    settings = options.model_dump(mode="json") | {key: getattr(args, key) for key in ("data", "split", "max_samples")}
+    settings = options.model_dump(mode="json") | vars(part) | {"data": args.data, "max_samples": args.max_samples}
     with ExitStack() as stack:
         out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybridlink-")))
         folder = stack.enter_context(open_folder(out, settings, args.overwrite))

@@ -15,8 +15,8 @@ from hybridlink.results import FORMAT_VERSION, Record, read_results, results_pag
 
 EPISODES, SUMMARY, PAGE, PROGRESS = "episodes.jsonl", "summary.json", "results.md", "progress.json"
 # Settings that change no episode, or whose effect on each run is checked by itself.
-_FREE_KEYS = {"engine", "device", "vllm", "workers", "ray_address", "price", "samples", "max_samples", "data"}
-_FREE_KEYS |= {"split", "judge"}
+_FREE_KEYS = {"engine", "device", "vllm", "workers", "ray_address", "price", "judge"}
+_FREE_KEYS |= {"data", "config", "split", "columns", "samples", "max_samples"}
 _NOTE_SECONDS = 2  # a kill loses no episode, and at most this much of the time that they took
 
 
@@ -61,21 +61,20 @@ def read_episodes(path: Path) -> dict[Label, dict[tuple[int, int], Record]]:
 @contextmanager
 def open_folder(path: Path, settings: Record, overwrite: bool) -> Iterator["Folder"]:
     with locked(path, "evaluating"):
-        if overwrite:
-            for name in (SUMMARY, PAGE, EPISODES, PROGRESS):
-                (path / name).unlink(missing_ok=True)
-        yield Folder(path, settings)
+        yield Folder(path, settings, overwrite)
 
 
 class Folder:
-    def __init__(self, path: Path, settings: Record) -> None:
+    def __init__(self, path: Path, settings: Record, overwrite: bool) -> None:
         self._path, self._settings = path, settings
         self._runs: dict[Label, Run] = {}
         self._results: dict[Label, Record] = {}
         self._noted = 0.0
-        if (path / PROGRESS).exists():
+        found = [name for name in (SUMMARY, PAGE, EPISODES, PROGRESS) if (path / name).exists()]
+        self._outdated = found if overwrite else []  # kept until the first write, since the command may yet be refused
+        if PROGRESS in found and not overwrite:
             self._read()
-        elif found := [name for name in (SUMMARY, EPISODES, PAGE) if (path / name).exists()]:
+        elif found and not overwrite:
             raise self.refusal(f"{found[0]}, but no {PROGRESS} to resume from")
 
     def run(self, label: Label) -> Run:
@@ -86,6 +85,7 @@ class Folder:
 
     def require_same(self, run: Run, how: Record) -> None:
         """Add to what is known of a run, unless its episodes were made in another way."""
+        how = json.loads(json.dumps(how))  # as it will be read back
         known = {key: value for key, value in run.how.items() if key in how and key not in _FREE_KEYS}
         if run.episodes and (changed := next(differences(known, how), None)):
             raise self.refusal(f"{run.label} with another {changed}")
@@ -99,6 +99,8 @@ class Folder:
             file.write(json.dumps(record) + "\n")
 
     def note_progress(self) -> None:
+        while self._outdated:
+            (self._path / self._outdated.pop(0)).unlink()
         runs = [
             run.label._asdict() | {"how": run.how, "seconds": run.seconds, "device_seconds": run.device_seconds}
             for run in self._runs.values()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from eval.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
-from hybridlink.data.hub import is_data_set
 from hybridlink.data.problems import Problem
 from hybridlink.data.readers import read_rows
 from hybridlink.data.sources import GENERATED, as_problem
@@ -37,30 +36,42 @@ class Task:
     requires: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which part of the data to read, where that is not the benchmark's own."""
+
+    config: str | None = None
+    split: str | None = None
+    columns: dict[str, str] | None = None
+
+
+_OWN = Selection()
+
+
 def load_tasks(
-    names: Iterable[str], data: str | None, limit: int | None, instruction: str | None = None, split: str | None = None
+    names: Iterable[str], data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
 ) -> list[Task]:
-    members = list(dict.fromkeys(member for name in names for member in _members(name, data, split)))
+    members = list(dict.fromkeys(member for name in names for member in _members(name, data, part.split)))
     if len(members) > 1 and data and not Path(data).is_dir():
         raise InputError(f"--data {data}: several tasks need a folder that holds TASK/SPLIT.jsonl for each")
-    return [load_task(name, data, limit, instruction, split) for name in members]
+    return [load_task(name, data, limit, instruction, part) for name in members]
 
 
 def load_task(
-    name: str, data: str | None, limit: int | None, instruction: str | None = None, split: str | None = None
+    name: str, data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
 ) -> Task:
     """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
     known = BENCHMARKS | SCORER_TASKS
     if name == GENERATED:
-        if data or split:
-            raise InputError("--data and --split do not go with --task generated; name a scorer, such as --task math")
+        if data or part != _OWN:
+            raise InputError("--task generated reads no data; for --data, name a scorer, such as --task math")
         generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
         return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
     if name in (*SUITES, LOCAL):
         raise InputError(f"--task {name} is a suite; name one benchmark")
     if name not in known:
         raise InputError(f"--task: no task is called {name!r}; {suggest(name, [GENERATED, *known, *SUITES, LOCAL])}")
-    benchmark, config = known[name], None
+    benchmark, config, split = known[name], part.config, part.split
     source = data or benchmark.hub_id
     if source is None or (name in SCORER_TASKS and Path(source).is_dir()):
         raise InputError(f"--task {name} {'names a scorer, so it ' * (name in SCORER_TASKS)}needs --data FILE")
@@ -69,10 +80,9 @@ def load_task(
             raise InputError(f"--data {data}: no file such as {name}/{split or 'test'}.jsonl there")
         source, split = str(file), None
     elif source == benchmark.hub_id:
-        if not is_data_set(source):
-            raise InputError(f"the local path {source} hides the Hub's data set; name a file with --data")
-        config, split = benchmark.config, split or benchmark.split
-    adapted = (benchmark.adapter(row, index) for index, row in enumerate(read_rows(source, config, split)))
+        config, split = config or benchmark.config, split or benchmark.split
+    rows = read_rows(source, config, split, part.columns)
+    adapted = (benchmark.adapter(row, index) for index, row in enumerate(rows))
     if not (problems := list(itertools.islice(filter(None, adapted), limit))):
         raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")
     instruction = _INSTRUCTIONS[benchmark.scorer] if instruction is None else instruction

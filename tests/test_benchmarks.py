@@ -13,7 +13,7 @@ from tiny import EIGHT, SHARED, read_lines, write_rows
 
 from eval.benchmarks import BENCHMARKS, SUITES
 from eval.grading import Grader
-from eval.tasks import load_task, load_tasks
+from eval.tasks import Selection, load_task, load_tasks
 from hybridlink.data.readers import read_rows
 from hybridlink.errors import InputError
 from hybridlink.judge import Judge, JudgeSettings
@@ -46,7 +46,7 @@ def gold_scores(task, shift=0):
 def test_gold_answers_score_full_marks_and_shifted_ones_chance(with_formulas):
     tasks = [task for task in load_tasks(["local"], str(SHARED), None) if task.name not in CODE]
     tasks += [load_task("math", str(SHARED / name / "train.jsonl.gz"), None) for name in ("mawps", "asdiv_a")]
-    tasks.append(load_task("medqa", str(SHARED), None, split="test_300"))
+    tasks.append(load_task("medqa", str(SHARED), None, part=Selection(split="test_300")))
     assert len(tasks) == 16
     for task in tasks:
         assert set(gold_scores(task).values()) == {1}, task.source

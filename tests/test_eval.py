@@ -170,11 +170,19 @@ def test_a_second_evaluation_adds_to_the_first_or_is_refused(cli, trained, eight
         assert "another process" in refusal()
     shutil.copy(trained.parent / "stages" / "format_activation" / "model.safetensors", model)
     assert "another fingerprint" in refusal()
+    assert "no such folder" in refusal("--overwrite", "--model", tmp_path / "absent")
     assert files == {path: path.read_bytes() for path in out.iterdir()}
     summary, episodes, _ = evaluate(cli, out, *options, "--max-samples", 1, "--overwrite")
     assert len(summary["results"]) == len(episodes) == 1
     (out / "progress.json").unlink()
     assert "no progress.json to resume from" in refusal()
+
+
+def test_columns_can_be_mapped(cli, trained, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"ask": EIGHT[0]["question"], "answer": "no", "key": {"sum": 3}}])
+    assert "100.0%" in cli(
+        "eval", "--model", trained, "--task", "math", "--data", data, "--columns", "question=ask,answer=key.sum"
+    )
 
 
 def test_runs_are_compared_on_the_problems_that_they_share(cli, trained, eight, tmp_path):
