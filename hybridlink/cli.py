@@ -27,6 +27,7 @@ COMMANDS = {
         "hybridlink.data.commands:convert",
         "turn chats, solutions or multi-hop QA into trajectories",
     ),
+    "data annotate": ("hybridlink.data.commands:annotate", "choose the latent spans of trajectories by entropy"),
     "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
     "tool search": ("hybridlink.tool_commands:search", "print what the model would get for a query"),
 }

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import random
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from hybridlink.config import M, load_config
+from hybridlink.config import M, Settings, load_config
 from hybridlink.console import log, positive, progress
 from hybridlink.data import generator
 from hybridlink.data.conversion import Record
@@ -22,8 +23,10 @@ from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
 from hybridlink.data.readers import Row, parse_pairs, read_rows
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
 from hybridlink.data.worked import run_solutions
+from hybridlink.decoding import Span
 from hybridlink.errors import InputError
 from hybridlink.files import write_jsonl, write_text
+from hybridlink.judge import Judge, JudgeSettings
 from tools.python import PythonTool
 from tools.settings import ToolSettings
 
@@ -78,6 +81,39 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         for path in (heldout, args.out):
             spool.seek(0)
             write_text(path, (line for index, line in enumerate(spool) if (index in held) == (path == heldout)))
+
+
+class _Labelling(Settings):
+    judge: JudgeSettings | None = None
+    span: Span = Span()
+
+
+def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Choose the latent spans of trajectories anew, by a base model's entropy. The output is model-labelled."""
+    _input_options(parser)
+    parser.add_argument("--model", required=True, help="the model that SFT will start from")
+    parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
+    level = parser.add_mutually_exclusive_group()
+    level.add_argument("--share", type=float, default=0.5, help="of the routine steps, to make latent (default: 0.5)")
+    level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
+    parser.add_argument("--max-length", type=positive, default=16384, help="drop rows with more tokens")
+    parser.add_argument("--device")
+    parser.epilog = "Also --span.min-steps, --span.max-steps, and for a judge --judge.url URL --judge.model NAME."
+    args, settings = _parse(parser, argv, _Labelling)
+    if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
+        parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
+    _protect([args.file], [args.out])
+    rows = _rows(args)
+    parse_trajectory(first := next(rows))  # a wrong file or a dead judge shows before the weights are loaded
+    if judge := settings.judge and Judge(settings.judge):
+        judge("Reply with [].")
+
+    from hybridlink.data.annotate import Annotator
+    from hybridlink.model.checkpoint import load_model
+
+    annotator = Annotator(load_model(args.model, args.device), args.model, settings.span, args.max_length, judge)
+    rows = iter(_ticking("measuring", itertools.chain([first], rows)))
+    _emit(annotator.run(rows, args.file, args.threshold, args.share), args.out)
 
 
 def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hybridlink.data.rows import MAX_ROW_CHARS, Row, make_row, too_deep, too_long
+from hybridlink.data.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, Row, make_row, too_deep, too_long
 from hybridlink.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` keep their byte-order marks
 # `{"data": [{`, perhaps after plain fields such as a version
 _WRAPPER = re.compile(
-    r'\{\s*(?:"\w+"\s*:\s*(?:"[^"\\]*"|[\w.]+)\s*,\s*)*'
+    rf'\{{\s*(?:"(?!(?i:{"|".join(QUESTION_COLUMNS)})")\w+"\s*:\s*(?:"[^"\\]*"|[\w.]+)\s*,\s*)*'
     r'"(?:data|rows|records|items|examples|problems|questions)"\s*:\s*(?=\[\s*\{)'
 )
 _CUT_TOKEN = 16  # an error this near the end of the text may come of a cut, as in `-Infin`
@@ -64,6 +64,8 @@ class _Cursor:
                 raise
             except ValueError:
                 raise InputError(f"{self.where}: a number is too long; put it in quotes") from None
+            if isinstance(value, int | float) and end > len(self._text) - _CUT_TOKEN and self._extend():
+                continue
             if end - self._at > MAX_ROW_CHARS:
                 raise too_long(self.where)
             self._advance(end)
@@ -71,7 +73,8 @@ class _Cursor:
 
     def _invalid(self, error: json.JSONDecodeError) -> InputError:
         line = self._line + self._text.count("\n", self._at, error.pos)
-        place = f", on line {line}" if line != self._line else ""
+        found = self._text[error.pos : error.pos + 20].partition("\n")[0]
+        place = (f", at {found!r}" if found else "") + (f", on line {line}" if line != self._line else "")
         return InputError(
             f"{self.where}: not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
         )
@@ -100,23 +103,26 @@ class _Cursor:
 
 def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row]:
     cursor = _Cursor(pieces, path)
-    while cursor.peek():
-        wrapped = cursor.skip(_WRAPPER)
-        if not cursor.take("["):
-            yield _row(cursor)
-            cursor.take(",")
-            continue
-        while not cursor.take("]"):
-            if not cursor.peek():
-                raise InputError(f"{cursor.where}: not valid JSON (the file ends inside an array)")
-            yield _row(cursor)
-            if not cursor.take(",") and cursor.peek() not in ("]", ""):
-                raise InputError(f"{cursor.where}: not valid JSON (expected a comma)")
-        while wrapped and not cursor.take("}"):  # the fields after the rows
-            if not (cursor.take(",") and cursor.value() and cursor.take(":")):
-                raise InputError(f"{cursor.where}: not valid JSON (expected a closing brace)")
+    if cursor.peek() and ".jsonl" not in path.lower() and cursor.skip(_WRAPPER):
+        yield from _array(cursor)
+        while cursor.take(",") and cursor.value() and cursor.take(":"):
             if isinstance(cursor.value(), list):
                 raise InputError(f"{path}: holds several lists; save the one with the rows by itself")
+        if not cursor.take("}") or cursor.peek():
+            raise InputError(f"{cursor.where}: expected the file to end here; if each line is a row, name it .jsonl")
+    while start := cursor.peek():
+        yield from _array(cursor) if start == "[" else [_row(cursor)]
+        cursor.take(",")
+
+
+def _array(cursor: _Cursor) -> Iterator[Row]:
+    cursor.take("[")
+    while not cursor.take("]"):
+        if not cursor.peek():
+            raise InputError(f"{cursor.where}: not valid JSON (the file ends inside an array)")
+        yield _row(cursor)
+        if not cursor.take(",") and cursor.peek() not in ("]", ""):
+            raise InputError(f"{cursor.where}: not valid JSON (expected a comma)")
 
 
 def _row(cursor: _Cursor) -> Row:

@@ -39,7 +39,11 @@ class _Lines:
 
 def table_rows(text: Iterator[str], path: str, named: Collection[str]) -> Iterator[Row]:
     """`named` are the columns in the user's mapping, which mark the header as the usual names do."""
-    start = list(itertools.islice(text, _TITLE_ROWS))
+    start: list[str] = []
+    for line in itertools.islice(text, _TITLE_ROWS):
+        if len(line) > MAX_ROW_CHARS:
+            raise too_long(f"{path}, line {len(start) + 1}")
+        start.append(line)
     if not any(line.strip() for line in start):
         return
     skipped, delimiter = _find_header(start, path, {*named})
@@ -68,8 +72,6 @@ def _find_header(lines: list[str], path: str, named: set[str]) -> tuple[int, str
     """The line that names the most known columns, and the delimiter under which it does."""
     found = []
     for number, line in enumerate(lines):
-        if len(line) > MAX_ROW_CHARS:
-            raise too_long(f"{path}, line {number + 1}")
         for delimiter in "\t,;|" if ".tsv" in path.lower() else ",\t;|":
             cells = {column_name(cell.strip().strip('"')) for cell in line[:100_000].split(delimiter)} - {""}
             if known := cells & (named | (_HEADER_WORDS if len(cells) > 1 else _ALONE)):

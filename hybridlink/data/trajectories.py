@@ -32,6 +32,11 @@ class Round(_Record):
         end = _CALL_END.search(self.assistant)
         return markup.parse_call(self.assistant, end[1]) if end else None
 
+    @property
+    def output(self) -> str:
+        """The result without its tags."""
+        return (self.tool_result or "").strip().removeprefix(RESULT).removesuffix(END_RESULT)
+
 
 class Turn(_Record):
     question: str = Field(min_length=1)
@@ -68,7 +73,7 @@ def parse_trajectory(row: Row) -> Trajectory:
         )
     if (version := row.first("format_version")) is not None:
         check_format_version(version, FORMAT_VERSION, row.where)
-    turns = row.first("turns") or [validate(Turn, row.values, row.where)]
+    turns = row.nested("turns") or [validate(Turn, row.values | {"rounds": row.nested("rounds")}, row.where)]
     trajectory = validate(Trajectory, {"system": row.first("system"), "turns": turns}, row.where)
     for turn in trajectory.turns:
         for number, step in enumerate(turn.rounds, 1):
@@ -117,8 +122,7 @@ def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_
                 text = text.replace(LATENT, "").replace(END_LATENT, "")
             segments += _assistant_segments(text, codec, [] if step.call else [codec.end_of_turn])
             if step.call:
-                output = (step.tool_result or "").strip().removeprefix(RESULT).removesuffix(END_RESULT)
-                segments.append(codec.observation(output, step.call.tool))
+                segments.append(codec.observation(step.output, step.call.tool))
     return Episode(segments, "eos")
 
 

@@ -1,0 +1,157 @@
+"""Choosing latent spans: the steps that the base model finds predictable, less those that a judge wants in text."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from hybridlink import markup
+from hybridlink.console import log
+from hybridlink.data.conversion import Record, in_order
+from hybridlink.data.rows import Row
+from hybridlink.data.steps import Outline, Piece
+from hybridlink.data.trajectories import parse_trajectory
+from hybridlink.decoding import Span
+from hybridlink.errors import InputError
+from hybridlink.judge import Judge, JudgeFailed
+from hybridlink.model.head import CHUNK_LOGITS
+from hybridlink.model.hybrid import HybridModel
+
+_CALIBRATION_ROWS = 64
+_JUDGE_PATIENCE = 8  # failures in a row, after which it is no longer asked
+_QUOTED_CHARS = 500  # of a tool result, for the judge
+_INSTRUCTION = """\
+Below is an assistant's work, with its reasoning steps numbered. Routine steps, such as arithmetic, restating and \
+recall, will be hidden. A step must stay visible if it makes a choice, changes the plan or finds an error, or if a \
+reader could not follow a later choice without it.
+
+{work}
+
+Which steps must stay visible? Reply with only a JSON list of their numbers, such as [2, 5], or [] for none."""
+
+
+class Annotator:
+    def __init__(self, model: HybridModel, name: str, bounds: Span, max_length: int, judge: Judge | None) -> None:
+        self._model, self._name, self._bounds, self._judge = model, name, bounds, judge
+        self._max_length = min(max_length, model.max_context)
+        self._counts: Counter[str] = Counter()
+        self._failures = 0
+
+    def run(self, rows: Iterable[Row], file: str, threshold: float | None, share: float) -> Iterator[Record]:
+        """Without a `threshold`, it is the one that `share` of the first rows' routine steps are under."""
+        measured = self._measured(rows)
+        first = list(itertools.islice(measured, _CALIBRATION_ROWS))
+        if not first:
+            raise InputError(
+                f"{file}: all {self._counts['long']} rows are over {self._max_length} tokens (--max-length)"
+            )
+        limit = self._calibrated([outline for _, outline in first], share, file) if threshold is None else threshold
+        for row, outline, judged in in_order(lambda pair: self._choose(*pair, limit), itertools.chain(first, measured)):
+            yield self._record(row, outline, judged, limit)
+        self._report(file, limit)
+
+    def _calibrated(self, outlines: list[Outline], share: float, file: str) -> float:
+        routine = [step for outline in outlines for step in outline.steps if not step.decides]
+        entropies = [step.entropy for step in routine if self._tokens(step.text) >= self._bounds.min_steps]
+        if not entropies:
+            raise InputError(f"{file}: the think blocks of the first {len(outlines)} rows hold only decisions")
+        return float(np.quantile(entropies, share))
+
+    def _tokens(self, text: str) -> int:
+        return len(self._model.codec.encode(text))
+
+    def _measured(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Outline]]:
+        for row in rows:
+            outline = Outline(parse_trajectory(row))
+            if measure_entropy(outline, self._model, self._max_length):
+                yield row, outline
+            else:
+                self._counts["long"] += 1
+
+    def _choose(self, row: Row, outline: Outline, threshold: float) -> tuple[Row, Outline, bool | None]:
+        """The flag tells whether the judge gave a verdict; it is None if none was needed."""
+        for step in outline.steps:
+            step.latent = not step.decides and step.entropy <= threshold
+        if not (self._judge and any(step.latent for step in outline.steps)):
+            return row, outline, None
+        if self._failures >= _JUDGE_PATIENCE:
+            return row, outline, False
+        try:
+            for step in _visible_steps(outline, self._judge):
+                step.latent = False
+        except JudgeFailed as error:
+            self._failures += 1
+            log.warning("%s: %s", row.where, error)
+            return row, outline, False
+        self._failures = 0
+        return row, outline, True
+
+    def _record(self, row: Row, outline: Outline, judged: bool | None, threshold: float) -> Record:
+        outline.fit(self._bounds, self._tokens)
+        latent = sum(step.latent for step in outline.steps)
+        self._counts.update(rows=1, steps=len(outline.steps), latent=latent, bare=not latent, unjudged=judged is False)
+        label = {"source": "model-labelled", "entropy_model": self._name, "threshold": threshold}
+        label["judge"] = self._judge.model if self._judge and judged else None
+        others = {key: value for key, value in row.values.items() if key not in ("rounds", "turns")}
+        return json.loads(json.dumps(others, default=str)) | outline.marked().record() | {"span_labels": label}
+
+    def _report(self, file: str, threshold: float) -> None:
+        counts = self._counts
+        report = f"{counts['rows']} rows model-labelled: {counts['latent']} of {counts['steps']} steps are latent, at "
+        report += f"up to {threshold:.3f} nats; {counts['bare']} rows have no span; {counts['long']} more were dropped "
+        report += f"as over {self._max_length} tokens"
+        if counts["unjudged"]:
+            report += f"; the judge gave no verdict on {counts['unjudged']}, which are labelled by entropy alone"
+        if not counts["latent"]:
+            raise InputError(f"{file}: no step became latent, so raise --share or --threshold: {report}")
+        log.info(report)
+
+
+@torch.no_grad()
+def measure_entropy(outline: Outline, model: HybridModel, max_length: int) -> bool:
+    """Set each step's entropy, given all that comes before it. False if the trajectory is too long."""
+    codec = model.codec
+    ids: list[int] = []
+    places: dict[Piece, slice] = {}  # of the states that predict its tokens
+    for turn, number, pieces in outline.rounds():
+        texts = [piece.text for piece in pieces]
+        if number == 0:
+            system = outline.trajectory.system
+            prompt = codec.follow_up(turn.question, ids[-1]) if ids else codec.prompt(turn.question, system)
+            ids += prompt.ids
+            texts[0] = texts[0].removeprefix(markup.THINK) if prompt.opens_think else texts[0]
+        for piece, text in zip(pieces, texts, strict=True):
+            start = len(ids)
+            ids += codec.encode(text)
+            places[piece] = slice(start - 1, len(ids) - 1)
+        step = turn.rounds[number]
+        ids += codec.observation(step.output, step.call.tool).ids if step.call else [codec.end_of_turn]
+    if len(ids) > max_length:
+        return False
+    if outline.steps:
+        needed = torch.tensor(ids[: places[outline.steps[-1]].stop], device=model.device)
+        hidden = model.hidden(model.embed(needed), [len(needed)])
+        for piece in outline.steps:
+            chunks = hidden[places[piece]].split(max(1, CHUNK_LOGITS // codec.size))
+            entropies = [torch.special.entr(model.head.logits(chunk).softmax(-1)).sum(-1) for chunk in chunks]
+            piece.entropy = torch.cat(entropies).mean().item()
+    return True
+
+
+def _visible_steps(outline: Outline, judge: Judge) -> list[Piece]:
+    numbers = {step: number for number, step in enumerate(outline.steps, 1)}
+    lines = []
+    for turn, number, pieces in outline.rounds():
+        lines += [f"User: {turn.question}"] if number == 0 else []
+        lines += [(f"[{numbers[piece]}] " if piece.is_step else "") + piece.text.strip() for piece in pieces]
+        lines += [markup.wrap_result(turn.rounds[number].output[:_QUOTED_CHARS])] if turn.rounds[number].call else []
+    reply = judge(_INSTRUCTION.format(work="\n".join(filter(None, lines))))
+    lists = re.findall(r"\[[\d\s,\"]*\]", reply)
+    chosen = {int(number) for number in re.findall(r"\d{1,9}", lists[-1] if lists else "")}
+    if not lists or not chosen <= {*numbers.values()}:
+        raise JudgeFailed(f"the judge's reply is not a list of step numbers: {reply[:80]!r}")
+    return [step for step, number in numbers.items() if number in chosen]
