@@ -43,8 +43,10 @@ def problems(path):
         ),
         ("a.csv", CSV.replace('",', '";').replace("n,a", "n;a").encode("utf-8-sig")),
         ("a.tsv", CSV.replace('",', '"\t').replace("n,a", "n\ta").encode()),
+        ("a.txt", CSV.replace('",', '"\t').replace("n,a", "n\ta").encode("utf-16")),
+        ("a.txt", JSONL.encode("utf-8-sig")),
     ],
-    ids=["jsonl", "bom-crlf", "gzip-utf16", "json", "csv", "title-utf16", "semicolons", "tsv"],
+    ids=["jsonl", "bom-crlf", "gzip-utf16", "json", "csv", "title-utf16", "semicolons", "tsv", "excel", "txt"],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import sum_row, write_rows
 
+from hybridlink.console import log
 from hybridlink.data.json_rows import json_rows
 from hybridlink.data.problems import parse_problem
 from hybridlink.data.readers import make_row, read_rows
@@ -83,9 +84,11 @@ def test_a_rows_own_list_is_not_taken_for_the_rows(tmp_path, name, first):
         ("a.jsonl", '{"answer": 1, "Answer": 2}', "line 1: two columns are called 'answer'"),
         ("a.jsonl", '{"a": ' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}", "line 1: nested too deeply"),
         ("a.csv", 'question,answer\n"Two\nlines",1\n"Open,2\nQ,3\n', "a.csv, line 4: unexpected end of data"),
+        ("a.csv", "question,answer\nQ,#DIV/0!\n", "line 2: '#DIV/0!' marks a missing answer"),
+        ("a.csv", "question,answer\nQ,1\0\n", "line 2: holds a NUL"),
         ("a.xlsx", "PK\x03\x04", "save the table as CSV"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_broken_row_is_named_by_the_line_where_it_starts(cli, tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -136,6 +139,7 @@ def test_a_column_mapping_beats_the_usual_names(cli, tmp_path):
     show = ["data", "show", tmp_path / "b.csv", "--columns"]
     assert json.loads(cli(*show, "question=Frage,answer=Antwort")) == {"id": "0", "question": "Q", "answer": "1"}
     assert "line 3: the column mapping names 'antwrt'" in cli(*show, "question=Frage,answer=Antwrt", ok=False)
+    assert "did you mean 'answer'" in cli(*show, "question=Frage,anwser=Antwort", ok=False)
     assert "--columns: expected NAME=NAME" in cli(*show, "Frage", ok=False)
 
 
@@ -170,6 +174,31 @@ def test_options_reach_the_question(options):
     assert problem(question="Q", answer="B", **options) == ("Q\nA. x\nB. y", ("B",))
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "answers"),
+    [
+        (
+            ";",
+            ["12.000", "1.250,5", "1,250", "-0,5", "007", "1, 2"],
+            ["12000", "1250.5", "1.250", "-0.5", "007", "1, 2"],
+        ),
+        (";", ["3.142", "2.5", "1,250", "2,3"], ["3.142", "2.5", "1,250", "2,3"]),
+        (";", ["1\u00a0250,5", "12\u202f000"], ["1250.5", "12000"]),
+        ("\t", ["2,3", "12\u00a0000.5", '="007"', "['N/A']"], ["2,3", "12000.5", "007", "N/A"]),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(tmp_path, delimiter, cells, answers):
+    (tmp_path / "a.csv").write_text(f"question{delimiter}answer\n" + "".join(f"Q{delimiter}{one}\n" for one in cells))
+    assert [one.answers[0] for one in Source(path=str(tmp_path / "a.csv")).problems()] == answers
+
+
+def test_a_number_that_could_be_read_either_way_earns_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    (tmp_path / "a.csv").write_text("question;answer\nQ;1,250\n")
+    assert Source(path=str(tmp_path / "a.csv")).problems()[0].answers == ("1,250",)
+    assert "a.csv: nothing shows whether" in caplog.text
+
+
 def test_verls_layouts(tmp_path):
     prompt = [{"role": "system", "content": "S"}, {"role": "user", "content": "In the prompt"}]
     row = {"prompt": prompt, "reward_model": {"ground_truth": {"target": ["a", "b"]}}, "extra_info": {"index": 4}}
@@ -186,3 +215,5 @@ def test_trajectories_in_a_table_or_in_parquet(cli, tmp_path):
     clean = cli("data", "show", write_rows(tmp_path / "a.jsonl", rows))
     assert cli("data", "show", write_table(tmp_path / "a.csv", rows)) == clean
     assert cli("data", "show", tmp_path / "a.parquet") == clean
+    renamed = [{"Problem": f" {row.pop('question')} ", **row} for row in rows]
+    assert cli("data", "show", write_rows(tmp_path / "b.jsonl", renamed)) == clean

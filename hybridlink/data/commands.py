@@ -105,7 +105,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _protect([args.file], [args.out])
     rows = _rows(args)
     parse_trajectory(first := next(rows))  # a wrong file or a dead judge shows before the weights are loaded
-    if judge := settings.judge and Judge(settings.judge):
+    if judge := Judge(settings.judge) if settings.judge else None:
         judge("Reply with [].")
 
     from hybridlink.data.annotate import Annotator

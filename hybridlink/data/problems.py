@@ -4,10 +4,11 @@ import datetime
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
+from hybridlink.data.cells import plain_answer
 from hybridlink.data.rows import QUESTION_COLUMNS, Row, unpack
 from hybridlink.errors import InputError
 
@@ -59,7 +60,10 @@ def parse_question(row: Row) -> str:
 
 
 def parse_answers(row: Row) -> tuple[str, ...]:
-    answers = _listed(row.require("answer", *ANSWER_COLUMNS)) + _listed(row.first("answer_aliases") or [])
+    answer = row.require("answer", *ANSWER_COLUMNS)
+    if row.decimal_mark and isinstance(answer, str):
+        answer = plain_answer(answer, row)
+    answers = _listed(answer) + _listed(row.first("answer_aliases") or [])
     if not answers:
         raise InputError(f"{row.where}: the list of answers is empty")
     return tuple(_answer_text(value, row) for value in answers)
@@ -114,4 +118,4 @@ def _with_verl_fields(row: Row) -> Row:
     inner = {"question": extra.get("question"), "answer": truth.get("target") if isinstance(truth, Mapping) else truth}
     inner["id"] = extra.get("index") if row.first("id") is None else None
     chosen = {name: value for name, value in inner.items() if value is not None and name not in row.mapped}
-    return Row(row.values | chosen, row.where, row.mapped | {*chosen})
+    return replace(row, values=row.values | chosen, mapped=row.mapped | {*chosen})

@@ -1,6 +1,7 @@
 """The one reader of data files: rows of JSONL, JSON, CSV, TSV or parquet, gzipped or not, here or on the Hub."""
 
 import codecs
+import difflib
 import gzip
 import io
 import re
@@ -28,6 +29,10 @@ def read_rows(
 
     `columns` leads from our column names to the file's.
     """
+    for name in map(column_name, columns or ()):
+        meant = difflib.get_close_matches(name, ["question", "answer"], n=1, cutoff=0.8)
+        if meant and meant[0] not in name:
+            raise InputError(f"the column mapping has {name!r} on its left side; did you mean {meant[0]!r}?")
     empty = True
     try:
         for row in _read(str(path), config, split, columns or {}):
@@ -62,11 +67,18 @@ def _read(path: str, config: str | None, split: str | None, columns: Mapping[str
             yield from _parquet(stream, path)
         elif start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{path}: a workbook or a zip archive; save the table as CSV, or unpack the archive")
-        elif Path(path.lower().removesuffix(".gz")).suffix in (".csv", ".tsv", ".txt") and start[:1] not in b"{[":
+        elif _is_table(path, stream.peek(64)[:64]):
             named = {column_name(part) for name in columns.values() for part in (name, name.partition(".")[0])}
             yield from table_rows(_text(stream, path, by_line=True), path, named)
         else:
             yield from json_rows(_text(stream, path, by_line=False), path)
+
+
+def _is_table(path: str, start: bytes) -> bool:
+    """Excel saves its UTF-16 tables as `.txt`, which may also be JSON."""
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    first = start.decode(_encoding(start[:4]), "ignore").lstrip()[:1]
+    return suffix in (".csv", ".tsv") or (suffix == ".txt" and first not in "{[")
 
 
 def _text(stream: Any, path: str, by_line: bool) -> Iterator[str]:
@@ -77,6 +89,8 @@ def _text(stream: Any, path: str, by_line: bool) -> Iterator[str]:
         while piece := text.readline(MAX_ROW_CHARS + 1) if by_line else text.read(_PIECE_CHARS):
             if fault := _NOT_TEXT.search(piece):
                 line += piece.count("\n", 0, fault.start())
+                if fault[0] == "\0":
+                    raise InputError(f"{path}, line {line}: holds a NUL character, so it is damaged or not text")
                 raise UnicodeError
             line += piece.count("\n")
             yield piece

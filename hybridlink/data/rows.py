@@ -5,8 +5,8 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from hybridlink.errors import InputError, suggest
 
@@ -15,12 +15,15 @@ MAX_DEPTH = 64  # lists and objects inside one another
 
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
 
+DecimalMark = Literal[".", ",", "unknown"]
+
 
 @dataclass(frozen=True)
 class Row:
     values: dict[str, Any]  # keyed by column name in lower case
     where: str  # file and line, for messages
     mapped: frozenset[str] = frozenset()  # the columns that the user chose, which have no stand-ins
+    decimal_mark: DecimalMark | None = None  # only a table has one
 
     def first(self, *columns: str) -> Any:
         """The value of the first of `columns` that is filled in, or None."""
@@ -30,7 +33,7 @@ class Row:
     def require(self, what: str, *columns: str) -> Any:
         if (value := self.first(*columns)) is None:
             found = ", ".join(key for key, value in self.values.items() if _filled(value))[:300] or "nothing"
-            looked = "the column mapped to it" if self.mapped & {*columns} else ", ".join(columns)
+            looked = "the column mapped to it" if self.mapped & {*columns} else ", ".join(dict.fromkeys(columns))
             raise InputError(f"{self.where}: no {what}; looked in {looked}, and the row has {found}")
         return value
 
@@ -41,7 +44,7 @@ class Row:
     def renamed(self, columns: Mapping[str, str]) -> "Row":
         """`columns` leads from our names to the file's, in which a dot goes one level down."""
         chosen = {column_name(ours): self._look_up(column_name(theirs)) for ours, theirs in columns.items()}
-        return Row(self.values | chosen, self.where, frozenset(chosen))
+        return replace(self, values=self.values | chosen, mapped=frozenset(chosen))
 
     def _look_up(self, path: str) -> Any:
         value: Any = self.values
@@ -79,7 +82,8 @@ def unpack(value: Any) -> Any:
         return value
     for parse in (json.loads, _python_literal):
         try:
-            return parse(value.strip())
+            _check_limits({"": (parsed := parse(value.strip()))}, "")
+            return parsed if isinstance(parsed, list | dict) else value
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value

@@ -3,7 +3,9 @@
 import csv
 import itertools
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
+from hybridlink.data.cells import decimal_mark
 from hybridlink.data.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, Row, column_name, too_long
 from hybridlink.errors import InputError
 
@@ -11,6 +13,7 @@ _HEADER_WORDS = {*QUESTION_COLUMNS, "answer", "output", "title", "text", "conten
 _HEADER_WORDS |= {"messages", "conversations", "rounds", "turns"}
 _ALONE = {"text", "contents", "messages", "conversations", "turns"}  # these may be a table's only column
 _TITLE_ROWS = 10  # lines searched for the header
+_SAMPLE_ROWS = 100  # searched for the decimal mark
 
 
 class _Lines:
@@ -47,7 +50,13 @@ def table_rows(text: Iterator[str], path: str, named: Collection[str]) -> Iterat
     if not any(line.strip() for line in start):
         return
     skipped, delimiter = _find_header(start, path, {*named})
-    lines = _Lines(itertools.chain(start[skipped:], text), path, skipped)
+    rows = _rows(_Lines(itertools.chain(start[skipped:], text), path, skipped), delimiter)
+    sample = list(itertools.islice(rows, _SAMPLE_ROWS if delimiter == ";" else 0))
+    mark = decimal_mark(cell for row in sample for cell in row.values.values()) if sample else "."
+    yield from (replace(row, decimal_mark=mark) for row in itertools.chain(sample, rows))
+
+
+def _rows(lines: _Lines, delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(MAX_ROW_CHARS, csv.field_size_limit()))
     header: list[str] = []
     try:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from hybridlink import markup
 from hybridlink.config import validate
-from hybridlink.data.readers import Row
+from hybridlink.data.rows import QUESTION_COLUMNS, Row
 from hybridlink.episode import Episode, Segment, Text, Thought
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
@@ -39,7 +39,7 @@ class Round(_Record):
 
 
 class Turn(_Record):
-    question: str = Field(min_length=1)
+    question: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
     rounds: list[Round] = Field(min_length=1)
 
 
@@ -73,7 +73,9 @@ def parse_trajectory(row: Row) -> Trajectory:
         )
     if (version := row.first("format_version")) is not None:
         check_format_version(version, FORMAT_VERSION, row.where)
-    turns = row.nested("turns") or [validate(Turn, row.values | {"rounds": row.nested("rounds")}, row.where)]
+    if not (turns := row.nested("turns")):
+        only = {"question": row.require("question", "question", *QUESTION_COLUMNS), "rounds": row.nested("rounds")}
+        turns = [validate(Turn, only, row.where)]
     trajectory = validate(Trajectory, {"system": row.first("system"), "turns": turns}, row.where)
     for turn in trajectory.turns:
         for number, step in enumerate(turn.rounds, 1):
