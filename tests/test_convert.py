@@ -185,6 +185,11 @@ def test_a_row_that_cannot_be_converted_is_explained_and_nothing_is_overwritten(
     assert (tmp_path / "out.jsonl").read_text() == "precious"
 
 
+def test_an_output_that_would_be_misnamed_is_refused(convert, tmp_path):
+    for out in (tmp_path, tmp_path / "out.csv"):
+        assert "--out: expected the name of a JSONL file" in convert([SOLUTION], "--out", out, ok=False)
+
+
 TAGS = [*markup.ANCHORS, "<tool>", "</tool>", "<python>", "</python>", "</search>", "<result>", "</answer>", "a", " "]
 TEXT = st.lists(st.sampled_from(TAGS), max_size=5).map("".join)
 

@@ -46,7 +46,7 @@ def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--count", "-n", type=positive, default=1000)
     parser.add_argument("--split", choices=["train", "test"], default="train")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     args = parser.parse_args(argv)
     solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
     _emit(filter(None, progress("running code", args.count, run_solutions(solutions, PythonTool()))), args.out)
@@ -56,7 +56,7 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Turn a data set's rows into trajectories."""
     _input_options(parser)
     parser.add_argument("--from", dest="layout", choices=list(LAYOUTS), help="default: told by the columns")
-    parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     parser.add_argument(
         "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
     )
@@ -92,7 +92,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Choose the latent spans of trajectories anew, by a base model's entropy. The output is model-labelled."""
     _input_options(parser)
     parser.add_argument("--model", required=True, help="the model that SFT will start from")
-    parser.add_argument("--out", type=Path, help="JSONL file (default: stdout)")
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     level = parser.add_mutually_exclusive_group()
     level.add_argument("--share", type=float, default=0.5, help="of the routine steps, to make latent (default: 0.5)")
     level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
@@ -102,6 +102,8 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args, settings = _parse(parser, argv, _Labelling)
     if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
         parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
+    if "exit_rule" in settings.span.model_fields_set:
+        parser.error("--span.exit-rule has no effect on labelling; give it to `sft`")
     _protect([args.file], [args.out])
     rows = _rows(args)
     parse_trajectory(first := next(rows))  # a wrong file or a dead judge shows before the weights are loaded
@@ -158,6 +160,13 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str], schema: type[M]) ->
         parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     return args, load_config(schema, None, [f"{name}={getattr(args, name)}" for name in sorted(dotted)])
+
+
+def _output(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz"):
+        raise argparse.ArgumentTypeError(f"expected the name of a JSONL file, got {text!r}")
+    return path
 
 
 def _protect(inputs: list[str | Path | None], outputs: list[Path | None]) -> None:
