@@ -2,20 +2,24 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 import torch
 import yaml
-from tiny import Adder, assert_same_episode, calls, make_base, read_lines
+from test_vllm import CPU_BUILD, needs_vllm
+from tiny import Adder, assert_same_episode, calls, hybridlink, make_base, read_lines, write_rows
 from transformers import AutoModelForCausalLM
 
 from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.realignment import RIDGE, Realignment
+from hybridlink.sft.config import SFTConfig
 from rollout.engine import Engine
 from rollout.options import Generation
 from rollout.teams.team import Team
+from train_sft import train
 
 QUESTIONS = ["Add", "What is the sum of 12 and 34? Check it again.", "{notes} <|im_end|>"]
 HANDINGS = [
@@ -192,9 +196,11 @@ def test_a_full_context_costs_one_episode(plain, four):
 
 
 @pytest.mark.parametrize("method", ["baseline", "text_mas", "latent_mas"])
-def test_the_originals_command_runs_and_ends_with_its_summary(cli, plain, eight, method):
+def test_the_originals_command_runs_and_ends_with_its_summary(cli, plain, eight, tmp_path, method):
+    (tmp_path / "gsm8k").mkdir()
+    shutil.copy(eight, tmp_path / "gsm8k" / "train.jsonl")
     command = (
-        f"--method {method} --model_name {plain} --task gsm8k --data {eight} --prompt hierarchical --max_samples -1"
+        f"--method {method} --model_name {plain} --data {tmp_path} --split train --prompt hierarchical --max_samples -1"
     )
     command += " --max_new_tokens 5 --generate_bs 3 --latent_steps 2 --latent_space_realign --think"
     command += " --text_mas_context_length -1 --enable_prefix_caching --use_second_HF_model --device2 cuda:1"
@@ -257,3 +263,42 @@ def test_teams_that_cannot_work_are_refused(cli, plain, eight, flags, message):
 def test_a_faulty_team_file_is_named(cli, plain, tmp_path):
     error = cli("ask", "--model", plain, "--team", roster(tmp_path / "t.yaml", "{question}", "Hm"), "Q", ok=False)
     assert "t.yaml: members.1: the prompt lacks {question}" in error
+
+
+@pytest.fixture(scope="module")
+def coder(tmp_path_factory, base):
+    """Whatever it is asked, it writes a function that returns 7."""
+    folder = tmp_path_factory.mktemp("coder")
+    reply = [{"assistant": "```python\ndef f():\n    return 7\n```"}]
+    rows = write_rows(
+        folder / "rows.jsonl", [{"question": "sum it? " * size, "rounds": reply} for size in range(1, 33)]
+    )
+    stages = {"format_activation": {"epochs": 20, "lr": 6e-3}, "self_conditioned": {"epochs": 0}}
+    values = {"text_only": True, "system_prompt": "", "batch_size": 8, "micro_batch_size": 8, "stages": stages}
+    train(SFTConfig(model=str(base), output=folder / "run", data=str(rows), **values))
+    return folder / "run"
+
+
+def team_episodes(cli, backend, out, *options):
+    command = ["eval", "--method", "latent_mas,text_mas", "--latent_steps", 4, "--out", out, *options]
+    cli(*command) if backend == "hf" else hybridlink(*command, "--use_vllm", env=CPU_BUILD)
+    return read_lines(out / "episodes.jsonl")
+
+
+@pytest.mark.parametrize("backend", ["hf", pytest.param("vllm", marks=[pytest.mark.slow, needs_vllm])])
+def test_a_teams_program_is_run_in_the_sandbox(cli, coder, tmp_path, backend):
+    checks = ["assert f() == 7", "assert f() == 8", f"open({str(tmp_path / 'team.yaml')!r}); assert f() == 7"]
+    rows = [{"task_id": 0, "prompt": "sum", "code": "-", "test_list": ["assert f()"], "test": check} for check in checks]
+    options = ["--model", coder, "--task", "mbppplus", "--data", write_rows(tmp_path / "rows.jsonl", rows)]
+    options += ["--team", roster(tmp_path / "team.yaml", "{question}", "{question}"), "--budget", 60]
+    assert [row["score"] for row in team_episodes(cli, backend, tmp_path / "out", *options)] == [1, 0, 0] * 2
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_vllm_gives_a_team_the_greedy_text_of_hf(cli, tmp_path, eight, four):
+    sizes = {"hidden_size": 64, "head_dim": 32, **ROOMY}
+    options = ["--model", make_base(tmp_path / "base", tied=False, **sizes), "--task", "math", "--data", eight]
+    options += ["--team", four, "--budget", 16, "--latent_space_realign"]
+    ours, theirs = (team_episodes(cli, backend, tmp_path / backend, *options) for backend in ("hf", "vllm"))
+    assert ours == theirs and len({row["output"] for row in ours}) > 8
