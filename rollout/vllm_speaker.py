@@ -110,6 +110,7 @@ class VllmSpeaker:
             "prompt_is_token_ids": [token >= 0 for token in sequence.ids],
         }
         banned = [anchor for bit, anchor in enumerate(sequence.codec.anchors) if sequence.bans >> bit & 1]
+        banned = [anchor for anchor in banned if anchor >= 0]  # a model may have no anchors
         parameters = SamplingParams(
             temperature=sampling.temperature,
             top_k=sampling.top_k,
