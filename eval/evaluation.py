@@ -17,7 +17,7 @@ from eval.grading import Grader
 from eval.methods import choose_method, uses_tools
 from eval.options import EvalOptions
 from eval.runner import final_answer
-from eval.summary import summarise
+from eval.summary import summarise, tool_failed
 from eval.tasks import Task
 from eval.worker import Worker
 from hybridlink.console import log, progress
@@ -114,9 +114,10 @@ class Evaluation:
     def _generate(self, run: Run, task: Task, worker: Callable[[], "Worker | Shards"]) -> None:
         options, method = self._options, run.label.method
         wanted = [(index, sample) for index in range(len(task.problems)) for sample in range(options.samples)]
-        missing = [key for key in wanted if key not in run.episodes]
-        if run.episodes:
-            log.info("%s: %d of %d episodes are there already", run.label, len(run.episodes), len(wanted))
+        done = {key for key, record in run.episodes.items() if not (options.retry_failed and tool_failed(record))}
+        missing = [key for key in wanted if key not in done]
+        if done:
+            log.info("%s: %d of %d episodes are there already", run.label, len(done), len(wanted))
         if not missing:
             return
         self._folder.require_same(run, worker().describe(method, task))
@@ -125,7 +126,7 @@ class Evaluation:
         devices, last = (options.workers or 1) * options.devices_per_worker, time.perf_counter()
         episodes = worker().attempt(method, rest, seeds)
         try:
-            for place, episode in progress(f"{task.name} ({method})", len(wanted), episodes, len(run.episodes)):
+            for place, episode in progress(f"{task.name} ({method})", len(wanted), episodes, len(done)):
                 now = time.perf_counter()
                 run.seconds += now - last
                 run.device_seconds += (now - last) * devices

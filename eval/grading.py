@@ -15,7 +15,7 @@ from rewards.scorers import exact_match, score
 from tools.base import ToolUnavailable
 from tools.settings import PythonSettings
 
-CODE_SECONDS = 60.0
+CODE_SECONDS = 120.0  # the slowest reference solution of MBPP+ takes 40
 _JUDGE_THREADS = 8
 _PATIENCE = 16  # failures in a row, after which a judge is left alone
 
@@ -38,7 +38,7 @@ class Grader:
         self.is_slow = bool(self._judge) or task.scorer == "code"
         self.threads = _JUDGE_THREADS if self._judge else 1
         if task.scorer == "code":
-            self.threads = max(1, min(8, (os.cpu_count() or 1) // 2))  # a crowded machine makes right programs time out
+            self.threads = max(1, min(8, (os.cpu_count() or 1) // 2))
             try:
                 self._programs = ProgramRunner(python, task.requires, seconds)
             except ToolUnavailable as error:

@@ -1,7 +1,7 @@
 """The options of `hybridlink eval` beyond those of generation."""
 
 import argparse
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -16,10 +16,11 @@ _HELP = {
     "backend": "hf or vllm (default: hf)",
     "vllm.tensor_parallel": "GPUs for each vLLM (default: 1)",
     "vllm.gpu_memory_utilization": "the share of a GPU that vLLM takes (default: 0.4)",
-    "vllm.enforce_eager": "true: no CUDA graphs",
+    "vllm.enforce_eager": "no CUDA graphs",
     "workers": "share the problems among this many Ray workers (default: none, this process)",
     "ray_address": "the cluster of the workers (default: RAY_ADDRESS, or a Ray of its own)",
-    "code_timeout": f"seconds for a program's tests (default: {CODE_SECONDS:g})",
+    "retry_failed": "generate again the episodes in --out in which a tool broke",
+    "code_timeout": f"processor seconds for a program's tests (default: {CODE_SECONDS:g})",
     "judge.url": "an OpenAI-compatible endpoint, up to /chat/completions, for the tasks that a model judges",
     "judge.model": "the judge's name there",
     "judge.key_env": "the variable that holds its key (default: JUDGE_API_KEY)",
@@ -27,6 +28,7 @@ _HELP = {
     "judge.retries": "default: 3",
     "price": "of one device for an hour, for the estimate of cost",
 }
+_SWITCHES = ("retry_failed", "vllm.enforce_eager")
 
 
 class _Running(Settings):
@@ -35,6 +37,7 @@ class _Running(Settings):
     vllm: VllmSettings = VllmSettings()
     workers: PositiveInt | None = None
     ray_address: str | None = None
+    retry_failed: bool = False
     code_timeout: PositiveFloat = CODE_SECONDS
     judge: JudgeSettings = JudgeSettings()
     price: NonNegativeFloat | None = None
@@ -56,7 +59,8 @@ class EvalOptions(_Running, Generation):
 
 def parse_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, EvalOptions]:
     for key, text in _HELP.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", dest=key, metavar="X", help=text)
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if key in _SWITCHES else {}
+        parser.add_argument(f"--{key.replace('_', '-')}", dest=key, metavar="X", help=text, **switch)
     args, generation = parse_with_generation(parser, argv)
     given = [f"--{key}={getattr(args, key)}" for key in _HELP if getattr(args, key) is not None]
     options = EvalOptions(**dict(generation), **dict(load_config(_Running, None, given)))

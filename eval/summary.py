@@ -31,11 +31,15 @@ def summarise(records: Sequence[Record]) -> Record:
         "wrong": sum(record["score"] == 0 and not _excused(record) for record in records),
         "truncated": sum(map(_truncated, records)),
         "unparsed": sum(record["prediction"] is None and not _truncated(record) for record in records),
-        "tool_failures": sum(_has_call(record, "failed") for record in records),
+        "tool_failures": sum(map(tool_failed, records)),
         "unscored": sum(record["score"] is None for record in records),
         **{count: fmean(record[count] for record in records) for count in COUNTS},
         "thought_and_acted": fmean(map(_thought_and_acted, records)),
     }
+
+
+def tool_failed(record: Record) -> bool:
+    return _has_call(record, "failed")
 
 
 def _truncated(record: Record) -> bool:
@@ -47,7 +51,7 @@ def _has_call(record: Record, status: str) -> bool:
 
 
 def _excused(record: Record) -> bool:
-    return _truncated(record) or record["prediction"] is None or _has_call(record, "failed")
+    return _truncated(record) or record["prediction"] is None or tool_failed(record)
 
 
 def _thought_and_acted(record: Record) -> bool:

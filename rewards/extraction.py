@@ -7,7 +7,9 @@ from hybridlink.markup import END_THINK, THINK
 _NUMBER = re.compile(
     r"\\[dt]?frac\{\d+\}\{\d+\}|(?<![\w.])-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
 )
-_STATED = re.compile(r"(?i:\banswer\b[*\s]*(?:is\b|:)[*:\s]*)|^#### ", re.MULTILINE)
+_STATED = re.compile(
+    r"(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b[*\s]*(?:is\b|:)[*:\s]*)|^#### ", re.MULTILINE
+)
 _FENCED = re.compile(r"(?:^( +))?```([^`\n]*)\n(.*?)```", re.DOTALL | re.MULTILINE)
 _OPTION = r"(?i:(?:option|choice)\s+)?"
 _LEADING_LETTER = re.compile(

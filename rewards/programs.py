@@ -1,5 +1,6 @@
 """A model's program against a problem's tests, in the sandbox."""
 
+import math
 import secrets
 from dataclasses import dataclass
 
@@ -7,10 +8,13 @@ from tools.base import ToolUnavailable
 from tools.python import PythonTool
 from tools.settings import PythonSettings
 
+_MEMORY_MB = 4096  # a reference solution of MBPP+ takes more than the tool's default
+_WALL_FACTOR = 5  # the limit is on processor time, so that a busy machine does not fail a right program
 # The program has a module of its own, so its `__main__` block does not run. What it prints is dropped.
 _HARNESS = """
-import os, sys, types
+import os, resource, sys, types
 def run():
+    resource.setrlimit(resource.RLIMIT_CPU, ({seconds}, {seconds}))
     verdict = os.dup(1)
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -34,7 +38,11 @@ class Tests:
 class ProgramRunner:
     def __init__(self, settings: PythonSettings, requires: tuple[str, ...], seconds: float) -> None:
         """Raises `ToolUnavailable` if a right program could not pass."""
-        self._python = PythonTool(settings.model_copy(update={"timeout": seconds, "max_output_chars": 2000}))
+        if "memory_mb" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"memory_mb": _MEMORY_MB})
+        self._seconds = math.ceil(seconds)
+        limits = {"timeout": _WALL_FACTOR * self._seconds, "max_output_chars": 2000}
+        self._python = PythonTool(settings.model_copy(update=limits))
         self.sandbox = self._python.sandbox.name
         if self.sandbox == "monty":
             raise ToolUnavailable("its tests need CPython; install bubblewrap, or name a sandbox in --python.command")
@@ -48,5 +56,5 @@ class ProgramRunner:
         is_body = program.lstrip("\n")[:1].isspace()
         sources = [f"{tests.start}\n{program}"] if is_body else [tests.start, program]
         token = secrets.token_hex(16)
-        result = self._python(_HARNESS.format(sources=[*sources, tests.checks], token=token))
+        result = self._python(_HARNESS.format(sources=[*sources, tests.checks], token=token, seconds=self._seconds))
         return None if result.status == "failed" else result.text == token

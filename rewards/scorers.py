@@ -11,11 +11,12 @@ from rewards.math_judge import MathJudge
 from rewards.numbers import close, plain_number
 
 _MAX_CHARS = 1024
+_SPACING = re.compile(r"(?:\\[,;!]){1,9}$")  # after a unit, it would keep Math-Verify from dropping that
 _judge = MathJudge()
 
 
 def math_score(answer: str, gold: str) -> float:
-    answer, gold = (text.strip() for text in (answer, last_boxed(gold) or gold))
+    answer, gold = (_SPACING.sub("", text.strip()) for text in (answer, last_boxed(gold) or gold))
     if answer == gold:
         return 1.0
     if max(len(answer), len(gold)) > _MAX_CHARS:  # cutting it short could turn a wrong answer into a right one
@@ -49,7 +50,11 @@ def exact_match(answer: str | None, golds: Iterable[str]) -> float:
 
 
 def _words(text: str) -> list[str]:
-    text = re.sub(r"\\text(?:bf)?(?=\{)", "", text).lower().translate(str.maketrans("", "", string.punctuation))
+    text = (
+        re.sub(r"\\(?:text|textbf|mathrm|mathbf)(?=\{)", "", text)
+        .lower()
+        .translate(str.maketrans("", "", string.punctuation))
+    )
     return re.sub(r"\b(?:a|an|the)\b", " ", text).split()
 
 

@@ -20,6 +20,7 @@ from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text
 from hybridlink.files import locked
 from hybridlink.model.checkpoint import load_model
+from tools.python import PythonTool
 
 
 def evaluate(cli, out, *options):
@@ -176,6 +177,17 @@ def test_a_second_evaluation_adds_to_the_first_or_is_refused(cli, trained, eight
     assert len(summary["results"]) == len(episodes) == 1
     (out / "progress.json").unlink()
     assert "no progress.json to resume from" in refusal()
+
+
+def test_episodes_in_which_a_tool_broke_can_be_tried_again(cli, trained, eight, tmp_path, monkeypatch, generated):
+    options = ["--model", trained, "--data", eight, "--budget", 60, "--max-samples", 3]
+    with monkeypatch.context() as outage:
+        run = PythonTool.__call__
+        outage.setattr(PythonTool, "__call__", lambda self, code: 1 / 0 if "3+4" in code else run(self, code))
+        evaluate(cli, tmp_path, *options)
+    assert evaluate(cli, tmp_path, *options)[0]["results"][0]["tool_failures"] == 1
+    summary, episodes, _ = evaluate(cli, tmp_path, *options, "--retry-failed")
+    assert (summary["results"][0]["tool_failures"], len(episodes), generated.seeds[3:]) == (0, 3, [1])
 
 
 def test_columns_can_be_mapped(cli, trained, tmp_path):

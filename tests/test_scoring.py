@@ -39,6 +39,7 @@ def verdict(output, gold, kind="math"):
         ("2\\sqrt{2}", "\\sqrt{8}"),
         ("(x+1)^2", "x^2+2x+1"),
         ("50\\%", "50"),
+        ("15\\mbox{ cm}^2\\,", "15"),
         ("90^\\circ", "90"),
         ("\\{2, 1\\}", "\\{1, 2\\}"),
         ("8", "So it is \\boxed{8}."),
@@ -115,6 +116,7 @@ def test_a_reward_needs_a_box():
         ("Answer: **D**", "D"),
         ("A is wrong. The answer is (E) iron.", "E"),
         ("B. Paris", "B"),
+        ("The correct option is D.", "D"),
         ("b", "B"),
         ("The answer is a mammal.", None),
         ("A cat sat.", None),
@@ -131,6 +133,7 @@ def test_choice_letters(output, letter):
 def test_token_f1():
     assert verdict("\\boxed{the Eiffel Tower!}", "Eiffel tower", "qa") == 1
     assert verdict("<answer>tower of London</answer>", "Eiffel Tower", "qa") == pytest.approx(0.4)
+    assert verdict("\\boxed{\\mathrm{Paris}}", "Paris", "qa") == 1
     assert verdict("yes it is", "yes", "qa") == 0
     assert score("NYC", ["New York", "NYC"], "qa") == 1
 
