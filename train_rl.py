@@ -19,6 +19,7 @@ from hybridlink.rl.prompts import PromptStream
 from hybridlink.run import STATE, RunFolder, step_of, termination_request
 from hybridlink.tracking import trackers
 from rewards.groups import Group, score_group, step_metrics
+from rewards.plugins import check_functions
 
 if TYPE_CHECKING:  # these need torch, and `--help` and a faulty config should be answered at once
     from hybridlink.rl.setup import Setup
@@ -111,7 +112,10 @@ def _collect(config: RLConfig, setup: Setup, cluster: Cluster, prompts: PromptSt
     for _ in range(1 + config.refill):
         if assignments := prompts.draw(config.prompts_per_step - sum(group.teaches for group in groups)):
             rollouts = zip(assignments, cluster.roll_out(assignments, config.temperature), strict=True)
-            groups += [score_group(assignment, episodes, setup.reward) for assignment, episodes in rollouts]
+            groups += [
+                score_group(assignment, episodes, setup.reward, setup.reward_functions)
+                for assignment, episodes in rollouts
+            ]
     return groups
 
 
@@ -136,7 +140,9 @@ def _prepare(config: RLConfig, weights: bool) -> Setup:
 
     if config.rollout.backend == "vllm" and weights:
         require_vllm()
-    return prepare(config, weights)
+    setup = prepare(config, weights)
+    check_functions(setup.reward_functions)
+    return setup
 
 
 def _dry_run(config: RLConfig) -> None:

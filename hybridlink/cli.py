@@ -30,6 +30,7 @@ COMMANDS = {
     "data annotate": ("hybridlink.data.commands:annotate", "choose the latent spans of trajectories by entropy"),
     "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
     "tool search": ("hybridlink.tool_commands:search", "print what the model would get for a query"),
+    "tool call": ("hybridlink.tool_commands:call", "print what the model would get from one of your own tools"),
 }
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tools.base import PLAIN_TOOLS
+
 THINK, END_THINK, LATENT, END_LATENT = ANCHORS = ("<think>", "</think>", "<latent>", "</latent>")
 RESULT, END_RESULT = "<result>", "</result>"
-PLAIN_TOOLS = ("python", "search")  # these take plain text; every other tool is called as <tool>{JSON}</tool>
 CALL_TAGS = (*PLAIN_TOOLS, "tool")
 
 _TAG = re.compile(rf"<(?=/?(?:think|latent|result|answer|{'|'.join(CALL_TAGS)})>)")
@@ -51,14 +52,19 @@ def wrap_result(output: str) -> str:
     return f"{RESULT}{escape_tags(output)}{END_RESULT}"
 
 
+def unwrap_result(text: str) -> str:
+    return text.removeprefix(RESULT).removesuffix(END_RESULT)
+
+
 def default_system_prompt(tools: Iterable[tuple[str, str]], latent: bool) -> str:
     """A system prompt that describes the format and each tool, given as (name, description)."""
     lines = [f"Reason inside {THINK}{END_THINK}."]
     if latent:
         lines[0] += f" Put routine steps inside {LATENT}{END_LATENT} and key steps in text."
-    for name, description in tools:
-        usage = (
-            f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
-        )
-        lines.append(f"{usage} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself.")
+    lines += [tool_line(*tool) for tool in tools]
     return "\n".join([*lines, "End with <answer>\\boxed{...}</answer>."])
+
+
+def tool_line(name: str, description: str) -> str:
+    usage = f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
+    return f"{usage} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself."

@@ -20,6 +20,8 @@ def packages(config: SFTConfig | RLConfig, has_gpus: bool) -> list[str]:
         wanted.append("deepspeed")
     if isinstance(config, RLConfig) and config.rollout.backend == "vllm" and has_gpus:  # the official build needs one
         wanted.append("vllm")
+    if config.plugins.mcp:
+        wanted.append("mcp")
     return wanted
 
 

@@ -46,6 +46,8 @@ class TrainingConfig(Settings, ToolSettings):
         )
         for source in [*values["data"], *([values["validation"]["data"]] if self.validation else [])]:
             source["path"] = Path(source["path"]).name
+        for term in values.get("reward", {}).get("functions", ()):
+            term["function"] = Path(term["function"]).name
         values["deepspeed"] = self.deepspeed and self.deepspeed.name
         if Path(self.model).exists():
             values["model"], values["local_model"] = Path(self.model).resolve().name, True

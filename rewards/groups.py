@@ -11,7 +11,8 @@ from hybridlink.episode import Episode, Observation
 from hybridlink.rl.config import RewardConfig
 from hybridlink.rl.grpo import Sample, advantages
 from hybridlink.rl.prompts import Assignment
-from rewards.terms import Reward, reward, with_cost
+from rewards.terms import Reward, reward, with_cost, with_functions
+from tools.hosted import HostedFunction
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,22 @@ class Group:
         return [episode.record() | problem | {"reward": one and one.total} for episode, one in pairs]
 
 
-def score_group(assignment: Assignment, episodes: list[Episode], config: RewardConfig) -> Group:
-    rewards = [_try_reward(assignment, episode, config) for episode in episodes]
+def score_group(
+    assignment: Assignment, episodes: list[Episode], config: RewardConfig, functions: Sequence[HostedFunction] = ()
+) -> Group:
+    rewards = [_try_reward(assignment, episode, config, functions) for episode in episodes]
     return Group(assignment, episodes, with_cost(rewards, episodes, config.cost) if config.cost else rewards)
 
 
-def _try_reward(assignment: Assignment, episode: Episode, config: RewardConfig) -> Reward | None:
+def _try_reward(
+    assignment: Assignment, episode: Episode, config: RewardConfig, functions: Sequence[HostedFunction]
+) -> Reward | None:
     if _overflowed(episode) or _tool_failed(episode):
         return None
     try:
         result = reward(episode, assignment.problem, assignment.scorer, config)
+        if config.functions:
+            result = with_functions(result, episode, assignment.problem, config, functions)
     except Exception as error:
         log.warning("The reward failed on problem %s: %s", assignment.problem.id, error)
         return None
@@ -70,6 +77,7 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float]:
         metrics["reward"] = fmean(one.total for one in rewards)
         metrics["accuracy"] = fmean(one.score for one in rewards)
         metrics["well_formed"] = fmean(one.well_formed for one in rewards)
+        metrics |= {f"reward_of_{name}": fmean(one.own[name] for one in rewards) for name in rewards[0].own}
     for count in ("text_tokens", "latent_steps", "forward_passes", "tool_calls"):
         metrics[count] = fmean(getattr(episode, count) for episode in episodes)
     return metrics | {
@@ -79,4 +87,5 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "dropped_groups": sum(not group.valid for group in groups),
         "overflows": sum(map(_overflowed, episodes)),
         "tool_failures": sum(map(_tool_failed, episodes)),
+        "reward_failures": sum(not (_overflowed(one) or _tool_failed(one)) for one in episodes) - len(rewards),
     }

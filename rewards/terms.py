@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hybridlink import markup
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
 from hybridlink.rl.config import Cost, RewardConfig
 from rewards.extraction import answer_block, strict_prediction
+from rewards.plugins import Attempt, evaluate
 from rewards.scorers import score
+from tools.hosted import HostedFunction
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Reward:
     score: float  # 0 to 1, whatever the weights
     well_formed: bool
     total: float
+    own: dict[str, float] = field(default_factory=dict)  # what the user's functions gave, before their weights
 
 
 def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
@@ -25,6 +28,32 @@ def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig
     used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
     bonus = right > 0 and bool(config.bonus_tools) and used >= set(config.bonus_tools or ())
     return Reward(right, formed, config.correct * right - config.format * (not formed) + (config.tool or 0) * bonus)
+
+
+def with_functions(
+    base: Reward, episode: Episode, problem: Problem, config: RewardConfig, functions: Sequence[HostedFunction]
+) -> Reward:
+    results = [
+        {"tool": one.tool, "status": one.status, "text": markup.unwrap_result(one.text)}
+        for one in episode.of_type(Observation)
+    ]
+    attempt = Attempt(
+        id=problem.id,
+        question=problem.question,
+        answers=problem.answers,
+        output=episode.own_words,
+        prediction=strict_prediction(episode.own_words),
+        score=base.score,
+        well_formed=base.well_formed,
+        end_reason=episode.end,
+        results=results,
+        text_tokens=episode.text_tokens,
+        latent_steps=episode.latent_steps,
+        forward_passes=episode.forward_passes,
+    )
+    own = {function.name: evaluate(function, attempt) for function in functions}
+    added = sum(term.weight * value for term, value in zip(config.functions, own.values(), strict=True))
+    return replace(base, total=base.total + added, own=own)
 
 
 def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cost: Cost) -> list[Reward | None]:

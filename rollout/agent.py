@@ -1,9 +1,10 @@
 """The Python interface: a checkpoint with its prompt and its tools."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from hybridlink.config import validate
 from hybridlink.decoding import EngineSettings, Rules, Sampling
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
@@ -12,7 +13,6 @@ from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.toolbox import build_tools
 from rollout.engine import Engine
 from rollout.sequence import Mode, Request, Sequence
-from tools.base import Tool
 from tools.settings import ToolSettings
 
 
@@ -35,15 +35,21 @@ class Agent:
         cls,
         path: str | Path,
         *,
-        tools: Iterable[Tool] | None = None,
+        tools: Iterable[str | Callable[..., Any]] | None = None,
+        tool_settings: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
         device: str | None = None,
     ) -> Self:
-        """Load a checkpoint folder or a Hub id. Tools and system prompt default to those it was trained with."""
+        """Load a checkpoint folder or a Hub id. Tools and system prompt default to those it was trained with.
+
+        A tool is a name, a function or a `Tool`. `tool_settings` takes the keys `python`, `search` and `plugins`.
+        """
+        settings = validate(ToolSettings, tool_settings or {}, "tool_settings")
         model = load_model(path, device)
-        if tools is None:
-            tools = build_tools((model.profile or Profile()).tools, ToolSettings())
-        return cls(Engine(model, tools, EngineSettings()), system_prompt)
+        chosen = (model.profile or Profile()).tools if tools is None else tools
+        return cls(
+            Engine(model, build_tools(chosen, settings, all_plugins=tools is None), EngineSettings()), system_prompt
+        )
 
     def run(
         self, question: str, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0

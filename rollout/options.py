@@ -7,11 +7,12 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from hybridlink.config import Settings, load_config
+from hybridlink.console import log
 from hybridlink.decoding import EngineSettings, Rules, Sampling
 from hybridlink.toolbox import build_tools
 from rollout.teams.roster import TeamOptions
 from tools.base import Tool
-from tools.settings import ToolSettings
+from tools.settings import ToolSettings, split_names
 
 
 class Generation(TeamOptions, ToolSettings, Sampling, Rules):
@@ -19,7 +20,7 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
 
     seed: int = 0
     system_prompt: str | None = None
-    tools: str | None = None  # names with commas between, or `none`; default: the checkpoint's
+    tools: str | None = None  # names with commas between, or `none`; default: the checkpoint's, and the plug-ins
     device: str | None = None
     engine: EngineSettings = EngineSettings()
 
@@ -32,8 +33,11 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
         return Rules(**self._part(Rules))
 
     def build_tools(self, trained_with: tuple[str, ...]) -> list[Tool]:
-        names = trained_with if self.tools is None else [name.strip() for name in self.tools.split(",")]
-        return build_tools([name for name in names if name not in ("", "none")], self)
+        names = trained_with if self.tools is None else split_names(self.tools)
+        tools = build_tools(names, self, all_plugins=self.tools is None)
+        if self.system_prompt is None and (new := [tool.name for tool in tools if tool.name not in trained_with]):
+            log.warning("The model was not trained with %s; describe it in --system-prompt.", ", ".join(new))
+        return tools
 
     def _part(self, kind: type[Settings]) -> dict:
         return {name: getattr(self, name) for name in kind.model_fields}

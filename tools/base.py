@@ -1,14 +1,25 @@
 """What every tool looks like to the engine."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 # `error` and `timeout` are the model's doing; `failed` means that the tool itself broke.
 Status = Literal["ok", "error", "timeout", "failed"]
+PLAIN_TOOLS = ("python", "search")  # these take plain text; every other tool is called as <tool>{JSON}</tool>
 
 
 class ToolUnavailable(ValueError):
     """A tool cannot do what the job needs on this machine. Raised before any work starts."""
+
+
+class CallFailed(Exception):
+    """One call has no result. The message takes its place."""
+
+    def __init__(self, message: str, status: Status = "failed") -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -28,3 +39,9 @@ class Tool(Protocol):
     description: str
 
     def __call__(self, argument: Any) -> ToolResult: ...
+
+
+@functools.lru_cache(256)
+def report_failure(tool: str, reason: str) -> None:
+    """Once for each reason: a dead service fails every call in the same way."""
+    logging.getLogger("hybridlink.tools").warning("The %s tool failed: %r", tool, reason[:300])

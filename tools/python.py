@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tools.base import ToolResult, ToolUnavailable
 from tools.monty_sandbox import MontySandbox
+from tools.output import cut_middle
 from tools.process_sandbox import Bubblewrap, CommandSandbox
 from tools.settings import PythonSettings
 
@@ -28,12 +29,7 @@ class PythonTool:
 
     def __call__(self, argument: str) -> ToolResult:
         result = self.sandbox.run(argument)
-        limit = self.settings.max_output_chars
-        if len(result.text) <= limit:
-            return result
-        # Both ends stay: an error report comes last.
-        head, tail = result.text[: limit // 2], result.text[-(limit - limit // 2) :]
-        return ToolResult(f"{head}\n[output cut]\n{tail}", result.status)
+        return ToolResult(cut_middle(result.text, self.settings.max_output_chars), result.status)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tools.base import ToolResult
+from tools.base import CallFailed, ToolResult, report_failure
 from tools.settings import SearchSettings
 
 _MAX_QUERY_CHARS = 400
@@ -42,8 +42,14 @@ class SearchTool:
     def __call__(self, argument: str) -> ToolResult:
         if not argument.strip():
             return ToolResult("The query is empty.", "error")
+        try:
+            passages = self.passages(argument)
+        except CallFailed as error:
+            if error.status == "failed":
+                report_failure(self.name, str(error))
+            return ToolResult(str(error), error.status)
         lines = []
-        for rank, passage in enumerate(self.passages(argument), 1):
+        for rank, passage in enumerate(passages, 1):
             title = f"[{_shorten(passage.title, _MAX_TITLE_CHARS)}] " if passage.title else ""
             lines.append(f"Page {rank}: {title}{_shorten(passage.text, self._settings.max_chars)}".rstrip())
         return ToolResult("\n".join(lines) or "Nothing was found.")

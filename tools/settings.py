@@ -1,22 +1,64 @@
-"""Settings of the built-in tools."""
+"""Settings of the tools."""
 
 import os
+import shlex
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
-# Absolute, so that it names the same file in a worker that was started in another folder.
-LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+_TAVILY_MAX_RESULTS = 20
 
 
-class PythonSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+def _absolute(path: Path) -> Path:
+    """So that it names the same file in a worker that was started in another folder."""
+    return Path(os.path.expanduser(path)).absolute()
 
+
+def _function_reference(text: str) -> str:
+    file, _, name = text.strip().rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError("name a function as FILE.py:FUNCTION")
+    return f"{_absolute(Path(file))}:{name}"
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def split_names(value: Any) -> Any:
+    """A flag gives names with commas between, or `none`."""
+    if not isinstance(value, str):
+        return value
+    return [name for name in map(str.strip, value.split(",")) if name not in ("", "none")]
+
+
+ToolNames = Annotated[tuple[str, ...], BeforeValidator(split_names)]
+LocalPath = Annotated[Path, AfterValidator(_absolute)]
+FunctionReference = Annotated[str, AfterValidator(_function_reference)]
+Command = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text) if isinstance(text, str) else text)]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class PythonSettings(_Settings):
     sandbox: Literal["auto", "bubblewrap", "monty"] = "auto"
-    command: tuple[str, ...] = ()  # the user's own sandbox: a command line that ends in a Python interpreter
-    requires: tuple[str, ...] = ()  # modules that the job cannot do without
-    timeout: PositiveFloat = 10.0
+    command: Command = ()  # the user's own sandbox: a command line that ends in a Python interpreter
+    requires: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # modules that the job cannot do without
+    timeout: Seconds = 10.0
     memory_mb: PositiveInt = 2048
     max_processes: PositiveInt = 16
     max_output_chars: PositiveInt = 2000
@@ -28,17 +70,72 @@ class PythonSettings(BaseModel):
         return self
 
 
-class SearchSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    corpus: LocalPath | None = None
+class SearchSettings(_Settings):
+    backend: Literal["bm25", "tavily", "search_r1"] = "bm25"
     top_k: PositiveInt = 5
     max_chars: PositiveInt = 500  # of each passage's text
+    corpus: LocalPath | None = None
     index_dir: LocalPath | None = None  # default: hybridlink/search in the user's cache folder
+    url: str | None = None  # of the service; Tavily's has a default
+    timeout: Seconds = 20.0  # of one request
+    retries: NonNegativeInt = 3
+    requests_per_minute: PositiveInt | None = None  # of one process; default: 100 for Tavily, or no limit
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.backend == "bm25" and self.url:
+            raise ValueError("`url` needs a `backend`: search_r1 or tavily")
+        if self.backend != "bm25" and self.corpus:
+            raise ValueError(f"{self.backend} does not read a `corpus`; give one or the other")
+        if self.backend == "search_r1" and not self.url:
+            raise ValueError("search_r1 needs the `url` of its /retrieve endpoint")
+        if self.backend == "tavily" and self.top_k > _TAVILY_MAX_RESULTS:
+            raise ValueError(f"Tavily allows a `top_k` of {_TAVILY_MAX_RESULTS} at most")
+        return self
+
+    @model_validator(mode="after")
+    def _plain_url(self) -> Self:
+        """Checked here and not on the field, whose error would quote the value."""
+        if self.url:
+            parts = urlsplit(self.url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("`url` should look like http://HOST:PORT/PATH")
+            if "@" in parts.netloc or parts.query:
+                raise ValueError("`url` is saved with the run, so it may hold no login and no query string")
+        return self
 
 
-class ToolSettings(BaseModel):
+class McpServer(_Settings):
+    command: Annotated[Command, Field(min_length=1)]
+    cwd: LocalPath = Field(default_factory=Path.cwd)
+    env: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # names of the variables to pass on
+    processes: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_command(cls, value: Any) -> Any:
+        return {"command": value} if isinstance(value, str) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_only(cls, value: Any) -> Any:
+        names = _listed(value.get("env", ())) if isinstance(value, dict) else ()
+        if not all(isinstance(name, str) and name.isidentifier() for name in names):
+            raise ValueError("`env` lists names of variables; their values come from the environment")
+        return value
+
+
+class PluginSettings(_Settings):
+    functions: Annotated[tuple[FunctionReference, ...], BeforeValidator(_listed)] = ()
+    mcp: Annotated[tuple[McpServer, ...], BeforeValidator(_listed)] = ()
+    timeout: Seconds = 30.0  # of one call
+    max_output_chars: PositiveInt = 2000
+    processes: PositiveInt = 4  # calls of one function that may run at once
+
+
+class ToolSettings(_Settings):
     """The keys that a training config and the generation options have in common."""
 
     python: PythonSettings = PythonSettings()
     search: SearchSettings = SearchSettings()
+    plugins: PluginSettings = PluginSettings()

@@ -1,6 +1,6 @@
 """The settings of a HybridRL run. The defaults are the paper's."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,7 @@ from hybridlink.config import Settings
 from hybridlink.data.sources import Source, as_list
 from hybridlink.decoding import EngineSettings, Rules, SpanChanges
 from hybridlink.training import TrainingConfig
+from tools.settings import FunctionReference, Seconds, ToolNames
 
 
 class RolloutRules(Rules):
@@ -49,13 +50,25 @@ class Cost(Settings):
     tool_call: NonNegativeFloat = 20  # what a call costs, in forward passes
 
 
+class RewardFunction(Settings):
+    function: FunctionReference
+    weight: float = 1.0
+    timeout: Seconds = 30.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_reference(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+
 class RewardConfig(Settings):
     correct: NonNegativeFloat = 1.0  # times the score
     format: NonNegativeFloat = 1.0  # taken off a malformed episode
     tool: NonNegativeFloat | None = None  # added to a right episode that used all of `bonus_tools`; default: 0.1
-    bonus_tools: tuple[str, ...] | None = None  # default: all that the agent has
+    bonus_tools: ToolNames | None = None  # default: all that the agent has
     require_latent: bool | None = None  # is an episode without a span malformed? Default: unless text only
     cost: Cost | None = None
+    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()  # the user's own terms
 
     @model_validator(mode="after")
     def _free_choice(self) -> Self:
@@ -99,7 +112,7 @@ class RolloutConfig(Settings):
 
 class RLConfig(TrainingConfig):
     data: Annotated[tuple[TaskSource, ...], BeforeValidator(as_list), Field(min_length=1)]
-    tools: tuple[str, ...] | None = None  # default: the checkpoint's
+    tools: ToolNames | None = None  # default: the checkpoint's, and the plug-ins
     system_prompt: str | None = None  # default: the checkpoint's
     steps: PositiveInt = 200
     prompts_per_step: PositiveInt = 64

@@ -1,5 +1,6 @@
 """Everything that a HybridRL run reads and checks before it starts a process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hybridlink.data.problems import Problem
 from hybridlink.data.trajectories import gold_episode
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
+from hybridlink.markup import tool_line
 from hybridlink.model.checkpoint import load_codec, locate, read_profile
 from hybridlink.model.hybrid import Profile
 from hybridlink.rl.config import RewardConfig, RLConfig
@@ -15,6 +17,8 @@ from hybridlink.rl.prompts import Assignment, PromptStream
 from hybridlink.sharding import read_deepspeed_config
 from hybridlink.toolbox import build_tools, sandbox_name
 from hybridlink.tracking import check_trackers
+from tools.base import Tool
+from tools.hosted import HostedFunction
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Setup:
     folder: Path  # of the model to start from
     profile: Profile  # of the model that will result
     reward: RewardConfig
+    reward_functions: list[HostedFunction]  # those of `reward.functions`
     sandbox: str | None
     problems: list[list[Problem]]  # by source
     heldout_problems: list[Assignment]
@@ -35,7 +40,11 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
     problems = [source.problems() for source in config.data]
     PromptStream(config, problems).draw(1)  # refuses a faulty mixture
     folder = locate(config.model, weights)
-    profile = _profile(config, folder)
+    start = read_profile(folder)
+    if start is None:
+        raise InputError(f"model {config.model} has not been taught the format; run `hybridlink sft` on it first")
+    tools = build_tools(start.tools if config.tools is None else config.tools, config, config.tools is None)
+    profile = _profile(config, start, tools)
     for task in config.data:
         task.rules(config.rules).span.applied_to(profile.span)
     reward = config.reward.for_agent(profile.tools, profile.text_only)
@@ -43,7 +52,9 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")
     if config.group_size == 1:
         log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
-    sandbox = sandbox_name(build_tools(profile.tools, config))
+    if absent := [name for name in reward.bonus_tools or () if name not in profile.tools]:
+        log.warning("reward.bonus_tools lists %s, which the agent does not have, so no episode earns it.", absent[0])
+    functions = [HostedFunction(term.function, term.timeout) for term in reward.functions]
 
     assignments, episodes = [], []
     if validation := config.validation:
@@ -56,16 +67,15 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
             episodes = [
                 episode for episode in gold if episode.length <= min(context, config.rules.max_context or context)
             ]
-    return Setup(folder, profile, reward, sandbox, problems, assignments, episodes)
+    return Setup(folder, profile, reward, functions, sandbox_name(tools), problems, assignments, episodes)
 
 
-def _profile(config: RLConfig, folder: Path) -> Profile:
-    profile = read_profile(folder)
-    if profile is None:
-        raise InputError(f"model {config.model} has not been taught the format; run `hybridlink sft` on it first")
+def _profile(config: RLConfig, profile: Profile, tools: Sequence[Tool]) -> Profile:
+    added = [tool_line(tool.name, tool.description) for tool in tools if tool.name not in profile.tools]
+    system = "\n".join([profile.system_prompt or "", *added]).strip() if added else profile.system_prompt
     changes = {
-        "tools": config.tools,
-        "system_prompt": config.system_prompt,
+        "tools": tuple(tool.name for tool in tools),
+        "system_prompt": system if config.system_prompt is None else config.system_prompt,
         "text_only": profile.text_only or config.rules.text_only,
         "span": config.rules.span.applied_to(profile.span),
         "recipe": (*profile.recipe, config.recipe("rl")),
