@@ -1,6 +1,7 @@
 """Typed settings from a YAML file and `--dotted.key value` flags."""
 
 import argparse
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hybridlink.errors import InputError, suggest
 
 M = TypeVar("M", bound=BaseModel)
+_PASTING_FAULTS = {
+    r"^\ufeff?```": "is a Markdown fence, which has to go",
+    r"^ *\t": "is indented with a tab, and YAML takes spaces only",
+    r"^[ -]*(?:\w+:)?\xa0": "has a no-break space in place of a plain one",
+}
 
 
 class Settings(BaseModel):
@@ -19,7 +25,13 @@ class Settings(BaseModel):
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a key given twice, where YAML would keep the last without a word."""
+    """YAML without its surprises: a key given twice is refused, and `010`, `1:30` and dates stay as they were typed."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.rpartition(":")[2]
+        if kind == "timestamp" or (kind in ("int", "float") and re.match(r"[-+]?0[\d_]|.*:", str(node.value))):
+            return node.value
+        return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -46,11 +58,13 @@ def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
+        raise InputError(f"{path}{line}: {_pasting_fault(error) or error.problem}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: nested too deeply, or a value does not fit its YAML type") from None
     except yaml.YAMLError:
         raise InputError(f"{path}: not text in UTF-8 or UTF-16; save it as UTF-8") from None
     if not isinstance(values, dict):
-        raise InputError(f"{path}: expected `key: value` lines")
+        raise InputError(f"{path}: expected `key: value` lines, with a plain space after the colon")
     if parent := values.pop("extends", None):
         return _merge(read_yaml(path.parent / str(parent), (*including, path.resolve())), values)
     return values
@@ -90,6 +104,15 @@ def training_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="YAML recipe")
     parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
     parser.add_argument("--dry-run", action="store_true", help="check config and data, and estimate memory")
+
+
+def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
+    """The usual causes of a syntax error in text that was copied from a page."""
+    text = getattr(error.problem_mark, "buffer", None) or ""
+    for pattern, cause in _PASTING_FAULTS.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f"{error.problem}; line {text.count(chr(10), 0, found.start()) + 1} {cause}"
+    return None
 
 
 def _schema_at(schema: type[BaseModel], location: Sequence[int | str]) -> type[BaseModel]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridlink.console import log
+from hybridlink.data.hub import local_file
 from hybridlink.data.readers import Row, read_rows
 from hybridlink.errors import InputError
 from hybridlink.files import read_json, write_json
@@ -19,9 +21,11 @@ from tools.search import Passage, split_contents
 
 _TITLE_COLUMNS = ("title", "name", "heading")
 _TEXT_COLUMNS = ("text", "contents", "content", "passage", "paragraph_text", "paragraph", "body", "document")
+_NOISE = re.compile(r"\x1b\[[0-9;]*m|\0")  # colour codes and padding, which would stick to words
 
 
-def open_index(corpus: Path, index_dir: Path | None = None) -> Bm25Index:
+def open_index(name: str | Path, index_dir: Path | None = None) -> Bm25Index:
+    corpus = local_file(str(name))
     cache = index_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybridlink", "search")
     folder = cache / f"v{FORMAT_VERSION}-{_digest(corpus)}"
     if folder.exists():
@@ -40,11 +44,18 @@ def open_index(corpus: Path, index_dir: Path | None = None) -> Bm25Index:
 
 
 def read_passages(corpus: Path) -> Iterator[Passage]:
+    """Rows whose text is empty are left out and counted. Large corpora have a few."""
+    empty = 0
     for row in read_rows(corpus):
+        if row.first(*_TEXT_COLUMNS) is None and row.values.keys() & {*_TEXT_COLUMNS}:
+            empty += 1
+            continue
         title = _text(row.first(*_TITLE_COLUMNS) or "", row)
         text = _text(row.require("text", *_TEXT_COLUMNS), row)
         combined = not title and row.first("contents") and not row.first("text")
         yield split_contents(text) if combined else Passage(title, text)
+    if empty:
+        log.warning("%s: left out %d row(s) with an empty text", corpus, empty)
 
 
 def _text(value: Any, row: Row) -> str:
@@ -52,7 +63,7 @@ def _text(value: Any, row: Row) -> str:
     parts = value if isinstance(value, list) else [value]
     if not all(isinstance(part, str | int | float) for part in parts):
         raise InputError(f"{row.where}: a title or a passage should be text, not {str(value)[:40]!r}")
-    return " ".join(str(part).strip() for part in parts)
+    return " ".join(_NOISE.sub("", str(part)).strip() for part in parts)
 
 
 def _digest(corpus: Path) -> str:

@@ -165,8 +165,14 @@ def agent(tmp_path_factory, base):
         {"question": QUESTION, "rounds": [*rounds, {"assistant": f"<answer>\\boxed{{{n}}}</answer>"}], "answer": 2000}
         for n in (2000, 2000, 7)
     ]
-    stages = {"format_activation": {"epochs": 110, "lr": 8e-3}, "self_conditioned": {"epochs": 0}}
-    settings = {"text_only": True, "system_prompt": "Be brief.", "micro_batch_size": 3, "save_every": 1000}
+    stages = {"format_activation": {"epochs": 160, "lr": 8e-3}, "self_conditioned": {"epochs": 0}}
+    settings = {
+        "text_only": True,
+        "system_prompt": "Be brief.",
+        "batch_size": 3,
+        "micro_batch_size": 3,
+        "save_every": 1000,
+    }
     data = str(write_rows(folder / "rows.jsonl", rows))
     train_sft.train(SFTConfig(model=str(base), output=folder, data=data, stages=stages, **settings))
     write_rows(folder / "corpus.jsonl", [{"text": "km"}])
@@ -217,7 +223,7 @@ def test_a_reward_that_asks_for_something_unknown_is_refused_at_the_start(agent,
         train_rl.train(config)
 
 
-def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, monkeypatch, capfd):
+def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, monkeypatch, capfd, caplog):
     mine = write(tmp_path / "mine.py", "def fussy(id, **_): return {'0': True, '1': 1}[id]")  # throws on the third row
     monkeypatch.setenv("TAVILY_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -240,7 +246,7 @@ def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, mo
     built_in = metrics["accuracy"] - (1 - metrics["well_formed"])
     assert metrics["reward"] == pytest.approx(built_in + 10 * metrics["reward_of_grounded"] + 1, abs=0.1)
 
-    assert server.logins[0] == f"Bearer {KEY}" and KEY not in "".join(capfd.readouterr())
+    assert server.logins[0] == f"Bearer {KEY}" and KEY not in "".join(capfd.readouterr()) + caplog.text
     assert not [path for path in config.output.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
     assert str(ROOT) not in (config.output / "final" / "hybridlink.json").read_text()
 

@@ -65,6 +65,7 @@ def test_the_observation_is_bounded_and_its_tags_are_escaped(cli, corpus):
         {"id": 3, "contents": '"1984"\nA novel. By Orwell.'},
         {"Title": 1984, "Content": "A novel. By Orwell."},
         {"title": "1984", "text": ["A novel.", " By Orwell."]},
+        {"title": "1984\0", "text": "A \x1b[1mnovel\x1b[0m. By Orwell."},
         {"_id": "d1", "title": "1984", "text": "A novel. By Orwell.", "metadata": {}},
     ],
 )
@@ -72,6 +73,12 @@ def test_usual_layouts_give_the_same_passage(tmp_path, row):
     path = tmp_path / "corpus.jsonl.gz"
     path.write_bytes(gzip.compress(json.dumps(row).encode()))
     assert list(read_passages(path)) == [Passage("1984", "A novel. By Orwell.")]
+
+
+def test_rows_with_an_empty_text_are_left_out_and_counted(tmp_path, caplog):
+    rows = [{"title": "a", "text": None}, {"title": "b", "text": "c"}, {"title": "d", "text": " "}]
+    assert list(read_passages(write_rows(tmp_path / "corpus.jsonl", rows))) == [Passage("b", "c")]
+    assert "left out 2 row(s)" in caplog.text
 
 
 def test_a_spreadsheets_export_gives_the_same_passages(tmp_path):

@@ -25,6 +25,11 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
+def _corpus_name(value: Any) -> Any:
+    local = isinstance(value, Path) or (isinstance(value, str) and not value.startswith("hf://"))
+    return str(_absolute(Path(value))) if local else value
+
+
 def _function_reference(text: str) -> str:
     file, _, name = text.strip().rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
@@ -74,7 +79,7 @@ class SearchSettings(_Settings):
     backend: Literal["bm25", "tavily", "search_r1"] = "bm25"
     top_k: PositiveInt = 5
     max_chars: PositiveInt = 500  # of each passage's text
-    corpus: LocalPath | None = None
+    corpus: Annotated[str, BeforeValidator(_corpus_name)] | None = None  # a file, here or as hf://...
     index_dir: LocalPath | None = None  # default: hybridlink/search in the user's cache folder
     url: str | None = None  # of the service; Tavily's has a default
     timeout: Seconds = 20.0  # of one request
