@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
@@ -63,7 +64,7 @@ def attempt(
 
     if method in TEAM_METHODS:
         team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
-        jobs = zip(task.problems, seeds, rewrites or [None] * len(seeds), strict=True)
+        jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
         return engine.play(team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs)
     rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
     questions, system = [problem.question for problem in task.problems], options.system_prompt

@@ -6,10 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from eval.grading import CODE_SECONDS
-from hybridlink.config import Settings, load_config
+from hybridlink.config import load_config
 from hybridlink.judge import JudgeSettings
-from hybridlink.rl.config import VllmSettings
-from rollout.options import Generation, parse_with_generation
+from rollout.options import Backend, Generation, parse_with_generation
 
 _HELP = {
     "samples": "episodes for each problem, for avg@k and pass@k (default: 1)",
@@ -31,10 +30,8 @@ _HELP = {
 _SWITCHES = ("retry_failed", "vllm.enforce_eager")
 
 
-class _Running(Settings):
+class _Running(Backend):
     samples: PositiveInt = 1
-    backend: Literal["hf", "vllm"] = "hf"
-    vllm: VllmSettings = VllmSettings()
     workers: PositiveInt | None = None
     ray_address: str | None = None
     retry_failed: bool = False
@@ -46,8 +43,6 @@ class _Running(Settings):
     def _nothing_ignored(self) -> Self:
         if self.ray_address and not self.workers:
             raise ValueError("--ray-address needs --workers")
-        if self.vllm != VllmSettings() and self.backend != "vllm":
-            raise ValueError("the --vllm options need --backend vllm")
         return self
 
 

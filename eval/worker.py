@@ -8,19 +8,15 @@ from eval.methods import attempt, describe_method, uses_tools
 from eval.options import EvalOptions
 from eval.tasks import Task
 from hybridlink.episode import Episode
-from hybridlink.model.checkpoint import load_model
 from hybridlink.toolbox import sandbox_name
+from rollout.commands import load_engine
 from rollout.engine import Engine
-from rollout.vllm_speaker import VllmSpeaker
 
 
 class Worker:
     def __init__(self, folder: Path, options: EvalOptions, with_tools: bool) -> None:
         self._options = options
-        self._model = model = load_model(folder, options.device)
-        self._tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
-        on_vllm = options.backend == "vllm"
-        self._speaker = VllmSpeaker(model, folder, options.vllm, options.max_context) if on_vllm else None
+        self._loaded = load_engine(folder, options, with_tools)
         self._episodes: Iterator[tuple[int, Episode]] = iter(())
 
     def describe(self, method: str, task: Task) -> dict[str, Any]:
@@ -29,8 +25,8 @@ class Worker:
         return describe_method(engine, method, task, self._options) | {
             "tools": list(engine.tools),
             "sandbox": sandbox_name(engine.tools.values()),
-            "device": str(self._model.device),
-            "dtype": str(self._model.head.weight.dtype).removeprefix("torch."),
+            "device": str(engine.model.device),
+            "dtype": str(engine.model.head.weight.dtype).removeprefix("torch."),
         }
 
     def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
@@ -44,4 +40,7 @@ class Worker:
         return next(self._episodes, None)
 
     def _engine(self, method: str) -> Engine:
-        return Engine(self._model, self._tools if uses_tools(method) else [], self._options.engine, self._speaker)
+        loaded = self._loaded
+        return Engine(
+            loaded.model, loaded.tools.values() if uses_tools(method) else [], loaded.settings, loaded.speaker
+        )

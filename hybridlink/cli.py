@@ -14,6 +14,7 @@ COMMANDS = {
     "rl": ("train_rl:rl", "improve it with GRPO (HybridRL)"),
     "ask": ("rollout.commands:ask", "answer one question"),
     "chat": ("rollout.commands:chat", "hold a conversation on one working memory"),
+    "serve": ("rollout.server.command:serve", "serve OpenAI-compatible chat completions"),
     "eval": ("eval.commands:evaluate", "measure accuracy and cost"),
     "compare": ("eval.commands:compare", "set evaluations against each other, problem by problem"),
     "score": ("rewards.commands:score", "score saved outputs against their answers"),

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hybridlink.console import log, printable
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from rollout.options import Generation, parse_with_generation
+from rollout.options import Backend, Generation, parse_with_generation
 from rollout.transcript import transcript
 
 if TYPE_CHECKING:
@@ -59,12 +60,16 @@ def cost_line(episode: Episode) -> str:
     return f"[{counts} = {episode.forward_passes} forward passes; tool calls: {episode.tool_calls}; end: {episode.end}]"
 
 
-def load_engine(name: str, options: Generation) -> Engine:
-    from hybridlink.model.checkpoint import load_model
+def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> Engine:
+    from hybridlink.model.checkpoint import load_model, locate
     from rollout.engine import Engine
+    from rollout.vllm_speaker import VllmSpeaker
 
-    model = load_model(name, options.device)
-    return Engine(model, options.build_tools(model.profile.tools if model.profile else ()), options.engine)
+    model, speaker = load_model(name, options.device), None
+    tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
+    if isinstance(options, Backend) and options.backend == "vllm":
+        speaker = VllmSpeaker(model, locate(name), options.vllm, options.max_context)
+    return Engine(model, tools, options.engine, speaker)
 
 
 def _open(name: str, options: Generation) -> Conversation:

@@ -130,10 +130,10 @@ class Engine:
         self._directions = None
 
     @torch.inference_mode()
-    def step(self) -> None:
-        """At most one forward pass. Blocks only if every sequence is waiting on a tool."""
+    def step(self, patience: float | None = None) -> None:
+        """At most one forward pass. Blocks, for `patience` seconds, only if every sequence is waiting on a tool."""
         if self._active and all(sequence in self._calls for sequence in self._active):
-            wait(self._calls.values(), return_when=FIRST_COMPLETED)
+            wait(self._calls.values(), patience, return_when=FIRST_COMPLETED)
         for sequence in [sequence for sequence, call in self._calls.items() if call.done()]:
             sequence.observe(self._calls.pop(sequence).result())
 

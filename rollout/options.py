@@ -1,14 +1,15 @@
 """The generation options of `ask`, `chat` and `eval`."""
 
 import argparse
-from typing import Any
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 from pydantic.fields import FieldInfo
 
 from hybridlink.config import Settings, load_config
 from hybridlink.console import log
 from hybridlink.decoding import EngineSettings, Rules, Sampling
+from hybridlink.rl.config import VllmSettings
 from hybridlink.toolbox import build_tools
 from rollout.teams.roster import TeamOptions
 from tools.base import Tool
@@ -43,11 +44,31 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
         return {name: getattr(self, name) for name in kind.model_fields}
 
 
+class Backend(Settings):
+    """Which engine speaks, where a command offers the choice."""
+
+    backend: Literal["hf", "vllm"] = "hf"
+    vllm: VllmSettings = VllmSettings()
+
+    @model_validator(mode="after")
+    def _vllm_is_chosen(self) -> Self:
+        if self.vllm != VllmSettings() and self.backend != "vllm":
+            raise ValueError("the --vllm options need --backend vllm")
+        return self
+
+
+G = TypeVar("G", bound=Generation)
+
+
 def parse_with_generation(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, Generation]:
-    """Add an option for every key of `Generation`, such as `--top-p` and `--span.max-steps`, and parse."""
+    return parse_with(Generation, parser, argv)
+
+
+def parse_with(schema: type[G], parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, G]:
+    """Add an option for every key of `schema`, such as `--top-p` and `--span.max-steps`, and parse."""
     group = parser.add_argument_group("generation")
     keys: dict[str, FieldInfo] = {}
-    for name, field in Generation.model_fields.items():
+    for name, field in schema.model_fields.items():
         nested = field.default.__class__ if isinstance(field.default, BaseModel) else None
         keys |= {f"{name}.{key}": inner for key, inner in nested.model_fields.items()} if nested else {name: field}
     for key, field in keys.items():
@@ -57,4 +78,4 @@ def parse_with_generation(parser: argparse.ArgumentParser, argv: list[str]) -> t
         group.add_argument(flag, dest=key, metavar="X", help=f"default: {default}", **switch)
     args = parser.parse_args(argv)
     given = [f"--{key}={getattr(args, key)}" for key in keys if getattr(args, key) is not None]
-    return args, load_config(Generation, None, given)
+    return args, load_config(schema, None, given)

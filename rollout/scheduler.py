@@ -28,10 +28,12 @@ class Scheduler:
             self._evict(idle.pop(0) if idle else running.pop())
         waiting = [sequence for sequence in ready if sequence not in held]
         for sequence in waiting[: max(0, self.settings.max_batch - len(running))]:
-            while idle and not running and not self._fits([*idle, sequence]):
+            headroom = _HEADROOM if running else 0
+            # A row that is with its tool will be back soon; one whose turn is over may never be.
+            while idle and (idle[0].end or not running) and not self._fits([*running, *idle, sequence], headroom):
                 self._evict(idle.pop(0))
             present = [*running, *idle]
-            if not self._fits([*present, sequence], _HEADROOM if running else 0):
+            if not self._fits([*present, sequence], headroom):
                 break
             if self._admit(sequence, present, running):
                 running.append(sequence)

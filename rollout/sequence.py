@@ -70,11 +70,11 @@ class Sequence:
         self._tools = tools if request.uses_tools else ()
         inherited, skipped = (request.past.length, request.past.end - request.past.length) if request.past else (0, 0)
         self._context = min(context, self.rules.max_context or context) - max(skipped, 0)
-        self._segments: list[Segment] = [*request.history, request.prompt]
+        self.segments: list[Segment] = [*request.history, request.prompt]  # those that are complete
 
         # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
         # a position of the request's past.
-        layout = lay_out([Episode(self._segments)], codec.end_latent)
+        layout = lay_out([Episode(self.segments)], codec.end_latent)
         self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
         positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
         self.latents: dict[int, Tensor] = (
@@ -117,9 +117,14 @@ class Sequence:
         tags = [f"</{tag}>" for tag in markup.CALL_TAGS] if self._tools else []
         return [*tags, markup.RESULT] if self._tools and self.rules.result_guard else tags
 
+    @property
+    def open_ids(self) -> list[int]:
+        """The tokens that follow the last complete segment."""
+        return self._text.ids
+
     def episode(self) -> Episode:
         """What has been generated so far."""
-        return Episode([*self._segments, *self._open_text()], self.end)
+        return Episode([*self.segments, *self._open_text()], self.end)
 
     def speak(self, token: int, logprob: float) -> None:
         self._text.ids.append(token)
@@ -181,7 +186,7 @@ class Sequence:
         if len(self.ids) + len(observation.ids) >= self._context:
             return self._finish("invalid:observation_overflow")
         self._close_text()
-        self._segments.append(observation)
+        self.segments.append(observation)
         self.ids += observation.ids
         self._spent += len(observation.ids) * self.rules.count_tool_tokens
         self.mode, self.call, self._round, self._in_think = Mode.SPEAKING, None, [], False
@@ -236,12 +241,12 @@ class Sequence:
         return [Text(text.ids, self.codec.decode(text.ids), text.logprobs, text.bans)] if text.ids else []
 
     def _close_text(self) -> None:
-        self._segments += self._open_text()
+        self.segments += self._open_text()
         self._text = Text([], "")
 
     def _close_thought(self, reason: ExitReason) -> None:
         latents = torch.stack(self._thought) if self._thought else None
-        self._segments.append(Thought(latents, reason, logprobs=self._choices))
+        self.segments.append(Thought(latents, reason, logprobs=self._choices))
         self._thought, self._choices = [], []
 
     def _finish(self, reason: EndReason) -> None:

@@ -288,7 +288,9 @@ def team_episodes(cli, backend, out, *options):
 @pytest.mark.parametrize("backend", ["hf", pytest.param("vllm", marks=[pytest.mark.slow, needs_vllm])])
 def test_a_teams_program_is_run_in_the_sandbox(cli, coder, tmp_path, backend):
     checks = ["assert f() == 7", "assert f() == 8", f"open({str(tmp_path / 'team.yaml')!r}); assert f() == 7"]
-    rows = [{"task_id": 0, "prompt": "sum", "code": "-", "test_list": ["assert f()"], "test": check} for check in checks]
+    rows = [
+        {"task_id": 0, "prompt": "sum", "code": "-", "test_list": ["assert f()"], "test": check} for check in checks
+    ]
     options = ["--model", coder, "--task", "mbppplus", "--data", write_rows(tmp_path / "rows.jsonl", rows)]
     options += ["--team", roster(tmp_path / "team.yaml", "{question}", "{question}"), "--budget", 60]
     assert [row["score"] for row in team_episodes(cli, backend, tmp_path / "out", *options)] == [1, 0, 0] * 2

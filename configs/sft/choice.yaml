@@ -8,5 +8,5 @@ tokens_per_thought: 18
 text_share: 0
 stages:
   format_activation: {epochs: 0}
-  hybridlink_activation: {epochs: 2, lr: 2.0e-3}
-  self_conditioned: {epochs: 0.2, lr: 2.0e-4, link_lr: 2.0e-4}
+  hybridlink_activation: {epochs: 3.5, lr: 2.0e-3}
+  self_conditioned: {epochs: 0.3, lr: 2.0e-4, link_lr: 2.0e-4}

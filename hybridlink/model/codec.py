@@ -61,6 +61,11 @@ class Codec:
     def text(self, ids: list[int]) -> Text:
         return Text(ids, self.decode(ids))
 
+    def earlier_reply(self, words: str, opens_think: bool) -> Text:
+        """A reply that is known only by its words, as a client sends it back."""
+        closing = self.encode(markup.END_THINK) if opens_think else []
+        return self.text([*closing, *self._encode_data(words), self.end_of_turn])
+
     def observation(self, output: str, tool: str, status: Status = "ok") -> Observation:
         text = markup.wrap_result(output)
         return Observation(self._encode_data(text), text, tool, status)

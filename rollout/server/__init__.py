@@ -1,0 +1,1 @@
+"""`hybridlink serve`: OpenAI-compatible chat completions."""

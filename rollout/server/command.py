@@ -1,0 +1,53 @@
+"""`hybridlink serve`"""
+
+import argparse
+import os
+import socket
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from hybridlink.console import log
+from hybridlink.errors import InputError
+from rollout.commands import load_engine
+from rollout.options import Backend, Generation, parse_with
+
+KEY_VARIABLE = "HYBRIDLINK_API_KEY"
+
+
+class ServeOptions(Generation, Backend):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    max_requests: PositiveInt = 256  # running or waiting
+    max_body: PositiveInt = 1 << 20
+    conversations: NonNegativeInt = 64  # that are remembered between turns
+
+
+def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Serve OpenAI-compatible chat completions. Any address but loopback needs a key in HYBRIDLINK_API_KEY."""
+    parser.add_argument("--model", required=True, help="folder or Hub id")
+    args, options = parse_with(ServeOptions, parser, argv)
+    if options.team:
+        parser.error("a --team answers single questions; use `hybridlink ask`")
+    try:
+        import uvicorn
+
+        from rollout.server.app import Server, is_loopback
+        from rollout.server.service import Service
+    except ModuleNotFoundError as error:
+        raise InputError(f'serving needs {error.name}. Run `pip install ".[server]"` in the checkout') from None
+
+    key = os.environ.get(KEY_VARIABLE, "").strip() or None
+    if not (key or is_loopback(options.host)):
+        raise InputError(f"--host {options.host} can be reached from other machines, so set {KEY_VARIABLE}")
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        listener = socket.create_server((options.host, options.port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(f"--host {options.host} --port {options.port}: {error.strerror}") from None
+    with listener:
+        engine = load_engine(args.model, options)
+        service = Service(engine, options, options.max_requests, options.conversations)
+        app = Server(service, args.model, key, options.max_body).app()
+        host = f"[{options.host}]" if family == socket.AF_INET6 else options.host
+        log.info("Serving %s at http://%s:%d/v1", args.model, host, listener.getsockname()[1])
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
