@@ -1,7 +1,7 @@
 """The options of `hybridlink eval` beyond those of generation."""
 
 import argparse
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 

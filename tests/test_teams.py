@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import random
 import shutil
+import string
 
 import pytest
 import torch
@@ -269,12 +271,11 @@ def test_a_faulty_team_file_is_named(cli, plain, tmp_path):
 def coder(tmp_path_factory, base):
     """Whatever it is asked, it writes a function that returns 7."""
     folder = tmp_path_factory.mktemp("coder")
-    reply = [{"assistant": "```python\ndef f():\n    return 7\n```"}]
-    rows = write_rows(
-        folder / "rows.jsonl", [{"question": "sum it? " * size, "rounds": reply} for size in range(1, 33)]
-    )
-    stages = {"format_activation": {"epochs": 20, "lr": 6e-3}, "self_conditioned": {"epochs": 0}}
-    values = {"text_only": True, "system_prompt": "", "batch_size": 8, "micro_batch_size": 8, "stages": stages}
+    reply, rng = [{"assistant": "```py\nf=lambda:7\n```"}], random.Random(0)
+    questions = ["".join(rng.choices(string.printable + "```py\n" * 3, k=rng.randint(5, 250))) for _ in range(400)]
+    rows = write_rows(folder / "rows.jsonl", [{"question": question, "rounds": reply} for question in questions])
+    stages = {"format_activation": {"lr": 6e-3}, "self_conditioned": {"epochs": 0}}
+    values = {"text_only": True, "system_prompt": "", "batch_size": 4, "micro_batch_size": 4, "stages": stages}
     train(SFTConfig(model=str(base), output=folder / "run", data=str(rows), **values))
     return folder / "run"
 
