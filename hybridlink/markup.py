@@ -44,6 +44,19 @@ def parse_call(text: str, tag: str) -> Call:
     return Call(tag, None, 'a call looks like <tool>{"name": ..., "arguments": {...}}</tool>')
 
 
+def last_boxed(text: str) -> str | None:
+    """The content of the last `\\boxed{}`, or None if there is none or it never closes."""
+    openings = list(re.finditer(r"\\boxed\s*\{", text))
+    if not openings:
+        return None
+    start, depth = openings[-1].end(), 1
+    for brace in re.compile(r"\\.|[{}]", re.DOTALL).finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : brace.start()].strip() or None
+    return None
+
+
 def escape_tags(text: str) -> str:
     return _TAG.sub("&lt;", text)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from hybridlink.markup import END_THINK, THINK
+from hybridlink.markup import END_THINK, THINK, last_boxed
 
 _NUMBER = re.compile(
     r"\\[dt]?frac\{\d+\}\{\d+\}|(?<![\w.])-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
@@ -16,19 +16,6 @@ _LEADING_LETTER = re.compile(
     rf"{_OPTION}(?:\(([A-Ja-j])\)|([A-Ja-j])(?=\s*$|[.):,;](?!\w))"
     r"|([B-HJ])\b(?! is (?:wrong|incorrect|not))|(A)(?= (?:because|since|as|is (?:correct|right|the))\b))"
 )
-
-
-def last_boxed(text: str) -> str | None:
-    """The content of the last `\\boxed{}`, or None if there is none or it never closes."""
-    openings = list(re.finditer(r"\\boxed\s*\{", text))
-    if not openings:
-        return None
-    start, depth = openings[-1].end(), 1
-    for brace in re.compile(r"\\.|[{}]", re.DOTALL).finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : brace.start()].strip() or None
-    return None
 
 
 def answer_block(text: str) -> str | None:

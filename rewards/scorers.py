@@ -5,8 +5,9 @@ import string
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from hybridlink.markup import last_boxed
 from rewards.exact import exact_score
-from rewards.extraction import choice_letter, last_boxed
+from rewards.extraction import choice_letter
 from rewards.math_judge import MathJudge
 from rewards.numbers import close, plain_number
 

@@ -3,7 +3,6 @@
 All reasoning becomes latent. Tool results are the recorded ones.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -67,7 +66,7 @@ def from_chat(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
 def from_solution(row: Row, index: int) -> Record:
     question = parse_question(row)
     solution = re.sub(r"</?think>", "", str(row.require("solution", *SOLUTION_COLUMNS)))
-    answers = parse_answers(row) if row.first(*_GOLD_COLUMNS) is not None else (_last_box(solution),)
+    answers = parse_answers(row) if row.first(*_GOLD_COLUMNS) is not None else (markup.last_boxed(solution) or "",)
     if not answers[0]:
         raise Unusable("no answer column, and no \\boxed{} in the solution")
     reply = f"{_think(solution)}<answer>\\boxed{{{markup.escape_tags(answers[0])}}}</answer>"
@@ -196,12 +195,6 @@ def _described_tools(row: Row, tool_names: Mapping[str, str]) -> dict[str, str]:
         if name not in markup.PLAIN_TOOLS and function.get("parameters"):
             described[name] += f". Arguments: {_json(function['parameters'])}"
     return described
-
-
-def _last_box(solution: str) -> str:
-    _, found, rest = solution.rpartition("\\boxed{")
-    depths = itertools.accumulate((character == "{") - (character == "}") for character in rest)
-    return rest[: next((index for index, depth in enumerate(depths) if depth < 0), 0)].strip() if found else ""
 
 
 def _json(value: Any) -> str:
