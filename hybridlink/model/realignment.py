@@ -30,3 +30,14 @@ class Realignment:
     def __call__(self, hidden: Tensor) -> Tensor:
         mapped = hidden.float() if self.matrix is None else hidden.float() @ self.matrix
         return (F.normalize(mapped, dim=-1, eps=1e-6) * self.length).to(hidden.dtype)
+
+
+class SoftToken:
+    """The input embeddings, averaged by the next token's probabilities. The model has seen inputs like these."""
+
+    @torch.inference_mode()
+    def __init__(self, model: HybridModel) -> None:
+        self._head, self._table = model.head, model.embedder(torch.arange(model.codec.size, device=model.device))
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._head.logits(hidden).softmax(-1).to(self._table.dtype) @ self._table

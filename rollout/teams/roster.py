@@ -18,6 +18,7 @@ class TeamOptions(Settings):
     team: str | None = None  # a built-in one, or a YAML file
     latent_steps: int = Field(default=10, ge=0, le=80)  # of each silent member
     latent_space_realign: bool = False
+    soft_tokens: bool = False  # a step is the expected embedding of the next token
     hand_on: Literal["all", "last", "latents", "text"] = "all"
     independent: bool = False  # the members before the last work side by side, unaware of each other
     think: bool = False  # each member's prompt ends by opening a think block

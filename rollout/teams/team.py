@@ -8,7 +8,7 @@ from torch import Tensor
 from hybridlink import markup
 from hybridlink.episode import Episode, Segment
 from hybridlink.model.memory import Excerpt
-from hybridlink.model.realignment import Realignment
+from hybridlink.model.realignment import Realignment, SoftToken
 from rollout.agent import make_request
 from rollout.engine import Engine, Script
 from rollout.options import Generation
@@ -24,7 +24,9 @@ class Team:
         self._linked = bool(model.profile and not model.profile.text_only) and options.hand_on != "text"
         options.refuse_cuts(_obstacle_to_cuts(engine))
         step: Callable[[Tensor], Tensor] = model.think
-        if options.latent_space_realign or not (self._linked or options.hand_on == "text"):
+        if options.soft_tokens:
+            step = SoftToken(model)
+        elif options.latent_space_realign or not (self._linked or options.hand_on == "text"):
             step = Realignment(model, options.latent_space_realign)
         self._silence = Silence(options.latent_steps, step)
         self._opens_span = step == model.think  # the link has only ever seen states that follow `<latent>`
