@@ -143,6 +143,14 @@ def test_the_realignment_matrix_solves_its_equation(plain):
     torch.testing.assert_close(second[0], step(first[:1])[0], atol=1e-4, rtol=0)
 
 
+def test_a_soft_token_is_the_expected_embedding_of_the_next_token(plain):
+    model = load_model(plain).requires_grad_(False)
+    prompt, thought = solve(model, ["Add"], soft_tokens=True)[0][0].segments[:2]
+    stock = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
+    expected = stock(torch.tensor([prompt.ids])).logits[0, -1].softmax(-1) @ stock.get_input_embeddings().weight
+    torch.testing.assert_close(thought.latents[0], expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("steps", [0, 3])
 def test_the_first_members_prompt_reaches_the_last_ones_logits(plain, tmp_path, steps):
     model, logprobs = load_model(plain), []

@@ -2,4 +2,4 @@
 extends: thoughts-paper.yaml
 output: runs/thoughts/continuous
 data: runs/thoughts/data/no-tool.jsonl
-stages: {format_activation: {epochs: 3.44}}
+stages: {format_activation: {epochs: 1.56}}

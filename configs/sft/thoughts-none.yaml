@@ -2,4 +2,4 @@
 extends: thoughts-text.yaml
 output: runs/thoughts/none
 data: runs/thoughts/data/none.jsonl
-stages: {format_activation: {epochs: 6.3}}
+stages: {format_activation: {epochs: 3.15}}

@@ -2,4 +2,4 @@
 extends: thoughts-text.yaml
 output: runs/thoughts/terse
 data: runs/thoughts/data/terse.jsonl
-stages: {format_activation: {epochs: 5.1}}
+stages: {format_activation: {epochs: 2.55}}

@@ -11,5 +11,5 @@ micro_batch_size: 32
 warmup: 0.05
 save_every: 10000
 stages:
-  format_activation: {epochs: 4, lr: 5.0e-4}
+  format_activation: {epochs: 2, lr: 5.0e-4}
   self_conditioned: {epochs: 0}
