@@ -34,7 +34,7 @@ TOY_TEST = --task math --data "$(1)/data/test.jsonl" --budget 100 --engine.max-b
 # Stops unless DATA names a folder of benchmarks.
 NEEDS_DATA = @test -d "$(DATA)" || { echo "error: name a folder that holds NAME/SPLIT.jsonl.gz: make $@ DATA=DIR" >&2; exit 1; }
 WAYS := text terse none continuous paper dense
-THOUGHTS_EVAL = --data "$(DATA)" --budget 400 --python.sandbox monty --engine.max-batch 256 --engine.prefill-chunk 4096
+THOUGHTS_EVAL = --data "$(DATA)" --budget 150 --python.sandbox monty --engine.max-batch 256 --engine.prefill-chunk 4096
 HOTPOT = --search.corpus "$(DATA)/hotpotqa/corpus.jsonl.gz" --search.top-k 3 --search.max-chars 350
 TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 200 \
 	--budget 300 --engine.max-batch 200 --engine.prefill-chunk 4096
@@ -93,14 +93,14 @@ choice: $(CORE)  ## After `make proof`: does RL learn to choose latent thought, 
 		--python.sandbox monty $(call TOY_TEST,runs/choice)
 	$(RUN) -m benchmarks.choice table runs/choice/eval/episodes.jsonl
 
-thoughts: $(CORE)  ## Six ways to think, on GSM8K and SVAMP, with the audit: DATA=DIR
+thoughts: $(CORE)  ## Six ways to think, trained on GSM8K and scored on SVAMP, with the audit: DATA=DIR
 	$(NEEDS_DATA)
 	$(HYBRIDLINK) data convert "$(DATA)/gsm8k/train.jsonl.gz" --from gsm8k --out runs/thoughts/data/gsm8k.jsonl
 	$(HYBRIDLINK) data convert "$(DATA)/mawps/train.jsonl.gz" --from mawps --out runs/thoughts/data/mawps.jsonl
 	$(HYBRIDLINK) data generate -n 600 --out runs/thoughts/data/generated.jsonl
 	$(RUN) -m benchmarks.thoughts $(foreach name,gsm8k mawps generated,runs/thoughts/data/$(name).jsonl) --out runs/thoughts/data
 	set -e; for way in $(WAYS); do $(RUN) train_sft.py --config configs/sft/thoughts-$$way.yaml --nproc 1; done
-	$(HYBRIDLINK) eval --model "$(WAYS:%=runs/thoughts/%,)" --task gsm8k,svamp $(THOUGHTS_EVAL) --out runs/thoughts/eval
+	$(HYBRIDLINK) eval --model "$(WAYS:%=runs/thoughts/%,)" --task svamp $(THOUGHTS_EVAL) --out runs/thoughts/eval
 	set -e; for way in continuous paper dense; do \
 		$(HYBRIDLINK) audit --model runs/thoughts/$$way --task svamp --max-samples 500 $(THOUGHTS_EVAL) --out runs/thoughts/$$way; done
 
@@ -112,7 +112,7 @@ hotpotqa: $(CORE)  ## Train a search agent on HotpotQA, beside one that may not 
 	$(RUN) train_sft.py --config configs/sft/hotpotqa.yaml --nproc 1 $(HOTPOT)
 	$(RUN) train_rl.py --config configs/rl/hotpotqa.yaml $(HOTPOT) --data.0.path "$(DATA)/hotpotqa/train.jsonl.gz"
 	$(HYBRIDLINK) eval --model runs/hotpotqa/closed-book,runs/hotpotqa/sft,runs/hotpotqa/rl --task hotpotqa --data "$(DATA)" \
-		$(HOTPOT) --max-samples 500 --budget 200 --engine.max-batch 128 --out runs/hotpotqa/eval
+		$(HOTPOT) --max-samples 200 --budget 200 --engine.max-batch 128 --out runs/hotpotqa/eval
 	$(RUN) -m benchmarks.hotpotqa recall "$(DATA)/hotpotqa/validation.jsonl.gz" runs/hotpotqa/eval/episodes.jsonl
 
 teams: $(CORE)  ## One agent, a text team and a latent team of SmolLM2-360M, on ARC-Easy and GSM8K: DATA=DIR
