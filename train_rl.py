@@ -136,10 +136,10 @@ def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int) -> dict
 
 def _prepare(config: RLConfig, weights: bool) -> Setup:
     from hybridlink.rl.setup import prepare
-    from rollout.vllm_speaker import require_vllm
+    from rollout.vllm.host import require_vllm
 
-    if config.rollout.backend == "vllm" and weights:
-        require_vllm()
+    if config.rollout.backend != "hf" and weights:
+        require_vllm(config.rollout.backend)
     setup = prepare(config, weights)
     check_functions(setup.reward_functions)
     return setup

@@ -44,7 +44,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     argv, original = latentmas.translate(parser, argv)
     args, options = parse_options(parser, argv)
-    check_team(args.method or (), options, on_vllm=options.backend == "vllm")
+    check_team(args.method or (), options, options.backend)
     for method in args.method or ():
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")

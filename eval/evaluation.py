@@ -25,7 +25,7 @@ from hybridlink.errors import InputError
 from hybridlink.judge import Judge, JudgeSettings
 from hybridlink.model.checkpoint import fingerprint, locate, read_profile
 from hybridlink.results import Record
-from rollout.vllm_speaker import require_vllm
+from rollout.vllm.host import require_vllm
 
 if TYPE_CHECKING:
     from eval.shards import Shards
@@ -44,8 +44,8 @@ class Evaluation:
     def __init__(
         self, models: list[str], methods: Sequence[str | None], tasks: list[Task], options: EvalOptions, folder: Folder
     ) -> None:
-        if options.backend == "vllm":
-            require_vllm("--backend")
+        if options.backend != "hf":
+            require_vllm(options.backend, "--backend")
             if len(models) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends
                 options = options.model_copy(update={"workers": 1})
         self._tasks, self._options, self._folder = tasks, options, folder

@@ -31,13 +31,17 @@ def choose_method(asked: str | None, profile: Profile | None, model: str) -> str
     return asked or natural
 
 
-def check_team(methods: Sequence[str], options: Generation, on_vllm: bool) -> None:
+def check_team(methods: Sequence[str], options: Generation, backend: str) -> None:
     """Refuse team options that would be ignored or cannot work, before any model is loaded."""
     if options.team and not {*methods} & {*TEAM_METHODS, "baseline"}:
         raise InputError(f"--team needs --method {' or '.join(TEAM_METHODS)}")
     if "latent_mas" in methods and options.hand_on == "text":
         raise InputError("use --method text_mas in place of --hand-on text, so that the results are labelled as such")
-    if "latent_mas" in methods and on_vllm:
+    if "latent_mas" in methods and backend == "vllm_native":
+        raise InputError(
+            "--method latent_mas needs the embedding matrices, which vllm_native keeps inside vLLM; use vllm"
+        )
+    if "latent_mas" in methods and backend == "vllm":
         options.refuse_cuts(NO_CUTS_ON_VLLM)
     load_roster(options.team)
 

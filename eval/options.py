@@ -12,7 +12,7 @@ from rollout.options import Backend, Generation, parse_with_generation
 
 _HELP = {
     "samples": "episodes for each problem, for avg@k and pass@k (default: 1)",
-    "backend": "hf or vllm (default: hf)",
+    "backend": "hf, vllm or vllm_native (default: hf)",
     "vllm.tensor_parallel": "GPUs for each vLLM (default: 1)",
     "vllm.gpu_memory_utilization": "the share of a GPU that vLLM takes (default: 0.4)",
     "vllm.enforce_eager": "no CUDA graphs",

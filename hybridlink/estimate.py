@@ -72,8 +72,9 @@ def rl_memory(config: RLConfig, learners: int) -> Estimate:
         return Estimate(update)
     rollout = {name: size for name, size in update.items() if name not in ("activations", "LM head")}
     cache = (config.rollout.engine.cache_tokens or positions) * bytes_per_position(model.config, torch.bfloat16)
-    rollout |= {"rollout worker": weights, "its cache, at the least": cache}
-    if config.rollout.backend == "vllm":
+    if config.rollout.backend != "vllm_native":
+        rollout |= {"rollout worker": weights, "its cache, at the least": cache}
+    if config.rollout.backend != "hf":
         rollout["vLLM's share of an 80 GB GPU"] = config.rollout.vllm.gpu_memory_utilization * 80e9
     return max(Estimate(update), Estimate(rollout), key=lambda estimate: estimate.gibibytes)
 

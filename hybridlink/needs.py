@@ -18,7 +18,7 @@ def packages(config: SFTConfig | RLConfig, has_gpus: bool) -> list[str]:
     several_learners = isinstance(config, RLConfig) and (config.learners or 1 + has_gpus) > 1
     if config.deepspeed or several_learners:
         wanted.append("deepspeed")
-    if isinstance(config, RLConfig) and config.rollout.backend == "vllm" and has_gpus:  # the official build needs one
+    if isinstance(config, RLConfig) and config.rollout.backend != "hf" and has_gpus:  # the official build needs one
         wanted.append("vllm")
     if config.plugins.mcp:
         wanted.append("mcp")

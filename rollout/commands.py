@@ -61,14 +61,17 @@ def cost_line(episode: Episode) -> str:
 
 
 def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> Engine:
-    from hybridlink.model.checkpoint import load_model, locate
+    from hybridlink.model.checkpoint import locate
+    from rollout.backends import load_backend
     from rollout.engine import Engine
-    from rollout.vllm_speaker import VllmSpeaker
 
-    model, speaker = load_model(name, options.device), None
+    chosen = options if isinstance(options, Backend) else Backend()
+    if chosen.backend == "vllm_native" and options.device:
+        raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
+    model, speaker = load_backend(
+        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device
+    )
     tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
-    if isinstance(options, Backend) and options.backend == "vllm":
-        speaker = VllmSpeaker(model, locate(name), options.vllm, options.max_context)
     return Engine(model, tools, options.engine, speaker)
 
 

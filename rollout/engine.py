@@ -1,38 +1,35 @@
 """The decode loop. A token and a latent vector are both just the next input, so all rows share one forward pass."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from hybridlink.decoding import EngineSettings, Rules, Sampling, Span
+from hybridlink.decoding import EngineSettings, Rules, Span
 from hybridlink.episode import Episode
-from hybridlink.errors import InputError, RunStopped
-from hybridlink.model.head import complement
+from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.memory import SeparateMemory, WorkingMemory
-from rollout.sampling import penalise_repeats, sample
 from rollout.scheduler import Scheduler
 from rollout.sequence import Mode, Request, Sequence
+from rollout.steps import Stepper
 from tools.base import Tool, ToolResult
-
-_NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
 
 # Submits requests, yields the sequences that it waits for, and in the end returns the episode.
 Script = Generator[list[Sequence], None, Episode]
 
 
 class Speaker(Protocol):
-    """Another engine that takes over the text spans."""
+    """Another engine that takes over the sequences in some modes."""
 
     context: int
 
-    def step(self, speaking: list[Sequence]) -> None:
-        """Advance these sequences, through `Sequence.speak`. It may take several calls before any of them moves."""
+    @property
+    def modes(self) -> tuple[Mode, ...]: ...
+
+    def step(self, ready: list[Sequence]) -> None:
+        """Advance these sequences. It may take several calls before any of them moves."""
 
     def cancel(self, sequence: Sequence) -> None: ...
 
@@ -55,7 +52,8 @@ class Engine:
         self._kept: list[Sequence] = []  # those whose memory outlasts their turn
         self._calls: dict[Sequence, Future[ToolResult]] = {}
         self._threads = ThreadPoolExecutor(self.settings.tool_threads, "tool")
-        self._directions: Tensor | None = None
+        self._stepper = Stepper(model)
+        self._modes = [mode for mode in (Mode.SPEAKING, Mode.THINKING) if not (speaker and mode in speaker.modes)]
 
     def run(self, requests: Iterable[Request]) -> Iterator[tuple[int, Episode]]:
         """Each request's index and episode, as it finishes. Requests are drawn only as there is room for them."""
@@ -98,7 +96,8 @@ class Engine:
         """`keep` holds on to the memory when the turn ends, for a request that comes `after` it."""
         if self.model.link is None and not request.rules.text_only:
             raise InputError("this model has no HybridLink, so it cannot think latently; run it as text only")
-        context = min((self.speaker.context if self.speaker else self.model.max_context), self.memory.budget)
+        context = self.speaker.context if self.speaker else self.model.max_context
+        context = min(context, self.memory.budget) if self._modes else context
         sequence = Sequence(request, self.model.codec, self.span_for(request.rules), self.tools, context)
         if after:
             if after in self.memory.lengths and sequence.mode is not Mode.DONE:
@@ -127,7 +126,7 @@ class Engine:
     def forget(self) -> None:
         """Free all that was computed, as is needed when the weights change."""
         self.memory.clear()
-        self._directions = None
+        self._stepper.forget()
 
     @torch.inference_mode()
     def step(self, patience: float | None = None) -> None:
@@ -137,14 +136,13 @@ class Engine:
         for sequence in [sequence for sequence, call in self._calls.items() if call.done()]:
             sequence.observe(self._calls.pop(sequence).result())
 
-        here = (Mode.THINKING,) if self.speaker else (Mode.THINKING, Mode.SPEAKING)
-        ready = [sequence for sequence in self._active if sequence.mode in here]
+        ready = [sequence for sequence in self._active if sequence.mode in self._modes]
         away = [sequence for sequence in self._kept if sequence not in self._active]
-        away += [sequence for sequence in reversed(self._active) if sequence.mode not in here]
+        away += [sequence for sequence in reversed(self._active) if sequence.mode not in self._modes]
         if work := self.scheduler.plan(ready, away):
             self._forward(work)
         if self.speaker:
-            self.speaker.step([sequence for sequence in self._active if sequence.mode is Mode.SPEAKING])
+            self.speaker.step([sequence for sequence in self._active if sequence.mode in self.speaker.modes])
 
         for sequence in list(self._active):
             if sequence.mode is Mode.WAITING and sequence not in self._calls:
@@ -165,68 +163,15 @@ class Engine:
         hidden = self.memory.extend(work, self.model.embed(ids, torch.stack(latents) if latents else None))
         self.positions_computed += len(places)
 
-        caught_up = [(row, sequence) for row, (sequence, _) in enumerate(work) if held[sequence] == len(sequence.ids)]
-        thinking: dict[Callable[[Tensor], Tensor], dict[Sequence, int]] = defaultdict(dict)
-        speaking: dict[Sampling, dict[Sequence, int]] = defaultdict(dict)
-        for row, sequence in caught_up:
-            if sequence.thought_out:
-                sequence.hand_on(self.memory)
-            elif sequence.mode is Mode.THINKING:
-                silence = sequence.request.silence
-                thinking[silence.step if silence else self.model.think][sequence] = row
-            else:
-                speaking[sequence.request.sampling][sequence] = row
-        for step, rows in thinking.items():
-            self._think(list(rows), hidden[list(rows.values())], step)
-        for sampling, rows in speaking.items():
-            self._speak(list(rows), hidden[list(rows.values())], sampling)
-
-    def _speak(self, sequences: list[Sequence], hidden: Tensor, sampling: Sampling) -> None:
-        logits = self.model.head.logits(hidden)
-        if sampling.repetition_penalty != 1:
-            logits = penalise_repeats(logits, [sequence.ids for sequence in sequences], sampling.repetition_penalty)
-        logits = self.model.head.ban(
-            logits, torch.tensor([sequence.bans for sequence in sequences], device=hidden.device)
-        )
-        tokens, logprobs = sample(logits, sampling, [sequence.rng for sequence in sequences])
-        for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise RunStopped(_NOT_FINITE)
-            sequence.speak(token, logprob)
-
-    def _think(self, sequences: list[Sequence], hidden: Tensor, step: Callable[[Tensor], Tensor]) -> None:
-        latents = step(hidden)
-        exits: dict[int, bool] = {}
-        for rule in ("head", "cosine"):
-            rows = [row for row, one in enumerate(sequences) if one.may_exit and one.span.exit_rule == rule]
-            if rows:
-                scores = self.model.head.logits(hidden[rows]) if rule == "head" else self._similarity(latents[rows])
-                exits |= zip(rows, (scores.argmax(-1) == self.model.codec.end_latent).tolist(), strict=True)
-        if rows := [row for row, one in enumerate(sequences) if one.may_exit and one.span.exit_rule == "sampled"]:
-            exits |= zip(rows, self._sample_exits([sequences[row] for row in rows], hidden[rows]), strict=True)
-        latents = latents.cpu()
-        if not latents.isfinite().all():
-            raise RunStopped(_NOT_FINITE)
-        for row, sequence in enumerate(sequences):
-            if exits.get(row):
-                sequence.exit_span()
-            else:
-                sequence.think(latents[row].clone())
+        caught_up = {sequence: row for row, (sequence, _) in enumerate(work) if held[sequence] == len(sequence.ids)}
+        for sequence in [sequence for sequence in caught_up if sequence.thought_out]:
+            sequence.hand_on(self.memory)
+            del caught_up[sequence]
+        self._stepper.advance(list(caught_up), hidden[list(caught_up.values())])
+        for sequence in caught_up:
             if sequence.stale:
                 self.memory.release(sequence)
                 sequence.stale = False
-
-    def _sample_exits(self, sequences: list[Sequence], hidden: Tensor) -> list[bool]:
-        temperatures = [sequence.request.sampling.temperature or 1 for sequence in sequences]
-        logits = self.model.head.logits(hidden)
-        leave = (logits / logits.new_tensor(temperatures)[:, None]).log_softmax(-1)[:, self.model.codec.end_latent]
-        odds = zip(sequences, leave.tolist(), complement(leave).tolist(), strict=True)
-        return [sequence.choose_exit(out, on) for sequence, out, on in odds]
-
-    def _similarity(self, latents: Tensor) -> Tensor:
-        if self._directions is None:
-            self._directions = self.model.token_directions()
-        return latents @ self._directions.T
 
 
 def _call(tool: Tool, argument: Any) -> ToolResult:

@@ -1,7 +1,7 @@
 """The generation options of `ask`, `chat` and `eval`."""
 
 import argparse
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, model_validator
 from pydantic.fields import FieldInfo
@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from hybridlink.config import Settings, load_config
 from hybridlink.console import log
 from hybridlink.decoding import EngineSettings, Rules, Sampling
-from hybridlink.rl.config import VllmSettings
+from hybridlink.rl.config import BackendName, VllmSettings, check_backend
 from hybridlink.toolbox import build_tools
 from rollout.teams.roster import TeamOptions
 from tools.base import Tool
@@ -47,13 +47,14 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
 class Backend(Settings):
     """Which engine speaks, where a command offers the choice."""
 
-    backend: Literal["hf", "vllm"] = "hf"
+    backend: BackendName = "hf"
     vllm: VllmSettings = VllmSettings()
 
     @model_validator(mode="after")
     def _vllm_is_chosen(self) -> Self:
-        if self.vllm != VllmSettings() and self.backend != "vllm":
+        if self.vllm != VllmSettings() and self.backend == "hf":
             raise ValueError("the --vllm options need --backend vllm")
+        check_backend(self.backend, self.vllm)
         return self
 
 

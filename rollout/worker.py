@@ -7,25 +7,25 @@ import torch
 
 from hybridlink.decoding import Sampling
 from hybridlink.episode import Episode
-from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import Profile
 from hybridlink.model.weights import LINK_PREFIX, Bucket, plain_parameters, unpack
 from hybridlink.rl.config import RLConfig
 from hybridlink.rl.prompts import Assignment
 from hybridlink.toolbox import build_tools
 from rollout.agent import make_request
+from rollout.backends import load_backend
 from rollout.engine import Engine
-from rollout.vllm_speaker import VllmSpeaker
+from rollout.vllm.hosted_model import HostedModel
 
 
 class RolloutWorker:
     def __init__(self, config: RLConfig, folder: Path, profile: Profile) -> None:
-        self.model = load_model(folder).requires_grad_(False)
+        rollout = config.rollout
+        self.model, self.vllm = load_backend(
+            folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
+        )
         self.model.profile = profile
         self.device = self.model.device
-        rollout, self.vllm = config.rollout, None
-        if rollout.backend == "vllm":
-            self.vllm = VllmSpeaker(self.model, folder, rollout.vllm, config.rules.max_context, rollout.colocate)
         self.engine = Engine(self.model, build_tools(profile.tools, config), rollout.engine, self.vllm)
         self._asleep = False
 
@@ -65,7 +65,8 @@ class RolloutWorker:
             return False
         weights, parameters = unpack(bucket), plain_parameters(self.model)
         for name, value in weights.items():
-            parameters[name].copy_(value)
+            if name.startswith(LINK_PREFIX) or not isinstance(self.model, HostedModel):
+                parameters[name].copy_(value)
         if self.vllm:
             self.vllm.load({name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)})
         return True

@@ -1,4 +1,4 @@
-"""Text spans on a real, unpatched vLLM, against the HF back end."""
+"""Both back ends on a real, unpatched vLLM, against the HF back end."""
 
 import os
 import subprocess
@@ -17,37 +17,58 @@ if (openmp := Path(sys.prefix, "lib", "libiomp5.so")).exists():
 
 
 def compare_back_ends(config, folder, env):
+    run_comparison("vllm_comparison.py", write_config(folder / "rl.yaml", config), env)
+
+
+def run_comparison(name, argument, env):
     """vLLM keeps global state, so each comparison gets a process of its own."""
-    script = [
-        sys.executable,
-        str(Path(__file__).with_name("vllm_comparison.py")),
-        write_config(folder / "rl.yaml", config),
-    ]
+    script = [sys.executable, Path(__file__).with_name(name), argument]
     done = subprocess.run(script, env=os.environ | env, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0 and "compared" in done.stdout, done.stdout[-4000:] + done.stderr[-6000:]
 
 
 @pytest.mark.slow
 @needs_vllm
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
-def test_vllm_and_hf_give_the_same_episodes_before_and_after_an_update(trained, eight, tmp_path, tensor_parallel):
-    rollout = {"backend": "vllm", "vllm": {"tensor_parallel": tensor_parallel}}
+@pytest.mark.parametrize(("backend", "devices"), [("vllm", 1), ("vllm", 2), ("vllm_native", 1)])
+def test_vllm_and_hf_give_the_same_episodes_before_and_after_an_update(trained, eight, tmp_path, backend, devices):
+    rollout = {"backend": backend, "vllm": {"tensor_parallel": devices}}
     compare_back_ends(rl_settings(trained, eight, tmp_path, rollout=rollout), tmp_path, CPU_BUILD)
 
 
 @pytest.mark.slow
 @needs_vllm
-def test_vllm_rl_keeps_sampler_and_learner_together(trained, eight, tmp_path):
-    config = rl_settings(trained, eight, tmp_path / "run", steps=3, lr=1e-3, rollout={"backend": "vllm"})
+def test_native_vllm_stays_right_under_preemption_and_chunked_prefill(trained):
+    run_comparison("vllm_pressure.py", trained, CPU_BUILD)
+
+
+@pytest.mark.slow
+@needs_vllm
+@pytest.mark.parametrize("backend", ["vllm", "vllm_native"])
+def test_vllm_rl_keeps_sampler_and_learner_together(trained, eight, tmp_path, backend):
+    config = rl_settings(trained, eight, tmp_path / "run", steps=3, lr=1e-3, rollout={"backend": backend})
     hybridlink("rl", "--config", write_config(tmp_path / "rl.yaml", config), env=CPU_BUILD)
     rows = read_lines(config.output / "metrics.jsonl")
     assert len(rows) == 3 and all(row["updates"] and row["latent_steps"] and row["logprob_gap"] < 1e-3 for row in rows)
 
 
-@pytest.mark.parametrize(("versions", "message"), [([], "it is not installed"), (["0.11.2"], "0.11.2 is installed")])
-def test_vllm_missing_or_too_old_is_refused_early(cli, trained, eight, tmp_path, monkeypatch, versions, message):
+@pytest.mark.parametrize(
+    ("backend", "versions", "message"),
+    [
+        ("vllm", [], "needs vLLM 0.32 or later, and it is not installed"),
+        ("vllm", ["0.11.2"], "needs vLLM 0.32 or later, and 0.11.2 is installed"),
+        ("vllm_native", ["0.33.0"], "needs vLLM 0.32.x, and 0.33.0 is installed"),
+    ],
+)
+def test_an_untested_vllm_is_refused_early(cli, trained, eight, tmp_path, monkeypatch, backend, versions, message):
     monkeypatch.setattr(metadata, "distributions", lambda name: [SimpleNamespace(version=one) for one in versions])
     error = cli(
-        "rl", "--model", trained, "--data", eight, "--output", tmp_path / "run", "--rollout.backend", "vllm", ok=False
+        "rl", "--model", trained, "--data", eight, "--output", tmp_path / "run", "--rollout.backend", backend, ok=False
     )
-    assert "needs vLLM 0.32 or later" in error and message in error and not (tmp_path / "run").exists()
+    assert message in error and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--vllm.tensor-parallel", "2"], "on one GPU"), (["--method", "latent_mas"], "use vllm")]
+)
+def test_native_vllm_refuses_what_it_cannot_do(cli, trained, flags, message):
+    assert message in cli("eval", "--model", trained, "--task", "generated", "--backend=vllm_native", *flags, ok=False)

@@ -62,7 +62,7 @@ def main(path):
     # In bf16, rounding decides between close tokens, so only what the model knows by heart has to be equal.
     exact = learner.dtype == torch.float32
     before = compare(9 if exact else 8)
-    assert vllm.vllm.cached_positions > 0
+    assert config.rollout.backend == "vllm_native" or vllm.vllm.cached_positions > 0
     teach_other_words(learner)
     assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
     for worker in (hf, vllm):

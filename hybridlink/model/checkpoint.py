@@ -79,9 +79,12 @@ def load_codec(folder: Path) -> tuple[Codec, int]:
     """The codec and the context length that `load_model(folder, new_link=True)` will have."""
     config, tokenizer = load_description(folder)
     add_anchor_tokens(tokenizer)
+    return Codec(tokenizer, stored_stops(folder, config)), context_length(config)
+
+
+def stored_stops(folder: Path, config: Any) -> list[int]:
     has_own = (folder / "generation_config.json").exists()
-    generation = GenerationConfig.from_pretrained(folder) if has_own else None
-    return Codec(tokenizer, configured_stops(config, generation)), context_length(config)
+    return configured_stops(config, GenerationConfig.from_pretrained(folder) if has_own else None)
 
 
 def load_model(
@@ -115,9 +118,7 @@ def load_model(
         raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")
     link = None
     if profile:
-        if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
-            raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
-        link = _load_link(folder, table.weight.size(1), profile.tokens_per_thought)
+        link = load_link(folder, tokenizer, table.weight.size(1), profile)
     elif new_link:
         add_anchors(backbone, tokenizer)
         sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
@@ -178,10 +179,12 @@ def _is_upstream(folder: Path) -> bool:
     return (folder / _UPSTREAM_LINK).exists() or (config.exists() and "adapter_type" in read_json(config))
 
 
-def _load_link(folder: Path, width: int, tokens_per_thought: int) -> HybridLink:
+def load_link(folder: Path, tokenizer: Any, width: int, profile: Profile) -> HybridLink:
+    if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
+        raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
     ours = (folder / PROFILE_FILE).exists()
     path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
-    link = HybridLink(width, tokens_per_thought=tokens_per_thought)
+    link = HybridLink(width, tokens_per_thought=profile.tokens_per_thought)
     with _reported(path):
         link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
     return link

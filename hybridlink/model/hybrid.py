@@ -41,7 +41,7 @@ def context_length(config: Any) -> int:
 class Embedder(nn.Module):
     """The backbone's input embeddings, scaled as the backbone scales them."""
 
-    def __init__(self, table: nn.Module, anchors: Sequence[int]) -> None:
+    def __init__(self, table: Any, anchors: Sequence[int]) -> None:
         super().__init__()
         self.table = table
         self.anchors = anchors

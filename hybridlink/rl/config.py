@@ -91,8 +91,17 @@ class VllmSettings(Settings):
     enforce_eager: bool = False
 
 
+# `vllm` speaks in vLLM and thinks in transformers. `vllm_native` does both in vLLM.
+BackendName = Literal["hf", "vllm", "vllm_native"]
+
+
+def check_backend(backend: BackendName, vllm: VllmSettings) -> None:
+    if backend == "vllm_native" and vllm.tensor_parallel > 1:
+        raise ValueError("vllm_native runs on one GPU for each worker; for tensor_parallel use the back end vllm")
+
+
 class RolloutConfig(Settings):
-    backend: Literal["hf", "vllm"] = "hf"
+    backend: BackendName = "hf"
     workers: PositiveInt | None = None  # default: as many as the GPUs allow, or one
     colocate: bool = True  # share the learners' GPUs, and sleep during updates
     overlap: bool = False  # roll out the next step during this one's update, on weights one step old
@@ -101,6 +110,7 @@ class RolloutConfig(Settings):
 
     @model_validator(mode="after")
     def _own_devices(self) -> Self:
+        check_backend(self.backend, self.vllm)
         if self.overlap and self.colocate:
             raise ValueError("overlap needs `colocate: false`, since workers and learners then run at once")
         return self
@@ -137,4 +147,4 @@ class RLConfig(TrainingConfig):
     @property
     def off_policy(self) -> bool:
         """Whether the sampler's log-probs come from other arithmetic or older weights than the learner's."""
-        return self.rollout.backend == "vllm" or self.rollout.overlap
+        return self.rollout.backend != "hf" or self.rollout.overlap

@@ -1,0 +1,26 @@
+"""Loading a model onto a back end."""
+
+from pathlib import Path
+
+from hybridlink.decoding import EngineSettings
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.rl.config import BackendName, VllmSettings
+from rollout.vllm.native import NativeVllm
+from rollout.vllm.split import SplitVllm
+
+
+def load_backend(
+    folder: Path,
+    backend: BackendName,
+    vllm: VllmSettings,
+    engine: EngineSettings,
+    max_context: int | None,
+    device: str | None = None,
+    sleeps: bool = False,
+) -> tuple[HybridModel, SplitVllm | NativeVllm | None]:
+    if backend == "vllm_native":
+        native = NativeVllm(folder, vllm, engine, max_context, sleeps)
+        return native.model, native
+    model = load_model(folder, device).requires_grad_(False)
+    return model, SplitVllm(model, folder, vllm, max_context, sleeps) if backend == "vllm" else None
