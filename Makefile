@@ -39,7 +39,7 @@ HOTPOT = --search.corpus "$(DATA)/hotpotqa/corpus.jsonl.gz" --search.top-k 3 --s
 TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 200 \
 	--budget 300 --engine.max-batch 200 --engine.prefill-chunk 4096
 
-.PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts hotpotqa teams sft rl eval export
+.PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts hotpotqa teams bench sft rl eval export
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -119,6 +119,9 @@ teams: $(CORE)  ## One agent, a text team and a latent team of SmolLM2-360M, on 
 	$(NEEDS_DATA)
 	set -e; for team in sequential hierarchical; do \
 		$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,text_mas,latent_mas --team $$team --out runs/teams/$$team; done
+
+bench: $(ALL)  ## Time the engines and SFT beside their baselines: [ARGS="WORKLOAD --repeats N"]
+	$(RUN) -m benchmarks.speed $(ARGS)
 
 lint: $(DEV)  ## ruff, mypy and the import rules
 	$(RUN) -m ruff check .

@@ -47,7 +47,7 @@ class Engine:
         self.settings = settings or EngineSettings()
         self.memory = (WorkingMemory if model.packs else SeparateMemory)(model, self.settings.cache_tokens)
         self.scheduler = Scheduler(self.memory, self.settings)
-        self.positions_computed = 0
+        self.positions_computed = self.batches_computed = 0
         self._active: list[Sequence] = []  # oldest first
         self._kept: list[Sequence] = []  # those whose memory outlasts their turn
         self._calls: dict[Sequence, Future[ToolResult]] = {}
@@ -162,6 +162,7 @@ class Engine:
         latents = [sequence.latents[position] for sequence, position in places if position in sequence.latents]
         hidden = self.memory.extend(work, self.model.embed(ids, torch.stack(latents) if latents else None))
         self.positions_computed += len(places)
+        self.batches_computed += 1
 
         caught_up = {sequence: row for row, (sequence, _) in enumerate(work) if held[sequence] == len(sequence.ids)}
         for sequence in [sequence for sequence in caught_up if sequence.thought_out]:

@@ -33,7 +33,9 @@ def configure_vllm() -> None:
     """Call this before vLLM is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the worker is a process of its own already
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # without a tokenizer it warns, with a traceback, at each start
+    os.environ.setdefault(
+        "VLLM_LOGGING_LEVEL", "ERROR"
+    )  # without a tokenizer it warns, with a traceback, at each start
 
 
 class VllmHost:

@@ -1,0 +1,1 @@
+"""`make bench`: our engines beside their baselines, on the same work."""

@@ -1,0 +1,79 @@
+"""The work that every side is given. It is scripted, so that it does not depend on what a model happens to say."""
+
+import random
+import time
+from dataclasses import dataclass
+
+from hybridlink.model.codec import Codec
+from tools.base import ToolResult
+
+_WORDS = "the a river town was built in near of people old new year first large small and with its north south".split()  # noqa: SIM905
+_SYSTEM_TOKENS, _RESULT_TOKENS = 300, 150
+
+
+@dataclass(frozen=True)
+class TextJob:
+    prompt: list[int]
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Round:
+    """Text that ends in `<latent>`, so many latent steps, and text that ends in a call or in the end of the turn."""
+
+    before: list[int]
+    steps: int
+    after: list[int]
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: list[int]
+    samples: list[list[Round]]
+
+
+@dataclass(frozen=True)
+class SlowTool:
+    text: str
+    latency: float
+    name: str = "python"
+    description: str = "waits, and gives a fixed result"
+
+    def __call__(self, argument: str) -> ToolResult:
+        time.sleep(self.latency)
+        return ToolResult(self.text)
+
+
+def words(codec: Codec, rng: random.Random, count: int) -> list[int]:
+    return codec.encode("".join(f" {word}" for word in rng.choices(_WORDS, k=count)))[:count]
+
+
+def text_jobs(codec: Codec, rows: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[TextJob]:
+    """Lengths are drawn evenly from the two ranges."""
+    rng = random.Random(0)
+    return [TextJob(words(codec, rng, rng.randint(*prompt)), rng.randint(*new)) for _ in range(rows)]
+
+
+def rl_groups(codec: Codec, prompts: int, samples: int) -> list[Group]:
+    """Each sample thinks and calls a tool twice, then thinks and answers. Stretches take 4 to 16 passes, plus tags."""
+    rng = random.Random(0)
+    system = codec.decode(words(codec, rng, _SYSTEM_TOKENS))
+
+    def round_(tag: str) -> Round:
+        before = [codec.think, *words(codec, rng, rng.randint(2, 6)), codec.latent]
+        after = [codec.end_think, *codec.encode(f"<{tag}>"), *words(codec, rng, rng.randint(4, 16))]
+        after += [*codec.encode(f"</{tag}>"), *[codec.end_of_turn] * (tag == "answer")]
+        return Round(before, rng.randint(4, 16), after)
+
+    return [
+        Group(
+            codec.prompt(codec.decode(words(codec, rng, 24)), system).ids,
+            [[round_(tag) for tag in ("python", "python", "answer")] for _ in range(samples)],
+        )
+        for _ in range(prompts)
+    ]
+
+
+def slow_tool(codec: Codec, latency: float) -> SlowTool:
+    tags = len(codec.observation("", "python").ids)
+    return SlowTool(codec.decode(words(codec, random.Random(1), _RESULT_TOKENS - tags)), latency)

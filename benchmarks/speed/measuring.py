@@ -1,0 +1,111 @@
+"""Timing several sides of a comparison in turn, and the limits of this machine."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import median
+
+import psutil
+import torch
+
+from hybridlink.console import log
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a side did. The sides of a comparison must agree on `passes`."""
+
+    passes: int  # tokens and latent steps generated, or tokens trained on
+    gflop: float | None = None  # in weight matrices
+    gigabytes: float | None = None  # of weights read
+    waited: float = 0  # seconds in which it only waited for tools
+    seconds: float | None = None  # if the side times itself, to leave out its set-up
+    tokens: list[list[int]] | None = None
+
+
+@dataclass
+class Side:
+    seconds: list[float] = field(default_factory=list)
+    waited: list[float] = field(default_factory=list)
+    peak_mib: float = 0  # above what the process held when the side began
+    passes: int = 0
+    gflop: float | None = None
+    gigabytes: float | None = None
+    same_tokens: float | None = None  # share of rows that equal the first side's
+
+
+def compare(sides: Mapping[str, Callable[[], Work]], repeats: int, same_work: bool = True) -> dict[str, Side]:
+    """Each repeat runs every side, in an order that flips, so that a drift of the machine favours none."""
+    results = {name: Side() for name in sides}
+    works: dict[str, Work] = {}
+    for repeat in range(repeats):
+        for name in reversed([*sides]) if repeat % 2 else sides:
+            works[name], seconds, peak = _measure(sides[name])
+            work, side = works[name], results[name]
+            side.seconds.append(work.seconds or seconds)
+            side.waited.append(work.waited)
+            side.peak_mib = max(side.peak_mib, peak / 2**20)
+            side.passes, side.gflop, side.gigabytes = work.passes, work.gflop, work.gigabytes
+            log.info("  %s: %.2f s", name, side.seconds[-1])
+    if same_work and len({side.passes for side in results.values()}) > 1:
+        raise RuntimeError(f"the sides did different work: { {name: side.passes for name, side in results.items()} }")
+    first = works[next(iter(sides))].tokens
+    for name, work in works.items():
+        if first and work.tokens:
+            results[name].same_tokens = sum(a == b for a, b in zip(first, work.tokens, strict=True)) / len(first)
+    return results
+
+
+def _measure(run: Callable[[], Work]) -> tuple[Work, float, int]:
+    gc.collect()
+    on_gpu, process, done = torch.cuda.is_available(), psutil.Process(), threading.Event()
+    held = torch.cuda.memory_allocated if on_gpu else lambda: process.memory_info().rss
+    readings = [held()]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            readings.append(held())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        start = now()
+        work = run()
+        seconds = now() - start
+    finally:
+        done.set()
+        watcher.join()
+    return work, seconds, max(readings) - readings[0]
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def limits(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """The best rates that torch reaches here: on a large square product, and in reading a gibibyte."""
+    size = 1536 if device.type == "cpu" else 8192
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    block = torch.ones(2**30 // dtype.itemsize, device=device, dtype=dtype)
+
+    def fastest(run: Callable[[], object]) -> float:
+        times = []
+        for _ in range(8):
+            start = now()
+            run()
+            times.append(now() - start)
+        return min(times)
+
+    with torch.inference_mode():
+        return {
+            "gflops": 2 * size**3 / 1e9 / fastest(lambda: square @ square),
+            "gigabytes_per_second": 2**30 / 1e9 / fastest(block.sum),
+        }
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": median(values), "low": min(values), "high": max(values)}

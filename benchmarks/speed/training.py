@@ -1,0 +1,89 @@
+"""SFT's first stage and TRL's stock `SFTTrainer`, on the same updates of the same examples."""
+
+import random
+import threading
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
+
+from benchmarks.speed.jobs import words
+from benchmarks.speed.measuring import Work, now
+from hybridlink.episode import Episode, Prompt
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.codec import Codec
+from hybridlink.model.devices import pick_device, pick_dtype
+from hybridlink.model.weights import make_trainable
+from hybridlink.run import RunFolder
+from hybridlink.sft.config import SFTConfig
+from hybridlink.sft.losses import TextLoss
+from hybridlink.sft.trainer import Job, StageTrainer
+
+BATCH = 8
+
+
+def examples(codec: Codec, updates: int) -> list[Episode]:
+    rng = random.Random(0)
+    return [
+        Episode(
+            [Prompt(words(codec, rng, rng.randint(30, 70)), ""), codec.text(words(codec, rng, rng.randint(20, 90)))]
+        )
+        for _ in range(updates * BATCH)
+    ]
+
+
+def ours(folder: Path, episodes: list[Episode]) -> Work:
+    with TemporaryDirectory() as output:
+        values = {"model": str(folder), "output": output, "data": "unused", "gradient_checkpointing": False}
+        config = SFTConfig.model_validate(values | {"batch_size": BATCH, "micro_batch_size": BATCH})
+        model = load_model(folder)
+        make_trainable(model, config, backbone=True, link=False, sharded=False)
+        updates = [episodes[start : start + BATCH] for start in range(0, len(episodes), BATCH)]
+        job = Job(config, RunFolder(config.output), None, threading.Event(), 1)
+        return _timed(StageTrainer(model, TextLoss(), updates, [], "format_activation", job), episodes)
+
+
+def stock(folder: Path, codec: Codec, episodes: list[Episode], **settings: Any) -> Work:
+    """Without gradient checkpointing and with the fused optimiser. `settings` say how it deals with padding."""
+    device, rows = pick_device(), []
+    for episode in episodes:
+        prompt, reply = (segment.ids for segment in episode.segments)  # type: ignore[union-attr]
+        rows.append({"input_ids": prompt + reply, "completion_mask": [0] * len(prompt) + [1] * len(reply)})
+    with TemporaryDirectory() as output:
+        arguments = trl.SFTConfig(
+            output,
+            num_train_epochs=1,
+            completion_only_loss=True,
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            bf16=pick_dtype(device) == torch.bfloat16,
+            use_cpu=device.type == "cpu",
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+            **{"per_device_train_batch_size": BATCH} | settings,
+        )
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        trainer = trl.SFTTrainer(
+            model, arguments, train_dataset=Dataset.from_list(rows), processing_class=codec.tokenizer
+        )
+        trainer.remove_callback(PrinterCallback)
+        return _timed(trainer, episodes)
+
+
+def _timed(trainer: Any, episodes: list[Episode]) -> Work:
+    times: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            times.append(now())
+
+        on_step_end = on_step_begin
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    return Work(sum(episode.length for episode in episodes), seconds=times[-1] - times[0])
