@@ -39,7 +39,7 @@ HOTPOT = --search.corpus "$(DATA)/hotpotqa/corpus.jsonl.gz" --search.top-k 3 --s
 TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 200 \
 	--budget 300 --engine.max-batch 200 --engine.prefill-chunk 4096
 
-.PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts hotpotqa teams bench sft rl eval export
+.PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts thoughts-small hotpotqa teams bench sft rl eval export
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -104,6 +104,15 @@ thoughts: $(CORE)  ## Six ways to think, trained on GSM8K and scored on SVAMP, w
 	set -e; for way in continuous paper dense; do \
 		$(HYBRIDLINK) audit --model runs/thoughts/$$way --task svamp --max-samples 500 $(THOUGHTS_EVAL) --out runs/thoughts/$$way; done
 
+thoughts-small: $(CORE)  ## Two of those ways at a size for a CPU, with seconds and the audit: DATA=DIR
+	$(NEEDS_DATA)
+	$(HYBRIDLINK) data convert "$(DATA)/mawps/train.jsonl.gz" --from mawps --out runs/$@/data/mawps.jsonl
+	$(HYBRIDLINK) data generate -n 600 --out runs/$@/data/generated.jsonl
+	$(RUN) -m benchmarks.thoughts runs/$@/data/mawps.jsonl runs/$@/data/generated.jsonl --out runs/$@/data
+	set -e; for way in text dense; do $(RUN) train_sft.py --config configs/sft/$@-$$way.yaml --nproc 1; done
+	$(HYBRIDLINK) eval --model runs/$@/text,runs/$@/dense --task svamp --max-samples 200 $(THOUGHTS_EVAL) --out runs/$@/eval
+	$(HYBRIDLINK) audit --model runs/$@/dense --task svamp --max-samples 100 $(THOUGHTS_EVAL) --out runs/$@/dense
+
 hotpotqa: $(CORE)  ## Train a search agent on HotpotQA, beside one that may not search: DATA=DIR
 	$(NEEDS_DATA)
 	$(HYBRIDLINK) data convert "$(DATA)/hotpotqa/train.jsonl.gz" $(HOTPOT) --out runs/hotpotqa/data/train.jsonl
@@ -111,7 +120,7 @@ hotpotqa: $(CORE)  ## Train a search agent on HotpotQA, beside one that may not 
 	$(RUN) train_sft.py --config configs/sft/hotpotqa-closed-book.yaml --nproc 1
 	$(RUN) train_sft.py --config configs/sft/hotpotqa.yaml --nproc 1 $(HOTPOT)
 	$(RUN) train_rl.py --config configs/rl/hotpotqa.yaml $(HOTPOT) --data.0.path "$(DATA)/hotpotqa/train.jsonl.gz"
-	$(HYBRIDLINK) eval --model runs/hotpotqa/closed-book,runs/hotpotqa/sft,runs/hotpotqa/rl --task hotpotqa --data "$(DATA)" \
+	$(HYBRIDLINK) eval --model runs/hotpotqa/closed-book,runs/hotpotqa/rl --task hotpotqa --data "$(DATA)" \
 		$(HOTPOT) --max-samples 200 --budget 200 --engine.max-batch 128 --out runs/hotpotqa/eval
 	$(RUN) -m benchmarks.hotpotqa recall "$(DATA)/hotpotqa/validation.jsonl.gz" runs/hotpotqa/eval/episodes.jsonl
 

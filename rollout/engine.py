@@ -11,6 +11,7 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.memory import SeparateMemory, WorkingMemory
+from hybridlink.model.thin import use_thin_products
 from rollout.scheduler import Scheduler
 from rollout.sequence import Mode, Request, Sequence
 from rollout.steps import Stepper
@@ -42,6 +43,7 @@ class Engine:
         settings: EngineSettings | None = None,
         speaker: Speaker | None = None,
     ) -> None:
+        use_thin_products(model.backbone)
         self.model, self.speaker = model, speaker
         self.tools = {tool.name: tool for tool in tools}
         self.settings = settings or EngineSettings()

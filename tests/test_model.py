@@ -1,15 +1,19 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import CHATML, EIGHT, FAMILIES, NO_SYSTEM, REWRITING, gold, make_base, make_model, restless
 from transformers import AutoModelForCausalLM
 
 from hybridlink.decoding import EngineSettings, Rules, Sampling
+from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.markup import ANCHORS
 from hybridlink.model import head
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from hybridlink.model.link import HybridLink
+from hybridlink.model.thin import ThinLinear, use_thin_products
 from hybridlink.model.weights import weights_to_save
 from hybridlink.sft.losses import SelfConditionedLoss
 from rollout.agent import make_request
@@ -131,3 +135,44 @@ def test_control_tokens_in_a_question_or_a_result_stay_text(model):
     assert not control & {*observation.ids}
     assert codec.tokenizer.decode(observation.ids) == observation.text
     assert observation.text.count("</result>") == 1 and "<answer>" not in observation.text
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_path, family):
+    model = restless(make_model(tmp_path, family=family))
+    rules, sampling = Rules(budget=24, span={"min_steps": 1, "max_steps": 4}), Sampling(temperature=1)
+    questions = ["What is the sum of 12 and 34?"] * 3 + ["What is the sum of 5 and 6?"] * 2
+    requests = [make_request(model, text, rules, sampling, seed) for seed, text in enumerate(questions)]
+    episodes = Engine(model).generate(requests)
+    # Equal ids around other vectors: nothing after those may be shared.
+    twin = next(episode for episode in episodes if episode.latent_steps)
+    negated = [replace(one, latents=-one.latents) if getattr(one, "steps", 0) else one for one in twin.segments]
+    episodes.append(Episode(negated, twin.end))
+
+    rows = []
+    model.backbone.base_model.register_forward_hook(lambda _, __, output: rows.append(output[0].size(1)))
+    together = model.replay(model.lay_out(episodes), 1)
+    apart = torch.cat([model.replay(model.lay_out([episode]), 1) for episode in episodes])
+    assert rows[0] < sum(rows[1:]) - 3 * len(requests[0].prompt.ids)
+    torch.testing.assert_close(together, apart, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(one.sum(), [*model.backbone.parameters()]) for one in (together, apart)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(
+        torch.nn.Linear(256, 514), torch.nn.Linear(514, 300, bias=False), torch.nn.Linear(300, 4)
+    )
+    inputs = [torch.randn(1, rows, 256) for rows in (0, 1, 7, 128, 129)]
+    expected, parameters, before = [*map(layers, inputs)], dict(layers.named_parameters()), torch.get_num_threads()
+    use_thin_products(layers)
+    assert [type(layer) for layer in layers] == [ThinLinear, ThinLinear, torch.nn.Linear]
+    assert all(parameter is parameters[name] for name, parameter in layers.named_parameters())
+    torch.set_num_threads(threads)
+    try:
+        with torch.inference_mode():
+            torch.testing.assert_close([*map(layers, inputs)], expected)
+    finally:
+        torch.set_num_threads(before)

@@ -13,9 +13,9 @@ def generate(backbone: Any, jobs: list[TextJob]) -> Work:
     """One batch, padded on the left, that runs until its longest row is done."""
     width = max(len(job.prompt) for job in jobs)
     ids = torch.tensor([[-1] * (width - len(job.prompt)) + job.prompt for job in jobs], device=backbone.device)
-    config = GenerationConfig(max_new_tokens=max(job.new_tokens for job in jobs), eos_token_id=-1, pad_token_id=0)
+    settings = {"max_new_tokens": max(job.new_tokens for job in jobs), "eos_token_id": None, "do_sample": False}
     with torch.inference_mode():
-        rows = backbone.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), generation_config=config)
+        rows = backbone.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **settings)
     return _work([row[width : width + job.new_tokens] for row, job in zip(rows.tolist(), jobs, strict=True)])
 
 

@@ -16,6 +16,7 @@ _RATIOS = {
     },
     "latent_vs_text_step": ("latent_step", "latent", ["text"]),
     "sft_vs_trl": ("sft", "ours", ["trl_grouped", "trl_unpadded"]),
+    "rl_update_vs_one_by_one": ("rl_update", "ours", ["one_by_one"]),
     "native_vs_vllm": ("native", "native", ["vllm"]),
 }
 

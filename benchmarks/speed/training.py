@@ -1,4 +1,4 @@
-"""SFT's first stage and TRL's stock `SFTTrainer`, on the same updates of the same examples."""
+"""SFT's first stage beside TRL's stock `SFTTrainer`, and the passes of an RL update."""
 
 import random
 import threading
@@ -17,6 +17,7 @@ from hybridlink.episode import Episode, Prompt
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.codec import Codec
 from hybridlink.model.devices import pick_device, pick_dtype
+from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
 from hybridlink.run import RunFolder
 from hybridlink.sft.config import SFTConfig
@@ -73,6 +74,21 @@ def stock(folder: Path, codec: Codec, episodes: list[Episode], **settings: Any) 
         )
         trainer.remove_callback(PrinterCallback)
         return _timed(trainer, episodes)
+
+
+def group(codec: Codec, prompt: list[int], result: str, samples: int) -> list[Episode]:
+    """Episodes of one prompt, each with three stretches of text around two results."""
+    rng, observation = random.Random(0), codec.observation(result, "python")
+    texts = [[codec.text(words(codec, rng, 34)) for _ in range(3)] for _ in range(samples)]
+    return [Episode([Prompt(prompt, ""), a, observation, b, observation, c]) for a, b, c in texts]
+
+
+def replay(model: HybridModel, batches: list[list[Episode]]) -> Work:
+    """Forward and backward. Only the episodes of one batch can share their prompt."""
+    for batch in batches:
+        model.replay(model.lay_out(batch), 1).sum().backward()
+    model.zero_grad()
+    return Work(sum(episode.length for batch in batches for episode in batch))
 
 
 def _timed(trainer: Any, episodes: list[Episode]) -> Work:

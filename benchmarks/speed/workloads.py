@@ -30,7 +30,7 @@ class Size:
     new_tokens: int = 128
     prompts: int = 8
     samples: int = 8
-    updates: int = 4
+    updates: int = 2
 
 
 def equal(folder: Path, size: Size) -> Sides:
@@ -74,6 +74,16 @@ def sft(folder: Path, size: Size) -> Sides:
         "ours": lambda: training.ours(folder, episodes),
         "trl_grouped": lambda: trl(train_sampling_strategy="group_by_length"),
         "trl_unpadded": lambda: trl(per_device_train_batch_size=1, gradient_accumulation_steps=training.BATCH),
+    }
+
+
+def rl_update(folder: Path, size: Size) -> Sides:
+    model = load_model(folder)
+    prompt, tool = jobs.rl_groups(model.codec, 1, 0)[0].prompt, jobs.slow_tool(model.codec, 0)
+    episodes = training.group(model.codec, prompt, tool.text, max(2, size.samples // 2))
+    return {
+        "ours": lambda: training.replay(model, [episodes]),
+        "one_by_one": lambda: training.replay(model, [[episode] for episode in episodes]),
     }
 
 
@@ -138,4 +148,4 @@ def _stock_model(folder: Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=pick_dtype(device)).to(device)
 
 
-WORKLOADS = {one.__name__: one for one in (single, equal, mixed, latent_step, scaling, sft, native, rl_step)}
+WORKLOADS = {one.__name__: one for one in (single, equal, mixed, latent_step, scaling, sft, rl_update, native, rl_step)}

@@ -2,7 +2,7 @@
 model: runs/hotpotqa/sft/final
 output: runs/hotpotqa/rl
 data: [{path: hotpotqa/train.jsonl, scorer: qa}]
-steps: 4
+steps: 3
 prompts_per_step: 6
 group_size: 4
 minibatches: 1

@@ -5,6 +5,7 @@ prefill, speak and think share a forward pass.
 """
 
 import functools
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,7 +35,7 @@ class Kernel:
         distance = positions[..., None] - torch.arange(length, device=positions.device)
         return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 
-    def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """All tensors are [batch, heads, positions, width]; key and value may have fewer heads."""
         if self.softcap is None:
             return F.scaled_dot_product_attention(
@@ -42,7 +43,8 @@ class Kernel:
             )
         key, value = (part.repeat_interleave(query.size(1) // key.size(1), dim=1) for part in (key, value))
         scores = torch.tanh(query @ key.transpose(2, 3) * (self.scale / self.softcap)) * self.softcap
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+        scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
         return F.dropout(weights, self.dropout) @ value
 
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -96,6 +98,19 @@ class Packed:
         return rows.flatten().to(self.device), real.to(self.device)
 
 
+@dataclass(frozen=True)
+class Shared:
+    """Whole sequences whose common beginnings are in the row only once."""
+
+    whole: Packed
+    source: Tensor  # for each position of the whole sequences, its place in the row
+    kept: Tensor  # for each place in the row, its position there
+
+    def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        parts = (part.index_select(2, self.source) for part in (query, key, value))
+        return self.whole.attend(layer, kernel, *parts).index_select(2, self.kept)
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -111,7 +126,7 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     kernel = Kernel(scaling or query.size(-1) ** -0.5, sliding_window, softcap, dropout)
-    with sdpa_kernel(_BACKENDS):
+    with nullcontext() if query.is_cpu else sdpa_kernel(_BACKENDS):
         return plan.attend(id(module), kernel, query, key, value).transpose(1, 2), None
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from hybridlink.model.codec import Codec
+from hybridlink.model.thin import linear
 
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
 
@@ -22,9 +23,9 @@ class Head(nn.Module):
 
     def __init__(self, backbone: Any, codec: Codec) -> None:
         super().__init__()
-        linear, config = backbone.get_output_embeddings(), backbone.config.get_text_config()
-        self.weight: nn.Parameter = linear.weight
-        self.bias: nn.Parameter | None = linear.bias
+        output, config = backbone.get_output_embeddings(), backbone.config.get_text_config()
+        self.weight: nn.Parameter = output.weight
+        self.bias: nn.Parameter | None = output.bias
         self.anchor_shift: nn.Parameter | None = None  # see HybridModel.train_only_anchor_rows
         self.size = codec.size  # spare rows beyond the tokenizer are not tokens
         self.anchors = list(codec.anchors) if min(codec.anchors) >= 0 else []
@@ -33,7 +34,7 @@ class Head(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
-        logits = F.linear(hidden, self.weight, self.bias)[:, : self.size].float()
+        logits = linear(hidden, self.weight, self.bias)[:, : self.size].float()
         if self.anchor_shift is not None:
             logits[:, self.anchors] += F.linear(hidden.float(), self.anchor_shift.float())
         if self.scale != 1:

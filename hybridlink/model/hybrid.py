@@ -12,13 +12,14 @@ from hybridlink.config import Settings
 from hybridlink.decoding import Span
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan
+from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
 from hybridlink.model.codec import Codec, configured_stops
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
 from hybridlink.model.link import HybridLink, Reader, offset_signs
 
 T = TypeVar("T")
+_WORTH_SHARING = 0.9  # of the positions, at the most, may be left
 
 
 class Profile(Settings):
@@ -36,6 +37,10 @@ class Profile(Settings):
 
 def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+
+def _positions(lengths: list[int], device: torch.device) -> Tensor:
+    return torch.cat([torch.arange(length) for length in lengths]).to(device)
 
 
 class Embedder(nn.Module):
@@ -120,8 +125,16 @@ class HybridModel(nn.Module):
                 self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)
             ]
             return torch.cat([output.last_hidden_state[0] for output in outputs])
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(embeddings.device)
-        return self.run(embeddings, positions, Packed(lengths, embeddings.device))
+        return self.run(embeddings, _positions(lengths, embeddings.device), Packed(lengths, embeddings.device))
+
+    def hidden_of(self, layout: Layout) -> Tensor:
+        """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once."""
+        embeddings = self.embed(layout.ids, layout.latents)
+        kept, source = layout.first_occurrences().unique(return_inverse=True)
+        if not self.packs or len(kept) > _WORTH_SHARING * len(source):
+            return self.hidden(embeddings, layout.lengths)
+        plan = Shared(Packed(layout.lengths, embeddings.device), source, kept)
+        return self.run(embeddings[kept], _positions(layout.lengths, kept.device)[kept], plan).index_select(0, source)
 
     def run(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         output = self.backbone.base_model(
@@ -131,7 +144,7 @@ class HybridModel(nn.Module):
 
     def replay(self, layout: Layout, temperature: float) -> Tensor:
         """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded bans."""
-        hidden = self.hidden(self.embed(layout.ids, layout.latents), layout.lengths)
+        hidden = self.hidden_of(layout)
         chosen = layout.sampled.nonzero().squeeze(1)
         went_on = layout.slots[chosen] == Slot.THOUGHT
         targets = layout.ids[chosen].masked_fill(went_on, self.codec.end_latent)

@@ -37,6 +37,17 @@ class Layout:
         """Positions of these kinds. The state that predicts position p is at p - 1: no episode starts with one."""
         return torch.isin(self.slots, torch.tensor(kinds, device=self.slots.device)).nonzero().squeeze(1)
 
+    def first_occurrences(self) -> Tensor:
+        """For each position, the first one that follows the same tokens, and so has the same state."""
+        seen: dict[tuple[int, int], int] = {}  # by the position before and the token
+        firsts: list[int] = []
+        for sequence in self.ids.split(self.lengths):
+            first = -1
+            for token in sequence.tolist():
+                first = len(firsts) if token < 0 else seen.setdefault((first, token), len(firsts))
+                firsts.append(first)
+        return torch.tensor(firsts, device=self.ids.device)
+
 
 def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device | str = "cpu") -> Layout:
     ids: list[int] = []

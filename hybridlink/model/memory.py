@@ -153,6 +153,8 @@ class _Step:
         self.singles, self.chunks = len(singles), pieces[len(singles) :]
         self.height = max((piece.row + 1 for piece in singles), default=0)
         self.width = max((piece.start + 1 for piece in singles), default=0)
+        self._in_order = [piece.row for piece in singles] == list(range(self.height))
+        self._level = all(piece.start + 1 == self.width for piece in singles)
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -165,21 +167,28 @@ class _Step:
             past = (slice(piece.row, piece.row + 1), slice(None), slice(piece.start + piece.count))
             outputs.append(kernel.causal(query[:, :, offset : offset + piece.count], keys[past], values[past]))
             offset += piece.count
-        return torch.cat(outputs, dim=2)
+        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
     def _attend_singles(self, kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        rows, heads = self.rows[: self.singles], query.size(1)
-        if kernel.window not in self._masks:
-            positions = self.positions.new_zeros(self.height).index_put((rows,), self.positions[: self.singles])
-            self._masks[kernel.window] = kernel.visible(positions, self.width)[:, None, None]
-        # Rows that sit this step out get a zero query. Heads that share a key head pose as its query positions,
-        # which spares repeating the keys.
-        queries = query.new_zeros(self.height, heads, query.size(3))
-        queries[rows] = query[0, :, : self.singles].transpose(0, 1)
+        queries = query[0, :, : self.singles].transpose(0, 1)
+        rows = slice(None) if self._in_order else self.rows[: self.singles]
+        if not self._in_order:  # rows that sit this step out get a zero query
+            queries = queries.new_zeros(self.height, *queries.shape[1:]).index_put_(
+                (self.rows[: self.singles],), queries
+            )
+        # Heads that share a key head pose as its query positions, which spares repeating the keys.
         past = (slice(self.height), slice(None), slice(self.width))
-        grouped = queries.unflatten(1, (keys.size(1), -1))
-        output = kernel.masked(grouped, keys[past], values[past], self._masks[kernel.window])
+        output = kernel.masked(queries.unflatten(1, (keys.size(1), -1)), keys[past], values[past], self._mask(kernel))
         return output.flatten(1, 2)[rows].transpose(0, 1)[None]
+
+    def _mask(self, kernel: Kernel) -> Tensor | None:
+        if self._level and self.width <= (kernel.window or self.width):
+            return None
+        if kernel.window not in self._masks:
+            places = (self.rows[: self.singles],), self.positions[: self.singles]
+            positions = self.positions.new_zeros(self.height).index_put(*places)
+            self._masks[kernel.window] = kernel.visible(positions, self.width)[:, None, None]
+        return self._masks[kernel.window]
 
 
 class SeparateMemory(WorkingMemory):
