@@ -54,7 +54,9 @@ def test_gpu_sft_in_bf16_follows_the_cpus_losses(base, eight, tmp_path, gpus, ze
 
 
 @needs("deepspeed")
-@pytest.mark.parametrize("backend", ["hf", pytest.param("vllm", marks=needs("vllm"))])
+@pytest.mark.parametrize(
+    "backend", ["hf", *(pytest.param(name, marks=needs("vllm")) for name in ("vllm", "vllm_native"))]
+)
 def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(trained, eight, tmp_path, gpus, backend):
     more = {"deepspeed": sharding(tmp_path, "zero3"), "learners": gpus, "rollout": {"backend": backend}}
     config = rl_settings(trained, eight, tmp_path / "run", steps=3, lr=1e-3, **more)
@@ -64,7 +66,7 @@ def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(trained, e
 
 
 @needs("vllm")
-@pytest.mark.parametrize("runner", ["V1", "V2"])
-def test_gpu_vllm_runners_agree_with_hf_before_and_after_an_update(trained, eight, tmp_path, runner):
-    config = rl_settings(trained, eight, tmp_path, rollout={"backend": "vllm"})
+@pytest.mark.parametrize(("backend", "runner"), [("vllm", "V1"), ("vllm", "V2"), ("vllm_native", "V1")])
+def test_gpu_vllm_runners_agree_with_hf_before_and_after_an_update(trained, eight, tmp_path, backend, runner):
+    config = rl_settings(trained, eight, tmp_path, rollout={"backend": backend})
     compare_back_ends(config, tmp_path, GPU | {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))})

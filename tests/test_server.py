@@ -220,6 +220,7 @@ def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
 
 @pytest.mark.slow
 @needs_vllm
-def test_the_server_runs_on_vllm(trained, tmp_path):
-    with serving(trained, tmp_path, "--backend", "vllm", "--budget", 100, env=CPU_BUILD) as server:
+@pytest.mark.parametrize("backend", ["vllm", "vllm_native"])
+def test_the_server_runs_on_vllm(trained, tmp_path, backend):
+    with serving(trained, tmp_path, "--backend", backend, "--budget", 100, env=CPU_BUILD) as server:
         check_an_answer(server)

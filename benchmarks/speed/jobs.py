@@ -32,7 +32,7 @@ class Group:
     samples: list[list[Round]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class SlowTool:
     text: str
     latency: float

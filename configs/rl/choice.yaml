@@ -5,8 +5,8 @@ output: runs/choice/cost
 data: runs/choice/data/train.jsonl
 validation: {data: runs/choice/data/validation.jsonl, every: 20, rules: {budget: 100}}
 python: {sandbox: monty}
-steps: 100
-lr: 3.0e-4
-kl: 0.05  # without it, latent thought is given up everywhere before the model tells the two lengths apart
-reward: {cost: {tool_call: 100}}
+steps: 200
+lr: 2.0e-4
+kl: 0.1  # without it, latent thought is given up everywhere before the model tells the two lengths apart
+reward: {cost: {weight: 2, tool_call: 100}}
 rules: {budget: 100}
