@@ -22,6 +22,7 @@ COMMANDS = {
     "audit": ("eval.thought_commands:audit", "test that the thoughts matter, and that their reading is faithful"),
     "report": ("eval.report:report", "plot a run"),
     "export": ("hybridlink.model.export:export", "write a Hub folder, and push it"),
+    "doctor": ("hybridlink.doctor:doctor", "report devices, versions, sandboxes and optional parts"),
     "data show": ("hybridlink.data.commands:show", "print a file's records as they are read"),
     "data generate": ("hybridlink.data.commands:generate", "write generated word problems"),
     "data convert": (

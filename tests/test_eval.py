@@ -227,11 +227,11 @@ def test_ray_workers_give_the_episodes_of_one_process(cli, trained, eight, tmp_p
 
 @pytest.mark.slow
 @needs_vllm
-@pytest.mark.parametrize("models", [1, 2])
-def test_vllm_gives_the_episodes_of_the_hf_back_end(cli, trained, eight, tmp_path, models):
+@pytest.mark.parametrize(("backend", "models"), [("vllm", 1), ("vllm", 2), ("vllm_native", 1)])
+def test_vllm_gives_the_episodes_of_the_hf_back_end(cli, trained, eight, tmp_path, backend, models):
     names = ",".join(map(str, [trained, trained.parent][:models]))
     options = ["--model", names, "--data", eight, "--budget", 60]
     _, expected, _ = evaluate(cli, tmp_path / "hf", *options)
-    hybridlink("eval", "--task", "math", *options, "--backend", "vllm", "--out", tmp_path / "vllm", env=CPU_BUILD)
+    hybridlink("eval", "--task", "math", *options, "--backend", backend, "--out", tmp_path / "vllm", env=CPU_BUILD)
     assert read_lines(tmp_path / "vllm" / "episodes.jsonl") == expected
-    assert json.loads((tmp_path / "vllm" / "summary.json").read_text())["settings"]["backend"] == "vllm"
+    assert json.loads((tmp_path / "vllm" / "summary.json").read_text())["settings"]["backend"] == backend
