@@ -13,6 +13,6 @@ warmup: 0.03
 weight_decay: 0.05
 save_every: 1000
 stages:
-  format_activation: {epochs: 0.7, lr: 3.0e-3}
+  format_activation: {epochs: 1.5, lr: 3.0e-3}  # the arithmetic comes suddenly, and with some seeds late
   hybridlink_activation: {epochs: 1, lr: 3.0e-3}
   self_conditioned: {epochs: 0.4, lr: 1.0e-3, link_lr: 1.0e-3}
