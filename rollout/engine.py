@@ -11,7 +11,7 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.memory import SeparateMemory, WorkingMemory
-from hybridlink.model.thin import use_thin_products
+from hybridlink.model.thin import forget_packed, use_thin_products
 from rollout.scheduler import Scheduler
 from rollout.sequence import Mode, Request, Sequence
 from rollout.steps import Stepper
@@ -129,6 +129,7 @@ class Engine:
         """Free all that was computed, as is needed when the weights change."""
         self.memory.clear()
         self._stepper.forget()
+        forget_packed()
 
     @torch.inference_mode()
     def step(self, patience: float | None = None) -> None:

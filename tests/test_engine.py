@@ -66,6 +66,15 @@ def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp
         assert_same_episode(squeezed[index], episode)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
+def test_rows_that_attend_one_by_one_equal_rows_in_a_batch(tmp_path, family, monkeypatch):
+    model = restless(make_model(tmp_path, family=family))
+    together = Engine(model).generate(requests(model))
+    monkeypatch.setattr("hybridlink.model.memory._CALL_POSITIONS", 0)
+    for first, second in zip(Engine(model).generate(requests(model)), together, strict=True):
+        assert_same_episode(first, second)
+
+
 def test_a_group_computes_its_prompt_once(model):
     group = [make_request(restless(model), QUESTIONS[1], RULES, Sampling(temperature=1), seed) for seed in range(6)]
     engine = Engine(model)
@@ -266,3 +275,18 @@ def test_rounding_seldom_changes_a_sampled_token():
 def test_the_repetition_penalty_divides_or_multiplies():
     logits = torch.tensor([[2.0, -2.0, 2.0], [2.0, -2.0, 2.0]])
     assert penalise_repeats(logits, [[0, 1, -1, 1], [-1]], 2).tolist() == [[1, -4, 2], [2, -2, 2]]
+
+
+def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridlink.model.thin._packing_pays", lambda: hasattr(torch.ops.mkl, "_mkl_linear"))
+    model = make_model(tmp_path, intermediate_size=2048)
+    prompts = [model.codec.prompt(question, None) for question in ("One?", "And two?")]
+    requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]
+    engine = Engine(model)
+    engine.generate(requests)
+    model.backbone.model.layers[0].mlp.up_proj.weight.data *= -1
+    engine.forget()
+    for episode in engine.generate(requests):
+        torch.testing.assert_close(
+            model.replay(model.lay_out([episode]), 1).tolist(), episode.logprobs, atol=1e-4, rtol=0
+        )

@@ -160,12 +160,14 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads):
+@pytest.mark.parametrize("packing", {False, hasattr(torch.ops.mkl, "_mkl_linear")})
+def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads, packing, monkeypatch):
+    monkeypatch.setattr("hybridlink.model.thin._packing_pays", lambda: packing)
     torch.manual_seed(0)
     layers = torch.nn.Sequential(
         torch.nn.Linear(256, 514), torch.nn.Linear(514, 300, bias=False), torch.nn.Linear(300, 4)
     )
-    inputs = [torch.randn(1, rows, 256) for rows in (0, 1, 7, 128, 129)]
+    inputs = [torch.randn(1, rows, 256) for rows in (*range(20), 32, 77, 128, 129)]
     expected, parameters, before = [*map(layers, inputs)], dict(layers.named_parameters()), torch.get_num_threads()
     use_thin_products(layers)
     assert [type(layer) for layer in layers] == [ThinLinear, ThinLinear, torch.nn.Linear]

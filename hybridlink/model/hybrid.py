@@ -130,8 +130,10 @@ class HybridModel(nn.Module):
     def hidden_of(self, layout: Layout) -> Tensor:
         """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once."""
         embeddings = self.embed(layout.ids, layout.latents)
+        if not self.packs or len(layout.lengths) == 1:
+            return self.hidden(embeddings, layout.lengths)
         kept, source = layout.first_occurrences().unique(return_inverse=True)
-        if not self.packs or len(kept) > _WORTH_SHARING * len(source):
+        if len(kept) > _WORTH_SHARING * len(source):
             return self.hidden(embeddings, layout.lengths)
         plan = Shared(Packed(layout.lengths, embeddings.device), source, kept)
         return self.run(embeddings[kept], _positions(layout.lengths, kept.device)[kept], plan).index_select(0, source)

@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from hybridlink.model.attention import Kernel
 from hybridlink.model.hybrid import HybridModel
 
 _CPU_BYTES = 2 << 30
+_CALL_POSITIONS = 150  # on a CPU, one more call of attention takes as long as reading so many positions
 
 
 def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
@@ -114,7 +117,7 @@ class WorkingMemory:
 
     def block(self, layer: int, kind: str, like: Tensor) -> Tensor:
         if (layer, kind) not in self._blocks:
-            self._blocks[layer, kind] = like.new_zeros(self._shape[0], like.size(1), self._shape[1], like.size(3))
+            self._blocks[layer, kind] = _zeros((self._shape[0], like.size(1), self._shape[1], like.size(3)), like)
         return self._blocks[layer, kind]
 
     def _copy(self, source: int, target: int, length: int) -> None:
@@ -129,10 +132,17 @@ class WorkingMemory:
         assert capacity >= length, "the engine makes room before it adds to the memory"
         rows = min(old_rows if rows <= old_rows else rows * 2, self.budget // capacity)
         self._shape = (rows, capacity)
-        kept = (slice(min(rows, old_rows)), slice(None), slice(min(capacity, old_capacity)))
+        kept = (slice(min(len(self._owners), old_rows)), slice(None), slice(min(length, old_capacity)))
         for key in list(self._blocks):  # one at a time, so that the peak is one block above the budget
             old = self._blocks.pop(key)
             self.block(*key, like=old)[kept] = old[kept]
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Unlike torch, numpy leaves it to the system to fill a page when it is first used, and asks for large pages."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape)
 
 
 @dataclass(frozen=True)
@@ -143,18 +153,20 @@ class _Piece:
 
 
 class _Step:
-    """The attention plan of one forward pass: single steps attend as one batch, longer pieces one by one."""
+    """The attention plan of one forward pass: single steps attend first, then longer pieces one by one."""
 
     def __init__(self, memory: WorkingMemory, pieces: list[_Piece], device: torch.device) -> None:
         self.memory = memory
         self.rows = torch.tensor([piece.row for piece in pieces for _ in range(piece.count)], device=device)
         self.positions = torch.tensor([p.start + index for p in pieces for index in range(p.count)], device=device)
-        singles = list(itertools.takewhile(lambda piece: piece.count == 1, pieces))
-        self.singles, self.chunks = len(singles), pieces[len(singles) :]
+        self.singles = singles = list(itertools.takewhile(lambda piece: piece.count == 1, pieces))
+        self.chunks = pieces[len(singles) :]
         self.height = max((piece.row + 1 for piece in singles), default=0)
         self.width = max((piece.start + 1 for piece in singles), default=0)
         self._in_order = [piece.row for piece in singles] == list(range(self.height))
         self._level = all(piece.start + 1 == self.width for piece in singles)
+        needed = sum(piece.start + _CALL_POSITIONS for piece in singles)
+        self._apart = device.type == "cpu" and needed < self.height * self.width
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -162,7 +174,7 @@ class _Step:
         keys[self.rows, :, self.positions] = key[0].transpose(0, 1)
         values[self.rows, :, self.positions] = value[0].transpose(0, 1)
         outputs = [self._attend_singles(kernel, query, keys, values)] if self.singles else []
-        offset = self.singles
+        offset = len(self.singles)
         for piece in self.chunks:
             past = (slice(piece.row, piece.row + 1), slice(None), slice(piece.start + piece.count))
             outputs.append(kernel.causal(query[:, :, offset : offset + piece.count], keys[past], values[past]))
@@ -170,22 +182,32 @@ class _Step:
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
     def _attend_singles(self, kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        queries = query[0, :, : self.singles].transpose(0, 1)
-        rows = slice(None) if self._in_order else self.rows[: self.singles]
-        if not self._in_order:  # rows that sit this step out get a zero query
-            queries = queries.new_zeros(self.height, *queries.shape[1:]).index_put_(
-                (self.rows[: self.singles],), queries
-            )
         # Heads that share a key head pose as its query positions, which spares repeating the keys.
+        queries = query[0, :, : len(self.singles)].transpose(0, 1).unflatten(1, (keys.size(1), -1))
+        output = (self._one_by_one if self._apart else self._as_a_batch)(kernel, queries, keys, values)
+        return output.flatten(1, 2).transpose(0, 1)[None]
+
+    def _one_by_one(self, kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        outputs = []
+        for piece, query in zip(self.singles, queries.split(1), strict=True):
+            end = piece.start + 1
+            past = (slice(piece.row, piece.row + 1), slice(None), slice(max(0, end - (kernel.window or end)), end))
+            outputs.append(kernel.masked(query, keys[past], values[past], None))
+        return torch.cat(outputs)
+
+    def _as_a_batch(self, kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         past = (slice(self.height), slice(None), slice(self.width))
-        output = kernel.masked(queries.unflatten(1, (keys.size(1), -1)), keys[past], values[past], self._mask(kernel))
-        return output.flatten(1, 2)[rows].transpose(0, 1)[None]
+        if self._in_order:
+            return kernel.masked(queries, keys[past], values[past], self._mask(kernel))
+        rows = self.rows[: len(self.singles)]  # the others sit this step out, with a zero query
+        queries = queries.new_zeros(self.height, *queries.shape[1:]).index_put_((rows,), queries)
+        return kernel.masked(queries, keys[past], values[past], self._mask(kernel))[rows]
 
     def _mask(self, kernel: Kernel) -> Tensor | None:
         if self._level and self.width <= (kernel.window or self.width):
             return None
         if kernel.window not in self._masks:
-            places = (self.rows[: self.singles],), self.positions[: self.singles]
+            places = (self.rows[: len(self.singles)],), self.positions[: len(self.singles)]
             positions = self.positions.new_zeros(self.height).index_put(*places)
             self._masks[kernel.window] = kernel.visible(positions, self.width)[:, None, None]
         return self._masks[kernel.window]
