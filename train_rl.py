@@ -74,13 +74,13 @@ def _loop(config: RLConfig, setup: Setup, run: RunFolder, cluster: Cluster, prom
 
             groups = ahead.result() if ahead else _collect(config, setup, cluster, prompts)
             drawn, rolled_out = prompts.drawn, time.perf_counter()
-            if not any(group.valid for group in groups):
+            if not any(group.judged for group in groups):
                 log.warning("Step %d: every group was dropped; metrics.jsonl counts the causes.", step)
             if config.rollout.overlap and not last:
                 ahead = background.submit(_collect, config, setup, cluster, prompts)
 
             cluster.rest_workers()
-            used = [group.samples() for group in groups if (group.teaches if config.refill else group.valid)]
+            used = [group.samples() for group in groups if (group.teaches if config.refill else group.judged)]
             metrics = step_metrics(groups) | cluster.on_learners("update", used)
             if ahead:
                 wait([ahead])  # no episode is to span two sets of weights

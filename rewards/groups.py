@@ -1,5 +1,6 @@
 """From a group's episodes to its advantages, and from a step's groups to its metrics."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,16 +23,18 @@ class Group:
     rewards: list[Reward | None]  # None: the episode cannot be judged, through no fault of the policy's
 
     @property
-    def valid(self) -> bool:
-        return None not in self.rewards
+    def judged(self) -> bool:
+        return any(self.rewards)
 
     @property
     def teaches(self) -> bool:
-        return self.valid and any(sample.advantage for sample in self.samples())
+        return any(sample.advantage for sample in self.samples())
 
     def samples(self) -> list[Sample]:
+        """The episodes that could be judged, each measured against the others of them."""
+        episodes = itertools.compress(self.episodes, self.rewards)
         totals = [one.total for one in self.rewards if one]
-        return [Sample(*pair) for pair in zip(self.episodes, advantages(totals), strict=True)]
+        return [Sample(*pair) for pair in zip(episodes, advantages(totals), strict=True)]
 
     def records(self) -> list[dict[str, Any]]:
         problem = self.assignment.problem.record()
@@ -83,8 +86,8 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float]:
     return metrics | {
         "truncated": fmean(episode.end != "eos" for episode in episodes),
         "groups": len(groups),
-        "zero_variance_groups": sum(group.valid and not group.teaches for group in groups),
-        "dropped_groups": sum(not group.valid for group in groups),
+        "zero_variance_groups": sum(group.judged and not group.teaches for group in groups),
+        "dropped_groups": sum(not group.judged for group in groups),
         "overflows": sum(map(_overflowed, episodes)),
         "tool_failures": sum(map(_tool_failed, episodes)),
         "reward_failures": sum(not (_overflowed(one) or _tool_failed(one)) for one in episodes) - len(rewards),

@@ -137,18 +137,23 @@ def test_a_large_update_reaches_a_sleeping_worker_link_included(build, lora):
     assert_same_episode(after, worker.generate(assignments, 1.4)[0][0], tolerance=1e-3)
 
 
-def test_a_group_that_cannot_be_judged_is_dropped_and_counted(build, monkeypatch):
+def test_an_episode_that_cannot_be_judged_leaves_its_group_and_is_counted(build, monkeypatch):
     _, worker, (assignment, _), setup = build()
     good = worker.generate([assignment], 0)[0][0]
+    cut = Episode(good.segments[:2], "budget")
     broken = Episode([*good.segments, Observation([5], "", "python", "failed")], "eos")
     overflowed = Episode(good.segments, "invalid:observation_overflow")
-    scored = [groups.score_group(assignment, [good, other], setup.reward) for other in (good, broken, overflowed)]
+    scored = [groups.score_group(assignment, [bad, cut, good], setup.reward) for bad in (broken, overflowed)]
+    for group in scored:
+        assert [sample.episode for sample in group.samples()] == [cut, good]
+        assert [sample.advantage for sample in group.samples()] == pytest.approx([-(0.5**0.5), 0.5**0.5], abs=1e-5)
+    scored.append(groups.score_group(assignment, [broken, good], setup.reward))
     monkeypatch.setattr(groups, "reward", lambda *_: 1 / 0)
     scored.append(groups.score_group(assignment, [good, good], setup.reward))
     metrics = groups.step_metrics(scored)
-    assert [group.valid for group in scored] == [True, False, False, False]
-    counts = [metrics[name] for name in ("dropped_groups", "zero_variance_groups", "tool_failures", "overflows")]
-    assert counts == [3, 1, 1, 1] and (metrics["reward"], metrics["accuracy"]) == (pytest.approx(1.1), 1)
+    names = ("dropped_groups", "zero_variance_groups", "tool_failures", "overflows", "reward_failures")
+    assert [metrics[name] for name in names] == [1, 1, 2, 1, 2]
+    assert (metrics["reward"], metrics["accuracy"]) == pytest.approx(((3 * 1.1 - 2) / 5, 3 / 5))
 
 
 def test_each_task_has_its_share_and_its_budget(trained, eight, tmp_path):
