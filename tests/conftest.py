@@ -22,7 +22,8 @@ from hybridlink.cli import main
 from hybridlink.sft.config import SFTConfig
 from train_sft import train
 
-settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
+FUZZ = int(os.environ.get("FUZZ", 0))
+settings.register_profile("quick", max_examples=FUZZ or 150, derandomize=not FUZZ, deadline=None, database=None)
 settings.load_profile("quick")
 
 

@@ -113,11 +113,12 @@ def _fault(step: Round, last: bool) -> str | None:
 def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_only: bool) -> Episode:
     """The episode that generating this trajectory would give. `text_only` spells the spans out as plain text."""
     segments: list[Segment] = []
+    end_token = codec.tokenizer.convert_ids_to_tokens(codec.end_of_turn)  # which some data sets write out
     for turn in trajectory.turns:
         prompt = codec.follow_up(turn.question, codec.end_of_turn) if segments else codec.prompt(turn.question, system)
         segments.append(prompt)
         for number, step in enumerate(turn.rounds):
-            text = step.assistant.rstrip() if step.call else step.assistant
+            text = step.assistant.rstrip() if step.call else step.assistant.removesuffix(end_token)
             if number == 0 and prompt.opens_think:
                 text = re.sub(rf"^{THINK}\n?", "", text)
             if text_only:
@@ -129,14 +130,14 @@ def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_
 
 
 def _assistant_segments(text: str, codec: Codec, ending: list[int]) -> Iterator[Text | Thought]:
-    """Anchors and the pieces between them are tokenised one by one."""
+    """Anchors and the pieces between them are tokenised one by one. Any other control token is spelt as text."""
     ids: list[int] = []
     for piece in _ANCHOR.split(text):
         if piece == END_LATENT:
             yield Thought(gold_ids=ids)
             ids = []
             continue
-        ids += [codec.anchors[markup.ANCHORS.index(piece)]] if piece in markup.ANCHORS else codec.encode(piece)
+        ids += [codec.anchors[markup.ANCHORS.index(piece)]] if piece in markup.ANCHORS else codec.encode_data(piece)
         if piece == LATENT:
             yield codec.text(ids)
             ids = []

@@ -64,13 +64,13 @@ class Codec:
     def earlier_reply(self, words: str, opens_think: bool) -> Text:
         """A reply that is known only by its words, as a client sends it back."""
         closing = self.encode(markup.END_THINK) if opens_think else []
-        return self.text([*closing, *self._encode_data(words), self.end_of_turn])
+        return self.text([*closing, *self.encode_data(words), self.end_of_turn])
 
     def observation(self, output: str, tool: str, status: Status = "ok") -> Observation:
         text = markup.wrap_result(output)
-        return Observation(self._encode_data(text), text, tool, status)
+        return Observation(self.encode_data(text), text, tool, status)
 
-    def _encode_data(self, text: str) -> list[int]:
+    def encode_data(self, text: str) -> list[int]:
         """Ids that spell `text` and hold no control token: each is cut after its first character."""
         ids: list[int] = []
         for index, piece in enumerate(self._control.split(text.encode(errors="replace").decode())):
@@ -81,7 +81,7 @@ class Codec:
     def _fill(self, frame: str, question: str) -> Prompt:
         before, _, after = frame.rpartition(_USER)
         if self._control.search(question):
-            ids = self.encode(before) + self._encode_data(question) + self.encode(after)
+            ids = self.encode(before) + self.encode_data(question) + self.encode(after)
         else:
             ids = self.encode(before + question.encode(errors="replace").decode() + after)
         return Prompt(ids, question, opens_think=after.rstrip().endswith(markup.THINK))
