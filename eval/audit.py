@@ -15,6 +15,7 @@ from eval.statistics import ci95, paired_ci95
 from eval.tasks import Task
 from hybridlink.episode import Thought
 from hybridlink.errors import InputError
+from hybridlink.journal import Journal
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.reading import ThoughtReader
 from rollout.engine import Engine
@@ -96,20 +97,22 @@ class Interventions:
         return torch.Generator().manual_seed(zlib.crc32(repr((self._seed, *place)).encode()))
 
 
-def run_audit(engine: Engine, task: Task, options: Generation) -> dict[str, Any]:
+def run_audit(engine: Engine, task: Task, options: Generation, journal: Journal) -> dict[str, Any]:
+    """A resumed audit generates the intact episodes again, for their vectors."""
+
     def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
         return run_task(engine, task, "latent_mas" if options.team else "hybrid", options, label, rewrites)
 
+    def scores_with(label: str) -> list[float]:
+        name, _, member = label.partition(": ")
+        rewrites = [interventions.rewrite(name, index, member or None) for index in range(len(intact))]
+        return [outcome.score for outcome in run(label, rewrites)]
+
     intact = run("intact")
     interventions = Interventions(engine.model, intact, options.seed)
+    labels = [*INTERVENTIONS, *(f"swapped: {member}" for member in interventions.members)]
     scores = {"intact": [outcome.score for outcome in intact]}
-    for name, member in [
-        *((name, None) for name in INTERVENTIONS),
-        *(("swapped", one) for one in interventions.members),
-    ]:
-        label = f"{name}: {member}" if member else name
-        rewrites = [interventions.rewrite(name, index, member) for index in range(len(intact))]
-        scores[label] = [outcome.score for outcome in run(label, rewrites)]
+    scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
     results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
     return {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}

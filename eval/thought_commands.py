@@ -12,6 +12,7 @@ from hybridlink.console import log, positive, printable
 from hybridlink.data.problems import Problem
 from hybridlink.errors import InputError
 from hybridlink.files import write_json
+from hybridlink.journal import journal_of
 from rollout.commands import load_engine
 from rollout.options import Generation, parse_with_generation
 
@@ -57,17 +58,18 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if not args.task:
         parser.error("--task is required")
     task = load_task(args.task, args.data, args.max_samples)
-    if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
 
     from eval.audit import FORMAT_VERSION, describe, run_audit
+    from hybridlink.model.checkpoint import fingerprint, locate
 
-    found = run_audit(_engine(args.model, options), task, options)
-    print(printable(describe(found)))
-    if args.out:
-        settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
-        labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
-        write_json(args.out / "audit.json", labels | found)
+    out = args.out and args.out / "audit.json"
+    settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
+    with journal_of(out, [fingerprint(locate(args.model)), settings, task]) as journal:
+        found = run_audit(_engine(args.model, options), task, options, journal)
+        print(printable(describe(found)))
+        if out:
+            labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
+            write_json(out, labels | found)
 
 
 def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safetensors import SafetensorError
 
@@ -55,14 +55,19 @@ def new_folder(path: Path) -> Iterator[Path]:
 def locked(folder: Path, activity: str) -> Iterator[None]:
     """Make the folder if need be, and keep other processes from working in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder}: another process is {activity} in this folder") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+    with (folder / ".lock").open("w") as file:
+        lock(file, f"{folder}: another process is {activity} in this folder")
         yield
+
+
+def lock(file: IO, refusal: str) -> None:
+    """Until the file is closed."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(refusal) from None
+    except OSError:
+        pass  # some cluster file systems have no locks
 
 
 @contextmanager

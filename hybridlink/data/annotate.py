@@ -1,10 +1,12 @@
 """Choosing latent spans: the steps that the base model finds predictable, less those that a judge wants in text."""
 
+import functools
 import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from hybridlink.data.steps import Outline, Piece
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.decoding import Span
 from hybridlink.errors import InputError
+from hybridlink.journal import Journal
 from hybridlink.judge import Judge, JudgeFailed
 from hybridlink.model.head import CHUNK_LOGITS
 from hybridlink.model.hybrid import HybridModel
@@ -33,26 +36,51 @@ reader could not follow a later choice without it.
 
 Which steps must stay visible? Reply with only a JSON list of their numbers, such as [2, 5], or [] for none."""
 
+_Labelled = tuple[Record | None, dict[str, int]]  # a row, unless it is dropped, and what it adds to the report
+
+
+@dataclass
+class _Item:
+    row: Row
+    model: HybridModel
+    max_length: int
+
+    @functools.cached_property
+    def outline(self) -> Outline | None:
+        """With its entropies, which a resumed run does not measure again. None if the row is too long."""
+        outline = Outline(parse_trajectory(self.row))
+        return outline if measure_entropy(outline, self.model, self.max_length) else None
+
 
 class Annotator:
     def __init__(self, model: HybridModel, name: str, bounds: Span, max_length: int, judge: Judge | None) -> None:
         self._model, self._name, self._bounds, self._judge = model, name, bounds, judge
         self._max_length = min(max_length, model.max_context)
-        self._counts: Counter[str] = Counter()
         self._failures = 0
 
-    def run(self, rows: Iterable[Row], file: str, threshold: float | None, share: float) -> Iterator[Record]:
+    def run(
+        self, rows: Iterable[Row], file: str, threshold: float | None, share: float, journal: Journal
+    ) -> Iterator[Record]:
         """Without a `threshold`, it is the one that `share` of the first rows' routine steps are under."""
-        measured = self._measured(rows)
-        first = list(itertools.islice(measured, _CALIBRATION_ROWS))
-        if not first:
-            raise InputError(
-                f"{file}: all {self._counts['long']} rows are over {self._max_length} tokens (--max-length)"
-            )
-        limit = self._calibrated([outline for _, outline in first], share, file) if threshold is None else threshold
-        for row, outline, judged in in_order(lambda pair: self._choose(*pair, limit), itertools.chain(first, measured)):
-            yield self._record(row, outline, judged, limit)
-        self._report(file, limit)
+        items = (_Item(row, self._model, self._max_length) for row in rows)
+        first: list[_Item] = []
+        outlines: list[Outline] = []
+        while len(outlines) < _CALIBRATION_ROWS and (item := next(items, None)):
+            first.append(item)
+            outlines += [item.outline] if item.outline else []
+        if not outlines:
+            raise InputError(f"{file}: all {len(first)} rows are over {self._max_length} tokens (--max-length)")
+        limit = self._calibrated(outlines, share, file) if threshold is None else threshold
+
+        def work(rest: Iterator[_Item]) -> Iterator[_Labelled]:
+            chosen = in_order(lambda pair: self._choose(*pair, limit), ((one.row, one.outline) for one in rest))
+            return (self._labelled(*one, limit) for one in chosen)
+
+        counts: Counter[str] = Counter()
+        for record, own in journal.results(itertools.chain(first, items), work, lambda one: repr(one.row)):
+            counts.update(own)
+            yield from [record] if record else []
+        self._report(counts, file, limit)
 
     def _calibrated(self, outlines: list[Outline], share: float, file: str) -> float:
         routine = [step for outline in outlines for step in outline.steps if not step.decides]
@@ -64,16 +92,10 @@ class Annotator:
     def _tokens(self, text: str) -> int:
         return len(self._model.codec.encode(text))
 
-    def _measured(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Outline]]:
-        for row in rows:
-            outline = Outline(parse_trajectory(row))
-            if measure_entropy(outline, self._model, self._max_length):
-                yield row, outline
-            else:
-                self._counts["long"] += 1
-
-    def _choose(self, row: Row, outline: Outline, threshold: float) -> tuple[Row, Outline, bool | None]:
+    def _choose(self, row: Row, outline: Outline | None, threshold: float) -> tuple[Row, Outline | None, bool | None]:
         """The flag tells whether the judge gave a verdict; it is None if none was needed."""
+        if not outline:
+            return row, None, None
         for step in outline.steps:
             step.latent = not step.decides and step.entropy <= threshold
         if not (self._judge and any(step.latent for step in outline.steps)):
@@ -90,17 +112,19 @@ class Annotator:
         self._failures = 0
         return row, outline, True
 
-    def _record(self, row: Row, outline: Outline, judged: bool | None, threshold: float) -> Record:
+    def _labelled(self, row: Row, outline: Outline | None, judged: bool | None, threshold: float) -> _Labelled:
+        if not outline:
+            return None, {"long": 1}
         outline.fit(self._bounds, self._tokens)
         latent = sum(step.latent for step in outline.steps)
-        self._counts.update(rows=1, steps=len(outline.steps), latent=latent, bare=not latent, unjudged=judged is False)
+        counts = {"rows": 1, "steps": len(outline.steps), "latent": latent, "bare": int(not latent)}
+        counts["unjudged"] = int(judged is False)
         label = {"source": "model-labelled", "entropy_model": self._name, "threshold": threshold}
         label["judge"] = self._judge.model if self._judge and judged else None
         others = {key: value for key, value in row.values.items() if key not in ("rounds", "turns")}
-        return json.loads(json.dumps(others, default=str)) | outline.marked().record() | {"span_labels": label}
+        return json.loads(json.dumps(others, default=str)) | outline.marked().record() | {"span_labels": label}, counts
 
-    def _report(self, file: str, threshold: float) -> None:
-        counts = self._counts
+    def _report(self, counts: Counter[str], file: str, threshold: float) -> None:
         report = f"{counts['rows']} rows model-labelled: {counts['latent']} of {counts['steps']} steps are latent, at "
         report += f"up to {threshold:.3f} nats; {counts['bare']} rows have no span; {counts['long']} more were dropped "
         report += f"as over {self._max_length} tokens"

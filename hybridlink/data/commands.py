@@ -1,9 +1,11 @@
 """`hybridlink data ...`"""
 
 import argparse
+import functools
 import itertools
 import json
 import math
+import os
 import random
 import sys
 import tempfile
@@ -26,6 +28,7 @@ from hybridlink.data.worked import run_solutions
 from hybridlink.decoding import Span
 from hybridlink.errors import InputError
 from hybridlink.files import write_jsonl, write_text
+from hybridlink.journal import journal_of
 from hybridlink.judge import Judge, JudgeSettings
 from tools.python import PythonTool
 from tools.settings import ToolSettings
@@ -49,7 +52,9 @@ def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     args = parser.parse_args(argv)
     solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
-    _emit(filter(None, progress("running code", args.count, run_solutions(solutions, PythonTool()))), args.out)
+    with journal_of(args.out, None) as journal:
+        records = journal.results(solutions, functools.partial(run_solutions, python=PythonTool()))
+        _emit(filter(None, progress("running code", args.count, records)), args.out)
 
 
 def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -70,17 +75,26 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
     _protect([args.file, tools.search.corpus], [args.out, heldout])
     options = Options(tools, parse_pairs(args.tool_names, "--tool-names"), args.keep_unsupported)
-    records = _counted(convert_rows(_rows(args), args.layout, options), args.file, args.holdout or 0)
-    if not heldout:
-        _emit(records, args.out)
-        return
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile("w+", dir=args.out.parent) as spool:  # the draw needs the number of rows
+    work = functools.partial(convert_rows, layout=args.layout, options=options)
+    with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus)]) as journal:
+        records = _counted(journal.results(enumerate(_rows(args)), work), args.file, args.holdout or 0)
+        if heldout:
+            _write_apart(records, args.out, heldout, args.holdout, args.seed)
+        else:
+            _emit(records, args.out)
+
+
+def _write_apart(records: Iterable[Record], out: Path, heldout: Path, size: int, seed: int) -> None:
+    with tempfile.TemporaryFile("w+", dir=out.parent) as spool:  # the draw needs the number of rows
         count = sum(bool(spool.write(json.dumps(record) + "\n")) for record in records)
-        held = set(random.Random(args.seed).sample(range(count), args.holdout))
-        for path in (heldout, args.out):
+        held = set(random.Random(seed).sample(range(count), size))
+        for path in (heldout, out):
             spool.seek(0)
             write_text(path, (line for index, line in enumerate(spool) if (index in held) == (path == heldout)))
+
+
+def _changed(file: str | None) -> int | None:
+    return os.stat(file).st_mtime_ns if file and os.path.exists(file) else None
 
 
 class _Labelling(Settings):
@@ -111,11 +125,13 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         judge("Reply with [].")
 
     from hybridlink.data.annotate import Annotator
-    from hybridlink.model.checkpoint import load_model
+    from hybridlink.model.checkpoint import fingerprint, load_model, locate
 
     annotator = Annotator(load_model(args.model, args.device), args.model, settings.span, args.max_length, judge)
     rows = iter(_ticking("measuring", itertools.chain([first], rows)))
-    _emit(annotator.run(rows, args.file, args.threshold, args.share), args.out)
+    how = [args.model, fingerprint(locate(args.model)), settings, args.max_length, args.threshold, args.share]
+    with journal_of(args.out, how) as journal:
+        _emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
 
 
 def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:
@@ -125,9 +141,10 @@ def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> It
     total = kept = unsupported = 0
     for result in _ticking("converting", results):
         total += 1
-        if isinstance(result, Dropped):
-            counts[result.reason] += 1
-            first.setdefault(result.reason, result.where.removeprefix(f"{file}, "))
+        if not isinstance(result, dict):
+            reason, where = result
+            counts[reason] += 1
+            first.setdefault(reason, where.removeprefix(f"{file}, "))
         else:
             kept += 1
             unsupported += result.get(EVIDENCE) is False

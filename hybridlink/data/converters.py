@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hybridlink.data import arithmetic, chats
 from hybridlink.data.conversion import Converter, Record, Unusable, in_order
@@ -25,8 +26,7 @@ class Options:
         return build_tools([name], self.tools)[0]
 
 
-@dataclass(frozen=True)
-class Dropped:
+class Dropped(NamedTuple):
     reason: str
     where: str
 
@@ -62,7 +62,8 @@ def detect_layout(row: Row) -> str:
     return "solution"
 
 
-def convert_rows(rows: Iterable[Row], layout: str | None, options: Options) -> Iterator[Record | Dropped]:
+def convert_rows(rows: Iterable[tuple[int, Row]], layout: str | None, options: Options) -> Iterator[Record | Dropped]:
+    """Takes each row with its number in the file."""
     converter = functools.cache(lambda name: LAYOUTS[name](options))  # so only the tools that are needed start
 
     def run(job: tuple[Converter, Row, int]) -> Record | Dropped:
@@ -72,4 +73,4 @@ def convert_rows(rows: Iterable[Row], layout: str | None, options: Options) -> I
         except Unusable as reason:
             return Dropped(str(reason), row.where)
 
-    return in_order(run, ((converter(layout or detect_layout(row)), row, index) for index, row in enumerate(rows)))
+    return in_order(run, ((converter(layout or detect_layout(row)), row, index) for index, row in rows))

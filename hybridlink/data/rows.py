@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from hybridlink.errors import InputError, suggest
@@ -22,7 +22,8 @@ DecimalMark = Literal[".", ",", "unknown"]
 class Row:
     values: dict[str, Any]  # keyed by column name in lower case
     where: str  # file and line, for messages
-    mapped: frozenset[str] = frozenset()  # the columns that the user chose, which have no stand-ins
+    # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
+    mapped: frozenset[str] = field(default=frozenset(), repr=False)
     decimal_mark: DecimalMark | None = None  # only a table has one
 
     def first(self, *columns: str) -> Any:
