@@ -24,6 +24,10 @@ def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     config = load_config(SFTConfig, args.config, flags)
     if args.dry_run:
         return _dry_run(config, launch.local_processes(args) * args.nnodes)
+    if config.deepspeed:  # or every rank would say so, under the launcher's traceback
+        from hybridlink.sharding import require_deepspeed
+
+        require_deepspeed()
     launch.relaunch_if_needed(args, argv, sharded=config.deepspeed is not None)
     with launch.process_group() as (rank, ranks):
         train(config, args.overwrite, rank, ranks)

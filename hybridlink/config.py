@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hybridlink.errors import InputError, suggest
+from hybridlink.installation import RECIPES, or_shipped, shipped_recipes
 
 M = TypeVar("M", bound=BaseModel)
 _PASTING_FAULTS = {
@@ -44,7 +45,11 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -> M:
-    values = read_yaml(path) if path else {}
+    if path and path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
+        raise InputError(
+            f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"
+        )
+    values = read_yaml(or_shipped(path)) if path else {}
     return validate(schema, _merge(values, _parse_flags(flags)), str(path or "options"))
 
 
@@ -66,7 +71,7 @@ def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected `key: value` lines, with a plain space after the colon")
     if parent := values.pop("extends", None):
-        return _merge(read_yaml(path.parent / str(parent), (*including, path.resolve())), values)
+        return _merge(read_yaml(or_shipped(Path(str(parent)), path.parent), (*including, path.resolve())), values)
     return values
 
 
@@ -101,7 +106,7 @@ def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
 def training_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `sft` and `rl` share."""
     parser.epilog = "Any key of the config is also an option, such as --model NAME or --data.0.path FILE."
-    parser.add_argument("--config", type=Path, help="YAML recipe")
+    parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
     parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
     parser.add_argument("--dry-run", action="store_true", help="check config and data, and estimate memory")
 

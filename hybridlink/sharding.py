@@ -10,6 +10,7 @@ import torch
 
 from hybridlink.errors import InputError
 from hybridlink.files import read_json
+from hybridlink.installation import install_command, or_shipped
 
 # The run's own config decides these, so that they are stated once.
 _RESERVED = ("optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "gradient_accumulation_steps")
@@ -17,14 +18,12 @@ _RESERVED = ("optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "gra
 
 def require_deepspeed() -> None:
     if not importlib.util.find_spec("deepspeed"):
-        raise InputError(
-            'this run needs DeepSpeed, which is not installed; run `pip install ".[deepspeed]"` in the checkout'
-        )
+        raise InputError(f"this run needs DeepSpeed, which is not installed; run `{install_command('deepspeed')}`")
 
 
 def read_deepspeed_config(path: Path | None) -> dict[str, Any]:
     """Without a path: ZeRO-2."""
-    config = read_json(path) if path else {"zero_optimization": {"stage": 2}}
+    config = read_json(or_shipped(path)) if path else {"zero_optimization": {"stage": 2}}
     if reserved := [key for key in config if key in _RESERVED or key.startswith("train_")]:
         raise InputError(f"{path}: remove {reserved[0]!r}; batches, precision and the optimizer are set by the run")
     # PyTorch's AdamW also serves offloaded states, which spares users the compiler that DeepSpeed's own needs.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hybridlink.errors import suggest
+from hybridlink.installation import install_command
 from tools.base import Tool, ToolUnavailable
 from tools.hosted import HostedFunction
 from tools.plugin import PluginTool, local_tool
@@ -75,7 +76,7 @@ def _plugins(settings: ToolSettings) -> dict[str, PluginTool]:
         )
     if plugins.mcp:
         if not importlib.util.find_spec("mcp"):
-            raise ToolUnavailable("plugins.mcp needs the `mcp` package; install it with `pip install 'mcp>=2.4,<3'`")
+            raise ToolUnavailable(f"plugins.mcp needs the `mcp` package; run `{install_command('mcp')}`")
         from tools.mcp_server import server_tools
 
         taken = ("python", "search") if settings.search.corpus or settings.search.backend != "bm25" else ("python",)

@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tiny import ROOT
 from transformers import Qwen3Config
 
 from hybridlink.config import load_config
+from hybridlink.errors import InputError
 from hybridlink.estimate import rl_memory, training_memory
 from hybridlink.needs import packages
 from hybridlink.rl.config import RLConfig
@@ -75,6 +77,19 @@ def test_a_dry_run_checks_the_data_and_needs_no_weights(cli, trained, eight, tmp
     assert expected in printed and "Estimated memory per device" in printed and not (tmp_path / "run").exists()
     (tmp_path / "bad.jsonl").write_text(eight.read_text() + "{\n")
     assert "bad.jsonl, line 9" in cli(*command, "--data", tmp_path / "bad.jsonl", ok=False)
+
+
+def test_shipped_recipes_are_found_from_any_folder_and_a_file_there_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("extends: configs/sft/qwen3-14b.yaml\nseed: 1")
+    mine = load_config(SFTConfig, Path("mine.yaml"))
+    assert mine == load_config(SFTConfig, Path("configs/sft/qwen3-14b.yaml"), ["--seed", "1"])
+    assert read_deepspeed_config(mine.deepspeed)["zero_optimization"]["stage"] == 3
+    mine.deepspeed.parent.mkdir(parents=True)
+    mine.deepspeed.write_text('{"zero_optimization": {"stage": 1}}')
+    assert read_deepspeed_config(mine.deepspeed)["zero_optimization"]["stage"] == 1
+    with pytest.raises(InputError, match=r"did you mean 'configs/sft/demo\.yaml'"):
+        load_config(SFTConfig, Path("configs/sft/demos.yaml"))
 
 
 def test_make_installs_what_a_config_needs_and_nothing_into_the_users_python():

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -72,4 +73,4 @@ def test_doctor_reports_devices_and_sandboxes(cli, monkeypatch):
     report = dict(line.split(maxsplit=1) for line in cli("doctor").splitlines())
     assert report["monty"] == "runs code" and {"torch", "cpu", "bubblewrap", "vllm", "deepspeed"} < report.keys()
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
-    assert "not installed (the extra `vllm`)" in cli("doctor")
+    assert re.search(r"not installed \(pip install .*\[vllm\]", cli("doctor"))

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from hybridlink.console import log
 from hybridlink.errors import InputError
+from hybridlink.installation import install_command
 from rollout.commands import load_engine
 from rollout.options import Backend, Generation, parse_with
 
@@ -34,7 +35,7 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         from rollout.server.app import Server, is_loopback
         from rollout.server.service import Service
     except ModuleNotFoundError as error:
-        raise InputError(f'serving needs {error.name}. Run `pip install ".[server]"` in the checkout') from None
+        raise InputError(f"serving needs {error.name}; run `{install_command('server')}`") from None
 
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if not (key or is_loopback(options.host)):
