@@ -36,8 +36,8 @@ NEEDS_DATA = @test -d "$(DATA)" || { echo "error: name a folder that holds NAME/
 WAYS := text terse none continuous paper dense
 THOUGHTS_EVAL = --data "$(DATA)" --budget 150 --python.sandbox monty --engine.max-batch 256 --engine.prefill-chunk 4096
 HOTPOT = --search.corpus "$(DATA)/hotpotqa/corpus.jsonl.gz" --search.top-k 3 --search.max-chars 350
-TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 200 \
-	--budget 300 --engine.max-batch 200 --engine.prefill-chunk 4096
+TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 \
+	--budget 160 --engine.max-batch 100 --engine.cache-tokens 90000
 
 .PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts thoughts-small hotpotqa teams bench sft rl eval export
 .NOTPARALLEL:
@@ -126,8 +126,8 @@ hotpotqa: $(CORE)  ## Train a search agent on HotpotQA, beside one that may not 
 
 teams: $(CORE)  ## One agent, a text team and a latent team of SmolLM2-360M, on ARC-Easy and GSM8K: DATA=DIR
 	$(NEEDS_DATA)
-	set -e; for team in sequential hierarchical; do \
-		$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,text_mas,latent_mas --team $$team --out runs/teams/$$team; done
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,text_mas,latent_mas --team sequential --out runs/teams/sequential
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method text_mas,latent_mas --team hierarchical --out runs/teams/hierarchical
 
 bench: $(ALL)  ## Time the engines and SFT beside their baselines: [ARGS="WORKLOAD --repeats N"]
 	$(RUN) -m benchmarks.speed $(ARGS)
