@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -17,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hybridlink import actors
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.rl.config import RLConfig
+from rollout.orphans import ended_with_this_process
 from tools.base import ToolUnavailable
 
 _CHUNK = 64 << 20
@@ -29,12 +31,16 @@ def ray_session(address: str | None, lost: str) -> Iterator[None]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             address = address or os.environ.get("RAY_ADDRESS")
+            others = {*psutil.Process().children(recursive=True)}
             try:
                 ray.init(
                     address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False})
                 )
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
+            # After a `kill -9`, Ray's agents would spend a minute on reporting to a head that is gone.
+            started = {*psutil.Process().children(recursive=True)} - others
+            stack.enter_context(ended_with_this_process([process.pid for process in started]))
             stack.callback(ray.shutdown)
         try:
             yield

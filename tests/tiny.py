@@ -234,6 +234,16 @@ def _alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
+def left_over(processes, patience=30):
+    """Those that do not end by themselves. They are killed."""
+    deadline = time.monotonic() + patience
+    while (left := [*filter(_alive, processes)]) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for one in left:
+        one.kill()
+    return left
+
+
 def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
     """Run the command until `path` appears, then signal it. Checks that none of its processes is left."""
     with tempfile.TemporaryFile("w+") as log:
@@ -252,11 +262,7 @@ def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
                     process.resume()
             process.wait(300)
         finally:
-            deadline = time.monotonic() + 150  # Ray's agents take a minute to notice that they are orphans
-            while (left := [*filter(_alive, [process, *children])]) and time.monotonic() < deadline:
-                time.sleep(0.2)
-            for one in left:
-                one.kill()
+            left = left_over([process, *children])
         log.seek(0)
         output = log.read()
     assert path.exists() and not left, (left, output[-5000:])
