@@ -15,7 +15,7 @@ from hybridlink.results import FORMAT_VERSION, Record, read_results, results_pag
 
 EPISODES, SUMMARY, PAGE, PROGRESS = "episodes.jsonl", "summary.json", "results.md", "progress.json"
 # Settings that change no episode, or whose effect on each run is checked by itself.
-_FREE_KEYS = {"engine", "device", "vllm", "workers", "ray_address", "price", "judge", "retry_failed"}
+_FREE_KEYS = {"engine", "device", "dtype", "vllm", "workers", "ray_address", "price", "judge", "retry_failed"}
 _FREE_KEYS |= {"data", "config", "split", "columns", "samples", "max_samples"}
 _NOTE_SECONDS = 2  # a kill loses no episode, and at most this much of the time that they took
 

@@ -17,10 +17,11 @@ def load_backend(
     engine: EngineSettings,
     max_context: int | None,
     device: str | None = None,
+    dtype: str | None = None,
     sleeps: bool = False,
 ) -> tuple[HybridModel, SplitVllm | NativeVllm | None]:
     if backend == "vllm_native":
-        native = NativeVllm(folder, vllm, engine, max_context, sleeps)
+        native = NativeVllm(folder, vllm, engine, max_context, sleeps, dtype)
         return native.model, native
-    model = load_model(folder, device).requires_grad_(False)
+    model = load_model(folder, device, dtype).requires_grad_(False)
     return model, SplitVllm(model, folder, vllm, max_context, sleeps) if backend == "vllm" else None

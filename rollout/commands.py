@@ -69,7 +69,7 @@ def load_engine(name: str | Path, options: Generation, with_tools: bool = True) 
     if chosen.backend == "vllm_native" and options.device:
         raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
     model, speaker = load_backend(
-        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device
+        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device, options.dtype
     )
     tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
     return Engine(model, tools, options.engine, speaker)

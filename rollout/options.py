@@ -1,7 +1,7 @@
 """The generation options of `ask`, `chat` and `eval`."""
 
 import argparse
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, model_validator
 from pydantic.fields import FieldInfo
@@ -23,6 +23,7 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
     system_prompt: str | None = None
     tools: str | None = None  # names with commas between, or `none`; default: the checkpoint's, and the plug-ins
     device: str | None = None
+    dtype: Literal["float32", "bfloat16"] | None = None
     engine: EngineSettings = EngineSettings()
 
     @property

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from tiny import EIGHT, Adder, assert_same_episode, calls, favour, make_model, restless
+from tiny import EIGHT, PACKERS, Adder, assert_same_episode, calls, favour, make_model, restless
 
 from hybridlink.decoding import EngineSettings, Rules, Sampling
 from hybridlink.episode import Episode, Prompt, Text, Thought
@@ -277,8 +277,9 @@ def test_the_repetition_penalty_divides_or_multiplies():
     assert penalise_repeats(logits, [[0, 1, -1, 1], [-1]], 2).tolist() == [[1, -4, 2], [2, -2, 2]]
 
 
-def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, monkeypatch):
-    monkeypatch.setattr("hybridlink.model.thin._packing_pays", lambda: hasattr(torch.ops.mkl, "_mkl_linear"))
+@pytest.mark.parametrize("library", PACKERS)
+def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, monkeypatch, library):
+    monkeypatch.setattr("hybridlink.model.thin._packer", lambda _: library)
     model = make_model(tmp_path, intermediate_size=2048)
     prompts = [model.codec.prompt(question, None) for question in ("One?", "And two?")]
     requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import CHATML, EIGHT, FAMILIES, NO_SYSTEM, REWRITING, gold, make_base, make_model, restless
+from tiny import CHATML, EIGHT, FAMILIES, NO_SYSTEM, PACKERS, REWRITING, gold, make_base, make_model, restless
 from transformers import AutoModelForCausalLM
 
 from hybridlink.decoding import EngineSettings, Rules, Sampling
@@ -160,9 +160,9 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-@pytest.mark.parametrize("packing", {False, hasattr(torch.ops.mkl, "_mkl_linear")})
-def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads, packing, monkeypatch):
-    monkeypatch.setattr("hybridlink.model.thin._packing_pays", lambda: packing)
+@pytest.mark.parametrize("library", PACKERS)
+def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads, library, monkeypatch):
+    monkeypatch.setattr("hybridlink.model.thin._packer", lambda _: library)
     torch.manual_seed(0)
     layers = torch.nn.Sequential(
         torch.nn.Linear(256, 514), torch.nn.Linear(514, 300, bias=False), torch.nn.Linear(300, 4)

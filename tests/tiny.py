@@ -30,6 +30,7 @@ from tools.base import ToolResult
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
+PACKERS = [None, *["mkl"] * torch.backends.mkl.is_available(), *["onednn"] * torch.backends.mkldnn.is_available()]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

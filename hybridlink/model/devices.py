@@ -18,6 +18,8 @@ def pick_device(asked: torch.device | str | None = None) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def pick_dtype(device: torch.device) -> torch.dtype:
+def pick_dtype(device: torch.device, asked: str | None = None) -> torch.dtype:
+    if asked:
+        return getattr(torch, asked)
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float32

@@ -5,28 +5,33 @@ BLAS rearranges the weights for every product, and for few rows that takes longe
 
 import functools
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-_MOST_ROWS = 128
+Library = Literal["mkl", "onednn"]
+_MOST_ROWS = 128  # only oneDNN gains beyond
 _LEAST_WEIGHTS = 1 << 16  # below this, the extra calls cost more than they save
-_MOST_PACKED = 1 << 29  # weights in this process that get a second copy: 2 GiB
+_MOST_PACKED = 2 << 30  # bytes of weights in this process that get a second copy
 _packed = WeakIdKeyDictionary()  # from a weight to that copy, or to None
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for weights that stay as they are until `forget_packed`."""
     rows = inputs.numel() // inputs.size(-1)
-    if not (inputs.is_cpu and torch.is_inference_mode_enabled() and 0 < rows <= _MOST_ROWS and _is_large(weight)):
+    if not (inputs.is_cpu and torch.is_inference_mode_enabled() and rows and _is_large(weight)):
         return F.linear(inputs, weight, bias)
-    if not _packing_pays():
+    library = _packer(weight.dtype)
+    if library == "onednn" and (packed := _pack(weight, library)) is not None:
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    if library == "mkl" and 1 < rows <= _MOST_ROWS and (packed := _pack(weight, library)) is not None:
+        return torch.ops.mkl._mkl_linear(inputs, packed, weight, bias, rows)
+    if library is None and rows <= _MOST_ROWS:
         return _sliced(inputs, weight, bias, rows)
-    if rows == 1 or (packed := _pack(weight)) is None:
-        return F.linear(inputs, weight, bias)
-    return torch.ops.mkl._mkl_linear(inputs, packed, weight, bias, rows)
+    return F.linear(inputs, weight, bias)
 
 
 def forget_packed() -> None:
@@ -34,16 +39,25 @@ def forget_packed() -> None:
 
 
 @functools.cache
-def _packing_pays() -> bool:
-    """MKL can rearrange the weights once and for all, but it has its fast kernels for Intel's processors alone."""
-    return hasattr(torch.ops.mkl, "_mkl_linear") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+def _packer(dtype: torch.dtype) -> Library | None:
+    """The library that gains here by rearranging the weights once and for all.
+
+    MKL has its fast kernels for Intel's processors alone, and oneDNN's need AVX-512.
+    """
+    intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if dtype == torch.float32 and intel and hasattr(torch.ops.mkl, "_mkl_linear"):
+        return "mkl"
+    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "onednn" if wide and dtype in (torch.float32, torch.bfloat16) else None
 
 
-def _pack(weight: Tensor) -> Tensor | None:
+def _pack(weight: Tensor, library: Library) -> Tensor | None:
     if weight not in _packed:
-        held = sum(other.numel() for other, copy in _packed.items() if copy is not None)
-        fits = weight.dtype == torch.float32 and held + weight.numel() <= _MOST_PACKED
-        _packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, _MOST_ROWS // 4) if fits else None
+        held = sum(other.nbytes for other, copy in _packed.items() if copy is not None)
+        reorder = (
+            torch.ops.mkl._mkl_reorder_linear_weight if library == "mkl" else torch.ops.mkldnn._reorder_linear_weight
+        )
+        _packed[weight] = reorder(weight, _MOST_ROWS // 4) if held + weight.nbytes <= _MOST_PACKED else None
     return _packed[weight]
 
 

@@ -38,6 +38,7 @@ class NativeVllm(VllmHost):
         engine: EngineSettings,
         max_context: int | None,
         sleeps: bool = False,
+        dtype: str | None = None,
     ) -> None:
         require_vllm("vllm_native")
         configure_vllm()
@@ -48,12 +49,13 @@ class NativeVllm(VllmHost):
         if not config.architectures:
             raise InputError(f"{folder / 'config.json'}: vLLM needs it to name its `architectures`")
         device, text = pick_device(None), config.get_text_config()
+        precision = pick_dtype(device, dtype)
         link = load_link(folder, tokenizer, text.hidden_size, profile) if profile else None
         super().__init__(
             folder,
             settings,
             device,
-            pick_dtype(device),
+            precision,
             min(context_length(config), max_context or 1 << 30, engine.cache_tokens or 1 << 30),
             sleeps,
             hf_overrides={"architectures": [plugin.register_model(config.architectures[0])]},
@@ -69,7 +71,7 @@ class NativeVllm(VllmHost):
         self._latent_ids = LatentIds(text.vocab_size, hosted.embed_tokens)
         hosted.embed = self._latent_ids.embed
         codec = Codec(tokenizer, stored_stops(folder, config))
-        self.model = HostedModel(hosted, config, codec, link and link.to(device, pick_dtype(device)), profile)
+        self.model = HostedModel(hosted, config, codec, link and link.to(device, precision), profile)
         self._stepper = Stepper(self.model)
         self._key = plugin.REQUEST_KEY
         self._requests: dict[Sequence, str] = {}
