@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
+from benchmarks import vllm_cpu
 from benchmarks.speed.measuring import compare, limits
 from benchmarks.speed.summary import summarise
 from benchmarks.speed.workloads import WORKLOADS, Size
@@ -77,12 +77,7 @@ def _save_with_link(name: str, folder: Path) -> None:
 
 def _environment(workload: str) -> dict[str, str]:
     """vLLM's CPU build needs settings of its own, which the other workloads should not see."""
-    if workload != "native" or not any(metadata.distributions(name="vllm-cpu")):
-        return dict(os.environ)
-    own = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
-    if (openmp := Path(sys.prefix, "lib", "libiomp5.so")).exists():
-        own["LD_PRELOAD"] = str(openmp)
-    return own | dict(os.environ)
+    return (vllm_cpu.ENVIRONMENT if workload == "native" and vllm_cpu.INSTALLED else {}) | dict(os.environ)
 
 
 if __name__ == "__main__":

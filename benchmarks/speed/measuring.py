@@ -1,5 +1,6 @@
 """Timing several sides of a comparison in turn, and the limits of this machine."""
 
+import ctypes
 import gc
 import threading
 import time
@@ -60,9 +61,9 @@ def compare(sides: Mapping[str, Callable[[], Work]], repeats: int, same_work: bo
 
 def _measure(run: Callable[[], Work]) -> tuple[Work, float, int]:
     gc.collect()
-    on_gpu, process, done = torch.cuda.is_available(), psutil.Process(), threading.Event()
-    held = torch.cuda.memory_allocated if on_gpu else lambda: process.memory_info().rss
-    readings = [held()]
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or this side would grow into what the last one freed
+    held = torch.cuda.memory_allocated if torch.cuda.is_available() else _own_memory
+    readings, done = [held()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.05):
@@ -78,6 +79,12 @@ def _measure(run: Callable[[], Work]) -> tuple[Work, float, int]:
         done.set()
         watcher.join()
     return work, seconds, max(readings) - readings[0]
+
+
+def _own_memory() -> int:
+    """Without mapped files, such as the weights, which become resident only as they are first read."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 def now() -> float:
