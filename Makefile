@@ -37,7 +37,7 @@ WAYS := text terse none continuous paper dense
 THOUGHTS_EVAL = --data "$(DATA)" --budget 150 --python.sandbox monty --engine.max-batch 256 --engine.prefill-chunk 4096
 HOTPOT = --search.corpus "$(DATA)/hotpotqa/corpus.jsonl.gz" --search.top-k 3 --search.max-chars 350
 TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 \
-	--budget 160 --dtype bfloat16 --engine.max-batch 100 --engine.cache-tokens 150000
+	--budget 256 --dtype bfloat16 --engine.max-batch 100 --engine.cache-tokens 150000
 
 .PHONY: help install lint test test-all check-cuda demo mawps proof choice thoughts thoughts-small hotpotqa teams bench sft rl eval export
 .NOTPARALLEL:
