@@ -5,13 +5,12 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
-from tiny import final_weights, left_over, read_lines, rl_settings, sum_row, write_config, write_rows
+from tiny import assert_same_training, left_over, rl_settings, sum_row, write_config, write_rows
 
 from hybridlink.cli import main
 from hybridlink.sft.config import SFTConfig
@@ -29,15 +28,11 @@ class Job:
 
     command: list
     progress: str  # a file that changes once the work has begun
-    result: Callable[[Path], object]
+    files: str = "*"  # those that must be the unbroken run's, byte for byte
+    start: Path | None = None  # of a training, whose rounding depends on when tool results join the batch
 
 
-def trained_run(out):
-    metrics = [{k: v for k, v in row.items() if "seconds" not in k} for row in read_lines(out / "metrics.jsonl")]
-    return metrics, {name: value.tolist() for name, value in final_weights(out).items()}, contents(out, "samples.jsonl")
-
-
-def contents(out, pattern="*"):
+def contents(out, pattern):
     return {path.name: path.read_bytes() for path in out.glob(pattern)}
 
 
@@ -45,45 +40,49 @@ def sft(trained, eight, folder):
     stages = {name: {"epochs": 12, "lr": 1e-3} for name in SFTConfig.model_fields["stages"].default.model_dump()}
     values = {"model": str(trained), "data": str(eight), "output": "out", "batch_size": 4, "save_every": 3}
     config = SFTConfig(**values, stages=stages, python={"sandbox": "monty"})
-    return Job(["sft", "--config", write_config(folder / "sft.yaml", config)], "out/metrics.jsonl", trained_run)
+    return Job(
+        ["sft", "--config", write_config(folder / "sft.yaml", config)], "out/metrics.jsonl", "samples.jsonl", trained
+    )
 
 
 def rl(trained, eight, folder):
     config = rl_settings(trained, eight, "out", steps=4 + KILLS // 2, save_every=1, python={})
-    return Job(["rl", "--config", write_config(folder / "rl.yaml", config)], "out/metrics.jsonl", trained_run)
+    return Job(
+        ["rl", "--config", write_config(folder / "rl.yaml", config)], "out/metrics.jsonl", "samples.jsonl", trained
+    )
 
 
 def evaluation(trained, eight, folder):
     data = write_rows(folder / "problems.jsonl", [sum_row(a, b) for a in range(8) for b in range(6)])
     command = ["eval", "--model", trained, "--task", "math", "--data", data, "--budget", 80, "--out", "out"]
     command += ["--method", "hybrid,text", "--temperature", 1, "--engine.max-batch", 4]
-    return Job(command, "out/episodes.jsonl", lambda out: contents(out, "episodes.jsonl"))
+    return Job(command, "out/episodes.jsonl", "episodes.jsonl")
 
 
 def audit(trained, eight, folder):
     command = ["audit", "--model", trained, "--task", "math", "--data", eight, "--budget", 80, "--out", "out"]
-    return Job([*command, "--python.sandbox", "monty"], "out/.audit.json.journal", contents)
+    return Job([*command, "--python.sandbox", "monty"], "out/.audit.json.journal")
 
 
 def generate(trained, eight, folder):
-    return Job(["data", "generate", "-n", 60, "--out", "out/rows.jsonl"], "out/.rows.jsonl.journal", contents)
+    return Job(["data", "generate", "-n", 60, "--out", "out/rows.jsonl"], "out/.rows.jsonl.journal")
 
 
 def convert(trained, eight, folder):
     rows = [{"question": f"{a} and 2?", "equation": f"{a} + 2", "answer": a + 2 + (a % 7 == 0)} for a in range(60)]
     command = ["data", "convert", write_rows(folder / "sums.jsonl", rows), "--out", "out/rows.jsonl", "--holdout", 5]
-    return Job(command, "out/.rows.jsonl.journal", contents)
+    return Job(command, "out/.rows.jsonl.journal")
 
 
 def annotate(trained, eight, folder):
     steps = "<think>Take {0} of them. Add {1} more. Count them all. So that is it.</think><answer>1</answer>"
     rows = [{"question": "Q?", "rounds": [{"assistant": steps.format(a, b)}]} for a in range(25) for b in range(20)]
     command = ["data", "annotate", write_rows(folder / "texts.jsonl", rows), "--model", trained]
-    return Job([*command, "--out", "out/rows.jsonl"], "out/.rows.jsonl.journal", contents)
+    return Job([*command, "--out", "out/rows.jsonl"], "out/.rows.jsonl.journal")
 
 
 def export(trained, eight, folder):
-    return Job(["export", "--model", trained, "--out", "out", "--overwrite"], ".out.partial", contents)
+    return Job(["export", "--model", trained, "--out", "out", "--overwrite"], ".out.partial")
 
 
 def start(job, folder):
@@ -114,10 +113,13 @@ def wait_for_work(job, folder, process):
         time.sleep(0.001)
 
 
-def finish(job, folder, process):
+def finish(job, folder, process, unbroken=None):
     process.join(600)
     assert process.exitcode == 0, (folder / "log").read_text()[-3000:]
-    return job.result(folder / "out")
+    if unbroken:
+        assert contents(folder / "out", job.files) == contents(unbroken, job.files)
+    if unbroken and job.start:
+        assert_same_training(folder / "out", unbroken, job.start)
 
 
 def kill(process):
@@ -141,7 +143,8 @@ def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make
     to_start = time.monotonic() - began
     process.join(600)
     at_work = time.monotonic() - began - to_start
-    expected = finish(job, tmp_path / "whole", process)
+    finish(job, tmp_path / "whole", process)
+    unbroken = tmp_path / "whole" / "out"
 
     folder, kills, children = tmp_path / "killed", 0, []
     while kills < KILLS:
@@ -155,7 +158,7 @@ def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make
         if process.exitcode == -9:
             kills += 1
         else:  # it got to its end first
-            assert finish(job, folder, process) == expected
+            finish(job, folder, process, unbroken)
             shutil.rmtree(folder)
-    assert finish(job, folder, start(job, folder)) == expected
+    finish(job, folder, start(job, folder), unbroken)
     assert not left_over(children, 150)  # Ray's agents take a minute, if it had not finished starting
