@@ -39,6 +39,7 @@ def run(*command, cwd=None):
 def installed(tmp_path, monkeypatch):
     """An environment with the wheel. It borrows this one's libraries, but not its link to the checkout."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("MONTY_BIN", f"{sysconfig.get_path('scripts')}/monty")
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path / "dist", cwd=ROOT)
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"

@@ -22,6 +22,8 @@ class MontySandbox:
         try:
             with Monty(max_processes=1, request_timeout=seconds + 1) as pool, pool.checkout(limits=limits) as session:
                 value = session.feed_run(code, print_callback=printed)
+        except FileNotFoundError as error:  # its program is not installed
+            return ToolResult(str(error), "failed")
         except MontyCrashedError as error:
             return timed_out if error.timed_out else ToolResult(f"stopped: {error}", "error")
         except MontyError as error:
