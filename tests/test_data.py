@@ -86,6 +86,7 @@ def test_a_broken_file_is_named_with_its_line(cli, tmp_path, name, content, mess
         ([{"assistant": "<think><latent>a</think>"}], "</think> inside a latent span"),
         ([{"assistant": "<think><latent>a"}], "never closed"),
         ([{"assistant": "<latent>a</latent>"}], "outside a think block"),
+        ([{"assistant": "<python>1<think></python>", "tool_result": "1"}, {"assistant": "a"}], "cannot hold a think"),
         ([{"assistant": "<python>1</python> more", "tool_result": "1"}, {"assistant": "a"}], "must end its round"),
         ([{"assistant": "<python>1</python>"}, {"assistant": "a"}], "needs a `tool_result`"),
         ([{"assistant": "a", "tool_result": "1"}, {"assistant": "a"}], "without a tool call"),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny import make_tokenizer
 
@@ -48,6 +48,7 @@ def rounds(draw):
 
 
 @given(rounds())
+@example([{"assistant": "<python>1<think></python>", "tool_result": ""}, {"assistant": ""}])
 def test_a_trajectory_is_refused_or_is_what_the_engine_would_make_of_its_tokens(codec, steps):
     try:
         trajectory = parse_trajectory(make_row({"question": "Q", "rounds": steps}, "here"))

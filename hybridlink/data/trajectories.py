@@ -16,6 +16,7 @@ from hybridlink.model.codec import Codec
 
 FORMAT_VERSION = 1
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
+_UNSPOKEN = re.compile(f"{LATENT}.*?{END_LATENT}|{THINK}|{markup.END_THINK}", re.DOTALL)
 _CALL_END = re.compile(rf"</({'|'.join(markup.CALL_TAGS)})>")
 
 
@@ -99,6 +100,8 @@ def _fault(step: Round, last: bool) -> str | None:
     end = _CALL_END.search(step.assistant)
     if end and step.assistant[end.end() :].strip():
         return f"text follows {end[0]}; a tool call must end its round"
+    if step.call != Round(assistant=_UNSPOKEN.sub("", step.assistant)).call:
+        return "a tool call cannot hold a think tag or a latent span"
     if step.call and step.call.problem:
         return step.call.problem
     if bool(end) != (step.tool_result is not None and not last):
