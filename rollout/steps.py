@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -39,6 +40,10 @@ class Stepper:
             thinking[silence.step if silence else self._model.think].append(row)
             if sequence.may_exit and sequence.span.exit_rule != "cosine":
                 asking.append(row)
+
+        if rows := [row for row in asking if sequences[row].span.exit_rule == "head"]:
+            going_on = {*compress(rows, self._model.head.rules_out(hidden[rows], self._model.codec.end_latent))}
+            asking = [row for row in asking if row not in going_on]
 
         exits: set[Sequence] = set()
         if groups := [*speaking.values(), *[asking] * bool(asking)]:

@@ -11,6 +11,7 @@ from hybridlink.model.codec import Codec
 from hybridlink.model.thin import linear
 
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
+_RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest
 
 
 def complement(logprobs: Tensor) -> Tensor:
@@ -40,6 +41,17 @@ class Head(nn.Module):
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def rules_out(self, hidden: Tensor, token: int) -> list[bool]:
+        """The rows in which a few rivals already show that `token` is not the best. The others need `logits`."""
+        if self.anchor_shift is not None or not hidden.is_cpu:  # a GPU would have to stop for the answer
+            return [False] * len(hidden)
+        hidden = hidden.to(self.weight.dtype)
+        rivals, own = (
+            F.linear(hidden, self.weight[part], None if self.bias is None else self.bias[part])
+            for part in (slice(min(_RIVALS, token)), slice(token, token + 1))
+        )
+        return (rivals > own).any(-1).tolist()
 
     def ban(self, logits: Tensor, bans: Tensor) -> Tensor:
         """Rule out, in place, the anchors that each row's bit set names."""

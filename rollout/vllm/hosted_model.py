@@ -36,3 +36,6 @@ class _HostedHead(Head):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden.to(self.weight.dtype))[:, : self.size].float()
+
+    def rules_out(self, hidden: Tensor, token: int) -> list[bool]:
+        return [False] * len(hidden)  # vLLM offers its head only as a whole
