@@ -128,6 +128,8 @@ teams: $(CORE)  ## One agent, a text team and a latent team of SmolLM2-360M, on 
 	$(NEEDS_DATA)
 	$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,text_mas,latent_mas --team sequential --out runs/teams/sequential
 	$(HYBRIDLINK) eval $(TEAM_EVAL) --method text_mas,latent_mas --team hierarchical --out runs/teams/hierarchical
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --soft-tokens --out runs/teams/soft-tokens
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --latent-steps 0 --out runs/teams/no-steps
 
 bench: $(ALL)  ## Time the engines and SFT beside their baselines: [ARGS="WORKLOAD --repeats N"]
 	$(RUN) -m benchmarks.speed $(ARGS)
