@@ -17,9 +17,9 @@ from hybridlink.decoding import Span
 from hybridlink.model.checkpoint import load_model
 
 STEPS = ["Al has 6 bags.", " Each holds 7.", " Wait, is it 8?", " No, it is 7 each.", " So multiply."]
-CALL = "<python># <think>One. Two. Three.\n6*7</python>"
-ROUNDS = [
-    {"assistant": f"<think>{''.join(STEPS)}</think>{CALL}", "tool_result": "<result>42</result>"},
+CALL = "<python># One. Two. Three.\n6*7</python>"
+ROUNDS = [  # the first call comes inside its think block, where it could be taken for steps
+    {"assistant": f"<think>{''.join(STEPS)}{CALL}", "tool_result": "<result>42</result>"},
     {"assistant": "<think>It gave 42.\nDone.</think><answer>First. Second. \\boxed{42}</answer>"},
 ]
 ROW = {"id": "x", "question": "How many?", "rounds": ROUNDS, "answer": "42"}
