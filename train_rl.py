@@ -10,20 +10,20 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from hybridlink.config import load_config, training_arguments
-from hybridlink.console import log, progress, run_command
+from hybridlink.config.loader import load_config, training_arguments
 from hybridlink.errors import RunStopped
-from hybridlink.files import new_folder, read_json, write_json
-from hybridlink.rl.config import RLConfig
-from hybridlink.rl.prompts import PromptStream
-from hybridlink.run import STATE, RunFolder, step_of, termination_request
-from hybridlink.tracking import trackers
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.prompts import PromptStream
+from hybridlink.training.run_folder import STATE, RunFolder, step_of, termination_request
+from hybridlink.training.tracking import trackers
+from hybridlink.utils.console import log, progress, run_command
+from hybridlink.utils.files import new_folder, read_json, write_json
 from rewards.groups import Group, score_group, step_metrics
 from rewards.plugins import check_functions
 
 if TYPE_CHECKING:  # these need torch, and `--help` and a faulty config should be answered at once
-    from hybridlink.rl.setup import Setup
-    from rollout.cluster import Cluster
+    from hybridlink.training.rl.setup import Setup
+    from rollout.distributed.cluster import Cluster
 
 _PROGRESS = "progress.json"
 
@@ -42,7 +42,7 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
     setup = _prepare(config, weights=True)
     if not (config.ray_address or os.environ.get("RAY_ADDRESS")):
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: our own Ray stays on loopback
-    from rollout.cluster import connect
+    from rollout.distributed.cluster import connect
 
     run = RunFolder(config.output)
     with run.claim("rl", config, overwrite, setup.sandbox):
@@ -120,7 +120,7 @@ def _collect(config: RLConfig, setup: Setup, cluster: Cluster, prompts: PromptSt
 
 
 def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int) -> dict[str, float]:
-    from eval.runner import judge
+    from eval.runner.in_memory import judge
 
     rollouts = zip(setup.heldout_problems, cluster.roll_out(setup.heldout_problems, temperature=0), strict=True)
     accuracy = fmean(judge(one.problem, episode, one.scorer).score for one, (episode,) in rollouts)
@@ -135,8 +135,8 @@ def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int) -> dict
 
 
 def _prepare(config: RLConfig, weights: bool) -> Setup:
-    from hybridlink.rl.setup import prepare
-    from rollout.vllm.host import require_vllm
+    from hybridlink.training.rl.setup import prepare
+    from rollout.backends.vllm.host import require_vllm
 
     if config.rollout.backend != "hf" and weights:
         require_vllm(config.rollout.backend)
@@ -148,8 +148,8 @@ def _prepare(config: RLConfig, weights: bool) -> Setup:
 def _dry_run(config: RLConfig) -> None:
     import torch
 
-    from hybridlink.estimate import rl_memory
-    from rollout.placement import plan_shape
+    from hybridlink.training.estimate import rl_memory
+    from rollout.distributed.placement import plan_shape
 
     setup = _prepare(config, weights=False)
     shape = plan_shape(config, 0 if config.learners else torch.cuda.device_count())

@@ -7,13 +7,13 @@ import os
 import sys
 from contextlib import nullcontext
 
-from eval.tasks import Task
-from hybridlink.config import load_config, training_arguments
-from hybridlink.console import log, run_command
-from hybridlink.run import RunFolder, termination_request
-from hybridlink.sft import launch
-from hybridlink.sft.config import SFTConfig
-from hybridlink.toolbox import build_tools, sandbox_name
+from eval.tasks.task import Task
+from hybridlink.config.loader import load_config, training_arguments
+from hybridlink.data.toolbox import build_tools, sandbox_name
+from hybridlink.training.run_folder import RunFolder, termination_request
+from hybridlink.training.sft import launch
+from hybridlink.training.sft.config import SFTConfig
+from hybridlink.utils.console import log, run_command
 
 
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -25,7 +25,7 @@ def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.dry_run:
         return _dry_run(config, launch.local_processes(args) * args.nnodes)
     if config.deepspeed:  # or every rank would say so, under the launcher's traceback
-        from hybridlink.sharding import require_deepspeed
+        from hybridlink.training.sharding import require_deepspeed
 
         require_deepspeed()
     launch.relaunch_if_needed(args, argv, sharded=config.deepspeed is not None)
@@ -37,11 +37,11 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     # Imported here, so that `--help` and a faulty config are answered at once.
     from transformers import set_seed
 
-    from eval.runner import validation_scores
+    from eval.runner.in_memory import validation_scores
     from hybridlink.model.checkpoint import load_model
-    from hybridlink.sft.examples import prepare
-    from hybridlink.sft.stages import run_stage
-    from hybridlink.sft.trainer import Job
+    from hybridlink.training.sft.examples import prepare
+    from hybridlink.training.sft.stages import run_stage
+    from hybridlink.training.sft.trainer import Job
 
     data = prepare(config)
     generate = None
@@ -77,8 +77,8 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
 
 
 def _dry_run(config: SFTConfig, ranks: int) -> None:
-    from hybridlink.estimate import training_memory
-    from hybridlink.sft.examples import plan_updates, prepare
+    from hybridlink.training.estimate import training_memory
+    from hybridlink.training.sft.examples import plan_updates, prepare
 
     data = prepare(config)
     for name in config.schedule():

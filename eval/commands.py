@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from eval import latentmas
-from eval.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
-from eval.comparison import compare_runs, comparison_table
-from eval.folder import EPISODES, SUMMARY, open_folder, read_episodes
-from eval.methods import METHODS, TEAM_METHODS, check_team
-from eval.options import parse_options
-from eval.tasks import LOCAL, Selection, load_tasks
-from hybridlink.console import log, positive, printable
-from hybridlink.data.readers import parse_pairs
+from eval.reports.comparison import compare_runs, comparison_table
+from eval.runner.folder import EPISODES, SUMMARY, open_folder, read_episodes
+from eval.runner.methods import METHODS, TEAM_METHODS, check_team
+from eval.runner.options import parse_options
+from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
+from eval.tasks.task import LOCAL, Selection, load_tasks
+from hybridlink.data.io.readers import parse_pairs
 from hybridlink.data.sources import GENERATED
 from hybridlink.errors import InputError, RunStopped, suggest
-from hybridlink.results import Record, results_page
+from hybridlink.utils.console import log, positive, printable
+from hybridlink.utils.results import Record, results_page
 from rollout.transcript import transcript
 
 
@@ -51,7 +51,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     part = Selection(args.config, args.split, parse_pairs(args.columns, "--columns") or None)
     tasks = load_tasks(args.task, args.data, args.max_samples, args.instruction, part)
 
-    from eval.evaluation import Evaluation
+    from eval.runner.evaluation import Evaluation
 
     settings = options.model_dump(mode="json") | vars(part) | {"data": args.data, "max_samples": args.max_samples}
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from hybridlink.results import Record
+from hybridlink.utils.results import Record
 
 _RENAMED = {
     "--model-name": "--model",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hybridlink import __version__
-from hybridlink.console import run_command
 from hybridlink.errors import suggest
+from hybridlink.utils.console import run_command
 
 COMMANDS = {
     "sft": ("train_sft:sft", "teach a model the hybrid format (HybridSFT)"),
@@ -18,21 +18,21 @@ COMMANDS = {
     "eval": ("eval.commands:evaluate", "measure accuracy and cost"),
     "compare": ("eval.commands:compare", "set evaluations against each other, problem by problem"),
     "score": ("rewards.commands:score", "score saved outputs against their answers"),
-    "inspect": ("eval.thought_commands:inspect", "read an agent's latent thoughts"),
-    "audit": ("eval.thought_commands:audit", "test that the thoughts matter, and that their reading is faithful"),
-    "report": ("eval.report:report", "plot a run"),
+    "inspect": ("eval.interpret.commands:inspect", "read an agent's latent thoughts"),
+    "audit": ("eval.interpret.commands:audit", "test that the thoughts matter, and that their reading is faithful"),
+    "report": ("eval.reports.report:report", "plot a run"),
     "export": ("hybridlink.model.export:export", "write a Hub folder, and push it"),
-    "doctor": ("hybridlink.doctor:doctor", "report devices, versions, sandboxes and optional parts"),
-    "data show": ("hybridlink.data.commands:show", "print a file's records as they are read"),
-    "data generate": ("hybridlink.data.commands:generate", "write generated word problems"),
+    "doctor": ("hybridlink.commands.doctor:doctor", "report devices, versions, sandboxes and optional parts"),
+    "data show": ("hybridlink.commands.data:show", "print a file's records as they are read"),
+    "data generate": ("hybridlink.commands.data:generate", "write generated word problems"),
     "data convert": (
-        "hybridlink.data.commands:convert",
+        "hybridlink.commands.data:convert",
         "turn chats, solutions or multi-hop QA into trajectories",
     ),
-    "data annotate": ("hybridlink.data.commands:annotate", "choose the latent spans of trajectories by entropy"),
-    "tool python": ("hybridlink.tool_commands:python", "run the code on stdin as the model's would be run"),
-    "tool search": ("hybridlink.tool_commands:search", "print what the model would get for a query"),
-    "tool call": ("hybridlink.tool_commands:call", "print what the model would get from one of your own tools"),
+    "data annotate": ("hybridlink.commands.data:annotate", "choose the latent spans of trajectories by entropy"),
+    "tool python": ("hybridlink.commands.tool:python", "run the code on stdin as the model's would be run"),
+    "tool search": ("hybridlink.commands.tool:search", "print what the model would get for a query"),
+    "tool call": ("hybridlink.commands.tool:call", "print what the model would get from one of your own tools"),
 }
 
 

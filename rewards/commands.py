@@ -3,11 +3,11 @@
 import argparse
 import json
 
+from hybridlink.data.io.readers import read_rows
 from hybridlink.data.problems import parse_answers
-from hybridlink.data.readers import read_rows
 from hybridlink.errors import InputError
-from rewards import scorers
-from rewards.extraction import prediction
+from rewards.scorers import registry as scorers
+from rewards.scorers.extraction import prediction
 
 
 def score(parser: argparse.ArgumentParser, argv: list[str]) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from hybridlink.console import log
 from hybridlink.episode import Episode, Observation
-from hybridlink.rl.config import RewardConfig
-from hybridlink.rl.grpo import Sample, advantages
-from hybridlink.rl.prompts import Assignment
+from hybridlink.training.rl.config import RewardConfig
+from hybridlink.training.rl.grpo import Sample, advantages
+from hybridlink.training.rl.prompts import Assignment
+from hybridlink.utils.console import log
 from rewards.terms import Reward, reward, with_cost, with_functions
-from tools.hosted import HostedFunction
+from tools.plugins.hosted import HostedFunction
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 
 from hybridlink.errors import InputError, suggest
-from tools.hosted import HostedFunction
+from tools.plugins.hosted import HostedFunction
 
 
 @dataclass(frozen=True)

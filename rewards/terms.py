@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from hybridlink import markup
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
-from hybridlink.rl.config import Cost, RewardConfig
-from rewards.extraction import answer_block, strict_prediction
+from hybridlink.training.rl.config import Cost, RewardConfig
 from rewards.plugins import Attempt, evaluate
-from rewards.scorers import score
-from tools.hosted import HostedFunction
+from rewards.scorers.extraction import answer_block, strict_prediction
+from rewards.scorers.registry import score
+from tools.plugins.hosted import HostedFunction
 
 
 @dataclass(frozen=True)

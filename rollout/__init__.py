@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hybridlink.decoding import Rules, Sampling
+    from hybridlink.config.generation import Rules, Sampling
     from hybridlink.episode import Episode
     from rollout.agent import Agent
 

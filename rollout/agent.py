@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from hybridlink.config import validate
-from hybridlink.decoding import EngineSettings, Rules, Sampling
+from hybridlink.config.generation import EngineSettings, Rules, Sampling
+from hybridlink.config.loader import validate
+from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import HybridModel, Profile
-from hybridlink.toolbox import build_tools
-from rollout.engine import Engine
-from rollout.sequence import Mode, Request, Sequence
+from rollout.engine.engine import Engine
+from rollout.engine.sequence import Mode, Request, Sequence
 from tools.settings import ToolSettings
 
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hybridlink.console import log, printable
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from rollout.options import Backend, Generation, parse_with_generation
+from hybridlink.utils.console import log, printable
+from rollout.options import Generation, parse_with_generation
 from rollout.transcript import transcript
 
 if TYPE_CHECKING:
     from rollout.agent import Conversation
-    from rollout.engine import Engine
 
 
 def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -60,29 +58,16 @@ def cost_line(episode: Episode) -> str:
     return f"[{counts} = {episode.forward_passes} forward passes; tool calls: {episode.tool_calls}; end: {episode.end}]"
 
 
-def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> Engine:
-    from hybridlink.model.checkpoint import locate
-    from rollout.backends import load_backend
-    from rollout.engine import Engine
-
-    chosen = options if isinstance(options, Backend) else Backend()
-    if chosen.backend == "vllm_native" and options.device:
-        raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
-    model, speaker = load_backend(
-        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device, options.dtype
-    )
-    tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
-    return Engine(model, tools, options.engine, speaker)
-
-
 def _open(name: str, options: Generation) -> Conversation:
     from rollout.agent import Agent
+    from rollout.loading import load_engine
 
     agent = Agent(load_engine(name, options), options.system_prompt)
     return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed)
 
 
 def _ask_team(name: str, question: str, options: Generation) -> Episode:
+    from rollout.loading import load_engine
     from rollout.teams.team import Team
 
     engine = load_engine(name, options)

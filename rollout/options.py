@@ -6,11 +6,11 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, model_validator
 from pydantic.fields import FieldInfo
 
-from hybridlink.config import Settings, load_config
-from hybridlink.console import log
-from hybridlink.decoding import EngineSettings, Rules, Sampling
-from hybridlink.rl.config import BackendName, VllmSettings, check_backend
-from hybridlink.toolbox import build_tools
+from hybridlink.config.backend import BackendName, VllmSettings, check_backend
+from hybridlink.config.generation import EngineSettings, Rules, Sampling
+from hybridlink.config.loader import Settings, load_config
+from hybridlink.data.toolbox import build_tools
+from hybridlink.utils.console import log
 from rollout.teams.roster import TeamOptions
 from tools.base import Tool
 from tools.settings import ToolSettings, split_names

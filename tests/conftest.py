@@ -16,10 +16,10 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import pytest
 import ray
 from hypothesis import settings
-from tiny import EIGHT, make_base, make_model, write_rows
 
 from hybridlink.cli import main
-from hybridlink.sft.config import SFTConfig
+from hybridlink.training.sft.config import SFTConfig
+from tests.support.tiny import EIGHT, make_base, make_model, write_rows
 from train_sft import train
 
 FUZZ = int(os.environ.get("FUZZ", 0))

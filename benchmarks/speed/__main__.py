@@ -13,12 +13,12 @@ from benchmarks import vllm_cpu
 from benchmarks.speed.measuring import compare, limits
 from benchmarks.speed.summary import summarise
 from benchmarks.speed.workloads import WORKLOADS, Size
-from hybridlink.console import log, run_command
 from hybridlink.errors import RunStopped
-from hybridlink.files import partial_name, publish, read_json, write_json
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.weights import weights_to_save
+from hybridlink.utils.console import log, run_command
+from hybridlink.utils.files import partial_name, publish, read_json, write_json
 
 _SMALL = Size(rows=4, new_tokens=8, prompts=1, samples=2, updates=1)
 

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from hybridlink.model.codec import Codec
+from hybridlink.model.renderer import Codec
 from tools.base import ToolResult
 
 _WORDS = "the a river town was built in near of people old new year first large small and with its north south".split()  # noqa: SIM905

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.speed.jobs import Group, SlowTool
 from benchmarks.speed.measuring import Work
-from hybridlink.model.codec import Codec
 from hybridlink.model.link import HybridLink
+from hybridlink.model.renderer import Codec
 
 _LATENT = -1
 

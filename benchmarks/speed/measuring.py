@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 import torch
 
-from hybridlink.console import log
+from hybridlink.utils.console import log
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from benchmarks.speed.jobs import Group, Round, TextJob
 from benchmarks.speed.measuring import Work
-from hybridlink.decoding import Rules, Sampling, Span
+from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import Episode, Prompt, Text
-from rollout.engine import Engine, Script
-from rollout.sequence import Request
+from rollout.engine.engine import Engine, Script
+from rollout.engine.sequence import Request
 
 
 def text(engine: Engine, jobs: list[TextJob]) -> Work:

@@ -15,14 +15,14 @@ from benchmarks.speed.jobs import words
 from benchmarks.speed.measuring import Work, now
 from hybridlink.episode import Episode, Prompt
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.codec import Codec
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.renderer import Codec
 from hybridlink.model.weights import make_trainable
-from hybridlink.run import RunFolder
-from hybridlink.sft.config import SFTConfig
-from hybridlink.sft.losses import TextLoss
-from hybridlink.sft.trainer import Job, StageTrainer
+from hybridlink.training.run_folder import RunFolder
+from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.sft.losses import TextLoss
+from hybridlink.training.sft.trainer import Job, StageTrainer
 
 BATCH = 8
 

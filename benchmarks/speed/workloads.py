@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.speed import jobs, lockstep, ours, stock, training
 from benchmarks.speed.measuring import Work
-from hybridlink.decoding import EngineSettings
+from hybridlink.config.backend import VllmSettings
+from hybridlink.config.generation import EngineSettings
 from hybridlink.model.checkpoint import load_codec, load_model
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import HybridModel, Profile
 from hybridlink.model.link import HybridLink
-from hybridlink.rl.config import VllmSettings
-from rollout.engine import Engine
-from rollout.vllm.native import NativeVllm
+from rollout.backends.vllm_native.backend import NativeVllm
+from rollout.engine.engine import Engine
 
 Sides = dict[str, Callable[[], Work]]
 

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 
 from hybridlink import markup
-from hybridlink.console import log
+from hybridlink.config.generation import Span
 from hybridlink.data.conversion import Record, in_order
-from hybridlink.data.rows import Row
+from hybridlink.data.io.rows import Row
+from hybridlink.data.llm_judge import Judge, JudgeFailed
 from hybridlink.data.steps import Outline, Piece
 from hybridlink.data.trajectories import parse_trajectory
-from hybridlink.decoding import Span
 from hybridlink.errors import InputError
-from hybridlink.journal import Journal
-from hybridlink.judge import Judge, JudgeFailed
 from hybridlink.model.head import CHUNK_LOGITS
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.utils.console import log
+from hybridlink.utils.journal import Journal
 
 _CALIBRATION_ROWS = 64
 _JUDGE_PATIENCE = 8  # failures in a row, after which it is no longer asked

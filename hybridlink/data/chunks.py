@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hybridlink.episode import Episode, Thought
-from hybridlink.model.codec import Codec
+from hybridlink.model.renderer import Codec
 
 _STEP_END = re.compile(r"(?:[.,;:!?][\"')]*|\n\s*)$")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from hybridlink.data.cells import plain_answer
-from hybridlink.data.rows import QUESTION_COLUMNS, Row, unpack
+from hybridlink.data.io.cells import plain_answer
+from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, unpack
 from hybridlink.errors import InputError
 
 ANSWER_COLUMNS = (

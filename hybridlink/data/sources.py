@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from hybridlink.config import Settings
+from hybridlink.config.loader import Settings
 from hybridlink.data.generator import generate
+from hybridlink.data.io.readers import Row, make_row, read_rows
 from hybridlink.data.problems import Problem, parse_problem
-from hybridlink.data.readers import Row, make_row, read_rows
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
 from hybridlink.errors import InputError
-from tools.python import PythonTool
+from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
 GENERATED = "generated"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hybridlink import markup
+from hybridlink.config.generation import Span
 from hybridlink.data.trajectories import Round, Trajectory, Turn
-from hybridlink.decoding import Span
 from hybridlink.markup import END_LATENT, LATENT
 
 _THOUGHT = re.compile(r"(?<=<think>)(?!</?think>|<answer>)(.+?)(?=</?think>|<answer>|\Z)", re.DOTALL)

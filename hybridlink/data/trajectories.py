@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from hybridlink import markup
-from hybridlink.config import validate
-from hybridlink.data.rows import QUESTION_COLUMNS, Row
+from hybridlink.config.loader import validate
+from hybridlink.data.io.rows import QUESTION_COLUMNS, Row
 from hybridlink.episode import Episode, Segment, Text, Thought
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
-from hybridlink.model.codec import Codec
+from hybridlink.model.renderer import Codec
 
 FORMAT_VERSION = 1
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")

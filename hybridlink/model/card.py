@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hybridlink.model.hybrid import Profile
-from hybridlink.results import read_results, results_table
+from hybridlink.utils.results import read_results, results_table
 
 _LIMIT = """\
 Latent thinking needs the link in `hybridlink.safetensors` and a runtime that feeds it back. Runtimes without it, such

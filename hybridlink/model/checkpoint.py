@@ -18,16 +18,16 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from hybridlink.config import validate
+from hybridlink.config.loader import validate
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.files import read_json, write_json, writing_tensors
 from hybridlink.markup import ANCHORS
 from hybridlink.model.anchors import add_anchor_tokens, add_anchors
-from hybridlink.model.codec import Codec, configured_stops
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import HybridModel, Profile, context_length
 from hybridlink.model.link import HybridLink
+from hybridlink.model.renderer import Codec, configured_stops
 from hybridlink.model.weights import LINK_PREFIX
+from hybridlink.utils.files import read_json, write_json, writing_tensors
 
 FORMAT_VERSION = 1
 PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"

@@ -6,9 +6,9 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from hybridlink.console import log
 from hybridlink.errors import InputError
-from hybridlink.files import new_folder
+from hybridlink.utils.console import log
+from hybridlink.utils.files import new_folder
 
 
 def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:

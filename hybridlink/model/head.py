@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from hybridlink.model.codec import Codec
-from hybridlink.model.thin import linear
+from hybridlink.model.prepacked import linear
+from hybridlink.model.renderer import Codec
 
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
 _RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest

@@ -8,15 +8,15 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hybridlink.config import Settings
-from hybridlink.decoding import Span
+from hybridlink.config.generation import Span
+from hybridlink.config.loader import Settings
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
-from hybridlink.model.codec import Codec, configured_stops
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
 from hybridlink.model.link import HybridLink, Reader, offset_signs
+from hybridlink.model.renderer import Codec, configured_stops
 
 T = TypeVar("T")
 _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
@@ -37,6 +37,13 @@ class Profile(Settings):
 
 def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+
+def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
+    config = config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
 
 
 def _positions(lengths: list[int], device: torch.device) -> Tensor:

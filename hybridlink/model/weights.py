@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from hybridlink.config.run import RunSettings
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel
-from hybridlink.training import TrainingConfig
 
 LINK_PREFIX = "hybridlink."
 _TRAINABLE = "trainable.safetensors"
@@ -22,7 +22,7 @@ _BUCKET_BYTES = 128 << 20
 Bucket = dict[str, tuple[str, np.ndarray]]  # name -> dtype, bytes
 
 
-def make_trainable(model: HybridModel, config: TrainingConfig, *, backbone: bool, link: bool, sharded: bool) -> None:
+def make_trainable(model: HybridModel, config: RunSettings, *, backbone: bool, link: bool, sharded: bool) -> None:
     """Choose what learns. Those weights are kept in fp32 whatever the precision of the rest."""
     assert model.link is not None
     model.requires_grad_(backbone)
@@ -39,7 +39,7 @@ def make_trainable(model: HybridModel, config: TrainingConfig, *, backbone: bool
             parameter.data = parameter.data.float()
 
 
-def _add_lora(model: HybridModel, config: TrainingConfig) -> None:
+def _add_lora(model: HybridModel, config: RunSettings) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     assert config.lora

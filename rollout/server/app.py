@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from hybridlink.config import validate
+from hybridlink.config.loader import validate
 from hybridlink.errors import InputError
 from rollout.server.protocol import Chat
 from rollout.server.reply import CONTENT, REASONING

@@ -6,10 +6,10 @@ import socket
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from hybridlink.console import log
 from hybridlink.errors import InputError
-from hybridlink.installation import install_command
-from rollout.commands import load_engine
+from hybridlink.utils.console import log
+from hybridlink.utils.installation import install_command
+from rollout.loading import load_engine
 from rollout.options import Backend, Generation, parse_with
 
 KEY_VARIABLE = "HYBRIDLINK_API_KEY"

@@ -9,7 +9,7 @@ from tokenizers.decoders import DecodeStream
 from hybridlink import markup
 from hybridlink.episode import Observation, Text, Thought
 from hybridlink.model.reading import ThoughtReader
-from rollout.sequence import Sequence
+from rollout.engine.sequence import Sequence
 
 CONTENT, REASONING = "content", "reasoning_content"
 

@@ -9,14 +9,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hybridlink.console import log
 from hybridlink.episode import Episode, Segment
 from hybridlink.errors import InputError
 from hybridlink.model.reading import ThoughtReader
+from hybridlink.utils.console import log
 from rollout.agent import make_request
-from rollout.engine import Engine
+from rollout.engine.engine import Engine
+from rollout.engine.sequence import Request, Sequence
 from rollout.options import Generation
-from rollout.sequence import Request, Sequence
 from rollout.server.protocol import Chat
 from rollout.server.reply import CONTENT, Reply
 

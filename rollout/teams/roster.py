@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from hybridlink.config import Settings, load_config
+from hybridlink.config.loader import Settings, load_config
 from hybridlink.errors import InputError, suggest
 
 BUILT_IN = ("sequential", "hierarchical")

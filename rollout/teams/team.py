@@ -7,13 +7,13 @@ from torch import Tensor
 
 from hybridlink import markup
 from hybridlink.episode import Episode, Segment
-from hybridlink.model.memory import Excerpt
 from hybridlink.model.realignment import Realignment, SoftToken
 from rollout.agent import make_request
-from rollout.engine import Engine, Script
+from rollout.engine.engine import Engine, Script
+from rollout.engine.kv_cache import Excerpt
+from rollout.engine.scheduler import common_length
+from rollout.engine.sequence import Request, Rewrite, Sequence, Silence
 from rollout.options import Generation
-from rollout.scheduler import common_length
-from rollout.sequence import Request, Rewrite, Sequence, Silence
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
 
 

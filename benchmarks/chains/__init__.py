@@ -1,0 +1,1 @@
+"""Chains of modular arithmetic, the toy task of `make proof`."""

@@ -1,0 +1,1 @@
+"""`make choice`: does RL learn to choose how to think?"""

@@ -1,0 +1,1 @@
+"""`make hotpotqa`: a search agent."""

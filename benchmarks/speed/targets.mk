@@ -1,0 +1,4 @@
+.PHONY: bench
+
+bench: $(ALL)  ## Time the engines and SFT beside their baselines: [ARGS="WORKLOAD --repeats N"]
+	$(RUN) -m benchmarks.speed $(ARGS)

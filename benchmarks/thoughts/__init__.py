@@ -1,0 +1,1 @@
+"""`make thoughts`: ways to think, on real text."""

@@ -1,0 +1,1 @@
+"""Reading latent thoughts, and auditing that they matter."""

@@ -1,0 +1,160 @@
+"""Are the thoughts used, and is their reading faithful? Each span is replaced as it ends, and the turn goes on."""
+
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eval.runner.in_memory import Outcome, run_task
+from eval.statistics import ci95, paired_ci95
+from eval.tasks.task import Task
+from hybridlink.episode import Thought
+from hybridlink.errors import InputError
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.reading import ThoughtReader
+from hybridlink.utils.journal import Journal
+from rollout.engine.engine import Engine
+from rollout.engine.sequence import Rewrite
+from rollout.options import Generation
+
+FORMAT_VERSION = 1  # of audit.json
+INTERVENTIONS = ("removed", "shuffled", "mean", "noise", "swapped", "nearest", "reading")
+_MARGIN = 0.05  # a loss of accuracy below this does not count against a reading
+
+
+class Place(NamedTuple):
+    problem: int
+    agent: str
+    number: int  # of the span, in that agent's turn
+
+
+class Interventions:
+    """Each takes a span's place and its vectors."""
+
+    def __init__(self, model: HybridModel, intact: Sequence[Outcome], seed: int) -> None:
+        self._model, self._reader, self._seed = model, ThoughtReader(model), seed
+        self._spans: dict[str, dict[int, list[Tensor]]] = {}  # by team member, then by problem
+        for problem, outcome in enumerate(intact):
+            for turn in outcome.episode.turns():
+                if spans := [thought.latents for thought in turn.of_type(Thought) if thought.latents is not None]:
+                    self._spans.setdefault(turn.agent, {})[problem] = spans
+        thinkers = len({problem for own in self._spans.values() for problem in own})
+        if thinkers < 2:
+            raise InputError(f"the model thought latently on {thinkers} problems; an audit needs two or more")
+        vectors = torch.cat([span for own in self._spans.values() for spans in own.values() for span in spans])
+        self._spread, self._centre = torch.std_mean(vectors.float(), dim=0)
+
+    @property
+    def members(self) -> list[str]:
+        """Of a team, those who thought latently."""
+        return [name for name in self._spans if name]
+
+    def rewrite(self, name: str, problem: int, only: str | None = None) -> Rewrite:
+        """`only` names the one member whose spans are replaced."""
+        numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+        def replace(agent: str, latents: Tensor) -> Tensor:
+            if only not in (None, agent):
+                return latents
+            return getattr(self, name)(Place(problem, agent, next(numbers[agent])), latents).to(latents)
+
+        return replace
+
+    def removed(self, place: Place, latents: Tensor) -> Tensor:
+        return latents[:0]
+
+    def shuffled(self, place: Place, latents: Tensor) -> Tensor:
+        """No vector keeps its place, if there are two or more."""
+        cycle = torch.randperm(len(latents), generator=self._generator(place))
+        return latents.index_put((cycle,), latents[cycle.roll(1)])
+
+    def mean(self, place: Place, latents: Tensor) -> Tensor:
+        return latents.mean(0).expand_as(latents)
+
+    def noise(self, place: Place, latents: Tensor) -> Tensor:
+        """Gaussian, with each dimension's mean and spread over all the intact thoughts."""
+        return self._centre + self._spread * torch.randn(latents.shape, generator=self._generator(place))
+
+    def swapped(self, place: Place, latents: Tensor) -> Tensor:
+        """From a later problem, and of the same length if any is, so that only the content differs."""
+        others = ((index, spans) for index, spans in self._spans.get(place.agent, {}).items() if index != place.problem)
+        spans = ((index < place.problem, own[min(place.number, len(own) - 1)]) for index, own in others)
+        return min(spans, key=lambda item: (abs(len(item[1]) - len(latents)), item[0]), default=(False, latents))[1]
+
+    def nearest(self, place: Place, latents: Tensor) -> Tensor:
+        return self._model.embed_chunks([[reading.nearest[0][0]] for reading in self._reader.read(latents)])
+
+    def reading(self, place: Place, latents: Tensor) -> Tensor:
+        """The decoded chunks, embedded as gold ones are in training. All that the reading omits is lost."""
+        return self._model.embed_chunks([reading.ids for reading in self._reader.read(latents)])
+
+    def _generator(self, place: Place) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(repr((self._seed, *place)).encode()))
+
+
+def run_audit(engine: Engine, task: Task, options: Generation, journal: Journal) -> dict[str, Any]:
+    """A resumed audit generates the intact episodes again, for their vectors."""
+
+    def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
+        return run_task(engine, task, "latent_mas" if options.team else "hybrid", options, label, rewrites)
+
+    def scores_with(label: str) -> list[float]:
+        name, _, member = label.partition(": ")
+        rewrites = [interventions.rewrite(name, index, member or None) for index in range(len(intact))]
+        return [outcome.score for outcome in run(label, rewrites)]
+
+    intact = run("intact")
+    interventions = Interventions(engine.model, intact, options.seed)
+    labels = [*INTERVENTIONS, *(f"swapped: {member}" for member in interventions.members)]
+    scores = {"intact": [outcome.score for outcome in intact]}
+    scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
+    results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
+    thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
+    return {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}
+
+
+def compare(scores: Sequence[float], intact: Sequence[float]) -> dict[str, Any]:
+    change = {"change": fmean(scores) - fmean(intact), "change_ci95": paired_ci95(scores, intact)}
+    return {"accuracy": fmean(scores), "ci95": ci95(scores), **change}
+
+
+def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """`no` and a reading's `yes` need an interval that rules out a loss above the margin."""
+
+    def hurts(name: str) -> str:
+        low, high = results[name]["change_ci95"]
+        return "no" if low > -_MARGIN else "yes" if high < 0 else "unclear"
+
+    members = {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
+    if results["intact"]["accuracy"] <= _MARGIN:  # there is nothing to lose
+        return dict.fromkeys(("used", "needed", "faithful", *members), "unclear")
+    faithful = {"no": "yes", "yes": "no"}.get(hurts("reading"), "unclear") if hurts("swapped") == "yes" else "unclear"
+    return {"used": hurts("swapped"), "needed": hurts("removed"), "faithful": faithful} | {
+        key: hurts(name) for key, name in members.items()
+    }
+
+
+def describe(audit: dict[str, Any]) -> str:
+    width = max(map(len, audit["results"])) + 2
+    lines = [f"{'latents':<{width}}{'accuracy (95% CI)':<22}change in points (95% CI)"]
+    for name, result in audit["results"].items():
+        low, high, least, most = (100 * value for value in (*result["ci95"], *result["change_ci95"]))
+        change = "" if name == "intact" else f"{100 * result['change']:+.1f} ({least:+.1f} to {most:+.1f})"
+        accuracy = f"{result['accuracy']:.1%} ({low:.1f}-{high:.1f})"
+        lines.append(f"{name:<{width}}{accuracy:<22}{change}".rstrip())
+    answers = audit["verdicts"]
+    lines += ["", f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
+    lines += [f"Are the thoughts used? {answers['used'].title()}. (Does another problem's span cost accuracy?)"]
+    lines += [
+        f"  {key.removeprefix('used: ')}'s? {answers[key].title()}." for key in answers if key.startswith("used: ")
+    ]
+    lines += [f"Are they needed? {answers['needed'].title()}. (Does removing them?)"]
+    lines += [
+        f"Is the reading faithful? {answers['faithful'].title()}. (Does it serve in place of thoughts that are used?)"
+    ]
+    return "\n".join(lines)

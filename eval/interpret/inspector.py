@@ -1,0 +1,96 @@
+"""Episodes with every latent step read out, for the terminal and for a page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+from hybridlink.episode import Episode, Observation, Prompt, Thought
+from hybridlink.model.reading import Reading, ThoughtReader
+from hybridlink.model.renderer import Codec
+
+_LEAST_CONFIDENCE = _MOST_UNEXPLAINED = 0.5
+
+
+@dataclass(frozen=True)
+class Step:
+    text: str
+    reading: Reading
+    nearest: list[tuple[str, float]]
+
+    @property
+    def readability(self) -> float:
+        return self.nearest[0][1]
+
+    @property
+    def unreadable(self) -> bool:
+        unsure = self.reading.confidence is not None and self.reading.confidence < _LEAST_CONFIDENCE
+        return unsure or self.reading.unexplained > _MOST_UNEXPLAINED
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: str  # text, result, thought, or the name of the team member whose turn starts
+    text: str
+    steps: list[Step]
+    exit: str = ""
+
+    @property
+    def readability(self) -> float:
+        return fmean(step.readability for step in self.steps)
+
+
+@dataclass(frozen=True)
+class View:
+    question: str
+    episode: Episode
+    parts: list[Part]
+    verdict: str  # right or wrong, where the answer is known
+
+    @property
+    def flags(self) -> list[str]:
+        found = {
+            "loop": self.episode.end == "loop",
+            "capped span": any(part.exit in ("max_steps", "cut") for part in self.parts),
+            "unreadable step": any(step.unreadable for part in self.parts for step in part.steps),
+        }
+        return [name for name, present in found.items() if present]
+
+    @property
+    def searchable(self) -> str:
+        return " ".join([self.question, "".join(part.text for part in self.parts), self.verdict, *self.flags]).lower()
+
+
+def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, codec: Codec) -> View:
+    parts = []
+    for segment in episode.segments if episode.agent else episode.last_turn().segments[1:]:
+        if isinstance(segment, Prompt):
+            parts.append(Part("agent", f"--- {segment.agent}", []))
+        elif isinstance(segment, Thought):
+            readings = [] if segment.latents is None else reader.read(segment.latents)
+            steps = [
+                Step(codec.decode(one.ids), one, [(codec.decode([token]), cosine) for token, cosine in one.nearest])
+                for one in readings
+            ]
+            parts.append(Part("thought", "".join(step.text for step in steps), steps, segment.exit))
+        else:
+            parts.append(Part("result" if isinstance(segment, Observation) else "text", segment.text, []))
+    return View(question, episode, parts, verdict)
+
+
+def lines(one: View) -> Iterator[str]:
+    episode = one.episode
+    yield f"Question: {one.question}"
+    for part in one.parts:
+        if part.kind != "thought":
+            yield part.text
+        elif part.steps:
+            yield f"  {'step':<6}{'reading':<28}{'confidence':<12}{'unexplained':<13}{'readability':<13}nearest tokens"
+        for number, step in enumerate(part.steps, 1):
+            confidence = "-" if step.reading.confidence is None else f"{step.reading.confidence:.2f}"
+            figures = f"{confidence:<12}{step.reading.unexplained:<13.0%}{step.readability:<13.2f}"
+            nearest = " ".join(repr(text) for text, _ in step.nearest)
+            yield f"  {str(number) + '?' * step.unreadable:<6}{step.text!r:<27} {figures}{nearest}"
+        if part.kind == "thought":
+            yield f"  exit: {part.exit}"
+    notes = [one.verdict, f"{episode.forward_passes} forward passes", f"end: {episode.end}", *one.flags]
+    yield f"[{'; '.join(filter(None, notes))}]"

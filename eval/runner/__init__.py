@@ -1,0 +1,1 @@
+"""Running models on tasks, in this process or on Ray."""

@@ -1,0 +1,139 @@
+"""An evaluation's folder: the episodes so far, what they were made with, and the results of the finished runs."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybridlink.config.loader import differences
+from hybridlink.errors import InputError, check_format_version
+from hybridlink.utils.files import locked, read_json, write_json, write_jsonl, write_text
+from hybridlink.utils.results import FORMAT_VERSION, Record, read_results, results_page
+
+EPISODES, SUMMARY, PAGE, PROGRESS = "episodes.jsonl", "summary.json", "results.md", "progress.json"
+# Settings that change no episode, or whose effect on each run is checked by itself.
+_FREE_KEYS = {"engine", "device", "dtype", "vllm", "workers", "ray_address", "price", "judge", "retry_failed"}
+_FREE_KEYS |= {"data", "config", "split", "columns", "samples", "max_samples"}
+_NOTE_SECONDS = 2  # a kill loses no episode, and at most this much of the time that they took
+
+
+class Label(NamedTuple):
+    model: str
+    task: str
+    method: str
+
+    @classmethod
+    def of(cls, record: Record) -> "Label":
+        return cls(record["model"], record["task"], record["method"])
+
+    def __str__(self) -> str:
+        return f"{self.model} on {self.task} ({self.method})"
+
+
+@dataclass
+class Run:
+    """One model on one task by one method, as far as it has come."""
+
+    label: Label
+    how: Record = field(default_factory=dict)
+    seconds: float = 0
+    device_seconds: float = 0
+    episodes: dict[tuple[int, int], Record] = field(default_factory=dict)  # by problem's index and sample
+
+
+def read_episodes(path: Path) -> dict[Label, dict[tuple[int, int], Record]]:
+    """A later line replaces an earlier one of the same episode. A last line that a crash cut short is left out."""
+    runs: dict[Label, dict[tuple[int, int], Record]] = {}
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+                runs.setdefault(Label.of(record), {})[record["index"], record["sample"]] = record
+            except (ValueError, KeyError, TypeError):
+                if line.endswith(b"\n") and line.strip():
+                    raise InputError(f"{path}, line {number}: not the record of an evaluation's episode") from None
+    return runs
+
+
+@contextmanager
+def open_folder(path: Path, settings: Record, overwrite: bool) -> Iterator["Folder"]:
+    with locked(path, "evaluating"):
+        yield Folder(path, settings, overwrite)
+
+
+class Folder:
+    def __init__(self, path: Path, settings: Record, overwrite: bool) -> None:
+        self._path, self._settings = path, settings
+        self._runs: dict[Label, Run] = {}
+        self._results: dict[Label, Record] = {}
+        self._noted = 0.0
+        found = [name for name in (SUMMARY, PAGE, EPISODES, PROGRESS) if (path / name).exists()]
+        self._outdated = found if overwrite else []  # kept until the first write, since the command may yet be refused
+        if PROGRESS in found and not overwrite:
+            self._read()
+        elif found and not overwrite:
+            raise self.refusal(f"{found[0]}, but no {PROGRESS} to resume from")
+
+    def run(self, label: Label) -> Run:
+        return self._runs.setdefault(label, Run(label))
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(f"{self._path} holds {what}; choose another --out, or discard it with --overwrite")
+
+    def require_same(self, run: Run, how: Record) -> None:
+        """Add to what is known of a run, unless its episodes were made in another way."""
+        how = json.loads(json.dumps(how))  # as it will be read back
+        known = {key: value for key, value in run.how.items() if key in how and key not in _FREE_KEYS}
+        if run.episodes and (changed := next(differences(known, how), None)):
+            raise self.refusal(f"{run.label} with another {changed}")
+        run.how |= how
+
+    def add(self, run: Run, record: Record) -> None:
+        if not run.episodes or time.monotonic() - self._noted > _NOTE_SECONDS:
+            self.note_progress()
+        run.episodes[record["index"], record["sample"]] = record
+        with (self._path / EPISODES).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def note_progress(self) -> None:
+        while self._outdated:
+            (self._path / self._outdated.pop(0)).unlink()
+        runs = [
+            run.label._asdict() | {"how": run.how, "seconds": run.seconds, "device_seconds": run.device_seconds}
+            for run in self._runs.values()
+        ]
+        write_json(self._path / PROGRESS, {"format_version": FORMAT_VERSION, "settings": self._settings, "runs": runs})
+        self._noted = time.monotonic()
+
+    def finish(self, result: Record) -> None:
+        self._results[Label.of(result)] = result
+        results = list(self._results.values())
+        self.note_progress()
+        self._tidy_episodes()
+        summary = {"format_version": FORMAT_VERSION, "settings": self._settings, "results": results}
+        write_json(self._path / SUMMARY, summary)
+        write_text(self._path / PAGE, [results_page(results), "\n"])
+
+    def _tidy_episodes(self) -> None:
+        records = (run.episodes[key] for run in self._runs.values() for key in sorted(run.episodes))
+        write_jsonl(self._path / EPISODES, records)
+
+    def _read(self) -> None:
+        progress: dict[str, Any] = read_json(self._path / PROGRESS)
+        check_format_version(progress.get("format_version"), FORMAT_VERSION, self._path / PROGRESS)
+        episodes = read_episodes(self._path / EPISODES) if (self._path / EPISODES).exists() else {}
+        try:
+            settings = {key: value for key, value in progress["settings"].items() if key not in _FREE_KEYS}
+            stored = {Label.of(run): (run["how"], run["seconds"], run["device_seconds"]) for run in progress["runs"]}
+            self._runs = {label: Run(label, *stored[label], records) for label, records in episodes.items()}
+        except (KeyError, TypeError, AttributeError):
+            raise self.refusal(f"a {PROGRESS} that is not that of its episodes") from None
+        if (self._path / SUMMARY).exists():
+            self._results = {Label.of(result): result for result in read_results(self._path / SUMMARY)}
+        if (episodes or self._results) and (changed := next(differences(settings, self._settings), None)):
+            raise self.refusal(f"an evaluation with another {changed}")
+        if (self._path / EPISODES).exists():
+            self._tidy_episodes()  # or the next line would be joined to one that was cut short

@@ -1,0 +1,74 @@
+"""One engine on one task, in memory: for the audit, the inspector and validation during training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from eval.runner.methods import attempt, choose_method
+from eval.tasks.grading import Grader
+from eval.tasks.task import Task
+from hybridlink.data.problems import Problem
+from hybridlink.data.toolbox import build_tools
+from hybridlink.episode import Episode
+from hybridlink.model.checkpoint import load_model
+from hybridlink.training.config import TrainingConfig
+from hybridlink.utils.console import progress
+from rewards.scorers.extraction import prediction
+from rewards.scorers.registry import score
+from rollout.engine.engine import Engine
+from rollout.engine.sequence import Rewrite
+from rollout.options import Generation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: Problem
+    episode: Episode
+    prediction: str | None
+    score: float
+
+
+def final_answer(episode: Episode, scorer: str) -> str | None:
+    """An episode that was cut off counts only if it had given its answer: its last number is not one."""
+    words = episode.own_words
+    gave_answer = episode.end == "eos" or "</answer>" in words or "\\boxed" in words
+    gave_answer |= scorer == "code" and "```" in words  # a block that was not closed is no program
+    return prediction(words, scorer) if gave_answer else None
+
+
+def judge(problem: Problem, episode: Episode, scorer: str) -> Outcome:
+    answer = final_answer(episode, scorer)
+    return Outcome(problem, episode, answer, score(answer, problem.answers, scorer))
+
+
+def run_task(
+    engine: Engine,
+    task: Task,
+    method: str,
+    options: Generation,
+    label: str | None = None,
+    rewrites: Sequence[Rewrite] = (),
+    show_progress: bool = True,
+) -> list[Outcome]:
+    """The outcomes in the task's order."""
+    grader = Grader(task, options.python)
+    seeds = range(options.seed, options.seed + len(task.problems))
+    stream = attempt(engine, method, task, seeds, options, rewrites)
+    episodes = dict(iter(progress(f"{task.name} ({label or method})", len(seeds), stream, show=show_progress)))
+    outcomes = []
+    for index, problem in enumerate(task.problems):
+        answer = final_answer(episodes[index], task.scorer)
+        outcomes.append(Outcome(problem, episodes[index], answer, grader(problem, answer).score or 0.0))
+    return outcomes
+
+
+def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank: int, ranks: int) -> list[float]:
+    """Greedy scores of a checkpoint on one rank's share of the held-out problems."""
+    assert config.validation is not None
+    model = load_model(checkpoint)
+    assert model.profile is not None
+    engine = Engine(model, build_tools(model.profile.tools, config))
+    share = Task(task.name, task.scorer, task.problems[rank::ranks])
+    method = choose_method(None, model.profile, str(checkpoint))
+    options = Generation(**dict(config.validation.rules), seed=config.seed)
+    return [outcome.score for outcome in run_task(engine, share, method, options, show_progress=False)]

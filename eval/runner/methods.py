@@ -1,0 +1,83 @@
+"""The ways to run a model on problems. Resuming, sharding, back ends and scoring know nothing of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
+
+from hybridlink.errors import InputError
+from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
+
+if TYPE_CHECKING:
+    from eval.tasks.task import Task
+    from hybridlink.episode import Episode
+    from hybridlink.model.hybrid import Profile
+    from rollout.engine.engine import Engine
+    from rollout.engine.sequence import Rewrite
+    from rollout.options import Generation
+
+TEAM_METHODS = ("text_mas", "latent_mas")
+METHODS = ("hybrid", "text", "baseline", *TEAM_METHODS)
+
+
+def choose_method(asked: str | None, profile: Profile | None, model: str) -> str:
+    natural = "baseline" if profile is None else "text" if profile.text_only else "hybrid"
+    if asked == "hybrid" and natural != "hybrid":
+        raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
+    if asked == "text" and natural == "baseline":
+        raise InputError(f"--method text: {model} was not trained as an agent; use --method baseline")
+    return asked or natural
+
+
+def check_team(methods: Sequence[str], options: Generation, backend: str) -> None:
+    """Refuse team options that would be ignored or cannot work, before any model is loaded."""
+    if options.team and not {*methods} & {*TEAM_METHODS, "baseline"}:
+        raise InputError(f"--team needs --method {' or '.join(TEAM_METHODS)}")
+    if "latent_mas" in methods and options.hand_on == "text":
+        raise InputError("use --method text_mas in place of --hand-on text, so that the results are labelled as such")
+    if "latent_mas" in methods and backend == "vllm_native":
+        raise InputError(
+            "--method latent_mas needs the embedding matrices, which vllm_native keeps inside vLLM; use vllm"
+        )
+    if "latent_mas" in methods and backend == "vllm":
+        options.refuse_cuts(NO_CUTS_ON_VLLM)
+    load_roster(options.team)
+
+
+def uses_tools(method: str) -> bool:
+    return method != "baseline"
+
+
+def describe_method(engine: Engine, method: str, task: Task, options: Generation) -> dict[str, Any]:
+    """What a result records of its method."""
+    return {
+        "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
+        "instruction": task.instruction if method in ("baseline", *TEAM_METHODS) else None,
+        "team": load_roster(options.team).model_dump(mode="json") if method in TEAM_METHODS else None,
+    }
+
+
+def attempt(
+    engine: Engine, method: str, task: Task, seeds: Sequence[int], options: Generation, rewrites: Sequence[Rewrite] = ()
+) -> Iterator[tuple[int, Episode]]:
+    """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
+    from rollout.agent import make_request
+    from rollout.teams.team import Team
+
+    if method in TEAM_METHODS:
+        team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
+        jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
+        return engine.play(team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs)
+    rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
+    questions, system = [problem.question for problem in task.problems], options.system_prompt
+    if method == "baseline":
+        questions, system = [f"{question}\n{task.instruction}".strip() for question in questions], system or ""
+    requests = (
+        make_request(engine.model, question, rules, options.sampling, seed, system)
+        for question, seed in zip(questions, seeds, strict=True)
+    )
+    if rewrites:
+        requests = (replace(request, rewrite=rewrite) for request, rewrite in zip(requests, rewrites, strict=True))
+    return engine.run(requests)

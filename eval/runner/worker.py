@@ -1,0 +1,46 @@
+"""A model loaded for evaluation, on either back end: in this process, or held by a Ray actor."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from eval.runner.methods import attempt, describe_method, uses_tools
+from eval.runner.options import EvalOptions
+from eval.tasks.task import Task
+from hybridlink.data.toolbox import sandbox_name
+from hybridlink.episode import Episode
+from rollout.engine.engine import Engine
+from rollout.loading import load_engine
+
+
+class Worker:
+    def __init__(self, folder: Path, options: EvalOptions, with_tools: bool) -> None:
+        self._options = options
+        self._loaded = load_engine(folder, options, with_tools)
+        self._episodes: Iterator[tuple[int, Episode]] = iter(())
+
+    def describe(self, method: str, task: Task) -> dict[str, Any]:
+        """How the episodes of `attempt` are made."""
+        engine = self._engine(method)
+        return describe_method(engine, method, task, self._options) | {
+            "tools": list(engine.tools),
+            "sandbox": sandbox_name(engine.tools.values()),
+            "device": str(engine.model.device),
+            "dtype": str(engine.model.head.weight.dtype).removeprefix("torch."),
+        }
+
+    def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
+        return attempt(self._engine(method), method, task, seeds, self._options)
+
+    def begin(self, method: str, task: Task, seeds: Sequence[int]) -> None:
+        """With `next_episode`, this is `attempt` for a caller in another process."""
+        self._episodes = self.attempt(method, task, seeds)
+
+    def next_episode(self) -> tuple[int, Episode] | None:
+        return next(self._episodes, None)
+
+    def _engine(self, method: str) -> Engine:
+        loaded = self._loaded
+        return Engine(
+            loaded.model, loaded.tools.values() if uses_tools(method) else [], loaded.settings, loaded.speaker
+        )

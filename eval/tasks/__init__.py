@@ -1,0 +1,1 @@
+"""Benchmarks, their adapters and their grading."""

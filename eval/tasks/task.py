@@ -1,0 +1,108 @@
+"""What can be evaluated: a benchmark, a suite of them, or a scorer with the user's file."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
+from hybridlink.data.generator import generate
+from hybridlink.data.io.readers import read_rows
+from hybridlink.data.problems import Problem
+from hybridlink.data.sources import GENERATED, as_problem
+from hybridlink.errors import InputError, suggest
+from rewards.scorers.judged import Rubric
+
+LOCAL = "local"  # the suite of all benchmarks that have a file in the data folder
+_LOCAL_SPLITS = ("test", "validation")
+_GENERATED_PROBLEMS = 200  # when no number is asked for
+_INSTRUCTIONS = {
+    "math": "Solve this step by step, and put the final answer in \\boxed{}.",
+    "choice": "Put the letter of the right option in \\boxed{}.",
+    "qa": "Put a short answer in \\boxed{}.",
+    "exact": "Put the answer in \\boxed{}: a number without units, a few words, or a list with commas.",
+    "code": "",  # the question says it, since every method needs to be told
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    scorer: str
+    problems: list[Problem]
+    instruction: str = ""  # follows the question, for a model that was never taught the format
+    source: str | None = None  # the file or Hub id
+    rubric: Rubric | None = None
+    requires: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of the data to read, where that is not the benchmark's own."""
+
+    config: str | None = None
+    split: str | None = None
+    columns: dict[str, str] | None = None
+
+
+_OWN = Selection()
+
+
+def load_tasks(
+    names: Iterable[str], data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
+) -> list[Task]:
+    members = list(dict.fromkeys(member for name in names for member in _members(name, data, part.split)))
+    if len(members) > 1 and data and not Path(data).is_dir():
+        raise InputError(f"--data {data}: several tasks need a folder that holds TASK/SPLIT.jsonl for each")
+    return [load_task(name, data, limit, instruction, part) for name in members]
+
+
+def load_task(
+    name: str, data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
+) -> Task:
+    """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
+    known = BENCHMARKS | SCORER_TASKS
+    if name == GENERATED:
+        if data or part != _OWN:
+            raise InputError("--task generated reads no data; for --data, name a scorer, such as --task math")
+        generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
+        return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
+    if name in (*SUITES, LOCAL):
+        raise InputError(f"--task {name} is a suite; name one benchmark")
+    if name not in known:
+        raise InputError(f"--task: no task is called {name!r}; {suggest(name, [GENERATED, *known, *SUITES, LOCAL])}")
+    benchmark, config, split = known[name], part.config, part.split
+    source = data or benchmark.hub_id
+    if source is None or (name in SCORER_TASKS and Path(source).is_dir()):
+        raise InputError(f"--task {name} {'names a scorer, so it ' * (name in SCORER_TASKS)}needs --data FILE")
+    if data and Path(data).is_dir():
+        if not (file := _local_file(name, data, split)):
+            raise InputError(f"--data {data}: no file such as {name}/{split or 'test'}.jsonl there")
+        source, split = str(file), None
+    elif source == benchmark.hub_id:
+        config, split = config or benchmark.config, split or benchmark.split
+    rows = read_rows(source, config, split, part.columns)
+    adapted = (benchmark.adapter(row, index) for index, row in enumerate(rows))
+    if not (problems := list(itertools.islice(filter(None, adapted), limit))):
+        raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")
+    instruction = _INSTRUCTIONS[benchmark.scorer] if instruction is None else instruction
+    return Task(name, benchmark.scorer, problems, instruction, source, benchmark.rubric, benchmark.requires)
+
+
+def _members(name: str, data: str | None, split: str | None) -> list[str]:
+    if name != LOCAL:
+        return SUITES.get(name, name).split()
+    if found := [one for one in BENCHMARKS if data and _local_file(one, data, split)]:
+        return found
+    raise InputError(f"--task {LOCAL} needs --data DIR, a folder with files such as gsm8k/{split or 'test'}.jsonl")
+
+
+def _local_file(name: str, folder: str, split: str | None) -> Path | None:
+    for one in [split] if split else dict.fromkeys([BENCHMARKS[name].split, *_LOCAL_SPLITS]):
+        if split or one != "train":  # a Hub copy may call its only split that, but a local one is for training
+            files = sorted(path for path in Path(folder, name).glob("*") if path.name.partition(".")[0] == one)
+            if len(files) > 1:
+                raise InputError(f"--data {folder}: both {files[0]} and {files[1].name} could be meant; name one")
+            if files:
+                return files[0]
+    return None

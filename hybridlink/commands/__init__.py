@@ -1,0 +1,1 @@
+"""The sub-commands for data, tools and the installation."""

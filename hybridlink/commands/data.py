@@ -1,0 +1,205 @@
+"""`hybridlink data ...`"""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import os
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from hybridlink.config.generation import Span
+from hybridlink.config.loader import M, Settings, load_config
+from hybridlink.data import generator
+from hybridlink.data.conversion import Record
+from hybridlink.data.convert.layouts import LAYOUTS, Dropped, Options, convert_rows
+from hybridlink.data.convert.multihop import EVIDENCE
+from hybridlink.data.io.readers import Row, parse_pairs, read_rows
+from hybridlink.data.llm_judge import Judge, JudgeSettings
+from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
+from hybridlink.data.trajectories import is_trajectory, parse_trajectory
+from hybridlink.data.worked import run_solutions
+from hybridlink.errors import InputError
+from hybridlink.utils.console import log, positive, progress
+from hybridlink.utils.files import write_jsonl, write_text
+from hybridlink.utils.journal import journal_of
+from tools.sandbox.python import PythonTool
+from tools.settings import ToolSettings
+
+
+def show(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Print a file's problems or trajectories as they are read, one JSON line each."""
+    _input_options(parser)
+    for index, row in enumerate(_rows(parser.parse_args(argv))):
+        record = parse_trajectory(row).record() if is_trajectory(row) else {}
+        if not record or (row.first(*ANSWER_COLUMNS) is not None and "question" in record):
+            record = parse_problem(row, index).record() | record
+        print(json.dumps(record))
+
+
+def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Write generated word problems. Each row is both a trajectory for SFT and a problem for RL or evaluation."""
+    parser.add_argument("--count", "-n", type=positive, default=1000)
+    parser.add_argument("--split", choices=["train", "test"], default="train")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
+    args = parser.parse_args(argv)
+    solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
+    with journal_of(args.out, None) as journal:
+        records = journal.results(solutions, functools.partial(run_solutions, python=PythonTool()))
+        _emit(filter(None, progress("running code", args.count, records)), args.out)
+
+
+def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Turn a data set's rows into trajectories."""
+    _input_options(parser)
+    parser.add_argument("--from", dest="layout", choices=list(LAYOUTS), help="default: told by the columns")
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
+    parser.add_argument(
+        "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep-unsupported", action="store_true", help="multihop: keep rows without their evidence")
+    parser.add_argument("--tool-names", metavar="OLD=NEW,...", default="", help="chats: such as run_code=python")
+    parser.epilog = "The tools take their usual options, such as --search.corpus FILE and --search.top-k 3."
+    args, tools = _parse(parser, argv, ToolSettings)
+    if args.holdout and not args.out:
+        parser.error("--holdout needs --out")
+    heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
+    _protect([args.file, tools.search.corpus], [args.out, heldout])
+    options = Options(tools, parse_pairs(args.tool_names, "--tool-names"), args.keep_unsupported)
+    work = functools.partial(convert_rows, layout=args.layout, options=options)
+    with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus)]) as journal:
+        records = _counted(journal.results(enumerate(_rows(args)), work), args.file, args.holdout or 0)
+        if heldout:
+            _write_apart(records, args.out, heldout, args.holdout, args.seed)
+        else:
+            _emit(records, args.out)
+
+
+def _write_apart(records: Iterable[Record], out: Path, heldout: Path, size: int, seed: int) -> None:
+    with tempfile.TemporaryFile("w+", dir=out.parent) as spool:  # the draw needs the number of rows
+        count = sum(bool(spool.write(json.dumps(record) + "\n")) for record in records)
+        held = set(random.Random(seed).sample(range(count), size))
+        for path in (heldout, out):
+            spool.seek(0)
+            write_text(path, (line for index, line in enumerate(spool) if (index in held) == (path == heldout)))
+
+
+def _changed(file: str | None) -> int | None:
+    return os.stat(file).st_mtime_ns if file and os.path.exists(file) else None
+
+
+class _Labelling(Settings):
+    judge: JudgeSettings | None = None
+    span: Span = Span()
+
+
+def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """Choose the latent spans of trajectories anew, by a base model's entropy. The output is model-labelled."""
+    _input_options(parser)
+    parser.add_argument("--model", required=True, help="the model that SFT will start from")
+    parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
+    level = parser.add_mutually_exclusive_group()
+    level.add_argument("--share", type=float, default=0.5, help="of the routine steps, to make latent (default: 0.5)")
+    level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
+    parser.add_argument("--max-length", type=positive, default=16384, help="drop rows with more tokens")
+    parser.add_argument("--device")
+    parser.epilog = "Also --span.min-steps, --span.max-steps, and for a judge --judge.url URL --judge.model NAME."
+    args, settings = _parse(parser, argv, _Labelling)
+    if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
+        parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
+    if "exit_rule" in settings.span.model_fields_set:
+        parser.error("--span.exit-rule has no effect on labelling; give it to `sft`")
+    _protect([args.file], [args.out])
+    rows = _rows(args)
+    parse_trajectory(first := next(rows))  # a wrong file or a dead judge shows before the weights are loaded
+    if judge := Judge(settings.judge) if settings.judge else None:
+        judge("Reply with [].")
+
+    from hybridlink.data.annotate import Annotator
+    from hybridlink.model.checkpoint import fingerprint, load_model, locate
+
+    annotator = Annotator(load_model(args.model, args.device), args.model, settings.span, args.max_length, judge)
+    rows = iter(_ticking("measuring", itertools.chain([first], rows)))
+    how = [args.model, fingerprint(locate(args.model)), settings, args.max_length, args.threshold, args.share]
+    with journal_of(args.out, how) as journal:
+        _emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
+
+
+def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:
+    """The records, and after them a report on the other rows."""
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    total = kept = unsupported = 0
+    for result in _ticking("converting", results):
+        total += 1
+        if not isinstance(result, dict):
+            reason, where = result
+            counts[reason] += 1
+            first.setdefault(reason, where.removeprefix(f"{file}, "))
+        else:
+            kept += 1
+            unsupported += result.get(EVIDENCE) is False
+            yield result
+    report = f"{kept} of {total} rows converted"
+    report += f", {unsupported} of them without their evidence" if unsupported else ""
+    report += "".join(f"; {count} dropped, first at {first[why]}: {why}" for why, count in counts.most_common())
+    if kept <= holdout:
+        raise InputError(f"{file}: no rows left to train on: {report}")
+    log.info(report)
+
+
+def _input_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a file, hf://datasets/OWNER/NAME/FILE, or a Hub data set's id")
+    parser.add_argument("--config", help="of a Hub data set")
+    parser.add_argument("--split", help="of a Hub data set")
+    parser.add_argument("--columns", metavar="OURS=YOURS,...", default="", help="such as question=task,answer=a.b")
+    parser.add_argument("--limit", type=positive, help="read the first rows only")
+
+
+def _rows(args: argparse.Namespace) -> Iterator[Row]:
+    rows = read_rows(args.file, args.config, args.split, parse_pairs(args.columns, "--columns"))
+    return itertools.islice(rows, args.limit)
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str], schema: type[M]) -> tuple[argparse.Namespace, M]:
+    """Options with a dot in their name are keys of `schema`."""
+    dotted = {name for word in argv if word.startswith("--") and "." in (name := word.partition("=")[0])}
+    for name in dotted:
+        parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    return args, load_config(schema, None, [f"{name}={getattr(args, name)}" for name in sorted(dotted)])
+
+
+def _output(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz"):
+        raise argparse.ArgumentTypeError(f"expected the name of a JSONL file, got {text!r}")
+    return path
+
+
+def _protect(inputs: list[str | Path | None], outputs: list[Path | None]) -> None:
+    taken = {Path(path).expanduser().resolve() for path in inputs if path}
+    if clash := [path for path in outputs if path and path.resolve() in taken]:
+        raise InputError(f"--out would replace the input file {clash[0]}")
+
+
+def _ticking(label: str, items: Iterable) -> tqdm:
+    """A count of the rows so far. Their number is not known in advance."""
+    return tqdm(items, label, unit=" rows", delay=2, mininterval=0.2 if sys.stderr.isatty() else 30)
+
+
+def _emit(records: Iterable[Record], out: Path | None) -> None:
+    if out:
+        write_jsonl(out, records)
+        return
+    for record in records:
+        print(json.dumps(record))

@@ -1,0 +1,170 @@
+"""Typed settings from a YAML file and `--dotted.key value` flags."""
+
+import argparse
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hybridlink.errors import InputError, suggest
+from hybridlink.utils.installation import RECIPES, or_shipped, shipped_recipes
+
+M = TypeVar("M", bound=BaseModel)
+_PASTING_FAULTS = {
+    r"^\ufeff?```": "is a Markdown fence, which has to go",
+    r"^ *\t": "is indented with a tab, and YAML takes spaces only",
+    r"^[ -]*(?:\w+:)?\xa0": "has a no-break space in place of a plain one",
+}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML without its surprises: a key given twice is refused, and `010`, `1:30` and dates stay as they were typed."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.rpartition(":")[2]
+        if kind == "timestamp" or (kind in ("int", "float") and re.match(r"[-+]?0[\d_]|.*:", str(node.value))):
+            return node.value
+        return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -> M:
+    if path and path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
+        raise InputError(
+            f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"
+        )
+    values = read_yaml(or_shipped(path)) if path else {}
+    return validate(schema, _merge(values, _parse_flags(flags)), str(path or "options"))
+
+
+def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A file's values, laid over those of the file that it `extends`."""
+    if path.resolve() in including:
+        raise InputError(f"{path}: `extends` leads back to this file")
+    try:
+        values = yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {_pasting_fault(error) or error.problem}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: nested too deeply, or a value does not fit its YAML type") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path}: not text in UTF-8 or UTF-16; save it as UTF-8") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected `key: value` lines, with a plain space after the colon")
+    if parent := values.pop("extends", None):
+        return _merge(read_yaml(or_shipped(Path(str(parent)), path.parent), (*including, path.resolve())), values)
+    return values
+
+
+def validate(schema: type[M], values: Any, where: str) -> M:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as errors:
+        # A misspelt key also leaves the right one missing; the misspelling is the useful half.
+        error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        hint = suggest(str(error["loc"][-1]), _schema_at(schema, error["loc"][:-1]).model_fields)
+        raise InputError(f"{where}: unknown key {key!r}; {hint}")
+    if error["type"] == "missing":
+        raise InputError(f"{where}: {key!r} is missing")
+    message = error["msg"].removeprefix("Value error, ")
+    found = "" if isinstance(error["input"], dict | list) else f" (got {str(error['input'])[:60]!r})"
+    raise InputError(f"{where}: {key + ': ' if key else ''}{message}{found}")
+
+
+def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
+    """Keys that a later release adds are not in `stored`, and so do not count."""
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        stored, current = dict(enumerate(stored)), dict(enumerate(current))
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for name, value in stored.items():
+            yield from differences(value, current.get(name), f"{key}.{name}")
+    elif stored != current:
+        yield f"{key[1:]} ({stored}, now {current})"
+
+
+def training_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options that `sft` and `rl` share."""
+    parser.epilog = "Any key of the config is also an option, such as --model NAME or --data.0.path FILE."
+    parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
+    parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
+    parser.add_argument("--dry-run", action="store_true", help="check config and data, and estimate memory")
+
+
+def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
+    """The usual causes of a syntax error in text that was copied from a page."""
+    text = getattr(error.problem_mark, "buffer", None) or ""
+    for pattern, cause in _PASTING_FAULTS.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f"{error.problem}; line {text.count(chr(10), 0, found.start()) + 1} {cause}"
+    return None
+
+
+def _schema_at(schema: type[BaseModel], location: Sequence[int | str]) -> type[BaseModel]:
+    for part in location:
+        if part in schema.model_fields:
+            options = [schema.model_fields[str(part)].annotation]
+            for option in options:
+                options.extend(typing.get_args(option))
+            schema = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
+    return schema
+
+
+def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    words = list(flags)
+    while words:
+        flag = words.pop(0)
+        if not flag.startswith("--"):
+            raise InputError(f"unexpected argument {flag!r}; options look like --key value")
+        key, equals, text = flag[2:].partition("=")
+        if not equals:
+            text = words.pop(0) if words and not words[0].startswith("--") else "true"
+        value = _flag_value(text)
+        for part in reversed(key.replace("-", "_").split(".")):
+            value = {part: value}
+        values = _merge(values, value)
+    return values
+
+
+def _flag_value(text: str) -> Any:
+    """Lists, mappings and null are read as YAML. The rest stays text, which the schema converts."""
+    if text == "null" or text[:1] in ("[", "{"):
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError:
+            pass
+    return text
+
+
+def _merge(base: Any, change: Any) -> Any:
+    if isinstance(base, list) and isinstance(change, dict) and all(str(key).isdigit() for key in change):
+        items = list(base)
+        for key, value in change.items():
+            if int(key) >= len(items):
+                raise InputError(f"an option names item {key} of a list that has {len(items)}; items count from 0")
+            items[int(key)] = _merge(items[int(key)], value)
+        return items
+    if isinstance(base, dict) and isinstance(change, dict):
+        return {**base, **{key: _merge(base.get(key), value) for key, value in change.items()}}
+    return change

@@ -1,0 +1,76 @@
+"""Which converter takes a row, and running them over a file."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hybridlink.data.conversion import Converter, Record, Unusable, in_order
+from hybridlink.data.convert import arithmetic, chats
+from hybridlink.data.convert.multihop import from_multihop
+from hybridlink.data.io.readers import Row
+from hybridlink.data.toolbox import build_tools
+from hybridlink.data.trajectories import is_trajectory
+from hybridlink.errors import InputError
+from tools.base import Tool
+from tools.settings import ToolSettings
+
+
+@dataclass(frozen=True)
+class Options:
+    tools: ToolSettings
+    tool_names: Mapping[str, str]
+    keep_unsupported: bool
+
+    def tool(self, name: str) -> Tool:
+        return build_tools([name], self.tools)[0]
+
+
+class Dropped(NamedTuple):
+    reason: str
+    where: str
+
+
+def _chat(options: Options) -> Converter:
+    return functools.partial(chats.from_chat, tool_names=options.tool_names)
+
+
+LAYOUTS: dict[str, Callable[[Options], Converter]] = {
+    "mawps": lambda options: functools.partial(arithmetic.from_mawps, python=options.tool("python")),
+    "gsm8k": lambda options: functools.partial(arithmetic.from_gsm8k, python=options.tool("python")),
+    "multihop": lambda options: functools.partial(
+        from_multihop, search=options.tool("search"), keep_unsupported=options.keep_unsupported
+    ),
+    "messages": _chat,
+    "sharegpt": _chat,
+    "solution": lambda _: chats.from_solution,
+}
+
+
+def detect_layout(row: Row) -> str:
+    if is_trajectory(row):
+        raise InputError(f"{row.where}: this is a trajectory already")
+    if row.first("equation", "equation_infix"):
+        return "mawps"
+    if row.first(*chats.MESSAGE_COLUMNS):
+        return "messages"
+    if row.first("supporting_facts", "paragraphs"):
+        return "multihop"
+    if "####" in str(row.first("answer")):
+        return "gsm8k"
+    row.require("trace to convert", "messages", "conversations", "supporting_facts", *chats.SOLUTION_COLUMNS)
+    return "solution"
+
+
+def convert_rows(rows: Iterable[tuple[int, Row]], layout: str | None, options: Options) -> Iterator[Record | Dropped]:
+    """Takes each row with its number in the file."""
+    converter = functools.cache(lambda name: LAYOUTS[name](options))  # so only the tools that are needed start
+
+    def run(job: tuple[Converter, Row, int]) -> Record | Dropped:
+        convert, row, index = job
+        try:
+            return convert(row, index)
+        except Unusable as reason:
+            return Dropped(str(reason), row.where)
+
+    return in_order(run, ((converter(layout or detect_layout(row)), row, index) for index, row in rows))

@@ -1,0 +1,130 @@
+"""Rows of JSON text: objects one after another, as in JSONL, or the items of an array. One row is held at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, Row, make_row, too_deep, too_long
+from hybridlink.errors import InputError
+
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` keep their byte-order marks
+# `{"data": [{`, perhaps after plain fields such as a version
+_WRAPPER = re.compile(
+    rf'\{{\s*(?:"(?!(?i:{"|".join(QUESTION_COLUMNS)})")\w+"\s*:\s*(?:"[^"\\]*"|[\w.]+)\s*,\s*)*'
+    r'"(?:data|rows|records|items|examples|problems|questions)"\s*:\s*(?=\[\s*\{)'
+)
+_CUT_TOKEN = 16  # an error this near the end of the text may come of a cut, as in `-Infin`
+
+
+class _Cursor:
+    """The standard parser on a window of the text. It knows the line, which a streaming parser does not."""
+
+    def __init__(self, pieces: Iterator[str], path: str) -> None:
+        self._pieces, self._path = pieces, path
+        self._text, self._at, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
+
+    @property
+    def where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is not space, or nothing at the end."""
+        while True:
+            self.skip(_SPACE)
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        if match := pattern.match(self._text, self._at):
+            self._advance(match.end())
+        return bool(match)
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                if error.pos > len(self._text) - _CUT_TOKEN or error.msg.startswith("Unterminated"):
+                    if len(self._text) - self._at > MAX_ROW_CHARS:
+                        raise too_long(self.where) from None
+                    if self._extend():
+                        continue
+                raise self._invalid(error) from None
+            except RecursionError:
+                raise too_deep(self.where) from None
+            except InputError:
+                raise
+            except ValueError:
+                raise InputError(f"{self.where}: a number is too long; put it in quotes") from None
+            if isinstance(value, int | float) and end > len(self._text) - _CUT_TOKEN and self._extend():
+                continue
+            if end - self._at > MAX_ROW_CHARS:
+                raise too_long(self.where)
+            self._advance(end)
+            return value
+
+    def _invalid(self, error: json.JSONDecodeError) -> InputError:
+        line = self._line + self._text.count("\n", self._at, error.pos)
+        found = self._text[error.pos : error.pos + 20].partition("\n")[0]
+        place = (f", at {found!r}" if found else "") + (f", on line {line}" if line != self._line else "")
+        return InputError(
+            f"{self.where}: not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
+        )
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        if len(values) < len(pairs) and (twice := [key for key, value in pairs if values[key] != value]):
+            raise InputError(f"{self.where}: the key {twice[0]!r} is given twice")
+        return values
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _extend(self) -> bool:
+        """Double the window, so that a long row is parsed only a few times."""
+        parts, wanted = [], len(self._text) - self._at
+        for piece in self._pieces:
+            parts.append(piece)
+            if (wanted := wanted - len(piece)) < 0:
+                break
+        if parts:
+            self._text, self._at = "".join([self._text[self._at :], *parts]), 0
+        return bool(parts)
+
+
+def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row]:
+    cursor = _Cursor(pieces, path)
+    if cursor.peek() and ".jsonl" not in path.lower() and cursor.skip(_WRAPPER):
+        yield from _array(cursor)
+        while cursor.take(",") and cursor.value() and cursor.take(":"):
+            if isinstance(cursor.value(), list):
+                raise InputError(f"{path}: holds several lists; save the one with the rows by itself")
+        if not cursor.take("}") or cursor.peek():
+            raise InputError(f"{cursor.where}: expected the file to end here; if each line is a row, name it .jsonl")
+    while start := cursor.peek():
+        yield from _array(cursor) if start == "[" else [_row(cursor)]
+        cursor.take(",")
+
+
+def _array(cursor: _Cursor) -> Iterator[Row]:
+    cursor.take("[")
+    while not cursor.take("]"):
+        if not cursor.peek():
+            raise InputError(f"{cursor.where}: not valid JSON (the file ends inside an array)")
+        yield _row(cursor)
+        if not cursor.take(",") and cursor.peek() not in ("]", ""):
+            raise InputError(f"{cursor.where}: not valid JSON (expected a comma)")
+
+
+def _row(cursor: _Cursor) -> Row:
+    where = cursor.where
+    return make_row(cursor.value(), where)

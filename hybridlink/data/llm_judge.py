@@ -1,0 +1,56 @@
+"""A language model on any OpenAI-compatible endpoint, asked for a verdict."""
+
+import os
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from hybridlink.config.loader import Settings
+from hybridlink.errors import InputError, RunStopped
+
+
+class JudgeSettings(Settings):
+    url: str | None = Field(default=None, pattern=r"^https?://[^\s@?]+$")  # what comes before /chat/completions
+    model: str | None = None
+    key_env: str = "JUDGE_API_KEY"  # the variable that holds the key, if the endpoint wants one
+    timeout: PositiveFloat = 60.0
+    retries: NonNegativeInt = 3
+
+
+class JudgeFailed(RunStopped):
+    """No reply, even after the retries."""
+
+
+class Judge:
+    """Safe to call from several threads."""
+
+    def __init__(self, settings: JudgeSettings) -> None:
+        from openai import OpenAI
+
+        if not (settings.url and settings.model):
+            raise InputError("a judge needs both --judge.url and --judge.model")
+        self.url, self.model = settings.url, settings.model
+        self._key = os.environ.get(settings.key_env, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{settings.key_env} holds characters that a key cannot have")
+        # Without a key of ours, the client would send OPENAI_API_KEY to whichever host this is.
+        self._client = OpenAI(
+            base_url=self.url, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
+        )
+
+    def __call__(self, prompt: str) -> str:
+        """The reply, without any thinking."""
+        from openai import OpenAIError
+
+        try:
+            completion = self._client.chat.completions.create(
+                model=self.model, messages=[{"role": "user", "content": prompt}], temperature=0
+            )
+            return self._without_key(completion.choices[0].message.content or "").rpartition("</think>")[2].strip()
+        except OpenAIError as error:
+            reason = " ".join(self._without_key(str(error)).split())[:300]
+        except (AttributeError, IndexError, TypeError, ValueError):
+            reason = "its reply is not a chat completion"
+        raise JudgeFailed(f"the judge at {self.url} failed: {reason}")
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "***") if self._key else text

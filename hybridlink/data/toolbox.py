@@ -1,0 +1,85 @@
+"""From the tool names in a checkpoint or a config to tools that run. Only settings name code; a checkpoint cannot."""
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hybridlink.errors import suggest
+from hybridlink.utils.installation import install_command
+from tools.base import Tool, ToolUnavailable
+from tools.plugins.hosted import HostedFunction
+from tools.plugins.tool import PluginTool, local_tool
+from tools.sandbox.python import PythonTool
+from tools.search.tool import SearchTool
+from tools.settings import SearchSettings, ToolSettings
+
+_BUILT_IN = {tool.name: tool.description for tool in (PythonTool, SearchTool)}
+
+
+def build_tools(
+    wanted: Iterable[str | Callable[..., Any]], settings: ToolSettings, all_plugins: bool = False
+) -> list[Tool]:
+    """Each of `wanted` is a name, a function or a tool. `all_plugins` adds those that it leaves out."""
+    wanted = list(wanted)
+    names = [name for name in wanted if isinstance(name, str)]
+    plugins = _plugins(settings) if names or all_plugins else {}
+    tools = [_as_tool(one, settings) for one in wanted if not isinstance(one, str)]
+    for name in dict.fromkeys([*names, *(plugins if all_plugins else ())]):
+        if name in plugins:
+            tools.append(plugins[name])
+        elif name in _BUILT_IN:
+            tools.append(PythonTool(settings.python) if name == "python" else search_tool(settings.search))
+        else:
+            raise ToolUnavailable(
+                f"no tool is called {name!r}. Supply it with --plugins.functions FILE.py:{name} or --plugins.mcp "
+                f"COMMAND, or set --tools: {suggest(name, _BUILT_IN | plugins)}"
+            )
+    return tools
+
+
+def describe_tools(names: Iterable[str], settings: ToolSettings) -> list[tuple[str, str]]:
+    """Each name with its description, for a system prompt. The tools need not be at hand."""
+    known = _BUILT_IN | {name: tool.description for name, tool in _plugins(settings).items()}
+    return [(name, known.get(name, f"calls {name}")) for name in names]
+
+
+def search_tool(settings: SearchSettings) -> SearchTool:
+    if settings.backend != "bm25":
+        from tools.search.remote import SearchR1, Tavily
+
+        return SearchTool(Tavily(settings) if settings.backend == "tavily" else SearchR1(settings), settings)
+    if settings.corpus is None:
+        raise ToolUnavailable("the search tool has nothing to search; give --search.corpus FILE or a --search.backend")
+    from hybridlink.data.corpus import open_index
+
+    return SearchTool(open_index(settings.corpus, settings.index_dir), settings)
+
+
+def sandbox_name(tools: Iterable[Tool]) -> str | None:
+    """Which sandbox runs the code, for the record of a run."""
+    return next((tool.sandbox.name for tool in tools if isinstance(tool, PythonTool)), None)
+
+
+def _as_tool(given: Any, settings: ToolSettings) -> Tool:
+    return given if hasattr(given, "description") else local_tool(given, settings.plugins.max_output_chars)
+
+
+def _plugins(settings: ToolSettings) -> dict[str, PluginTool]:
+    """A name goes to a function, else to a built-in tool that is set up, else to the first server that has it."""
+    plugins, found = settings.plugins, dict[str, PluginTool]()
+    for reference in plugins.functions:
+        function = HostedFunction(reference, plugins.timeout, plugins.processes)
+        if function.name in found:
+            raise ToolUnavailable(f"plugins.functions: two functions are called {function.name!r}")
+        found[function.name] = PluginTool(
+            function.name, function.doc, function.schema, function, plugins.max_output_chars
+        )
+    if plugins.mcp:
+        if not importlib.util.find_spec("mcp"):
+            raise ToolUnavailable(f"plugins.mcp needs the `mcp` package; run `{install_command('mcp')}`")
+        from tools.plugins.mcp_server import server_tools
+
+        taken = ("python", "search") if settings.search.corpus or settings.search.backend != "bm25" else ("python",)
+        for server in plugins.mcp:
+            found = {tool.name: tool for tool in server_tools(server, plugins) if tool.name not in taken} | found
+    return found

@@ -1,0 +1,1 @@
+"""What HybridSFT and HybridRL share: the run folder, tracking, sharding and estimates."""

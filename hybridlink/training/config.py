@@ -1,0 +1,38 @@
+"""Settings that HybridSFT and HybridRL share."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+
+from hybridlink.config.generation import Rules
+from hybridlink.config.loader import Settings
+from hybridlink.config.run import RunSettings
+from hybridlink.data.sources import Source
+from tools.settings import ToolSettings
+
+
+class Validation(Settings):
+    data: Source
+    every: PositiveInt = 50
+    generate: bool = True  # SFT: also answer the questions, which needs an `answer` in each row
+    rules: Rules = Rules()
+
+
+class TrainingConfig(RunSettings, ToolSettings):
+    validation: Validation | None = None
+    report_to: tuple[str, ...] = ()
+
+    def recipe(self, kind: str) -> dict[str, Any]:
+        """The settings that a checkpoint remembers. Those of the machine stay out, and paths keep their last part."""
+        values = self.model_dump(
+            mode="json", exclude={"output", "ray_address", "report_to", *ToolSettings.model_fields}
+        )
+        for source in [*values["data"], *([values["validation"]["data"]] if self.validation else [])]:
+            source["path"] = Path(source["path"]).name
+        for term in values.get("reward", {}).get("functions", ()):
+            term["function"] = Path(term["function"]).name
+        values["deepspeed"] = self.deepspeed and self.deepspeed.name
+        if Path(self.model).exists():
+            values["model"], values["local_model"] = Path(self.model).resolve().name, True
+        return {"stage": kind, **values}

@@ -1,0 +1,38 @@
+"""The order in which a run meets its problems. One number, the count drawn, is all that resuming needs."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hybridlink.config.generation import Rules
+from hybridlink.data.problems import Problem
+from hybridlink.data.sources import mixture
+from hybridlink.training.rl.config import RLConfig
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A problem to be rolled out once for each seed."""
+
+    problem: Problem
+    scorer: str
+    rules: Rules
+    seeds: range
+
+
+class PromptStream:
+    def __init__(self, config: RLConfig, problems: Sequence[Sequence[Problem]], drawn: int = 0) -> None:
+        self._config, self._problems = config, problems
+        self._order = itertools.islice(mixture(config.data, [*map(len, problems)], f"{config.seed} rl"), drawn, None)
+        self.drawn = drawn
+
+    def draw(self, count: int) -> list[Assignment]:
+        config = self._config
+        assignments = []
+        for index, row in itertools.islice(self._order, count):
+            source = config.data[index]
+            first = (config.seed << 40) + self.drawn * config.group_size
+            seeds = range(first, first + config.group_size)
+            assignments.append(Assignment(self._problems[index][row], source.scorer, source.rules(config.rules), seeds))
+            self.drawn += 1
+        return assignments

@@ -1,0 +1,67 @@
+"""One process per device: starting them, and joining them up."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hybridlink.errors import InputError
+from hybridlink.utils.console import positive
+
+_SAVE_SECONDS = "600"  # that torchrun lets the ranks save after SIGTERM
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=positive, help="processes on this node (default: one per visible GPU)")
+    parser.add_argument("--nnodes", type=positive, default=1)
+    parser.add_argument("--node-rank", type=int, default=0)
+    parser.add_argument("--master-addr", help="address of node 0")
+    parser.add_argument("--master-port", type=positive, default=29500)
+
+
+def local_processes(args: argparse.Namespace) -> int:
+    import torch
+
+    return args.nproc or max(1, torch.cuda.device_count())
+
+
+def relaunch_if_needed(args: argparse.Namespace, argv: list[str], sharded: bool) -> None:
+    """Replace this process with torchrun, unless a launcher has started it. DeepSpeed needs one even for one rank."""
+    processes = local_processes(args)
+    if "LOCAL_RANK" in os.environ or (processes * args.nnodes == 1 and not sharded):
+        return
+    if not 0 <= args.node_rank < args.nnodes:
+        raise InputError(f"--node-rank should be from 0 to {args.nnodes - 1}")
+    if args.nnodes > 1 and not args.master_addr:
+        raise InputError("--nnodes needs --master-addr, the address of node 0")
+    rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
+    if args.nnodes > 1:
+        rendezvous = [f"--nnodes={args.nnodes}", f"--node-rank={args.node_rank}"]
+        rendezvous += [f"--master-addr={args.master_addr}", f"--master-port={args.master_port}"]
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
+    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python", "--"]  # or it reads our options as its own
+    os.execv(sys.executable, [*torchrun, sys.executable, "-P", "-m", "hybridlink", "sft", *argv])
+
+
+@contextmanager
+def process_group() -> Iterator[tuple[int, int]]:
+    """This process's rank, and the number of ranks."""
+    import torch
+    import torch.distributed as dist
+
+    if "LOCAL_RANK" not in os.environ:
+        yield 0, 1
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    yield dist.get_rank(), dist.get_world_size()
+    dist.destroy_process_group()
+
+
+def barrier() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.barrier()

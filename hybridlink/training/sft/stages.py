@@ -1,0 +1,54 @@
+"""Running one stage: what it trains, with which loss, and from where it resumes."""
+
+from pathlib import Path
+
+from hybridlink.errors import RunStopped
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.weights import make_trainable
+from hybridlink.training.run_folder import STATE, step_of
+from hybridlink.training.sft.config import StageName
+from hybridlink.training.sft.examples import Data, plan_updates
+from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
+from hybridlink.training.sft.trainer import Job, StageTrainer
+from hybridlink.training.sharding import check_shards
+from hybridlink.utils.console import log
+
+_REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
+
+
+def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result: Path) -> None:
+    config, run = job.config, job.run
+    latest = next(reversed(run.checkpoints(name)), None)
+    if latest:
+        check_shards(latest, job.ranks if config.deepspeed else 0)
+    loss = _loss(model, name, data, sharded=config.deepspeed is not None)
+    backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
+    make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
+
+    updates = plan_updates(data.examples, config, name)
+    trainer = StageTrainer(model, loss, updates, data.heldout, name, job)
+    if trainer.is_world_process_zero():
+        run.rewind(step_of(latest) if latest else 0, name)
+    if latest:
+        log.info("Resuming from %s", latest)
+    trainer.train(resume_from_checkpoint=str(latest / STATE) if latest else None)
+    if trainer.state.global_step < len(updates):
+        raise RunStopped(f"stopped on request in {name}, step {trainer.state.global_step}; the same command resumes")
+    trainer.save_result(result)
+    if trainer.is_world_process_zero():
+        run.prune(0, name)
+    if trainer.is_deepspeed_enabled:
+        trainer.model_wrapped.destroy()
+    trainer.accelerator.free_memory()
+
+
+def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Loss:
+    if name == "format_activation":
+        return TextLoss()
+    if name == "self_conditioned":
+        return last_stage_loss(data.profile)
+    if (tokens := data.profile.tokens_per_thought) > 1:
+        return DenseLoss(tokens, self_conditioned=False)
+    values = sum(episode.latent_steps for episodes in data.examples for episode in episodes) * model.head.weight.size(1)
+    # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
+    return LinkLoss(remember=not sharded and values < _REMEMBERED_VALUES)

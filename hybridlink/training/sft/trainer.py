@@ -1,0 +1,241 @@
+"""One stage of HybridSFT, on TRL's `SFTTrainer`."""
+
+import math
+import shutil
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor
+from transformers import PrinterCallback, TrainerCallback
+
+from hybridlink.episode import Episode
+from hybridlink.errors import RunStopped
+from hybridlink.model.checkpoint import save_model
+from hybridlink.model.devices import pick_dtype
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.weights import load_trainable, save_trainable, trainable, weights_to_save
+from hybridlink.training import sharding
+from hybridlink.training.run_folder import STATE, RunFolder
+from hybridlink.training.sft.config import SelfConditionedStage, SFTConfig, StageName
+from hybridlink.training.sft.examples import Share, batched, share_out
+from hybridlink.training.sft.losses import Loss, Terms
+from hybridlink.utils.console import progress
+from hybridlink.utils.files import partial_name, publish, writing_tensors
+
+# (checkpoint, rank, ranks) -> the scores of that rank's share of the held-out problems
+Generate = Callable[[Path, int, int], list[float]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the stages of a run have in common."""
+
+    config: SFTConfig
+    run: RunFolder
+    generate: Generate | None
+    terminate: threading.Event
+    ranks: int
+
+
+class StageTrainer(trl.SFTTrainer):
+    """A row of its data set is one rank's share of one forward pass. The loader deals rows to ranks in turn."""
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: HybridModel,
+        loss: Loss,
+        updates: list[list[Episode]],
+        heldout: list[Episode],
+        name: StageName,
+        job: Job,
+    ) -> None:
+        self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
+        self.dtype = pick_dtype(model.device)
+        passes = math.ceil(len(updates[0]) / (job.config.micro_batch_size * job.ranks))
+        shares = [share for update in updates for share in share_out(update, loss, passes * job.ranks)]
+        super().__init__(
+            model=model,
+            args=self._arguments(passes, model.device),
+            train_dataset=Dataset.from_dict({"share": range(len(shares))}),
+            data_collator=lambda rows: {"share": shares[rows[0]["share"]]},
+            processing_class=model.codec.tokenizer,
+            callbacks=[_Steering(self)],
+        )
+        self.remove_callback(PrinterCallback)
+        self.terms = torch.zeros(len(Terms._fields), device=model.device)  # this rank's part of the current update
+
+    def _arguments(self, passes: int, device: torch.device) -> Any:
+        config = self.job.config
+        deepspeed = sharding.read_deepspeed_config(config.deepspeed) if config.deepspeed else None
+        return trl.SFTConfig(
+            output_dir=str(self.job.run.path / "logs" / self.stage),
+            run_name=f"{self.job.run.path.name}-{self.stage}",
+            num_train_epochs=1,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=passes,
+            train_sampling_strategy="sequential",
+            learning_rate=config.schedule()[self.stage].lr,
+            lr_scheduler_type="cosine",
+            warmup_steps=config.warmup,
+            max_grad_norm=config.max_grad_norm,
+            seed=config.seed,
+            bf16=self.dtype == torch.bfloat16,
+            use_cpu=device.type == "cpu",
+            ddp_backend="gloo" if device.type == "cpu" and self.job.ranks > 1 else None,
+            ddp_find_unused_parameters=False,
+            deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm, passes),
+            gradient_checkpointing=False,  # set on the backbone already
+            dataset_kwargs={"skip_prepare_dataset": True},
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_strategy="no",  # _Steering decides
+            disable_tqdm=True,
+            report_to=list(config.report_to),
+        )
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:  # type: ignore[has-type]
+            config = self.job.config
+            stage = config.schedule()[self.stage]
+            link_lr = stage.link_lr if isinstance(stage, SelfConditionedStage) else stage.lr
+            groups: dict[float, list[Tensor]] = {}
+            for name, parameter in trainable(self.model).items():
+                groups.setdefault(link_lr if name.startswith("link.") else stage.lr, []).append(parameter)
+            self.optimizer = torch.optim.AdamW(
+                [{"params": parameters, "lr": lr} for lr, parameters in groups.items()],
+                betas=(0.9, 0.95),
+                weight_decay=config.weight_decay,
+                fused=not config.deepspeed,
+            )
+        return self.optimizer
+
+    def compute_loss(self, model: Any, inputs: dict[str, Share], *_: Any, **__: Any) -> Tensor:
+        terms = self._normalised(model, inputs["share"])
+        self.terms += terms.detach()
+        return terms.sum() * self.job.ranks  # gradients are averaged over ranks, and we want their sum
+
+    def _normalised(self, model: Any, share: Share) -> Tensor:
+        sums = model(self.loss, share.episodes)
+        terms = [total / max(count, 1) for total, count in zip(sums, share.counts, strict=True)]
+        return torch.stack([torch.as_tensor(term, device=self.terms.device) for term in terms]) * (not share.filler)
+
+    def over_ranks(self, values: Tensor) -> list[float]:
+        return self.accelerator.reduce(values, "sum").tolist()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            text, link, exit_, decoder = self.over_ranks(self.terms)
+            self.terms.zero_()
+            logs |= {"text_loss": text, "link_loss": link + exit_} | ({"decoder_loss": decoder} if decoder else {})
+            if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
+                raise RunStopped(
+                    f"{self.stage}, step {self.state.global_step}: the loss or its gradient is not finite. "
+                    "The last checkpoint is intact; try a lower learning rate"
+                )
+        if "train_runtime" not in logs and self.is_world_process_zero():
+            self.job.run.append("metrics.jsonl", [{"stage": self.stage, "step": self.state.global_step, **logs}])
+        super().log(logs, start_time)
+
+    def _evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
+        self.model_wrapped.eval()
+        passes = len(batched(self.heldout, self.job.config.micro_batch_size * self.job.ranks))
+        shares = share_out(self.heldout, self.loss, passes * self.job.ranks)[self.args.process_index :: self.job.ranks]
+        with torch.no_grad():
+            loss = torch.stack([self._normalised(self.model_wrapped, share) for share in shares]).sum(0)
+        metrics = {"eval_loss": sum(self.over_ranks(loss))}
+        if self.job.generate and self.stage == list(self.job.config.schedule())[-1]:
+            run = self.job.run
+            candidate = self._write(run.best)
+            scores = self.job.generate(candidate, self.args.process_index, self.job.ranks)
+            right, count = self.over_ranks(torch.tensor([sum(scores), len(scores)], device=self.terms.device).float())
+            metrics["eval_accuracy"] = right / count
+            if self.is_world_process_zero():
+                if run.is_best(right / count):
+                    run.note_validation(candidate, self.state.global_step, right / count)
+                    publish(candidate, run.best)
+                shutil.rmtree(candidate, ignore_errors=True)
+        self.log(metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        path = self.job.run.checkpoint(self.state.global_step, self.stage)
+        state = self._write(path) / STATE
+        state.mkdir(exist_ok=True)
+        with writing_tensors(path):
+            self._save_optimizer_and_scheduler(str(state))
+            self._save_rng_state(str(state))
+            if self.is_world_process_zero():
+                self.state.save_to_json(str(state / "trainer_state.json"))
+                if not self.is_deepspeed_enabled:
+                    save_trainable(self.model, state)
+        self._publish(path)
+        if self.is_world_process_zero():
+            self.job.run.prune(self.job.config.keep_last, self.stage)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_trainable(self.model, Path(resume_from_checkpoint))
+
+    def save_result(self, path: Path) -> None:
+        self._write(path)
+        self._publish(path)
+
+    def _write(self, path: Path) -> Path:
+        """Save the model under the temporary name of `path`. All ranks call this."""
+        partial = partial_name(path)
+        weights = weights_to_save(self.model, self.dtype, keep=self.is_world_process_zero())
+        if self.is_world_process_zero():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            save_model(self.model, weights, partial)
+        self.accelerator.wait_for_everyone()
+        return partial
+
+    def _publish(self, path: Path) -> None:
+        self.accelerator.wait_for_everyone()
+        if self.is_world_process_zero():
+            publish(partial_name(path), path)
+        self.accelerator.wait_for_everyone()
+
+
+class _Steering(TrainerCallback):
+    """Shows progress, and decides after each update whether to validate, save or stop."""
+
+    def __init__(self, trainer: StageTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar = progress(
+            self.trainer.stage, state.max_steps, done=state.global_step, show=state.is_world_process_zero
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        job, step = self.trainer.job, state.global_step
+        last = step == state.max_steps
+        # The ranks must agree, whichever of them the signal reached first.
+        asked = torch.tensor([float(job.terminate.is_set())], device=self.trainer.terms.device)
+        stop = self.trainer.over_ranks(asked)[0] > 0
+        if stop:
+            job.terminate.set()
+        control.should_training_stop = stop or last
+        control.should_save = not last and (stop or step % job.config.save_every == 0)
+        control.should_evaluate = bool(job.config.validation and (last or step % job.config.validation.every == 0))
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            self.bar.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,54 @@
+"""DeepSpeed configs, as both trainers use them."""
+
+import importlib.util
+import os
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hybridlink.errors import InputError
+from hybridlink.utils.files import read_json
+from hybridlink.utils.installation import install_command, or_shipped
+
+# The run's own config decides these, so that they are stated once.
+_RESERVED = ("optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "gradient_accumulation_steps")
+
+
+def require_deepspeed() -> None:
+    if not importlib.util.find_spec("deepspeed"):
+        raise InputError(f"this run needs DeepSpeed, which is not installed; run `{install_command('deepspeed')}`")
+
+
+def read_deepspeed_config(path: Path | None) -> dict[str, Any]:
+    """Without a path: ZeRO-2."""
+    config = read_json(or_shipped(path)) if path else {"zero_optimization": {"stage": 2}}
+    if reserved := [key for key in config if key in _RESERVED or key.startswith("train_")]:
+        raise InputError(f"{path}: remove {reserved[0]!r}; batches, precision and the optimizer are set by the run")
+    # PyTorch's AdamW also serves offloaded states, which spares users the compiler that DeepSpeed's own needs.
+    return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, **config}
+
+
+def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, accumulation: int) -> dict[str, Any]:
+    """The config as DeepSpeed takes it. Call this in the training process, whose environment it prepares."""
+    require_deepspeed()
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    # DeepSpeed builds its extensions with the ninja that came with it, also in an environment that is not activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    return config | {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+    }
+
+
+def check_shards(checkpoint: Path, shards: int) -> None:
+    """DeepSpeed's optimizer state opens only on as many ranks as saved it. `shards` is 0 for a run without it."""
+    if (saved := len([*checkpoint.rglob("*optim_states.pt")])) != shards:
+        raise InputError(
+            f"{checkpoint} was saved by {saved or 1} rank(s), so it cannot be resumed by {shards or 1}. "
+            "Use as many devices as before, or start a new run from it with --model"
+        )

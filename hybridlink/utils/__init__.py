@@ -1,0 +1,1 @@
+"""Files, journals, the terminal and the installation."""

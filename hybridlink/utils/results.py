@@ -1,0 +1,82 @@
+"""The results of an evaluation, as the terminal and a model card show them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hybridlink.errors import InputError, check_format_version
+from hybridlink.utils.files import read_json
+
+FORMAT_VERSION = 1  # of summary.json
+COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
+_METRICS = {"math": "", "choice": "", "code": "", "qa": "F1"}  # by scorer; plain accuracy needs no note
+
+Record = dict[str, Any]
+
+
+def read_results(summary: Path) -> list[Record]:
+    values = read_json(summary)
+    check_format_version(values.get("format_version"), FORMAT_VERSION, summary)
+    try:
+        result_rows(values["results"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{summary}: not the summary of an evaluation ({error!r})") from None
+    return values["results"]
+
+
+def result_rows(results: Sequence[Record]) -> list[list[str]]:
+    """The header comes first. A column that would say nothing of any result is left out."""
+    columns = [_cells(result) for result in results]
+    header = [name for name in (columns[0] if columns else ()) if any(cells[name] for cells in columns)]
+    return [header, *([cells[name] for name in header] for cells in columns)]
+
+
+def results_table(results: Sequence[Record]) -> str:
+    return markdown_table(result_rows(results))
+
+
+def results_page(results: Sequence[Record]) -> str:
+    """The table of results and, for several tasks, their scores side by side."""
+    tasks = list(dict.fromkeys(result["task"] for result in results))
+    if len(tasks) < 2:
+        return results_table(results)
+    runs: dict[str, dict[str, float]] = {}
+    for result in results:
+        runs.setdefault(f"{result['model']} ({result['method']})", {})[result["task"]] = result["accuracy"]
+    fallbacks = {result["task"] for result in results if result.get("fallback")}
+    rows = [["task", *runs]]
+    for task in tasks:
+        name = f"{task} (fallback)" if task in fallbacks else task
+        rows.append([name, *(f"{run[task]:.1%}" if task in run else "" for run in runs.values())])
+    rows.append(["mean", *(f"{fmean(run.values()):.1%}" if len(run) == len(tasks) else "" for run in runs.values())])
+    return f"{results_table(results)}\n\n{markdown_table(rows)}"
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """Padded, so that it also reads as plain text."""
+    lines = [[cell.replace("|", "\\|") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _cells(result: Record) -> dict[str, str]:
+    low, high = result["ci95"]
+    samples, scorer = result.get("samples", 1), result.get("scorer", "")
+    metric = [_METRICS.get(scorer, scorer), "(fallback)" * result.get("fallback", False)]
+    metric.append(f"avg@{samples}" * (samples > 1))
+    return {
+        **{key: str(result[key]) for key in ("model", "task", "method", "n")},
+        "accuracy (95% CI)": f"{result['accuracy']:.1%} ({100 * low:.1f}-{100 * high:.1f})",
+        "metric": " ".join(filter(None, metric)),
+        "also": ", ".join(f"{name} {value:.1%}" for name, value in result.get("metrics", {}).items()),
+        "pass@k": f"{result['pass_at'][str(samples)]:.1%}" if samples > 1 else "",
+        **{name: f"{result[key]:.1f}" for name, key in zip(("text", "latent", "passes", "calls"), COUNTS, strict=True)},
+        "cut off": str(result["truncated"]),
+        "unparsed": str(result["unparsed"]),
+        "tool failures": str(result.get("tool_failures") or ""),
+        "unscored": str(result.get("unscored") or ""),
+        "seconds": f"{result['seconds']:.0f}",
+        "cost": "" if result.get("cost") is None else f"{result['cost']:.4f}",
+    }

@@ -1,0 +1,1 @@
+"""Answer extraction, and the scorers that compare an answer with the gold one."""

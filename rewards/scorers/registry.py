@@ -1,0 +1,71 @@
+"""How right a prediction is, from 0 to 1."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from hybridlink.markup import last_boxed
+from rewards.scorers.exact import exact_score
+from rewards.scorers.extraction import choice_letter
+from rewards.scorers.math_verifier import MathJudge
+from rewards.scorers.numbers import close, plain_number
+
+_MAX_CHARS = 1024
+_SPACING = re.compile(r"(?:\\[,;!]){1,9}$")  # after a unit, it would keep Math-Verify from dropping that
+_judge = MathJudge()
+
+
+def math_score(answer: str, gold: str) -> float:
+    answer, gold = (_SPACING.sub("", text.strip()) for text in (answer, last_boxed(gold) or gold))
+    if answer == gold:
+        return 1.0
+    if max(len(answer), len(gold)) > _MAX_CHARS:  # cutting it short could turn a wrong answer into a right one
+        return 0.0
+    first, second = plain_number(answer), plain_number(gold)
+    if first is not None and second is not None:
+        return float(close(first, second))
+    return float(_judge.equivalent(*(text.rstrip(".").strip("$") for text in (answer, gold))))
+
+
+def choice_score(answer: str, gold: str) -> float:
+    letter = choice_letter(answer)
+    return float(letter is not None and letter == choice_letter(gold))
+
+
+def qa_score(answer: str, gold: str) -> float:
+    """Token F1, as HotpotQA defines it."""
+    guess, truth = _words(answer), _words(gold)
+    if guess != truth and any(words in (["yes"], ["no"], ["noanswer"]) for words in (guess, truth)):
+        return 0.0
+    if not guess or not truth:
+        return float(answer.strip().lower() == gold.strip().lower())
+    return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))
+
+
+def exact_match(answer: str | None, golds: Iterable[str]) -> float:
+    """HotpotQA's second metric: the same words in the same order."""
+    return float(
+        answer is not None and any(_words(answer) == _words(gold) and qa_score(answer, gold) for gold in golds)
+    )
+
+
+def _words(text: str) -> list[str]:
+    text = (
+        re.sub(r"\\(?:text|textbf|mathrm|mathbf)(?=\{)", "", text)
+        .lower()
+        .translate(str.maketrans("", "", string.punctuation))
+    )
+    return re.sub(r"\b(?:a|an|the)\b", " ", text).split()
+
+
+SCORERS: dict[str, Callable[[str, str], float]] = {
+    "math": math_score,
+    "choice": choice_score,
+    "qa": qa_score,
+    "exact": exact_score,
+}
+
+
+def score(answer: str | None, golds: Iterable[str], kind: str) -> float:
+    return 0.0 if answer is None else max(SCORERS[kind](answer, gold) for gold in golds)

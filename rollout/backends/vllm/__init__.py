@@ -1,0 +1,1 @@
+"""Text in unpatched vLLM, latent steps in transformers."""

@@ -1,0 +1,1 @@
+"""Text and latent steps both inside unpatched vLLM."""

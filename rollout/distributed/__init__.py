@@ -1,0 +1,1 @@
+"""Learners and rollout workers on Ray."""

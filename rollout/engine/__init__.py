@@ -1,0 +1,1 @@
+"""The decode loop, with its scheduler, KV cache and sampler."""

@@ -1,0 +1,256 @@
+"""The mode rules. A `Sequence` is one turn being generated; a back end only supplies its tokens and vectors."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from hybridlink import markup
+from hybridlink.config.generation import Rules, Sampling, Span
+from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
+from hybridlink.model.layout import lay_out
+from hybridlink.model.renderer import Codec
+from rollout.engine.kv_cache import Excerpt, WorkingMemory
+from rollout.engine.repetition import LoopDetector
+from tools.base import ToolResult
+
+_THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
+_TAIL = 16  # tokens that can hold the longest tag, one character each
+_CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
+
+# For the audit: from a team member's name, if any, and a finished span's vectors, to those that take their place.
+Rewrite = Callable[[str, Tensor], Tensor]
+
+
+class Mode(Enum):
+    SPEAKING = "speaking"
+    THINKING = "thinking"
+    WAITING = "waiting"  # on a tool
+    DONE = "done"
+
+
+@dataclass(frozen=True)
+class Silence:
+    """A turn that is only thought: so many latent steps after the prompt, with no marker before or after."""
+
+    steps: int
+    step: Callable[[Tensor], Tensor]  # from hidden states to the inputs that follow them
+    excerpt_from: int | None = None  # when it ends, copy its memory from this place on
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    rules: Rules = field(default_factory=Rules)
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
+    rewrite: Rewrite | None = None
+    past: Excerpt | None = None  # memory that comes before all else, and cannot be computed again
+    silence: Silence | None = None
+    uses_tools: bool = True
+
+
+class Sequence:
+    def __init__(self, request: Request, codec: Codec, span: Span, tools: Collection[str], context: int) -> None:
+        self.request, self.rules, self.codec = request, request.rules, codec
+        self.span = span
+        self.rng = random.Random(request.seed)
+        self.mode = Mode.THINKING if request.silence else Mode.SPEAKING
+        self.thought_out = bool(request.silence and not request.silence.steps)  # a silent turn has all its steps
+        self.excerpt: Excerpt | None = None
+        self.stale = False  # the ids have changed where working memory already holds them
+        self.end: EndReason | None = None
+        self.call: markup.Call | None = None  # what a waiting sequence waits for
+        self._tools = tools if request.uses_tools else ()
+        inherited, skipped = (request.past.length, request.past.end - request.past.length) if request.past else (0, 0)
+        self._context = min(context, self.rules.max_context or context) - max(skipped, 0)
+        self.segments: list[Segment] = [*request.history, request.prompt]  # those that are complete
+
+        # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
+        # a position of the request's past.
+        layout = lay_out([Episode(self.segments)], codec.end_latent)
+        self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
+        positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
+        self.latents: dict[int, Tensor] = (
+            {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
+        )
+
+        self._in_think = request.prompt.opens_think
+        self._text = Text([], "")  # the open segment
+        self._thought: list[Tensor] = []
+        self._choices: list[float] = []  # log-probs of the open span's sampled choices
+        self._round: list[int] = []  # words sampled since the last result; anchors are not words
+        self._calls: Counter[str] = Counter()
+        self._spent = 0
+        self._loops = LoopDetector(self.rules.loop_window)
+        if len(self.ids) >= self._context:
+            self._finish("invalid:prompt_overflow")
+
+    @property
+    def room(self) -> int:
+        """Positions that the turn may still take."""
+        return min(self.rules.budget - self._spent, self._context - len(self.ids))
+
+    @property
+    def bans(self) -> int:
+        """The anchors that may not be sampled next, as a bit set."""
+        bans = _END_LATENT
+        if self.rules.text_only or not self._in_think:
+            bans |= _LATENT
+        if self.rules.think_guard:
+            bans |= _THINK if self._in_think else _END_THINK
+        return bans
+
+    @property
+    def may_exit(self) -> bool:
+        return not self.request.silence and len(self._thought) >= self.span.min_steps
+
+    @property
+    def stop_tags(self) -> list[str]:
+        """Text that ends a stretch of speaking."""
+        tags = [f"</{tag}>" for tag in markup.CALL_TAGS] if self._tools else []
+        return [*tags, markup.RESULT] if self._tools and self.rules.result_guard else tags
+
+    @property
+    def open_ids(self) -> list[int]:
+        """The tokens that follow the last complete segment."""
+        return self._text.ids
+
+    def episode(self) -> Episode:
+        """What has been generated so far."""
+        return Episode([*self.segments, *self._open_text()], self.end)
+
+    def speak(self, token: int, logprob: float) -> None:
+        self._text.ids.append(token)
+        self._text.logprobs.append(logprob)
+        self._text.bans.append(self.bans)
+        self._take(token)
+        if token in self.codec.stop_ids:
+            return self._finish("eos")
+        if token in (self.codec.think, self.codec.end_think):
+            self._in_think = token == self.codec.think
+        elif token == self.codec.latent:
+            self._close_text()
+            self.mode = Mode.THINKING
+        else:
+            self._round.append(token)
+        if self._loops.token(token):
+            return self._finish("loop")
+        if self._within_limits() and self.mode is Mode.SPEAKING and self._tools:
+            self._watch_for_tags(token)
+
+    def think(self, latent: Tensor) -> None:
+        self._thought.append(latent)
+        self.latents[len(self.ids)] = latent
+        self._take(-1)
+        if self._loops.latent(latent.float().numpy()):
+            self._finish("loop")
+        elif not self._within_limits():
+            return
+        elif silence := self.request.silence:
+            self.thought_out = len(self._thought) == silence.steps
+            if self.thought_out:
+                self._rewrite_span()
+        elif len(self._thought) == self.span.max_steps:
+            self.exit_span("max_steps")
+
+    def hand_on(self, memory: WorkingMemory) -> None:
+        """End a silent turn, whose last step is now in `memory`."""
+        assert self.request.silence is not None
+        if (start := self.request.silence.excerpt_from) is not None:
+            self.excerpt = memory.excerpt(self, start)
+        self._close_thought("handed_on")
+        self.mode, self.end = Mode.DONE, "handed_on"
+
+    def choose_exit(self, exit_logprob: float, step_logprob: float) -> bool:
+        leaves = math.exp(exit_logprob) > (self.rng.random() if self.request.sampling.temperature else 0.5)
+        self._choices.append(exit_logprob if leaves else step_logprob)
+        return leaves
+
+    def exit_span(self, reason: ExitReason = "anchor") -> None:
+        self._rewrite_span()
+        self._close_thought(reason)
+        self._take(self.codec.end_latent)
+        self.mode = Mode.SPEAKING
+        self._within_limits()
+
+    def observe(self, result: ToolResult) -> None:
+        assert self.call is not None
+        observation = self.codec.observation(result.text, self.call.tool, result.status)
+        if len(self.ids) + len(observation.ids) >= self._context:
+            return self._finish("invalid:observation_overflow")
+        self._close_text()
+        self.segments.append(observation)
+        self.ids += observation.ids
+        self._spent += len(observation.ids) * self.rules.count_tool_tokens
+        self.mode, self.call, self._round, self._in_think = Mode.SPEAKING, None, [], False
+        self._within_limits()
+
+    def _watch_for_tags(self, token: int) -> None:
+        if ">" not in self.codec.decode([token]):
+            return
+        tail = self.codec.decode(self._round[-_TAIL:])
+        tag = min((tag for tag in self.stop_tags if tag in tail), key=tail.index, default=None)
+        if tag == markup.RESULT:
+            self._finish("invalid:fabricated_result")
+        elif tag:
+            self._start_call(markup.parse_call(self.codec.decode(self._round), tag[2:-1]))
+
+    def _start_call(self, call: markup.Call) -> None:
+        rules = self.rules
+        capped = self._calls.total() >= rules.max_tool_calls
+        capped |= self._calls[call.tool] >= rules.max_calls_per_tool.get(call.tool, rules.max_tool_calls)
+        if capped and rules.at_tool_cap == "end":
+            return self._finish("tool_cap")
+        if self._calls.total() + 1 >= rules.max_turns:
+            return self._finish("max_turns")
+        self._calls[call.tool] += 1
+        self.mode, self.call = Mode.WAITING, call
+        if capped or call.problem:
+            self.observe(ToolResult(_CAP_NOTICE if capped else str(call.problem), "error"))
+        elif call.tool not in self._tools:
+            self.observe(ToolResult(f"There is no such tool. The tools are: {', '.join(self._tools)}.", "error"))
+
+    def _rewrite_span(self) -> None:
+        if not (self.request.rewrite and self._thought):
+            return
+        latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._thought)), True
+        start = len(self.ids) - len(self._thought)
+        self._thought, self._choices = [*latents[: self._context - start - 1]], []
+        self.ids[start:] = [-1] * len(self._thought)
+        self.latents = {position: latent for position, latent in self.latents.items() if position < start}
+        self.latents |= enumerate(self._thought, start)
+
+    def _take(self, token: int) -> None:
+        self.ids.append(token)
+        self._spent += 1
+
+    def _within_limits(self) -> bool:
+        if self.room <= 0:
+            self._finish("budget" if self._spent >= self.rules.budget else "context")
+        return self.mode is not Mode.DONE
+
+    def _open_text(self) -> list[Text]:
+        text = self._text
+        return [Text(text.ids, self.codec.decode(text.ids), text.logprobs, text.bans)] if text.ids else []
+
+    def _close_text(self) -> None:
+        self.segments += self._open_text()
+        self._text = Text([], "")
+
+    def _close_thought(self, reason: ExitReason) -> None:
+        latents = torch.stack(self._thought) if self._thought else None
+        self.segments.append(Thought(latents, reason, logprobs=self._choices))
+        self._thought, self._choices = [], []
+
+    def _finish(self, reason: EndReason) -> None:
+        self._close_text()
+        if self.mode is Mode.THINKING:
+            self._close_thought("cut")
+        self.mode, self.end = Mode.DONE, reason

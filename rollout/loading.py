@@ -1,0 +1,20 @@
+"""From a model's name and the generation options to an engine."""
+
+from pathlib import Path
+
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import locate
+from rollout.backends.load import load_backend
+from rollout.engine.engine import Engine
+from rollout.options import Backend, Generation
+
+
+def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> Engine:
+    chosen = options if isinstance(options, Backend) else Backend()
+    if chosen.backend == "vllm_native" and options.device:
+        raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
+    model, speaker = load_backend(
+        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device, options.dtype
+    )
+    tools = options.build_tools(model.profile.tools if model.profile else ()) if with_tools else []
+    return Engine(model, tools, options.engine, speaker)

@@ -1,0 +1,95 @@
+"""`hybridlink audit`: what replaces a span, what follows from it, and the verdicts."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from eval.interpret.audit import INTERVENTIONS, Interventions, Place, compare, verdicts
+from eval.runner.in_memory import run_task
+from eval.statistics import paired_ci95
+from eval.tasks.task import load_task
+from hybridlink.config.generation import Rules, Sampling
+from hybridlink.episode import Thought
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.layout import Slot
+from rollout.agent import make_request
+from rollout.engine.engine import Engine
+from rollout.options import Generation
+from tests.support.tiny import Adder, restless
+
+
+@pytest.mark.parametrize("length", [0, 2, 7])
+def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(model, length):
+    replacement = torch.randn(length, 32, generator=torch.manual_seed(0))
+    seen = []
+
+    def rewrite(agent, latents):
+        seen.append(latents)
+        return replacement
+
+    rules = Rules(budget=40, span={"min_steps": 3, "max_steps": 4})
+    plain = make_request(restless(model), "Q", rules, Sampling(temperature=1), 1)
+    episode, intact = Engine(model).generate([dataclasses.replace(plain, rewrite=rewrite), plain])
+    closed = [thought for thought in episode.of_type(Thought) if thought.closed]
+    assert len(closed) == len(seen) > 1 and {thought.steps for thought in closed} == {length}
+    assert_close = lambda *pair: torch.testing.assert_close(*pair, atol=1e-4, rtol=0)  # noqa: E731
+    assert_close(seen[0], next(intact.of_type(Thought)).latents)
+    layout = model.lay_out([episode])
+    assert_close(model.replay(layout, 1), torch.tensor(episode.logprobs))
+    hidden = model.hidden(model.embed(layout.ids, layout.latents), layout.lengths)
+    assert_close(model.think(hidden[layout.where(Slot.EXIT)[1] - length - 1]), seen[1][0])
+
+
+def test_each_intervention_does_what_its_name_says(dense, eight):
+    model = load_model(dense)
+    intact = run_task(Engine(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
+    spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
+    interventions, own = Interventions(model, intact, seed=0), spans[7][0]
+    new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}
+    assert len(new["removed"]) == 0 and torch.equal(new["shuffled"], own.flip(0))
+    assert torch.equal(new["mean"], own.mean(0).repeat(2, 1)) and torch.equal(new["swapped"], spans[0][0])
+    table = model.embedder.table.weight[: model.codec.size]
+    assert torch.equal(new["nearest"], table[torch.cosine_similarity(own[:, None], table, dim=-1).argmax(1)])
+    assert torch.equal(new["reading"], model.embed_chunks([*map(model.codec.encode, (" add 8", " plus 2"))]))
+    noise, real = (
+        interventions.noise(Place(0, "", 0), torch.zeros(4000, 64)),
+        torch.cat([span for own in spans for span in own]),
+    )
+    torch.testing.assert_close(
+        torch.std_mean(noise, 0), torch.std_mean(real, 0), atol=0.1 * real.std(0).max().item(), rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("n", "intact", "swapped", "removed", "reading", "expected"),
+    [
+        (200, 200, 30, 30, 198, ("yes", "yes", "yes")),
+        (200, 200, 30, 200, 120, ("yes", "no", "no")),
+        (200, 200, 199, 200, 200, ("no", "no", "unclear")),
+        (8, 8, 7, 8, 8, ("unclear", "unclear", "unclear")),
+        (200, 0, 0, 0, 0, ("unclear", "unclear", "unclear")),
+    ],
+)
+def test_verdicts(n, intact, swapped, removed, reading, expected):
+    right = {"intact": intact, "swapped": swapped, "removed": removed, "reading": reading}
+    scores = {name: [1] * count + [0] * (n - count) for name, count in right.items()}
+    assert tuple(verdicts({name: compare(own, scores["intact"]) for name, own in scores.items()}).values()) == expected
+
+
+def test_the_paired_interval_is_agresti_and_mins():
+    first, second = [1] * 7 + [0] + [1] * 13, [0] * 7 + [1] + [1] * 13
+    centre, spread = 6 / 23, 1.96 * (9 - 36 / 23) ** 0.5 / 23
+    assert paired_ci95(first, second) == pytest.approx((centre - spread, centre + spread), abs=1e-4)
+
+
+def test_the_command(cli, base, dense, eight, tmp_path):
+    options = ["--task", "math", "--data", eight, "--budget", 80, "--out", tmp_path]
+    printed = cli("audit", "--model", dense, *options)
+    audit = json.loads((tmp_path / "audit.json").read_text())
+    assert [*audit["results"]] == ["intact", *INTERVENTIONS] and (audit["n"], audit["with_thoughts"]) == (8, 8)
+    assert audit["results"]["intact"]["accuracy"] == audit["results"]["reading"]["accuracy"] == 1
+    assert audit["results"]["removed"]["accuracy"] < 1 and "Are the thoughts used?" in printed
+    assert "no trained HybridLink" in cli("audit", "--model", base, *options, ok=False)
+    assert "thought latently on 0 problems" in cli("audit", "--model", dense, *options, "--text-only", ok=False)

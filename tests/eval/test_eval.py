@@ -1,0 +1,237 @@
+"""`hybridlink eval`, and the statistics behind it."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from eval.runner.in_memory import judge
+from eval.runner.methods import attempt
+from eval.runner.summary import summarise
+from eval.statistics import ci95, pass_at
+from hybridlink.cli import main
+from hybridlink.data.problems import Problem
+from hybridlink.episode import Episode, Observation, Prompt, Text
+from hybridlink.model.checkpoint import load_model
+from hybridlink.utils.files import locked
+from tests.support.tiny import EIGHT, gold, hybridlink, read_lines, write_rows
+from tests.support.vllm import CPU_BUILD, needs_vllm
+from tools.sandbox.python import PythonTool
+
+
+def evaluate(cli, out, *options):
+    printed = cli("eval", "--task", "math", "--out", out, *options)
+    return json.loads((out / "summary.json").read_text()), read_lines(out / "episodes.jsonl"), printed
+
+
+def test_a_summary_counts_costs_and_records_how_it_was_made(cli, base, trained, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [*EIGHT[:3], EIGHT[3] | {"answer": "99"}])
+    options = ["--data", data, "--budget", 80, "--seed", 3, "--span.max_steps", 30, "--engine.max-batch", 3]
+    summary, episodes, printed = evaluate(cli, tmp_path / "out", "--model", f"{base},{trained}", *options)
+    plain, hybrid = summary["results"]
+    assert (plain["model"], plain["method"], plain["latent_steps"]) == (str(base), "baseline", 0)
+    assert episodes[0]["question"] == EIGHT[0]["question"] and "\\boxed" in plain["instruction"]
+    expected = [gold(load_model(trained), row) for row in EIGHT[:4]]
+    for count in ("text_tokens", "latent_steps", "forward_passes", "tool_calls"):
+        assert hybrid[count] == sum(getattr(episode, count) for episode in expected) / 4
+    assert hybrid["forward_passes"] == hybrid["text_tokens"] + hybrid["latent_steps"]
+    facts = {"task": "math", "method": "hybrid", "n": 4, "accuracy": 0.75, "truncated": 0, "unparsed": 0}
+    facts |= {"scorer": "math", "thought_and_acted": 1, "span": {"exit_rule": "head", "min_steps": 2, "max_steps": 30}}
+    assert facts.items() <= hybrid.items() and hybrid["ci95"][0] < 0.75 < hybrid["ci95"][1]
+    settings = summary["settings"]
+    assert {"seed": 3, "budget": 80, "temperature": 0, "top_p": 1, "backend": "hf"}.items() <= settings.items()
+    assert settings["engine"]["max_batch"] == 3 and summary["format_version"] == 1
+    rows = [(row["id"], row["prediction"], row["score"], row["end_reason"]) for row in episodes[4:]]
+    assert rows == [("0", "3", 1, "eos"), ("1", "7", 1, "eos"), ("2", "6", 1, "eos"), ("3", "15", 0, "eos")]
+    assert "75.0%" in printed and " steps]</latent>" in printed
+
+
+def test_a_token_cap_shows_as_truncation(cli, trained, eight, tmp_path):
+    summary, episodes, _ = evaluate(cli, tmp_path, "--model", trained, "--data", eight, "--budget", 16)
+    assert [summary["results"][0][key] for key in ("accuracy", "truncated", "unparsed")] == [0, 8, 0]
+    assert {(row["end_reason"], row["prediction"], row["forward_passes"]) for row in episodes} == {("budget", None, 16)}
+
+
+def test_wrong_cut_off_unparsed_and_failed_are_counted_apart_and_the_prompt_is_never_scored():
+    problem = Problem("0", "Reply as in <answer>\\boxed{5}</answer>", ("5",))
+
+    def outcome(text, end="eos", *more):
+        return judge(problem, Episode([Prompt([], problem.question), Text([], text), *more], end), "math")
+
+    outcomes = [outcome("\\boxed{5}"), outcome("\\boxed{6}"), outcome("so far 5", "budget"), outcome("No idea.")]
+    outcomes.append(outcome("\\boxed{6}", "eos", Observation([], "\\boxed{5}", "python", "failed")))
+    records = [one.episode.record() | {"prediction": one.prediction, "score": one.score} for one in outcomes]
+    summary = summarise([record | {"index": index} for index, record in enumerate(records)])
+    assert [summary[key] for key in ("accuracy", "wrong", "truncated", "unparsed", "tool_failures")] == [
+        0.2,
+        1,
+        1,
+        1,
+        1,
+    ]
+
+
+def test_methods_follow_the_checkpoint(cli, base, trained, eight, tmp_path):
+    options = ["--data", eight, "--max_samples", 2, "--budget", 80]
+    summary, *_ = evaluate(cli, tmp_path, "--model", trained, "--method", "hybrid,text", *options)
+    assert [(row["method"], row["n"], row["latent_steps"] > 0) for row in summary["results"]] == [
+        ("hybrid", 2, True),
+        ("text", 2, False),
+    ]
+    error = cli("eval", "--task", "math", "--model", base, "--method", "hybrid", *options, ok=False)
+    assert "has no trained HybridLink" in error
+
+
+def test_work_that_the_sandbox_cannot_do_is_refused_and_not_scored(cli, trained, eight, tmp_path):
+    sandbox = ["--python.sandbox", "monty", "--python.requires", "[sympy]"]
+    error = cli("eval", "--model", trained, "--task", "math", "--data", eight, "--out", tmp_path, *sandbox, ok=False)
+    assert "'sympy'" in error and not (tmp_path / "summary.json").exists()
+
+
+def test_intervals_are_wilsons():
+    assert ci95([1] * 81 + [0] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert ci95([0] * 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
+    for right, k in itertools.product(range(7), range(1, 7)):
+        subsets = list(itertools.combinations([1] * right + [0] * (6 - right), k))
+        assert pass_at(k, 6, right) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+@pytest.fixture
+def generated(monkeypatch):
+    """The seeds of the episodes that are generated. Set `stop_after` to have Ctrl-C pressed."""
+    seen = SimpleNamespace(seeds=[], stop_after=None)
+
+    def watched(engine, method, task, seeds, options):
+        for index, episode in attempt(engine, method, task, seeds, options):
+            if len(seen.seeds) == seen.stop_after:
+                raise KeyboardInterrupt
+            seen.seeds.append(seeds[index])
+            yield index, episode
+
+    monkeypatch.setattr("eval.runner.worker.attempt", watched)
+    return seen
+
+
+SAMPLED = ["--budget", 60, "--temperature", 1.5]
+
+
+def test_samples_give_avg_and_pass_at_k_and_a_price_gives_a_cost(cli, trained, eight, tmp_path):
+    options = ["--model", trained, "--data", eight, "--max-samples", 4, "--samples", 4]
+    assert "needs a --temperature" in cli("eval", "--task", "math", *options, ok=False)
+    summary, episodes, printed = evaluate(cli, tmp_path, *options, *SAMPLED, "--price", 3600)
+    (result,) = summary["results"]
+    assert [(row["index"], row["sample"]) for row in episodes] == list(itertools.product(range(4), repeat=2))
+    scores = [[row["score"] for row in episodes if row["index"] == index] for index in range(4)]
+    assert (result["n"], result["samples"], result["accuracy"]) == (4, 4, sum(map(sum, scores)) / 16)
+    assert result["pass_at"]["1"] == result["accuracy"] < result["pass_at"]["4"] == sum(map(any, scores)) / 4
+    assert result["cost"] == pytest.approx(result["seconds"], abs=0.01) and result["seconds"] > 0
+    assert "avg@4" in printed and (tmp_path / "results.md").read_text() in printed
+
+
+def test_an_interrupted_evaluation_resumes_without_redoing_work(cli, trained, eight, tmp_path, generated):
+    options = ["--model", trained, "--data", eight, *SAMPLED, "--samples", 2, "--max-samples", 4]
+    _, whole, _ = evaluate(cli, tmp_path / "whole", *options)
+    all_seeds, generated.seeds, generated.stop_after = generated.seeds, [], 3
+    with pytest.raises(SystemExit, match="130"):
+        main(["eval", "--task", "math", "--out", str(tmp_path / "cut"), *map(str, options)])
+    with (tmp_path / "cut" / "episodes.jsonl").open("a") as file:
+        file.write('{"model": "cut sho')
+    before = json.loads((tmp_path / "cut" / "progress.json").read_text())["runs"][0]["seconds"]
+    generated.stop_after = None
+    summary, resumed, _ = evaluate(cli, tmp_path / "cut", *options, "--engine.max-batch", 2)
+    assert resumed == whole and sorted(generated.seeds) == sorted(all_seeds) and len(set(all_seeds)) == 8
+    assert summary["results"][0]["seconds"] > before > 0
+    assert evaluate(cli, tmp_path / "cut", *options)[0]["results"] == summary["results"] and len(generated.seeds) == 8
+
+
+def test_a_second_evaluation_adds_to_the_first_or_is_refused(cli, trained, eight, tmp_path, generated):
+    model, out = shutil.copytree(trained, tmp_path / "model"), tmp_path / "out"
+    options = ["--model", model, "--data", eight, "--budget", 60]
+    evaluate(cli, out, *options, "--max-samples", 2)
+    evaluate(cli, out, *options, "--max-samples", 2, "--method", "text")
+    summary, episodes, _ = evaluate(cli, out, *options, "--max-samples", 3)
+    assert [(row["method"], row["n"]) for row in summary["results"]] == [("hybrid", 3), ("text", 2)]
+    assert len(episodes) == len(generated.seeds) == 5
+
+    def refusal(*changes):
+        return cli("eval", "--task", "math", "--out", out, *options, *changes, ok=False)
+
+    files = {path: path.read_bytes() for path in out.iterdir()}
+    assert "another budget (60, now 70)" in refusal("--budget", 70)
+    assert "more problems or samples" in refusal("--max-samples", 1)
+    assert "problem 2 differs" in refusal("--data", write_rows(tmp_path / "b.jsonl", [EIGHT[0], *EIGHT[2:]]))
+    with locked(out, "evaluating"):
+        assert "another process" in refusal()
+    shutil.copy(trained.parent / "stages" / "format_activation" / "model.safetensors", model)
+    assert "another fingerprint" in refusal()
+    assert "no such folder" in refusal("--overwrite", "--model", tmp_path / "absent")
+    assert files == {path: path.read_bytes() for path in out.iterdir()}
+    summary, episodes, _ = evaluate(cli, out, *options, "--max-samples", 1, "--overwrite")
+    assert len(summary["results"]) == len(episodes) == 1
+    (out / "progress.json").unlink()
+    assert "no progress.json to resume from" in refusal()
+
+
+def test_episodes_in_which_a_tool_broke_can_be_tried_again(cli, trained, eight, tmp_path, monkeypatch, generated):
+    options = ["--model", trained, "--data", eight, "--budget", 60, "--max-samples", 3]
+    with monkeypatch.context() as outage:
+        run = PythonTool.__call__
+        outage.setattr(PythonTool, "__call__", lambda self, code: 1 / 0 if "3+4" in code else run(self, code))
+        evaluate(cli, tmp_path, *options)
+    assert evaluate(cli, tmp_path, *options)[0]["results"][0]["tool_failures"] == 1
+    summary, episodes, _ = evaluate(cli, tmp_path, *options, "--retry-failed")
+    assert (summary["results"][0]["tool_failures"], len(episodes), generated.seeds[3:]) == (0, 3, [1])
+
+
+def test_columns_can_be_mapped(cli, trained, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"ask": EIGHT[0]["question"], "answer": "no", "key": {"sum": 3}}])
+    assert "100.0%" in cli(
+        "eval", "--model", trained, "--task", "math", "--data", data, "--columns", "question=ask,answer=key.sum"
+    )
+
+
+def test_runs_are_compared_on_the_problems_that_they_share(cli, trained, eight, tmp_path):
+    options = ["--model", trained, "--data", eight]
+    evaluate(cli, tmp_path / "cut", *options, "--budget", 16, "--max-samples", 6)
+    assert "no two runs" in cli("compare", tmp_path / "cut", ok=False)
+    _, episodes, _ = evaluate(cli, tmp_path / "whole", *options)
+    found = json.loads(cli("compare", tmp_path / "cut", tmp_path / "whole", "--json"))
+    assert {"n": 6, "change": 1, "better": 6, "worse": 0}.items() <= found.items() and found["change_ci95"][0] > 0
+    assert found["forward_passes_change"] == pytest.approx(sum(row["forward_passes"] for row in episodes[:6]) / 6 - 16)
+    assert "-100.0 (" in cli("compare", tmp_path / "whole", tmp_path / "cut")
+
+
+def test_evaluation_needs_no_ray(trained, eight):
+    script = "import sys; sys.modules['ray'] = None; from hybridlink.cli import main; main()"
+    options = ["eval", "--model", trained, "--task", "math", "--data", eight, "--max-samples", "1"]
+    done = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
+    assert done.returncode == 0 and "100.0%" in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+def test_ray_workers_give_the_episodes_of_one_process(cli, trained, eight, tmp_path, local_ray):
+    options = ["--model", trained, "--data", eight, *SAMPLED, "--method", "hybrid,text"]
+    _, alone, _ = evaluate(cli, tmp_path / "alone", *options, "--max-samples", 7)
+    evaluate(cli, tmp_path / "shared", *options, "--max-samples", 2)
+    summary, shared, _ = evaluate(cli, tmp_path / "shared", *options, "--max-samples", 7, "--workers", 2)
+    result = summary["results"][0]
+    assert shared == alone and result["seconds"] < result["device_seconds"] < 2 * result["seconds"]
+
+
+@pytest.mark.slow
+@needs_vllm
+@pytest.mark.parametrize(("backend", "models"), [("vllm", 1), ("vllm", 2), ("vllm_native", 1)])
+def test_vllm_gives_the_episodes_of_the_hf_back_end(cli, trained, eight, tmp_path, backend, models):
+    names = ",".join(map(str, [trained, trained.parent][:models]))
+    options = ["--model", names, "--data", eight, "--budget", 60]
+    _, expected, _ = evaluate(cli, tmp_path / "hf", *options)
+    hybridlink("eval", "--task", "math", *options, "--backend", backend, "--out", tmp_path / "vllm", env=CPU_BUILD)
+    assert read_lines(tmp_path / "vllm" / "episodes.jsonl") == expected
+    assert json.loads((tmp_path / "vllm" / "summary.json").read_text())["settings"]["backend"] == backend

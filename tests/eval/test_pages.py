@@ -1,0 +1,94 @@
+"""`hybridlink inspect` and `hybridlink report`, with their pages in a real browser."""
+
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from eval.interpret.inspector import view
+from eval.reports.pages import write_page
+from hybridlink.episode import Episode, Thought
+from hybridlink.model.reading import ThoughtReader
+from tests.support.tiny import EIGHT, write_rows
+
+MARKUP = '"></span></p><script>document.title = "ran"</script><img src=x onerror="document.title = \'ran\'">$\\bad{$'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a file. It must ask for nothing else, and log no error."""
+    page, trouble = browser.new_page(offline=True), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
+    yield lambda path: (page.goto(path.as_uri()), page)[1]
+    assert page.title() != "ran" and not trouble
+    page.close()
+
+
+def test_the_terminal_view_reads_each_step_and_searches_thoughts(cli, dense, trained, eight):
+    printed = cli("inspect", "--model", dense, "--task", "math", "--data", eight, "--search", "ADD 7 plus")
+    assert printed.count("Question:") == 1 and "' add 7'" in printed and "' plus 8'" in printed and "[right;" in printed
+    printed = cli("inspect", "--model", trained, EIGHT[0]["question"], "--span.max-steps", 3, "--budget", 60)
+    assert "' add'" in printed and "exit: max_steps" in printed and "capped span" in printed
+    assert "either questions or --task" in cli("inspect", "--model", dense, ok=False)
+
+
+def test_the_page_shows_the_readings_and_searches_across_episodes(cli, dense, eight, tmp_path, visit):
+    cli("inspect", "--model", dense, "--task", "math", "--data", eight, "--html", tmp_path / "a.html")
+    page = visit(tmp_path / "a.html")
+    assert page.get_by_role("status").inner_text() == "8 of 8 episodes"
+    page.get_by_role("searchbox").fill("Add 9 plus")
+    assert page.get_by_role("status").inner_text() == "1 of 8 episodes"
+    assert page.locator(".step:visible").all_text_contents() == [" add 9", " plus 3", " check it again"]
+    page.locator("summary:visible").first.click()
+    assert page.locator("tr:visible").count() == 3
+
+
+def test_markup_from_models_tools_and_users_stays_text_and_faults_are_flagged(model, tmp_path, visit):
+    codec = model.codec
+    vectors = model.embed_chunks([[token] for token in codec.encode("<b>x")] + [codec.encode("12345678")]).detach()
+    segments = [codec.prompt(MARKUP, None), codec.text(codec.encode(MARKUP)), codec.observation(MARKUP, "python")]
+    episode = Episode([*segments, Thought(vectors, "cut")], "loop")
+    write_page(
+        tmp_path / "a.html",
+        "inspect.html",
+        title=MARKUP,
+        views=[view(MARKUP, episode, "", ThoughtReader(model), codec)],
+    )
+    page = visit(tmp_path / "a.html")
+    assert page.locator("h1, h2, .text").all_text_contents() == [MARKUP] * 3
+    assert MARKUP in page.locator(".result").text_content() and "<b>x" in page.locator(".reply").text_content()
+    assert (page.locator("script").count(), page.locator("img, b").count()) == (1, 0)
+    assert page.locator(".flag").all_text_contents() == ["loop", "capped span", "unreadable step"]
+    assert page.locator(".step.unreadable").count() == 1
+
+
+def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, visit):
+    shutil.copytree(dense.parent, tmp_path / "sft")
+    cli("eval", "--model", dense, "--task", "math", "--data", eight, "--out", tmp_path / "eval")
+    summary = json.loads((tmp_path / "eval" / "summary.json").read_text())
+    summary["results"][0]["model"] = MARKUP
+    (tmp_path / "eval" / "summary.json").write_text(json.dumps(summary))
+    step = {"reward": 0.5, "loss": 0.1, "latent_steps": 3, "forward_passes": 40, "tool_calls": 1, "logprob_gap": 1e-6}
+    metrics = write_rows(tmp_path / "metrics.jsonl", [step | {"step": 1}, step | {"step": 2}])
+    metrics.write_text(metrics.read_text() + '{"step": 3, "rew')  # the run is still writing
+    cli("report", tmp_path)
+    page = visit(tmp_path / "report.html")
+    assert page.locator("figure h2").all_text_contents() == [
+        *("SFT loss (sft)", "Reward", "RL loss", "Latent share of forward passes", "Forward passes per episode"),
+        *("Tool calls per episode", "Log-prob gap", "Accuracy against forward passes (math)"),
+    ]
+    assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
+    assert page.locator("td").first.text_content() == MARKUP and not page.locator("script").count()
+    metrics.write_text("[]\n")
+    assert "metrics.jsonl, line 1" in cli("report", tmp_path, ok=False)
+    assert "no metrics.jsonl" in cli("report", tmp_path / "none", ok=False)

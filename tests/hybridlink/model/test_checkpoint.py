@@ -1,0 +1,104 @@
+"""A checkpoint loads whole or not at all."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.link import HybridLink
+from rollout import Agent, Rules
+from tests.support.tiny import EIGHT, assert_same_episode, make_tokenizer
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def edit(name, **changes):
+    return lambda folder: (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+
+def drop_a_tensor(name):
+    return lambda folder: save_file(dict([*load_file(folder / name).items()][1:]), folder / name, {"format": "pt"})
+
+
+def change_layers(count):
+    return edit("config.json", num_hidden_layers=count, layer_types=["full_attention"] * count)
+
+
+DAMAGE = {
+    "cut weights": (cut("model.safetensors"), "cannot be loaded"),
+    "cut link": (cut("hybridlink.safetensors"), "hybridlink.safetensors: cannot be loaded"),
+    "cut profile": (cut("hybridlink.json"), "hybridlink.json: not valid JSON"),
+    "cut tokenizer": (cut("tokenizer.json"), "cannot be loaded"),
+    "no weights": (remove("model.safetensors"), "cannot be loaded"),
+    "no link": (remove("hybridlink.safetensors"), "hybridlink.safetensors: cannot be loaded"),
+    "no profile": (remove("hybridlink.json"), "hybridlink.json is missing"),
+    "no config": (remove("config.json"), "no config.json"),
+    "a tensor less": (drop_a_tensor("model.safetensors"), "the weights lack"),
+    "a link tensor less": (drop_a_tensor("hybridlink.safetensors"), "Missing key"),
+    "another link": (lambda folder: save_file(HybridLink(8).state_dict(), folder / "hybridlink.safetensors"), "size"),
+    "another tokenizer": (lambda folder: make_tokenizer().save_pretrained(folder), "the tokenizer lacks"),
+    "another width": (edit("config.json", intermediate_size=96), "cannot be loaded"),
+    "more layers": (change_layers(3), "the weights lack"),
+    "fewer layers": (change_layers(1), "has no place for"),
+    "a false tie flag": (edit("config.json", tie_word_embeddings=False), "the weights lack"),
+    "a newer format": (edit("hybridlink.json", format_version=2), "upgrade HybridLink"),
+    "an unknown link": (edit("hybridlink.json", link="other"), "unknown link"),
+}
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
+def test_parts_that_do_not_fit_are_an_error_and_never_fresh_weights(folder, damage, message):
+    damage(folder)
+    with pytest.raises(InputError, match=message) as error:
+        load_model(folder, new_link=True)
+    assert str(folder) in str(error.value)
+
+
+@pytest.fixture
+def upstream(folder):
+    """The layout of the paper's released checkpoints."""
+    link = load_file(folder / "hybridlink.safetensors")
+    assert {*link} == {f"{a}.{b}" for a in ("proj1", "proj2", "pre_ln", "post_ln") for b in ("weight", "bias")}
+    torch.save(link, folder / "adapter.pt")
+    (folder / "adapter_config.json").write_text('{"adapter_type": "ln_res_adapter"}')
+    for path in folder.glob("hybridlink.*"):
+        path.unlink()
+    return folder
+
+
+def test_an_upstream_checkpoint_runs_and_exports(cli, trained, upstream, tmp_path):
+    cli("export", "--model", upstream, "--out", tmp_path / "export")
+    rules = Rules(span={"min_steps": 2})
+    expected, *others = (
+        Agent.from_pretrained(path, system_prompt="Be brief.").run(EIGHT[0]["question"], rules=rules)
+        for path in (trained, upstream, tmp_path / "export")
+    )
+    assert expected.latent_steps and not [*(tmp_path / "export").glob("adapter*")]
+    for episode in others:
+        assert_same_episode(episode, expected, 0)
+
+
+def test_an_upstream_link_is_read_as_tensors_only(upstream, tmp_path):
+    class Visitor:
+        def __reduce__(self):
+            return shutil.copy, (__file__, str(tmp_path / "visited"))
+
+    torch.save({"proj1.weight": Visitor()}, upstream / "adapter.pt")
+    with pytest.raises(InputError, match="holds more than tensors"):
+        load_model(upstream)
+    assert not (tmp_path / "visited").exists()

@@ -1,0 +1,57 @@
+"""The precision that GPUs train in, on a CPU: bf16 weights, fp32 for those that learn, and autocast between them."""
+
+import pytest
+import torch
+
+from hybridlink.model.checkpoint import load_model
+from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.prompts import PromptStream
+from hybridlink.training.rl.setup import prepare
+from rollout.distributed.worker import RolloutWorker
+from tests.support.sft import settings
+from tests.support.tiny import EIGHT, final_weights, gold, read_lines, rl_settings
+from train_sft import train
+
+WAYS = pytest.mark.parametrize(
+    "changes", [{}, {"lora": {"rank": 2}, "gradient_checkpointing": True}], ids=["full", "lora"]
+)
+
+
+def use_bf16(monkeypatch):
+    for module in ("model.checkpoint", "sft.trainer", "rl.learner", "rl.optimiser"):
+        monkeypatch.setattr(f"hybridlink.{module}.pick_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that what the trainer sets is undone afterwards
+
+
+@WAYS
+@pytest.mark.parametrize("tokens_per_thought", [1, 3])
+def test_sft_in_bf16_follows_the_losses_of_fp32(base, eight, tmp_path, monkeypatch, changes, tokens_per_thought):
+    train(settings(base, eight, tmp_path / "fp32", tokens_per_thought=tokens_per_thought, **changes))
+    use_bf16(monkeypatch)
+    train(settings(base, eight, tmp_path / "bf16", tokens_per_thought=tokens_per_thought, **changes))
+    ours, theirs = ([row["loss"] for row in read_lines(tmp_path / name / "metrics.jsonl")] for name in ("bf16", "fp32"))
+    assert ours == pytest.approx(theirs, rel=0.05) and ours != theirs
+    assert {value.dtype for value in final_weights(tmp_path / "bf16").values()} == {torch.bfloat16}
+
+
+@WAYS
+def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path, monkeypatch, changes):
+    use_bf16(monkeypatch)
+    config = rl_settings(trained, eight, tmp_path, lr=1e-3, kl=0.1, temperature=1, **changes)
+    setup = prepare(config)
+    learner, worker = (
+        Learner(config, setup.folder, setup.profile, None, None),
+        RolloutWorker(config, setup.folder, setup.profile),
+    )
+    assignments = PromptStream(config, setup.problems).draw(2)
+    model = load_model(trained)
+    assert {group[0].output for group in worker.generate(assignments, 0)} <= {gold(model, row).output for row in EIGHT}
+    for _ in range(2):
+        groups = worker.generate(assignments, 1)
+        metrics = learner.update([[Sample(one, index - 1) for index, one in enumerate(group)] for group in groups])
+        assert metrics["logprob_gap"] < 0.02 and metrics["grad_norm"] > 0
+        learner.start_sync()
+        while worker.load(learner.next_bucket()):
+            pass
+    assert worker.model.head.weight.dtype == torch.bfloat16 and learner.heldout_loss([gold(model, EIGHT[0])]) < 5

@@ -1,0 +1,122 @@
+"""Two real ranks against one process. On a machine without GPUs they are CPU ranks."""
+
+import functools
+import importlib.util
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import train_rl
+import train_sft
+from hybridlink.model.checkpoint import load_model
+from tests.support.ranks import LORA, sft_settings, sharding
+from tests.support.tiny import (
+    EIGHT,
+    ROOT,
+    assert_same_training,
+    free_port,
+    gold,
+    hybridlink,
+    kill_when,
+    read_lines,
+    rl_settings,
+    write_config,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")]
+
+CASES = [
+    ("zero2", None),
+    ("zero2", LORA),
+    ("zero3", None),
+    ("zero3", LORA),
+    ("zero2-offload", None),
+    ("zero3-offload", LORA),
+]
+IDS = [f"{name}-{'lora' if lora else 'full'}" for name, lora in CASES]
+
+
+@pytest.mark.parametrize(("name", "lora"), [*CASES, (None, None)], ids=[*IDS, "ddp"])
+def test_deepspeed_sft_matches_one_process(trained, eight, tmp_path, name, lora):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one", lora=lora, micro_batch_size=3))
+    zero = name and sharding(tmp_path, name)
+    config = sft_settings(trained, eight, tmp_path, "two", lora=lora, deepspeed=zero, gradient_checkpointing=True)
+    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    assert_same_training(tmp_path / "two", tmp_path / "one", trained)
+    models = [load_model(tmp_path / run, "cpu") for run in ("one", "two")]
+    layout = models[0].lay_out([gold(models[0], EIGHT[0])])
+    logits = [model.head.logits(model.hidden(model.embed(layout.ids), layout.lengths)) for model in models]
+    torch.testing.assert_close(*logits, atol=2e-2, rtol=0)
+
+
+def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path):
+    more = {"tokens_per_thought": 3, "text_share": 0.3, "lora": LORA}
+    train_sft.train(sft_settings(dense, eight, tmp_path, "one", **more))
+    config = sft_settings(dense, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
+    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    assert_same_training(tmp_path / "two", tmp_path / "one", dense)
+
+
+def test_deepspeed_sft_resumes_after_sigterm_and_after_kill(trained, eight, tmp_path):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one", epochs=6, lora=LORA))
+    more = {"lora": LORA, "deepspeed": sharding(tmp_path, "zero3"), "save_every": 2, "keep_last": 99}
+    config = sft_settings(trained, eight, tmp_path, "two", epochs=6, **more)
+    command = ["sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2]
+    checkpoints = config.output / "checkpoints"
+    assert "stopped on request in format_activation" in kill_when(
+        checkpoints / "format_activation-2", *command, how=signal.SIGTERM
+    )
+    assert "cannot be resumed by 1" in hybridlink(*command[:-1], 1, ok=False).stderr
+    assert "Resuming from" in kill_when(checkpoints / "self_conditioned-2", *command, whole_tree=True)
+    assert "Resuming from" in hybridlink(*command).stderr
+    assert_same_training(config.output, tmp_path / "one", trained)
+
+
+def test_deepspeed_sft_on_two_nodes_through_make(trained, eight, tmp_path):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one"))
+    config = sft_settings(trained, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero2"))
+    command = ["make", "sft", f"PYTHON={sys.executable}", f"CONFIG={write_config(tmp_path / 'two.yaml', config)}"]
+    command += ["NPROC=1", "NNODES=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}"]
+    with ThreadPoolExecutor() as pool:
+        run = functools.partial(subprocess.run, cwd=ROOT, capture_output=True, text=True, timeout=600)
+        nodes = [*pool.map(run, [[*command, f"NODE_RANK={rank}"] for rank in (0, 1)])]
+    assert [node.returncode for node in nodes] == [0, 0], [node.stderr[-3000:] for node in nodes]
+    assert_same_training(config.output, tmp_path / "one", trained)
+
+
+def rl_case(trained, eight, output, **changes):
+    # Three episodes in an update, one to a pass: one rank has two, the other one and a filler.
+    sizes = {"prompts_per_step": 4, "group_size": 3, "minibatches": 4, "micro_batch_tokens": 1}
+    return rl_settings(
+        trained, eight, output, validation={"data": str(eight), "rules": {"budget": 80}}, **sizes | changes
+    )
+
+
+@pytest.fixture(scope="module")
+def one_learner(trained, eight, tmp_path_factory, local_ray):
+    runs = {}
+
+    def run(lora):
+        if bool(lora) not in runs:
+            runs[bool(lora)] = tmp_path_factory.mktemp("one")
+            train_rl.train(rl_case(trained, eight, runs[bool(lora)], lora=lora, kl=0.1 * bool(lora)))
+        return runs[bool(lora)]
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "lora"), CASES, ids=IDS)
+def test_deepspeed_rl_matches_one_process(trained, eight, tmp_path, one_learner, name, lora):
+    more = {
+        "deepspeed": sharding(tmp_path, name),
+        "learners": 2,
+        "gradient_checkpointing": True,
+        "rollout": {"workers": 1},
+    }
+    train_rl.train(rl_case(trained, eight, tmp_path / "two", lora=lora, kl=0.1 * bool(lora), **more))
+    assert all(row["updates"] for row in read_lines(tmp_path / "two" / "metrics.jsonl"))
+    assert_same_training(tmp_path / "two", one_learner(lora), trained)

@@ -1,0 +1,75 @@
+"""`train_rl.py` with real Ray actors."""
+
+import json
+import os
+import signal
+from statistics import fmean
+
+import pytest
+import ray
+
+import train_sft
+from hybridlink.errors import RunStopped
+from hybridlink.model.checkpoint import load_model
+from hybridlink.training.run_folder import RunFolder
+from hybridlink.training.sft.config import SFTConfig
+from tests.support.tiny import EIGHT, assert_same_training, read_lines, rl_settings, sum_row, write_rows
+from train_rl import train
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+
+
+def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
+    # SFT on rows that give the right answer one time in three; only the reward tells which that is.
+    folder = tmp_path_factory.mktemp("unsure")
+    wrong = [
+        row | {"rounds": [row["rounds"][0], sum_row(digit, 0)["rounds"][1]]} for row in EIGHT[:2] for digit in (0, 1)
+    ]
+    stages = {"format_activation": {"epochs": 0}, "hybridlink_activation": {"epochs": 0}}
+    stages["self_conditioned"] = {"epochs": 60, "lr": 3e-3}
+    data = write_rows(folder / "rows.jsonl", EIGHT[:2] + wrong)
+    sizes = {"micro_batch_size": 6, "system_prompt": "Be brief.", "span": {"min_steps": 2, "max_steps": 20}}
+    train_sft.train(SFTConfig(model=str(trained), output=folder, data=str(data), stages=stages, **sizes))
+
+    sizes = {"steps": 14, "prompts_per_step": 4, "group_size": 8, "lr": 3e-4, "temperature": 1, "refill": 1}
+    sizes |= {"save_every": 2, "keep_last": 1, "validation": {"data": str(data), "every": 7, "rules": {"budget": 90}}}
+    train(rl_settings(folder, data, tmp_path, report_to=["tensorboard"], **sizes))
+    rows = read_lines(tmp_path / "metrics.jsonl")
+    rewards = [row["reward"] for row in rows]
+    assert fmean(rewards[-4:]) > fmean(rewards[:2]) + 0.3, rewards
+    assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4  # so every sync arrived
+    assert all((row["groups"] > 4) == (row["zero_variance_groups"] + row["dropped_groups"] > 0) for row in rows)
+    assert [row["step"] for row in rows if {"eval_accuracy", "eval_loss"} <= row.keys()] == [7, 14]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-12"]
+    best = json.loads((tmp_path / "best" / "validation.json").read_text())
+    assert best["accuracy"] == max(row.get("eval_accuracy", 0) for row in rows)
+    assert [stage["stage"] for stage in load_model(tmp_path).profile.recipe] == ["sft", "sft", "rl"]
+    assert {"output", "reward", "latent_steps"} <= read_lines(tmp_path / "samples.jsonl")[0].keys()
+    assert b"train/logprob_gap" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
+
+
+def test_sigterm_saves_and_four_steps_equal_two_plus_two(trained, eight, tmp_path, monkeypatch):
+    train(rl_settings(trained, eight, tmp_path / "straight", steps=4))
+    config, append = rl_settings(trained, eight, tmp_path / "stopped", steps=4), RunFolder.append
+
+    def signal_in_step_two(run, name, records):
+        append(run, name, records)
+        if len(read_lines(run.path / "metrics.jsonl")) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(RunStopped, match="after step 2"):
+        patch.setattr(RunFolder, "append", signal_in_step_two)
+        train(config)
+    train(config)
+    assert_same_training(config.output, tmp_path / "straight", trained)
+
+
+def test_math_verify_works_in_an_actor():
+    class Scorer:
+        def check(self, answer):
+            from rewards.scorers.registry import score
+
+            return score(answer, ["2"], "math")
+
+    scorer = ray.remote(Scorer).options(max_concurrency=2).remote()
+    assert ray.get([scorer.check.remote(answer) for answer in ("2", "\\sqrt{4}", "\\sqrt{5}")]) == [1, 1, 0]

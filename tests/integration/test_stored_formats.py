@@ -1,0 +1,57 @@
+"""What a release stored opens in every later one."""
+
+import json
+import shutil
+
+import pytest
+
+from rollout import Agent, Rules
+from tests.support.tiny import ROOT, hybridlink, read_lines
+from tests.support.write_samples import EVAL, SEARCH, STOPPED_RL, STOPPED_SFT, TASK
+
+
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests" / "samples").iterdir()))
+def samples(request, tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests" / "samples" / request.param, tmp_path / "samples")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_a_stored_checkpoint_gives_the_episodes_that_it_gave(samples):
+    stored = read_lines(samples / "run" / "eval" / "episodes.jsonl")
+    agent = Agent.from_pretrained("run", tool_settings={"python": {"sandbox": "monty"}})
+    episodes = agent.run_many([record["question"] for record in stored], rules=Rules(budget=70))
+    assert [(one.output, one.latent_steps) for one in episodes] == [
+        (one["output"], one["latent_steps"]) for one in stored
+    ]
+    assert all(episode.latent_steps for episode in episodes)
+
+
+def test_a_stored_evaluation_is_continued_and_reported_with_its_run(samples, cli):
+    stored = read_lines(samples / "run" / "eval" / "episodes.jsonl")
+    cli(*EVAL, "--max-samples", 6)
+    continued = read_lines(samples / "run" / "eval" / "episodes.jsonl")
+    assert len(continued) == 6 and continued[:4] == stored
+    cli("report", "run")
+    assert "run/final" in (samples / "run" / "report.html").read_text()
+
+
+def test_a_new_audit_has_the_keys_of_a_stored_one(samples, cli):
+    cli("audit", *TASK, "--out", "again")
+    stored, new = (json.loads((samples / folder / "audit.json").read_text()) for folder in ("run/eval", "again"))
+    assert stored.keys() <= new.keys()
+
+
+def test_a_stored_index_answers(samples, cli):
+    assert "[Nile]" in cli(*SEARCH)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [STOPPED_SFT, STOPPED_RL], ids=["sft", "rl"])
+def test_a_stored_run_that_was_stopped_resumes(samples, command):
+    run = samples / command[command.index("--output") + 1]
+    before = read_lines(run / "metrics.jsonl")
+    assert "Resuming from" in hybridlink(*command).stderr
+    after = read_lines(run / "metrics.jsonl")
+    assert (run / "final").is_dir() and after[: len(before)] == before
+    assert len({(row.get("stage"), row["step"]) for row in after}) == len(after) > len(before)

@@ -1,0 +1,76 @@
+"""The public surface is what surface.txt lists. Names may be added to that file; none of a release may go."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import re
+import typing
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+import rollout
+from eval.runner.options import EvalOptions
+from hybridlink.cli import COMMANDS
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.sft.config import SFTConfig
+from rollout.agent import Conversation
+from rollout.server.app import Server
+from tools.base import ToolResult
+from tools.settings import PythonSettings
+
+EPISODE = ("output", "end", "text_tokens", "latent_steps", "forward_passes", "tool_calls", "record")
+
+
+def flags(command):
+    class Parser(argparse.ArgumentParser):
+        def parse_known_args(self, *_, **__):
+            raise SystemExit
+
+    parser, (module, function) = Parser(add_help=False), COMMANDS[command][0].split(":")
+    with pytest.raises(SystemExit):
+        getattr(importlib.import_module(module), function)(parser, [])
+    return [name for action in parser._actions for name in action.option_strings or [action.dest.upper()]]
+
+
+def keys(schema, prefix=""):
+    for name, field in schema.model_fields.items():
+        kinds = [field.annotation]
+        for kind in kinds:
+            kinds.extend(typing.get_args(kind))
+        nested = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        yield from keys(nested[0], f"{prefix}{name}.") if nested else [prefix + name]
+
+
+def surface():
+    found = {f"command {name}": flags(name) for name in COMMANDS}
+    schemas = (SFTConfig, RLConfig, EvalOptions, PythonSettings, rollout.Rules, rollout.Sampling)
+    found |= {f"keys {schema.__name__}": keys(schema) for schema in schemas}
+    for owner in (rollout.Agent, Conversation):
+        for name, method in inspect.getmembers(owner, inspect.isroutine):
+            if not name.startswith("_"):
+                found[f"method {owner.__name__}.{name}"] = inspect.signature(method).parameters
+    episode = rollout.Episode([])
+    return found | {
+        "names rollout": rollout.__all__,
+        "attributes Episode": [name for name in EPISODE if name in dir(episode)],
+        "fields ToolResult": [field.name for field in dataclasses.fields(ToolResult)],
+        "routes serve": [route.path for route in Server(None, "", None, 1).app().routes],
+    }
+
+
+def lines():
+    return sorted(f"{owner}: {' '.join(sorted(names))}".strip() for owner, names in surface().items())
+
+
+def test_the_public_surface_is_the_listed_one():
+    assert lines() == (Path(__file__).parents[1] / "surface.txt").read_text().splitlines()
+
+
+def test_doctor_reports_devices_and_sandboxes(cli, monkeypatch):
+    report = dict(line.split(maxsplit=1) for line in cli("doctor").splitlines())
+    assert report["monty"] == "runs code" and {"torch", "cpu", "bubblewrap", "vllm", "deepspeed"} < report.keys()
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
+    assert re.search(r"not installed \(pip install .*\[vllm\]", cli("doctor"))

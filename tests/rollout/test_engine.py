@@ -1,0 +1,307 @@
+import random
+import threading
+
+import pytest
+import torch
+
+from hybridlink.config.generation import EngineSettings, Rules, Sampling
+from hybridlink.episode import Episode, Prompt, Text, Thought
+from hybridlink.errors import InputError, RunStopped
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.layout import Slot
+from rollout import Agent
+from rollout.agent import make_request
+from rollout.engine.engine import Engine
+from rollout.engine.sampling import penalise_repeats, sample
+from rollout.engine.sequence import Mode, Request
+from tests.support.tiny import EIGHT, PACKERS, Adder, assert_same_episode, calls, favour, make_model, restless
+from tools.base import ToolResult
+
+RULES = Rules(budget=48, span={"min_steps": 1, "max_steps": 6})
+QUESTIONS = [
+    "Add",
+    "What is the sum of 12 and 34? Check it again, then add 5678 times 9.",
+    "Plan",
+    "What is it?",
+    "x" * 30,
+]
+
+
+def requests(model, sampling=Sampling(temperature=1), rules=RULES):  # noqa: B008
+    return [make_request(model, question, rules, sampling, seed) for seed, question in enumerate(QUESTIONS)]
+
+
+def solo(model, batch, tools=()):
+    return [Engine(model, tools).generate([request])[0] for request in batch]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(), Sampling(temperature=0.9), Sampling(temperature=1.2, top_k=9, top_p=0.9, repetition_penalty=1.05)],
+    ids=["greedy", "sampled", "filtered"],
+)
+def test_batched_equals_solo_whatever_the_batch_mates(model, sampling):
+    batch = requests(restless(model), sampling)
+    alone = solo(model, batch)
+    spans = [thought for episode in alone for thought in episode.of_type(Thought)]
+    assert len({thought.steps for thought in spans}) > 2 and {"anchor", "max_steps"} <= {one.exit for one in spans}
+    strangers = requests(model, Sampling(temperature=2), Rules(budget=9))
+    for settings in (EngineSettings(), EngineSettings(max_batch=2, prefill_chunk=5)):
+        together = Engine(model, settings=settings).generate([*strangers[:2], *reversed(batch), *strangers[2:]])
+        for first, second in zip(reversed(together[2:-3]), alone, strict=True):
+            assert_same_episode(first, second)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp_path, family):
+    model = restless(make_model(tmp_path, family=family))
+    batch = requests(model, rules=Rules(budget=90, span={"max_steps": 6}))
+    engine = Engine(model, settings=EngineSettings(cache_tokens=230, prefill_chunk=16))
+    squeezed = {}
+    for index, episode in engine.run(batch):
+        squeezed[index] = episode
+        assert engine.memory.positions_allocated <= 230
+    assert engine.scheduler.evictions > 0 and not engine.memory.lengths
+    for index, episode in enumerate(solo(model, batch)):
+        assert_same_episode(squeezed[index], episode)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
+def test_rows_that_attend_one_by_one_equal_rows_in_a_batch(tmp_path, family, monkeypatch):
+    model = restless(make_model(tmp_path, family=family))
+    together = Engine(model).generate(requests(model))
+    monkeypatch.setattr("rollout.engine.kv_cache._CALL_POSITIONS", 0)
+    for first, second in zip(Engine(model).generate(requests(model)), together, strict=True):
+        assert_same_episode(first, second)
+
+
+def test_a_group_computes_its_prompt_once(model):
+    group = [make_request(restless(model), QUESTIONS[1], RULES, Sampling(temperature=1), seed) for seed in range(6)]
+    engine = Engine(model)
+    episodes = engine.generate(group)
+    assert len({episode.output for episode in episodes}) == 6
+    # Each row feeds the prompt's last position itself, and its own last position is never fed.
+    prompt = len(group[0].prompt.ids)
+    assert prompt < engine.positions_computed <= prompt - 1 + sum(episode.forward_passes for episode in episodes)
+    for first, second in zip(episodes, solo(model, group), strict=True):
+        assert_same_episode(first, second)
+
+
+def test_equal_ids_with_other_latents_share_no_cache(model):
+    codec = model.codec
+
+    def request(seed):
+        latents = torch.randn(12, 32, generator=torch.Generator().manual_seed(seed))
+        history = (codec.prompt("Q", None), codec.text([codec.think, codec.latent]), Thought(latents), codec.text([7]))
+        return Request(codec.follow_up("And?", 7), Rules(budget=8), history=history)
+
+    warm = Engine(model).generate([request(0), request(1)])
+    assert_same_episode(warm[1], solo(model, [request(1)])[0])
+    assert warm[0].segments[-1].logprobs != pytest.approx(warm[1].segments[-1].logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.7])
+@pytest.mark.parametrize("think_guard", [True, False])
+def test_replayed_logprobs_equal_sampled_ones(model, temperature, think_guard):
+    rules = RULES.model_copy(update={"think_guard": think_guard})
+    episodes = Engine(restless(model)).generate(requests(model, Sampling(temperature=temperature), rules))
+    layout = model.lay_out(episodes)
+    assert len(layout.latents) > 5
+    sampled = torch.tensor([value for episode in episodes for text in episode.of_type(Text) for value in text.logprobs])
+    torch.testing.assert_close(model.replay(layout, temperature), sampled, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("rivals", "spared"), [(20, False), (1024, True)])  # only other anchors beat this model's
+def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, spared, monkeypatch):
+    monkeypatch.setattr("hybridlink.model.head._RIVALS", rivals)
+    logits, asked = restless(model).head.logits, []
+    monkeypatch.setattr(model.head, "logits", lambda hidden: asked.append(len(hidden)) or logits(hidden))
+    rules = Rules(budget=60, span={"min_steps": 0, "max_steps": 0})
+    episodes = Engine(model).generate(requests(model, rules=rules))
+    layout = model.lay_out(episodes)
+    best = logits(model.hidden_of(layout)).argmax(-1)
+    exits, steps = (best[layout.where(slot) - 1] == model.codec.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
+    assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
+    assert (sum(asked) < sum(episode.forward_passes for episode in episodes)) == spared
+
+
+def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(model):
+    restless(model)
+    with torch.no_grad():
+        model.link.post_ln.bias += 0.45 * model.embedder.table.weight[model.codec.end_latent]
+    rules = Rules(budget=60, span={"exit_rule": "cosine", "min_steps": 0, "max_steps": 0})
+    layout = model.lay_out(Engine(model).generate(requests(model, rules=rules)))
+    upcoming = model.think(model.hidden(model.embed(layout.ids, layout.latents), layout.lengths))
+    nearest = torch.cosine_similarity(upcoming[:, None], model.embedder.table.weight, dim=-1).argmax(-1)
+    exits, steps = (nearest[layout.where(slot) - 1] == model.codec.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
+    assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
+
+
+@pytest.mark.parametrize(("boost", "steps", "reason"), [(99, 3, "anchor"), (-99, 7, "max_steps")])
+def test_span_bounds(model, boost, steps, reason):
+    favour(model, {model.codec.think: 60, model.codec.latent: 50, model.codec.end_latent: boost})
+    rules = Rules(budget=1 + 3 * (steps + 2), span={"min_steps": 3, "max_steps": 7})
+    (episode,) = solo(model, requests(model, rules=rules)[:1])
+    assert [(thought.steps, thought.exit) for thought in episode.of_type(Thought)] == [(steps, reason)] * 3
+    assert (episode.text_tokens, episode.latent_steps, episode.forward_passes) == (7, 3 * steps, rules.budget)
+    assert (episode.output, episode.end) == ("<think>" + "<latent></latent>" * 3, "budget")
+    # Drift: however long it thinks, the vectors keep the size of embeddings.
+    sizes = model.lay_out([episode]).latents.norm(dim=1) / model.embedder.table.weight.norm(dim=1).mean()
+    assert ((sizes - 1).abs() < 0.2).all()
+
+
+def test_text_only_never_opens_a_span(model):
+    favour(model, {model.codec.think: 60, model.codec.latent: 50})
+    for episode in solo(model, requests(model, rules=Rules(budget=12, text_only=True))):
+        assert episode.latent_steps == 0 and "<latent>" not in episode.output and "<think>" in episode.output
+
+
+def test_spare_vocabulary_rows_are_never_sampled(tmp_path):
+    model = make_model(tmp_path, spare_rows=20)
+    favour(model, dict.fromkeys(range(model.codec.size, len(model.head.weight)), 50))
+    assert len(model.head.weight) > model.codec.size
+    layout = model.lay_out(Engine(model).generate(requests(model)))
+    assert layout.ids.max() < model.codec.size
+
+
+def test_a_repeating_row_ends_as_a_loop(model):
+    favour(model, {50: 99})
+    (episode,) = solo(model, requests(model, rules=Rules(loop_window=10))[:1])
+    assert (episode.end, episode.text_tokens) == ("loop", 11)
+    favour(model, {model.codec.think: 60, model.codec.latent: 50, model.codec.end_latent: -99})
+    with torch.no_grad():
+        model.link.post_ln.weight.zero_()
+        model.link.post_ln.bias.fill_(0.1)
+    (episode,) = solo(model, requests(model, rules=Rules(loop_window=10))[:1])
+    assert (episode.end, episode.latent_steps, episode.segments[-1].exit) == ("loop", 11, "cut")
+
+
+def test_an_overlong_prompt_costs_one_episode(model):
+    long, short = Agent(Engine(model)).run_many(["x y" * 600, "x"], rules=Rules(budget=3))
+    assert (long.end, long.forward_passes, short.forward_passes) == ("invalid:prompt_overflow", 0, 3)
+
+
+def test_a_broken_model_is_an_error_not_noise(model):
+    with torch.no_grad():
+        model.backbone.model.norm.weight[0] = torch.nan
+    with pytest.raises(RunStopped, match="not finite"):
+        solo(model, requests(model)[:1])
+
+
+def test_other_rows_go_on_while_a_tool_runs(trained):
+    model, others_done = load_model(trained, "cpu"), threading.Event()
+
+    class Slow(Adder):
+        def __call__(self, argument):
+            assert "1+2" not in argument or others_done.wait(60)
+            return super().__call__(argument)
+
+    order = []
+    for index, episode in Engine(model, [Slow()]).run(
+        make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT
+    ):
+        order.append(index)
+        assert calls(episode) == [("python", f"<result>{EIGHT[index]['answer']}</result>", "ok")]
+        if len(order) == 7:
+            others_done.set()
+    assert order[-1] == 0
+
+
+def test_memory_lasts_through_tool_calls_and_eviction_while_waiting_changes_nothing(trained):
+    model = load_model(trained, "cpu")
+    batch = [make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT]
+    engine = Engine(model, [Adder()])
+    (episode,) = engine.generate(batch[:1])
+    assert episode.tool_calls == 1 and engine.positions_computed == episode.length - 1
+    tight = Engine(model, [Adder()], EngineSettings(cache_tokens=2 * episode.length - 9))
+    for first, second in zip(tight.generate(batch), solo(model, batch, [Adder()]), strict=True):
+        assert_same_episode(first, second)
+    assert tight.scheduler.evictions > 0
+
+
+def test_a_tool_that_throws_costs_one_call(trained):
+    class Broken(Adder):
+        def __call__(self, argument):
+            return ToolResult(str(1 // ("1+2" not in argument)))
+
+    questions = [row["question"] for row in EIGHT[:2]]
+    first, second = Agent.from_pretrained(trained, tools=[Broken()]).run_many(questions, rules=Rules(budget=80))
+    assert (calls(first)[0][2], calls(second)[0][2]) == ("failed", "ok")
+
+
+def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model):
+    engine = Engine(restless(model))
+    chat = Agent(engine).chat(rules=RULES, sampling=Sampling(temperature=1), seed=3)
+    first = chat.send("What is it?")
+    pieces = []
+    both = chat.send("And then?", pieces.append)
+    assert first.latent_steps and both.segments[: len(first.segments)] == first.segments
+    assert both.length - 2 <= engine.positions_computed < both.length
+    assert "".join(pieces) == both.output and len(pieces) > 5
+    prompt = both.segments[len(first.segments)]
+    assert isinstance(prompt, Prompt)
+    assert_same_episode(
+        both, solo(model, [Request(prompt, RULES, Sampling(temperature=1), 4, tuple(first.segments))])[0]
+    )
+    with pytest.raises(InputError, match="more than the context"):
+        chat.send("x y" * 600)
+    assert Episode(chat.send("Still there?").segments[: len(both.segments)]).length == both.length
+    chat.close()
+    assert not engine.memory.lengths
+
+
+def test_leaving_a_run_early_frees_its_rows(model):
+    engine = Engine(restless(model))
+    run = engine.run([*requests(model), *requests(model, rules=Rules(budget=2))])
+    next(run)
+    assert engine.memory.lengths
+    run.close()
+    assert not engine.memory.lengths
+    sequence = engine.submit(requests(model, rules=Rules(budget=1))[0])
+    engine.step()
+    assert sequence.mode is Mode.DONE
+
+
+def test_sampling_follows_the_filtered_distribution():
+    logits = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().repeat(20000, 1)
+    generators = [random.Random(0)] * len(logits)
+    for settings, expected in [
+        (Sampling(temperature=1), [0.1, 0.4, 0, 0.3, 0.2]),
+        (Sampling(temperature=0.5), [1 / 30, 16 / 30, 0, 9 / 30, 4 / 30]),
+        (Sampling(temperature=1, top_k=2), [0, 4 / 7, 0, 3 / 7, 0]),
+        (Sampling(temperature=1, top_p=0.75), [0, 4 / 9, 0, 3 / 9, 2 / 9]),
+    ]:
+        tokens, logprobs = sample(logits, settings, generators)
+        assert (tokens.bincount(minlength=5) / len(logits)).tolist() == pytest.approx(expected, abs=0.01)
+        torch.testing.assert_close(logprobs.exp(), torch.tensor(expected)[tokens])
+
+
+def test_rounding_seldom_changes_a_sampled_token():
+    torch.manual_seed(0)
+    logits = torch.randn(2000, 999)
+    first, second = (
+        sample(values, Sampling(temperature=1), [random.Random(0)] * len(logits))[0]
+        for values in (logits, logits + 1e-2 * torch.randn_like(logits))
+    )
+    assert (first != second).float().mean() < 0.02 and len(first.unique()) > 600
+
+
+def test_the_repetition_penalty_divides_or_multiplies():
+    logits = torch.tensor([[2.0, -2.0, 2.0], [2.0, -2.0, 2.0]])
+    assert penalise_repeats(logits, [[0, 1, -1, 1], [-1]], 2).tolist() == [[1, -4, 2], [2, -2, 2]]
+
+
+@pytest.mark.parametrize("library", PACKERS)
+def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, monkeypatch, library):
+    monkeypatch.setattr("hybridlink.model.prepacked._packer", lambda _: library)
+    model = make_model(tmp_path, intermediate_size=2048)
+    prompts = [model.codec.prompt(question, None) for question in ("One?", "And two?")]
+    requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]
+    engine = Engine(model)
+    engine.generate(requests)
+    model.backbone.model.layers[0].mlp.up_proj.weight.data *= -1
+    engine.forget()
+    for episode in engine.generate(requests):
+        torch.testing.assert_close(
+            model.replay(model.lay_out([episode]), 1).tolist(), episode.logprobs, atol=1e-4, rtol=0
+        )

@@ -1,0 +1,226 @@
+"""A real server process on loopback, and the official client."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.reading import ThoughtReader
+from rollout import Agent, Rules
+from rollout.agent import make_request
+from rollout.engine.engine import Engine
+from rollout.options import Generation
+from rollout.server.reply import Reply
+from tests.support.tiny import EIGHT, Adder, make_base
+from tests.support.vllm import CPU_BUILD, needs_vllm
+from tools.base import ToolResult
+
+
+class Running:
+    def __init__(self, process, url, key):
+        self.process, self.url, self.port = process, url, int(url.rpartition(":")[2])
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=300)
+
+    def chat(self, *turns, **options):
+        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        return self.client.chat.completions.create(model="any", messages=messages, **options)
+
+    def load(self):
+        return json.load(urllib.request.urlopen(f"{self.url}/health"))
+
+    def wait_for(self, **load):
+        deadline = time.monotonic() + 120
+        while not load.items() <= self.load().items():
+            assert time.monotonic() < deadline, self.load()
+            time.sleep(0.02)
+
+    def send(self, body):
+        """A request whose reply nobody reads."""
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {len(body := json.dumps(body))}\r\n\r\n{body}".encode())
+        return connection
+
+
+@contextlib.contextmanager
+def serving(model, folder, *options, key="", env=()):
+    command = [sys.executable, "-m", "hybridlink", "serve", "--model", model, "--port", 0, *options]
+    log, environment = folder / "server.log", os.environ | dict(env) | {"HYBRIDLINK_API_KEY": key}
+    with log.open("w") as file, subprocess.Popen([*map(str, command)], stderr=file, env=environment) as process:
+        try:
+            while not (url := re.search(r"(http://\S+)/v1", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield Running(process, url[1], key)
+            assert process.poll() is None
+        finally:
+            process.terminate()
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="module")
+def agent(trained, tmp_path_factory):
+    options = ["--budget", 100, "--python.sandbox", "monty", "--conversations", 4, "--max-body", 5000]
+    with serving(trained, tmp_path_factory.mktemp("agent"), *options) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def rambler(tmp_path_factory):
+    """A random model that goes on until it is stopped."""
+    folder = tmp_path_factory.mktemp("rambler")
+    model = make_base(folder / "base", max_position_embeddings=10**6)
+    options = ["--budget", 10**6, "--loop-window", 0, "--max-requests", 2, "--conversations", 0]
+    with serving(model, folder, *options) as server:
+        yield server
+
+
+def streamed(chunks):
+    deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
+    return ["".join(getattr(delta, key, None) or "" for delta in deltas) for key in ("content", "reasoning_content")]
+
+
+def check_an_answer(server):
+    reply = server.chat("What is 3 plus 4?")
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == ("<answer>\\boxed{7}</answer>", "stop")
+    thinking = "Plan: add 3 plus 4<python>print(3+4)</python><result>7</result>then check it again"
+    assert choice.message.reasoning_content == thinking
+    chunks = [*server.chat("What is 3 plus 4?", stream=True, stream_options={"include_usage": True})]
+    assert streamed(chunks) == [choice.message.content, thinking] and len(chunks) > 10
+    assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage) == ("stop", reply.usage)
+    return reply
+
+
+def test_the_official_client_gets_answer_thoughts_and_counts(agent, trained):
+    usage, episode = (
+        check_an_answer(agent).usage,
+        Agent.from_pretrained(trained, tools=[Adder()]).run(EIGHT[1]["question"]),
+    )
+    counts = (episode.forward_passes, episode.latent_steps, 1, len(episode.segments[0].ids))
+    assert (usage.completion_tokens, usage.latent_steps, usage.tool_calls, usage.prompt_tokens) == counts
+    assert [model.id for model in agent.client.models.list()] == [str(trained)]
+    cut = agent.chat("What is 3 plus 4?", max_tokens=3)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 3)
+
+
+def test_a_later_turn_goes_on_from_working_memory(agent, trained):
+    conversation = Agent.from_pretrained(trained).chat(rules=Rules(budget=100))
+    first = conversation.send("What is 5 plus 1?")
+    second = conversation.send("What is 7 plus 8?").last_turn()
+    turns = ["What is 5 plus 1?", agent.chat("What is 5 plus 1?").choices[0].message.content, "What is 7 plus 8?"]
+    warm, again = (agent.chat(*turns) for _ in range(2))
+    assert warm.usage.prompt_tokens == first.length + len(second.segments[0].ids)
+    assert (warm.usage.prompt_tokens_details.cached_tokens, warm.usage.completion_tokens) == (
+        first.length - 1,
+        second.forward_passes,
+    )
+    assert again.choices == warm.choices and again.usage.prompt_tokens_details.cached_tokens == 0
+    edited = agent.chat(turns[0], "It is six.", turns[2], max_tokens=2).usage
+    assert edited.prompt_tokens_details.cached_tokens == 0 and edited.prompt_tokens < warm.usage.prompt_tokens
+
+
+def test_64_clients_lose_no_answer_and_leave_nothing_behind(agent):
+    def visit(number):
+        row = EIGHT[number // 4 % 8]
+        if number % 4 == 0:
+            return agent.chat(row["question"]).choices[0].message.content
+        with agent.chat(row["question"], stream=True) as stream:
+            return next(stream) and None if number % 4 == 3 else streamed(stream)[0]
+
+    expected = [None if n % 4 == 3 else f"<answer>\\boxed{{{EIGHT[n // 4 % 8]['answer']}}}</answer>" for n in range(64)]
+    process, sizes = psutil.Process(agent.process.pid), []
+    for _ in range(4):
+        with ThreadPoolExecutor(64) as pool:
+            assert [*pool.map(visit, range(64))] == expected
+        agent.wait_for(requests=0)
+        assert agent.load() == {"requests": 0, "rows": 4, "conversations": 4}
+        sizes.append(process.memory_info().rss)
+    assert sizes[-1] - sizes[1] < 16 << 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_row(rambler, stream):
+    body = {"messages": [{"role": "user", "content": "Plan"}], "stream": stream}
+    with rambler.send(body), rambler.send(body):
+        rambler.wait_for(requests=2, rows=2)
+        with pytest.raises(openai.RateLimitError):
+            rambler.chat("Add")
+    rambler.wait_for(requests=0, rows=0)
+    seeded = [rambler.chat("Add", max_tokens=9, temperature=1, seed=seed).choices for seed in (1, 1, 2)]
+    assert seeded[0] == seeded[1] != seeded[2]
+
+
+@pytest.mark.parametrize(
+    ("turns", "options", "status", "message"),
+    [
+        (["x" * 6000], {}, 413, "--max-body"),
+        (["x" * 600], {"stream": True}, 400, "more than the context holds"),
+        (["Q", "A"], {}, 400, "messages go user, assistant"),
+        (["Q"], {"n": 2}, 400, "`n` is not supported"),
+        (["Q"], {"tools": [{"type": "function"}]}, 400, "tools run on the server"),
+        (["Q"], {"temperature": -1}, 400, "temperature"),
+        ([[{"type": "image_url"}]], {}, 400, "only text"),
+        (["Q"], {"extra_headers": {"Host": "example.test"}}, 403, "localhost"),
+        (["Q"], {"extra_headers": {"Content-Type": "text/plain"}}, 415, "application/json"),
+    ],
+)
+def test_a_bad_request_gets_its_reason(agent, turns, options, status, message):
+    with pytest.raises(openai.APIStatusError, match=message) as refusal:
+        agent.chat(*turns, **options)
+    assert refusal.value.status_code == status
+    agent.wait_for(requests=0)
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b"[" * 4000, b"\xff"])
+def test_a_body_that_is_no_chat_is_refused(agent, body):
+    request = urllib.request.Request(f"{agent.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        urllib.request.urlopen(request)
+
+
+def test_a_key_is_needed_beyond_loopback_and_checked_where_it_is_set(cli, base, tmp_path, monkeypatch):
+    monkeypatch.delenv("HYBRIDLINK_API_KEY", raising=False)
+    assert "set HYBRIDLINK_API_KEY" in cli("serve", "--model", tmp_path / "absent", "--host", "0.0.0.0", ok=False)
+    with serving(base, tmp_path, key="sesame") as server:
+        assert server.chat("Q", max_tokens=2).usage.completion_tokens == 2
+        assert f"--port {server.port}" in cli("serve", "--model", base, "--port", server.port, ok=False)
+        server.client.api_key = "other"
+        with pytest.raises(openai.AuthenticationError):
+            server.chat("Q")
+
+
+def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
+    model = load_model(trained)
+    engine, options = Engine(model, [Adder()]), Generation()
+    sequence = engine.submit(make_request(model, "Q", options.rules, options.sampling, 0))
+    reply, pieces = Reply(sequence, ThoughtReader(model), engine.tools), []
+    for token in model.codec.encode("1<2 é€ <pyx<<python>3</python>") + model.codec.encode("so <py"):
+        sequence.speak(token, 0)
+        if sequence.call:
+            sequence.observe(ToolResult("3"))
+        pieces.append(reply.advance())
+    sequence.speak(model.codec.end_of_turn, 0)
+    content, reasoning = ("".join(one.get(key, "") for one in pieces) for key in ("content", "reasoning_content"))
+    assert (content, reasoning) == ("1<2 é€ <pyx<so ", "<python>3</python><result>3</result>")
+    assert reply.advance() == {"content": "<py"}
+
+
+@pytest.mark.slow
+@needs_vllm
+@pytest.mark.parametrize("backend", ["vllm", "vllm_native"])
+def test_the_server_runs_on_vllm(trained, tmp_path, backend):
+    with serving(trained, tmp_path, "--backend", backend, "--budget", 100, env=CPU_BUILD) as server:
+        check_an_answer(server)

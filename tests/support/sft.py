@@ -1,0 +1,22 @@
+"""Small SFT runs, and losses with their gradients."""
+
+import torch
+
+from hybridlink.model.weights import trainable
+from hybridlink.training.sft.config import STAGES, SFTConfig
+
+NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
+
+
+def settings(base, data, output, **changes):
+    stages = {name: {"epochs": 2, "lr": 1e-3} for name in STAGES}
+    values = {"model": str(base), "data": str(data), "output": output, "batch_size": 4, "micro_batch_size": 4}
+    return SFTConfig(**values | {"stages": stages, "system_prompt": "Be brief.", "span": {"min_steps": 2}} | changes)
+
+
+def total(loss, model, episodes):
+    return sum(value / max(count, 1) for value, count in zip(loss(model, episodes), loss.counts(episodes), strict=True))
+
+
+def gradients(value, model):
+    return torch.autograd.grad(value, list(trainable(model).values()), materialize_grads=True)

@@ -1,0 +1,79 @@
+"""Run by test_vllm.py and test_gpu.py with an RL config: fails unless both back ends give the same episodes."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from hybridlink.config.loader import load_config
+from hybridlink.episode import Observation, Thought
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.prompts import PromptStream
+from hybridlink.training.rl.setup import prepare
+from hybridlink.training.sft.losses import SelfConditionedLoss
+from rollout.distributed.worker import RolloutWorker
+from tests.support.tiny import EIGHT, assert_same_episode, gold
+
+
+def teach_other_words(learner):
+    """A large update of every weight, the link's too, after which the model still thinks, calls and thinks."""
+    rows = json.loads(json.dumps(EIGHT).replace("Plan:", "Be brief:").replace("check it again", "add it then done"))
+    episodes = [gold(learner.model, row, system="Be brief.") for row in rows]
+    optimiser = torch.optim.Adam(learner.model.requires_grad_().parameters(), 3e-3)
+    for _ in range(80):
+        sum(learner.optimiser.forward(SelfConditionedLoss(), episodes)).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+
+def main(path):
+    config = load_config(RLConfig, Path(path), ["--temperature", "0.6", "--rollout.engine.cache_tokens", "9999"])
+    setup = prepare(config)
+    learner = Learner(config, setup.folder, setup.profile, None, None)
+    plain = config.model_copy(update={"rollout": config.rollout.model_copy(update={"backend": "hf"})})
+    hf, vllm = (RolloutWorker(settings, setup.folder, setup.profile) for settings in (plain, config))
+    tolerance = 1e-4 if learner.dtype == torch.float32 else 5e-2
+    # Long enough that a block of vLLM's prefix cache holds latent vectors.
+    assignments = PromptStream(config, setup.problems).draw(8)
+    padded = dataclasses.replace(assignments[0].problem, question="x y " * 22 + assignments[0].problem.question)
+    long = dataclasses.replace(
+        assignments[0], problem=padded, rules=config.rules.model_copy(update={"max_context": 256})
+    )
+
+    def compare(rows):
+        ours, theirs = ([group[0] for group in worker.generate([*assignments, long], 0)] for worker in (vllm, hf))
+        for pair in zip(ours[:rows], theirs[:rows], strict=True):
+            assert_same_episode(*pair, tolerance)
+        whole = [
+            one
+            for one in ours
+            if [kind for kind in map(type, one.segments) if kind in (Thought, Observation)][:3]
+            == [Thought, Observation, Thought]
+        ]
+        sampled = vllm.generate([*assignments[:2], long], config.temperature)
+        gap = learner.update([[Sample(episode, 0) for episode in group] for group in sampled])["logprob_gap"]
+        assert whole and gap < tolerance, (len(whole), gap)
+        return ours
+
+    # In bf16, rounding decides between close tokens, so only what the model knows by heart has to be equal.
+    exact = learner.dtype == torch.float32
+    before = compare(9 if exact else 8)
+    assert config.rollout.backend == "vllm_native" or vllm.vllm.cached_positions > 0
+    teach_other_words(learner)
+    assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
+    for worker in (hf, vllm):
+        worker.sleep()
+        learner.start_sync()
+        worker.start_sync()
+        while worker.load(learner.next_bucket()):
+            pass
+    assert [one.output for one in compare(9 if exact else 0)] != [one.output for one in before]
+    print("compared")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

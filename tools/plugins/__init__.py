@@ -1,0 +1,1 @@
+"""Users' functions and MCP servers as tools."""

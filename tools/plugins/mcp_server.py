@@ -1,0 +1,96 @@
+"""The tools of an MCP server that speaks over stdin and stdout."""
+
+import functools
+import json
+import logging
+import os
+import shlex
+import tempfile
+from contextlib import ExitStack
+from typing import Any
+
+import mcp
+from anyio.from_thread import start_blocking_portal
+
+from tools.base import ToolResult, ToolUnavailable
+from tools.output import hide_secrets
+from tools.plugins.tool import PluginTool
+from tools.pool import Pool
+from tools.settings import McpServer, PluginSettings
+
+logging.getLogger("mcp").addHandler(logging.NullHandler())  # or a server's stray print shows as a traceback
+
+_START_SECONDS = 120  # a launcher such as npx may fetch the server first
+
+
+def server_tools(server: McpServer, settings: PluginSettings) -> list[PluginTool]:
+    pool = Pool(functools.partial(_Connection, server, settings.timeout), server.processes)
+
+    def call(name: str, arguments: dict[str, Any]) -> ToolResult:
+        try:
+            with pool.borrow() as connection:
+                return connection.call(name, arguments)
+        except Exception as error:
+            return ToolResult(f"{type(error).__name__}: {error}", "failed")
+
+    with pool.borrow() as connection:
+        return [
+            PluginTool(
+                tool.name,
+                tool.description or "",
+                tool.input_schema,
+                functools.partial(call, tool.name),
+                settings.max_output_chars,
+            )
+            for tool in connection.tools
+        ]
+
+
+class _Connection:
+    """The library is asynchronous, so each connection has an event loop on a thread of its own."""
+
+    def __init__(self, server: McpServer, timeout: float) -> None:
+        name = f"the MCP server `{shlex.join(server.command)}`"
+        if unset := [variable for variable in server.env if variable not in os.environ]:
+            raise ToolUnavailable(f"{name} is to get the variable {unset[0]}, which is not set")
+        parameters = mcp.StdioServerParameters(
+            command=server.command[0],
+            args=list(server.command[1:]),
+            env={variable: os.environ[variable] for variable in server.env},
+            cwd=server.cwd,
+        )
+        self._timeout = timeout
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            try:
+                with ExitStack() as stack:
+                    self._portal = stack.enter_context(start_blocking_portal())
+                    client = mcp.Client(mcp.stdio_client(parameters, log), read_timeout_seconds=_START_SECONDS)
+                    self._client = stack.enter_context(self._portal.wrap_async_context_manager(client))
+                    self.tools = self._portal.call(self._list_tools)
+                    self.close = stack.pop_all().close
+            except Exception as error:
+                log.seek(0)
+                reason = log.read().strip().rpartition("\n")[2] or _innermost(error)
+                raise ToolUnavailable(hide_secrets(f"{name} did not start: {reason}")) from None
+
+    def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        try:
+            result = self._portal.call(self._client.call_tool, name, arguments, self._timeout)
+        except mcp.MCPError as error:
+            if error.error.code != mcp.types.INVALID_PARAMS:
+                raise
+            return ToolResult(error.error.message, "error")
+        parts = [part.text if isinstance(part, mcp.types.TextContent) else f"[{part.type}]" for part in result.content]
+        if not parts and result.structured_content is not None:
+            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+        return ToolResult("\n".join(parts), "error" if result.is_error else "ok")
+
+    async def _list_tools(self) -> list[mcp.types.Tool]:
+        pages = [await self._client.list_tools()]
+        while pages[-1].next_cursor:
+            pages.append(await self._client.list_tools(cursor=pages[-1].next_cursor))
+        return [tool for page in pages for tool in page.tools]
+
+
+def _innermost(error: BaseException) -> str:
+    return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error).partition("\n")[0]

@@ -1,0 +1,132 @@
+"""Retrievers behind HTTP: Tavily, and the retrieval server of Search-R1."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import Future
+from typing import Any
+
+import httpx2
+
+from tools.base import CallFailed, ToolUnavailable
+from tools.output import hide_secrets
+from tools.search.tool import Passage, split_contents
+from tools.settings import SearchSettings
+
+_CACHED_QUERIES = 10_000
+_MAX_REPLY_BYTES = 8 << 20
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds between attempts
+
+
+class _Service:
+    """Paces, retries and caches the requests of all threads. A subclass gives the shapes of request and reply."""
+
+    refuses_queries = False  # whether status 400 means that the query is at fault
+
+    def __init__(self, settings: SearchSettings, url: str, headers: dict[str, str], per_minute: int | None) -> None:
+        self._settings, self._url = settings, url
+        self._client = httpx2.Client(headers=headers, timeout=settings.timeout)
+        self._interval = 60 / per_minute if per_minute else 0
+        self._next_turn = 0.0
+        self._lock = threading.Lock()
+        self._answers: OrderedDict[tuple[str, int], Future[list[Passage]]] = OrderedDict()
+
+    def request(self, query: str, count: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def passages(self, reply: Any) -> list[Passage]:
+        raise NotImplementedError
+
+    def __call__(self, query: str, count: int) -> list[Passage]:
+        """The rows of a group often ask the same thing at once; they share one request. A failure is not kept."""
+        key = query, count
+        mine: Future[list[Passage]] = Future()
+        with self._lock:
+            answer = self._answers.setdefault(key, mine)
+            self._answers.move_to_end(key)
+            if len(self._answers) > _CACHED_QUERIES:
+                self._answers.popitem(last=False)
+        if answer is mine:
+            try:
+                mine.set_result(self._fetch(query, count))
+            except BaseException as error:
+                with self._lock:
+                    self._answers.pop(key, None)
+                mine.set_exception(error)
+        return answer.result()
+
+    def _fetch(self, query: str, count: int) -> list[Passage]:
+        pause = 0.0
+        for attempt in range(self._settings.retries + 1):
+            self._wait_for_turn(pause)
+            pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE)
+            try:
+                response, body = self._post(self.request(query, count))
+            except httpx2.HTTPError as error:
+                problem = f"gave no reply ({type(error).__name__})"
+                continue
+            if response.is_success:
+                try:
+                    return self.passages(json.loads(body))[:count]
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                    raise CallFailed(f"{self._url} did not reply as {self._settings.backend} does") from None
+            problem = f"replied {response.status_code}: {' '.join(body.split())[:200]}"
+            if response.status_code == 400 and self.refuses_queries:
+                raise CallFailed(f"The search service {problem}", "error")
+            if response.status_code not in (408, 429) and not response.is_server_error:
+                break
+            if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                pause = min(float(asked), _LONGEST_PAUSE)
+        raise CallFailed(f"{self._url} {problem}")
+
+    def _wait_for_turn(self, pause: float) -> None:
+        time.sleep(pause)
+        with self._lock:
+            wait = max(self._next_turn - time.monotonic(), 0)
+            self._next_turn = time.monotonic() + wait + self._interval
+        time.sleep(wait)
+
+    def _post(self, request: dict[str, Any]) -> tuple[httpx2.Response, str]:
+        """The client's own limit is on each read, so it would let a reply trickle in for ever."""
+        deadline, body = time.monotonic() + self._settings.timeout, bytearray()
+        with self._client.stream("POST", self._url, json=request) as response:
+            for piece in response.iter_bytes():
+                body += piece
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout("too slow")
+                if len(body) > _MAX_REPLY_BYTES:
+                    raise CallFailed(f"{self._url} sent more than {_MAX_REPLY_BYTES >> 20} MB")
+        return response, hide_secrets(body.decode(errors="replace"))
+
+
+class Tavily(_Service):
+    refuses_queries = True
+
+    def __init__(self, settings: SearchSettings) -> None:
+        key = os.environ.get("TAVILY_API_KEY", "").strip()
+        if not re.fullmatch("[!-~]+", key):
+            raise ToolUnavailable("Tavily needs its key, and nothing else, in the variable TAVILY_API_KEY")
+        url = settings.url or "https://api.tavily.com/search"
+        super().__init__(settings, url, {"Authorization": f"Bearer {key}"}, settings.requests_per_minute or 100)
+
+    def request(self, query: str, count: int) -> dict[str, Any]:
+        return {"query": query, "max_results": count}
+
+    def passages(self, reply: Any) -> list[Passage]:
+        return [
+            Passage((page.get("title") or "").strip(), (page["content"] or "").strip()) for page in reply["results"]
+        ]
+
+
+class SearchR1(_Service):
+    def __init__(self, settings: SearchSettings) -> None:
+        super().__init__(settings, str(settings.url), {}, settings.requests_per_minute)
+
+    def request(self, query: str, count: int) -> dict[str, Any]:
+        return {"queries": [query], "topk": count, "return_scores": True}
+
+    def passages(self, reply: Any) -> list[Passage]:
+        return [split_contents(hit["document"]["contents"]) for hit in reply["result"][0]]
