@@ -54,7 +54,7 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
         if latest:
             log.info("Resuming from %s", latest)
         run.rewind(done)
-        with connect(config, setup.folder, setup.profile, latest) as cluster:
+        with connect(config, setup.folder, setup.agent_config, latest) as cluster:
             _loop(config, setup, run, cluster, PromptStream(config, setup.problems, drawn), done)
             with new_folder(run.final) as folder:
                 cluster.save(folder)
@@ -79,8 +79,8 @@ def _loop(config: RLConfig, setup: Setup, run: RunFolder, cluster: Cluster, prom
             if config.rollout.overlap and not last:
                 ahead = background.submit(_collect, config, setup, cluster, prompts)
 
-            cluster.rest_workers()
-            used = [group.samples() for group in groups if (group.teaches if config.refill else group.judged)]
+            cluster.sleep_workers()
+            used = [group.samples() for group in groups if (group.has_advantage if config.refill else group.judged)]
             metrics = step_metrics(groups) | cluster.on_learners("update", used)
             if ahead:
                 wait([ahead])  # no episode is to span two sets of weights
@@ -110,7 +110,7 @@ def _collect(config: RLConfig, setup: Setup, cluster: Cluster, prompts: PromptSt
     """A step's scored groups. With `refill`, new prompts stand in for the groups that teach nothing."""
     groups: list[Group] = []
     for _ in range(1 + config.refill):
-        if assignments := prompts.draw(config.prompts_per_step - sum(group.teaches for group in groups)):
+        if assignments := prompts.draw(config.prompts_per_step - sum(group.has_advantage for group in groups)):
             rollouts = zip(assignments, cluster.roll_out(assignments, config.temperature), strict=True)
             groups += [
                 score_group(assignment, episodes, setup.reward, setup.reward_functions)
@@ -149,10 +149,10 @@ def _dry_run(config: RLConfig) -> None:
     import torch
 
     from hybridlink.training.estimate import rl_memory
-    from rollout.distributed.placement import plan_shape
+    from rollout.distributed.placement import plan_placement
 
     setup = _prepare(config, weights=False)
-    shape = plan_shape(config, 0 if config.learners else torch.cuda.device_count())
+    shape = plan_placement(config, 0 if config.learners else torch.cuda.device_count())
     print(f"{sum(map(len, setup.problems)):,} problems; {config.steps * config.prompts_per_step:,} will be drawn")
     print(f"{len(shape.learners)} learners and {len(shape.workers)} rollout workers on {sum(shape.bundles)} devices")
     print(rl_memory(config, len(shape.learners)))

@@ -45,9 +45,9 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
 
     data = prepare(config)
     generate = None
-    sandbox = sandbox_name(build_tools({"python"} & {*data.profile.tools}, config))
+    sandbox = sandbox_name(build_tools({"python"} & {*data.agent_config.tools}, config))
     if config.validation and config.validation.generate:
-        build_tools(data.profile.tools, config)  # a missing tool is refused now, not at the first validation
+        build_tools(data.agent_config.tools, config)  # a missing tool is refused now, not at the first validation
         task = Task("validation", config.validation.data.scorer, config.validation.data.problems())
         generate = functools.partial(validation_scores, config, task)
 
@@ -68,7 +68,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
             if not result.exists():
                 set_seed(config.seed)
                 model = load_model(start, new_link=True)
-                model.adopt(data.profile)
+                model.adopt(data.agent_config)
                 run_stage(model, name, data.for_stage(name), job, result)
                 del model
                 gc.collect()

@@ -51,7 +51,12 @@ class Text:
     ids: list[int]
     text: str
     logprobs: list[float] = field(default_factory=list)
-    bans: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
+    logit_mask: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
+
+    @property
+    def bans(self) -> list[int]:
+        """The name of `logit_mask` in the first release."""
+        return self.logit_mask
 
 
 @dataclass(frozen=True)
@@ -119,10 +124,12 @@ class Episode:
         return "".join(segment.text for segment in self.last_turn().segments[1:])
 
     @property
-    def own_words(self) -> str:
+    def completion_text(self) -> str:
         """`output` with every tool result emptied: all that a scorer may look at."""
         turn = self.last_turn().segments[1:]
         return "".join("<result></result>" if isinstance(part, Observation) else part.text for part in turn)
+
+    own_words = completion_text  # its name in the first release
 
     @property
     def sampled_tokens(self) -> int:

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from hybridlink.episode import Episode, Observation
-from hybridlink.training.rl.config import RewardConfig
 from hybridlink.training.rl.grpo import Sample, advantages
-from hybridlink.training.rl.prompts import Assignment
+from hybridlink.training.rl.prompts import RolloutRequest
+from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.utils.console import log
 from rewards.terms import Reward, reward, with_cost, with_functions
 from tools.plugins.hosted import HostedFunction
@@ -18,7 +18,7 @@ from tools.plugins.hosted import HostedFunction
 
 @dataclass(frozen=True)
 class Group:
-    assignment: Assignment
+    assignment: RolloutRequest
     episodes: list[Episode]
     rewards: list[Reward | None]  # None: the episode cannot be judged, through no fault of the policy's
 
@@ -27,7 +27,7 @@ class Group:
         return any(self.rewards)
 
     @property
-    def teaches(self) -> bool:
+    def has_advantage(self) -> bool:
         return any(sample.advantage for sample in self.samples())
 
     def samples(self) -> list[Sample]:
@@ -43,14 +43,14 @@ class Group:
 
 
 def score_group(
-    assignment: Assignment, episodes: list[Episode], config: RewardConfig, functions: Sequence[HostedFunction] = ()
+    assignment: RolloutRequest, episodes: list[Episode], config: RewardConfig, functions: Sequence[HostedFunction] = ()
 ) -> Group:
     rewards = [_try_reward(assignment, episode, config, functions) for episode in episodes]
     return Group(assignment, episodes, with_cost(rewards, episodes, config.cost) if config.cost else rewards)
 
 
 def _try_reward(
-    assignment: Assignment, episode: Episode, config: RewardConfig, functions: Sequence[HostedFunction]
+    assignment: RolloutRequest, episode: Episode, config: RewardConfig, functions: Sequence[HostedFunction]
 ) -> Reward | None:
     if _overflowed(episode) or _tool_failed(episode):
         return None
@@ -86,7 +86,7 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float]:
     return metrics | {
         "truncated": fmean(episode.end != "eos" for episode in episodes),
         "groups": len(groups),
-        "zero_variance_groups": sum(group.judged and not group.teaches for group in groups),
+        "zero_variance_groups": sum(group.judged and not group.has_advantage for group in groups),
         "dropped_groups": sum(not group.judged for group in groups),
         "overflows": sum(map(_overflowed, episodes)),
         "tool_failures": sum(map(_tool_failed, episodes)),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from hybridlink import markup
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
-from hybridlink.training.rl.config import Cost, RewardConfig
+from hybridlink.training.rl.reward_config import Cost, RewardConfig
 from rewards.plugins import Attempt, evaluate
 from rewards.scorers.extraction import answer_block, strict_prediction
 from rewards.scorers.registry import score
@@ -23,7 +23,7 @@ class Reward:
 
 
 def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
-    right = score(strict_prediction(episode.own_words), problem.answers, scorer)
+    right = score(strict_prediction(episode.completion_text), problem.answers, scorer)
     formed = well_formed(episode, bool(config.require_latent))
     used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
     bonus = right > 0 and bool(config.bonus_tools) and used >= set(config.bonus_tools or ())
@@ -41,8 +41,8 @@ def with_functions(
         id=problem.id,
         question=problem.question,
         answers=problem.answers,
-        output=episode.own_words,
-        prediction=strict_prediction(episode.own_words),
+        output=episode.completion_text,
+        prediction=strict_prediction(episode.completion_text),
         score=base.score,
         well_formed=base.well_formed,
         end_reason=episode.end,
@@ -69,7 +69,7 @@ def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cos
 
 def well_formed(episode: Episode, require_latent: bool) -> bool:
     opens_think = next(episode.of_type(Prompt)).opens_think
-    words = episode.own_words
+    words = episode.completion_text
     thoughts = list(episode.of_type(Thought))
     own_text = "".join(text.text for text in episode.of_type(Text))
     calls = [len(re.findall(rf"<{slash}(?:{'|'.join(markup.CALL_TAGS)})>", own_text)) for slash in ("", "/")]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rollout.agent import Agent
 
 __all__ = ["Agent", "Episode", "Rules", "Sampling"]
-_HOMES = {"Agent": "rollout.agent", "Episode": "hybridlink.episode", "Rules": "hybridlink.decoding"}
+_HOMES = {"Agent": "rollout.agent", "Episode": "hybridlink.episode", "Rules": "hybridlink.config.generation"}
 _HOMES["Sampling"] = _HOMES["Rules"]
 
 

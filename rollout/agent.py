@@ -10,7 +10,7 @@ from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.hybrid import AgentConfig, HybridModel
 from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode, Request, Sequence
 from tools.settings import ToolSettings
@@ -20,9 +20,11 @@ def make_request(
     model: HybridModel, question: str, rules: Rules, sampling: Sampling, seed: int, system: str | None = None
 ) -> Request:
     """A first turn as the checkpoint was trained to see it. One without a trained link stays in text."""
-    profile = model.profile or Profile(text_only=True)
-    prompt = model.codec.prompt(question, profile.system_prompt if system is None else system)
-    return Request(prompt, rules.model_copy(update={"text_only": rules.text_only or profile.text_only}), sampling, seed)
+    agent_config = model.agent_config or AgentConfig(text_only=True)
+    prompt = model.renderer.prompt(question, agent_config.system_prompt if system is None else system)
+    return Request(
+        prompt, rules.model_copy(update={"text_only": rules.text_only or agent_config.text_only}), sampling, seed
+    )
 
 
 class Agent:
@@ -46,7 +48,7 @@ class Agent:
         """
         settings = validate(ToolSettings, tool_settings or {}, "tool_settings")
         model = load_model(path, device)
-        chosen = (model.profile or Profile()).tools if tools is None else tools
+        chosen = (model.agent_config or AgentConfig()).tools if tools is None else tools
         return cls(
             Engine(model, build_tools(chosen, settings, all_plugins=tools is None), EngineSettings()), system_prompt
         )
@@ -84,7 +86,7 @@ class Conversation:
         """The whole conversation after the reply. `on_text` gets the reply piece by piece."""
         request = self._request(message, self._turns)
         if last := self._last:
-            prompt = self._engine.model.codec.follow_up(message, last.ids[-1])
+            prompt = self._engine.model.renderer.follow_up(message, last.ids[-1])
             request = Request(prompt, request.rules, request.sampling, request.seed, tuple(last.episode().segments))
         sequence = self._engine.submit(request, keep=True, after=self._last)
         if sequence.end == "invalid:prompt_overflow":

@@ -71,7 +71,7 @@ def _ask_team(name: str, question: str, options: Generation) -> Episode:
     from rollout.teams.team import Team
 
     engine = load_engine(name, options)
-    ((_, episode),) = engine.play([Team(engine, options).solve(question, "", options.seed)])
+    ((_, episode),) = engine.run_rollouts([Team(engine, options).solve(question, "", options.seed)])
     return episode
 
 

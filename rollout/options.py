@@ -45,7 +45,7 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
         return {name: getattr(self, name) for name in kind.model_fields}
 
 
-class Backend(Settings):
+class BackendOptions(Settings):
     """Which engine speaks, where a command offers the choice."""
 
     backend: BackendName = "hf"

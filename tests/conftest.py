@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests start many processes
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -44,33 +45,37 @@ def base(tmp_path_factory):
     return make_base(tmp_path_factory.mktemp("base"), "qwen3", spare_rows=12, **sizes)
 
 
+def trained_once(tmp_path_factory, name, **settings):
+    """With `TEST_MODELS=DIR` a model is kept there, which spares later test runs its training."""
+    output = Path(os.environ.get("TEST_MODELS") or tmp_path_factory.mktemp("models"), name)
+    if not (output / "final").exists():
+        sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000}
+        train(SFTConfig(output=output, system_prompt="Be brief.", **sizes, **settings))
+    return output / "final"
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, base, eight):
     """That model after all three stages, knowing the eight episodes by heart."""
-    output = tmp_path_factory.mktemp("trained")
     stages = {
         "format_activation": {"epochs": 220, "lr": 6e-3},
         "hybridlink_activation": {"epochs": 200, "lr": 1e-2},
         "self_conditioned": {"epochs": 30, "lr": 3e-4, "link_lr": 1e-3},
     }
-    sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000, "span": {"min_steps": 2, "max_steps": 20}}
-    train(SFTConfig(model=str(base), output=output, data=str(eight), system_prompt="Be brief.", stages=stages, **sizes))
-    return output / "final"
+    span = {"min_steps": 2, "max_steps": 20}
+    return trained_once(tmp_path_factory, "trained", model=str(base), data=str(eight), stages=stages, span=span)
 
 
 @pytest.fixture(scope="session")
 def dense(tmp_path_factory, trained, eight):
     """The same episodes with up to three tokens in a thought."""
-    output = tmp_path_factory.mktemp("dense")
     stages = {
         "format_activation": {"epochs": 0},
         "hybridlink_activation": {"epochs": 150, "lr": 4e-3},
         "self_conditioned": {"epochs": 20, "lr": 3e-4, "link_lr": 3e-4},
     }
-    sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000, "span": {"min_steps": 1, "max_steps": 20}}
-    values = {"model": str(trained), "output": output, "data": str(eight), "system_prompt": "Be brief."}
-    train(SFTConfig(**values, tokens_per_thought=3, stages=stages, **sizes))
-    return output / "final"
+    values = {"model": str(trained), "data": str(eight), "span": {"min_steps": 1, "max_steps": 20}}
+    return trained_once(tmp_path_factory, "dense", **values, tokens_per_thought=3, stages=stages)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 from tools.base import ToolResult
 
 _WORDS = "the a river town was built in near of people old new year first large small and with its north south".split()  # noqa: SIM905
@@ -44,36 +44,36 @@ class SlowTool:
         return ToolResult(self.text)
 
 
-def words(codec: Codec, rng: random.Random, count: int) -> list[int]:
-    return codec.encode("".join(f" {word}" for word in rng.choices(_WORDS, k=count)))[:count]
+def words(renderer: Renderer, rng: random.Random, count: int) -> list[int]:
+    return renderer.encode("".join(f" {word}" for word in rng.choices(_WORDS, k=count)))[:count]
 
 
-def text_jobs(codec: Codec, rows: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[TextJob]:
+def text_jobs(renderer: Renderer, rows: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[TextJob]:
     """Lengths are drawn evenly from the two ranges."""
     rng = random.Random(0)
-    return [TextJob(words(codec, rng, rng.randint(*prompt)), rng.randint(*new)) for _ in range(rows)]
+    return [TextJob(words(renderer, rng, rng.randint(*prompt)), rng.randint(*new)) for _ in range(rows)]
 
 
-def rl_groups(codec: Codec, prompts: int, samples: int) -> list[Group]:
+def rl_groups(renderer: Renderer, prompts: int, samples: int) -> list[Group]:
     """Each sample thinks and calls a tool twice, then thinks and answers. Stretches take 4 to 16 passes, plus tags."""
     rng = random.Random(0)
-    system = codec.decode(words(codec, rng, _SYSTEM_TOKENS))
+    system = renderer.decode(words(renderer, rng, _SYSTEM_TOKENS))
 
     def round_(tag: str) -> Round:
-        before = [codec.think, *words(codec, rng, rng.randint(2, 6)), codec.latent]
-        after = [codec.end_think, *codec.encode(f"<{tag}>"), *words(codec, rng, rng.randint(4, 16))]
-        after += [*codec.encode(f"</{tag}>"), *[codec.end_of_turn] * (tag == "answer")]
+        before = [renderer.think, *words(renderer, rng, rng.randint(2, 6)), renderer.latent]
+        after = [renderer.end_think, *renderer.encode(f"<{tag}>"), *words(renderer, rng, rng.randint(4, 16))]
+        after += [*renderer.encode(f"</{tag}>"), *[renderer.end_of_turn] * (tag == "answer")]
         return Round(before, rng.randint(4, 16), after)
 
     return [
         Group(
-            codec.prompt(codec.decode(words(codec, rng, 24)), system).ids,
+            renderer.prompt(renderer.decode(words(renderer, rng, 24)), system).ids,
             [[round_(tag) for tag in ("python", "python", "answer")] for _ in range(samples)],
         )
         for _ in range(prompts)
     ]
 
 
-def slow_tool(codec: Codec, latency: float) -> SlowTool:
-    tags = len(codec.observation("", "python").ids)
-    return SlowTool(codec.decode(words(codec, random.Random(1), _RESULT_TOKENS - tags)), latency)
+def slow_tool(renderer: Renderer, latency: float) -> SlowTool:
+    tags = len(renderer.observation("", "python").ids)
+    return SlowTool(renderer.decode(words(renderer, random.Random(1), _RESULT_TOKENS - tags)), latency)

@@ -15,13 +15,13 @@ import torch
 from benchmarks.speed.jobs import Group, SlowTool
 from benchmarks.speed.measuring import Work
 from hybridlink.model.link import HybridLink
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 _LATENT = -1
 
 
 @torch.inference_mode()
-def rollouts(backbone: Any, link: HybridLink, codec: Codec, groups: list[Group], tool: SlowTool) -> Work:
+def rollouts(backbone: Any, link: HybridLink, renderer: Renderer, groups: list[Group], tool: SlowTool) -> Work:
     passes, waited, device = 0, 0.0, backbone.device
     for group in groups:
         rows = len(group.samples)
@@ -35,8 +35,8 @@ def rollouts(backbone: Any, link: HybridLink, codec: Codec, groups: list[Group],
                 with ThreadPoolExecutor(rows) as pool:
                     texts = [result.text for result in pool.map(tool, [""] * rows)]
                 waited += time.perf_counter() - start
-                results = [codec.observation(text, tool.name).ids for text in texts]
-            own = [[*one.before, *[_LATENT] * one.steps, codec.end_latent, *one.after] for one in rounds]
+                results = [renderer.observation(text, tool.name).ids for text in texts]
+            own = [[*one.before, *[_LATENT] * one.steps, renderer.end_latent, *one.after] for one in rounds]
             passes += sum(map(len, own))
             queues = [deque(result + ids) for result, ids in zip(results, own, strict=True)]
             while any(queues):

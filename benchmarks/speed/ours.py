@@ -7,33 +7,33 @@ from benchmarks.speed.jobs import Group, Round, TextJob
 from benchmarks.speed.measuring import Work
 from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import Episode, Prompt, Text
-from rollout.engine.engine import Engine, Script
+from rollout.engine.engine import Engine, RolloutCoroutine
 from rollout.engine.sequence import Request
 
 
 def text(engine: Engine, jobs: list[TextJob]) -> Work:
-    stops, engine.model.codec.stop_ids = engine.model.codec.stop_ids, frozenset()
+    stops, engine.model.renderer.stop_ids = engine.model.renderer.stop_ids, frozenset()
     rules = (Rules(budget=job.new_tokens, text_only=True, loop_window=0) for job in jobs)
     requests = (Request(Prompt(job.prompt, ""), own) for job, own in zip(jobs, rules, strict=True))
     try:
         episodes = engine.generate(requests)
     finally:
-        engine.model.codec.stop_ids = stops
+        engine.model.renderer.stop_ids = stops
     tokens = [[token for part in episode.of_type(Text) for token in part.ids] for episode in episodes]
     return Work(sum(map(len, tokens)), tokens=tokens)
 
 
 def thoughts(engine: Engine, jobs: Iterable[TextJob], share: float) -> Work:
     """As many passes as `text` takes, with that share of them in a latent span."""
-    codec = engine.model.codec
+    renderer = engine.model.renderer
 
-    def script(job: TextJob) -> Script:
+    def script(job: TextJob) -> RolloutCoroutine:
         steps = max(1, round(share * (job.new_tokens - 2)))
-        rounds = [Round([codec.latent], steps, job.prompt[:1] * (job.new_tokens - steps - 2))]
+        rounds = [Round([renderer.latent], steps, job.prompt[:1] * (job.new_tokens - steps - 2))]
         request = Request(Prompt(job.prompt, "", opens_think=True), Rules(budget=job.new_tokens, loop_window=0))
         return _scripted(engine, request, rounds)
 
-    return _counted(engine.play(map(script, jobs)))
+    return _counted(engine.run_rollouts(map(script, jobs)))
 
 
 def rollouts(engine: Engine, groups: list[Group]) -> Work:
@@ -43,7 +43,7 @@ def rollouts(engine: Engine, groups: list[Group]) -> Work:
         for group in groups
         for seed, rounds in enumerate(group.samples)
     )
-    return _counted(engine.play(scripts))
+    return _counted(engine.run_rollouts(scripts))
 
 
 def with_costs(engine: Engine, work: Work) -> Work:
@@ -55,20 +55,20 @@ def with_costs(engine: Engine, work: Work) -> Work:
     return replace(work, gflop=2 * (engine.positions_computed * layers + work.passes * head) / 1e9, gigabytes=gigabytes)
 
 
-def _scripted(engine: Engine, request: Request, rounds: list[Round]) -> Script:
+def _scripted(engine: Engine, request: Request, rounds: list[Round]) -> RolloutCoroutine:
     """The engine samples and asks for exits as always; the script's token then takes the sampled one's place."""
     sequence = engine.submit(request)
     tokens = iter([token for one in rounds for token in (*one.before, *one.after)])
-    lengths, speak = iter([one.steps for one in rounds]), sequence.speak
+    lengths, speak = iter([one.steps for one in rounds]), sequence.append_token
 
     def scripted(_: int, logprob: float) -> None:
-        if (token := next(tokens)) == sequence.codec.latent:
+        if (token := next(tokens)) == sequence.renderer.latent:
             sequence.span = Span(min_steps=0, max_steps=next(lengths))
         speak(token, logprob)
 
-    sequence.speak = scripted  # type: ignore[assignment,method-assign]
+    sequence.append_token = scripted  # type: ignore[assignment,method-assign]
     yield [sequence]
-    del sequence.speak  # or the two would keep each other alive
+    del sequence.append_token  # or the two would keep each other alive
     return sequence.episode()
 
 

@@ -17,7 +17,7 @@ from hybridlink.episode import Episode, Prompt
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import HybridModel
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft.config import SFTConfig
@@ -27,11 +27,14 @@ from hybridlink.training.sft.trainer import Job, StageTrainer
 BATCH = 8
 
 
-def examples(codec: Codec, updates: int) -> list[Episode]:
+def examples(renderer: Renderer, updates: int) -> list[Episode]:
     rng = random.Random(0)
     return [
         Episode(
-            [Prompt(words(codec, rng, rng.randint(30, 70)), ""), codec.text(words(codec, rng, rng.randint(20, 90)))]
+            [
+                Prompt(words(renderer, rng, rng.randint(30, 70)), ""),
+                renderer.text(words(renderer, rng, rng.randint(20, 90))),
+            ]
         )
         for _ in range(updates * BATCH)
     ]
@@ -48,8 +51,8 @@ def ours(folder: Path, episodes: list[Episode]) -> Work:
         return _timed(StageTrainer(model, TextLoss(), updates, [], "format_activation", job), episodes)
 
 
-def stock(folder: Path, codec: Codec, episodes: list[Episode], **settings: Any) -> Work:
-    """Without gradient checkpointing and with the fused optimiser. `settings` say how it deals with padding."""
+def stock(folder: Path, renderer: Renderer, episodes: list[Episode], **settings: Any) -> Work:
+    """Without gradient checkpointing and with the fused optimizer. `settings` say how it deals with padding."""
     device, rows = pick_device(), []
     for episode in episodes:
         prompt, reply = (segment.ids for segment in episode.segments)  # type: ignore[union-attr]
@@ -70,16 +73,16 @@ def stock(folder: Path, codec: Codec, episodes: list[Episode], **settings: Any) 
         )
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         trainer = trl.SFTTrainer(
-            model, arguments, train_dataset=Dataset.from_list(rows), processing_class=codec.tokenizer
+            model, arguments, train_dataset=Dataset.from_list(rows), processing_class=renderer.tokenizer
         )
         trainer.remove_callback(PrinterCallback)
         return _timed(trainer, episodes)
 
 
-def group(codec: Codec, prompt: list[int], result: str, samples: int) -> list[Episode]:
+def group(renderer: Renderer, prompt: list[int], result: str, samples: int) -> list[Episode]:
     """Episodes of one prompt, each with three stretches of text around two results."""
-    rng, observation = random.Random(0), codec.observation(result, "python")
-    texts = [[codec.text(words(codec, rng, 34)) for _ in range(3)] for _ in range(samples)]
+    rng, observation = random.Random(0), renderer.observation(result, "python")
+    texts = [[renderer.text(words(renderer, rng, 34)) for _ in range(3)] for _ in range(samples)]
     return [Episode([Prompt(prompt, ""), a, observation, b, observation, c]) for a, b, c in texts]
 
 

@@ -14,9 +14,9 @@ from benchmarks.speed import jobs, lockstep, ours, stock, training
 from benchmarks.speed.measuring import Work
 from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import EngineSettings
-from hybridlink.model.checkpoint import load_codec, load_model
+from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.link import HybridLink
 from rollout.backends.vllm_native.backend import NativeVllm
 from rollout.engine.engine import Engine
@@ -47,29 +47,31 @@ def single(folder: Path, size: Size) -> Sides:
 
 def latent_step(folder: Path, size: Size) -> Sides:
     model = load_model(folder)
-    batch = jobs.text_jobs(model.codec, size.rows, (4, 4), (size.new_tokens // 2,) * 2)
+    batch = jobs.text_jobs(model.renderer, size.rows, (4, 4), (size.new_tokens // 2,) * 2)
     return {"latent": lambda: ours.thoughts(Engine(model), batch, 1), "text": lambda: ours.text(Engine(model), batch)}
 
 
 def rl_step(folder: Path, size: Size) -> Sides:
     model, backbone = load_model(folder), _stock_model(folder)
-    groups, link = jobs.rl_groups(model.codec, size.prompts, size.samples), model.link
+    groups, link = jobs.rl_groups(model.renderer, size.prompts, size.samples), model.link
     assert link is not None
 
     def engine(latency: float) -> Work:
-        return _costed(Engine(model, [jobs.slow_tool(model.codec, latency)]), ours.rollouts, groups)
+        return _costed(Engine(model, [jobs.slow_tool(model.renderer, latency)]), ours.rollouts, groups)
 
     return {
         "ours": lambda: engine(0.2),
         "ours_zero_latency": lambda: engine(0),
-        "lockstep": lambda: lockstep.rollouts(backbone, link, model.codec, groups, jobs.slow_tool(model.codec, 0.2)),
+        "lockstep": lambda: lockstep.rollouts(
+            backbone, link, model.renderer, groups, jobs.slow_tool(model.renderer, 0.2)
+        ),
     }
 
 
 def sft(folder: Path, size: Size) -> Sides:
-    codec = load_codec(folder)[0]
-    episodes = training.examples(codec, size.updates)
-    trl = functools.partial(training.stock, folder, codec, episodes)
+    renderer = load_renderer(folder)[0]
+    episodes = training.examples(renderer, size.updates)
+    trl = functools.partial(training.stock, folder, renderer, episodes)
     return {
         "ours": lambda: training.ours(folder, episodes),
         "trl_grouped": lambda: trl(train_sampling_strategy="group_by_length"),
@@ -79,8 +81,8 @@ def sft(folder: Path, size: Size) -> Sides:
 
 def rl_update(folder: Path, size: Size) -> Sides:
     model = load_model(folder)
-    prompt, tool = jobs.rl_groups(model.codec, 1, 0)[0].prompt, jobs.slow_tool(model.codec, 0)
-    episodes = training.group(model.codec, prompt, tool.text, max(2, size.samples // 2))
+    prompt, tool = jobs.rl_groups(model.renderer, 1, 0)[0].prompt, jobs.slow_tool(model.renderer, 0)
+    episodes = training.group(model.renderer, prompt, tool.text, max(2, size.samples // 2))
     return {
         "ours": lambda: training.replay(model, [episodes]),
         "one_by_one": lambda: training.replay(model, [[episode] for episode in episodes]),
@@ -104,10 +106,10 @@ def native(folder: Path, size: Size) -> Sides:
         skip_tokenizer_init=True,
         **({"gpu_memory_utilization": 0.4} if device.type == "cuda" else {}),
     )
-    batch = jobs.text_jobs(backend.model.codec, size.rows, (32, 32), (size.new_tokens, size.new_tokens))
+    batch = jobs.text_jobs(backend.model.renderer, size.rows, (32, 32), (size.new_tokens, size.new_tokens))
 
     def hybrid() -> Work:
-        backend.forget()
+        backend.reset_cache()
         return ours.thoughts(Engine(backend.model, (), settings, backend), batch, 0.5)
 
     return {"native": hybrid, "vllm": lambda: stock.vllm_text(llm, batch)}
@@ -118,11 +120,11 @@ def scaling(folder: Path, size: Size) -> Sides:
     narrow = {"num_hidden_layers": 1, "hidden_size": 32, "head_dim": 16, "intermediate_size": 64}
     config = AutoConfig.from_pretrained(folder, num_attention_heads=2, num_key_value_heads=1, **narrow)
     torch.manual_seed(0)
-    codec, backbone = load_codec(folder)[0], AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model = HybridModel(backbone, codec.tokenizer, HybridLink(config.hidden_size), Profile())
+    renderer, backbone = load_renderer(folder)[0], AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = HybridModel(backbone, renderer.tokenizer, HybridLink(config.hidden_size), AgentConfig())
 
     def run(problems: int, passes: int) -> Callable[[], Work]:
-        batch = jobs.text_jobs(codec, problems, (32, 32), (passes, passes))
+        batch = jobs.text_jobs(renderer, problems, (32, 32), (passes, passes))
         return lambda: ours.thoughts(Engine(model, (), EngineSettings(max_batch=size.rows // 2)), batch, 0.5)
 
     problems, passes = size.rows, size.new_tokens
@@ -131,7 +133,7 @@ def scaling(folder: Path, size: Size) -> Sides:
 
 def _text(folder: Path, rows: int, prompt: tuple[int, int], new: tuple[int, int]) -> Sides:
     model, backbone = load_model(folder), _stock_model(folder)
-    batch = jobs.text_jobs(model.codec, rows, prompt, new)
+    batch = jobs.text_jobs(model.renderer, rows, prompt, new)
     return {
         "ours": lambda: _costed(Engine(model), ours.text, batch),
         "generate": lambda: stock.generate(backbone, batch),

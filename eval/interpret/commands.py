@@ -41,7 +41,7 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     outcomes = run_task(engine, task, "latent_mas" if options.team else "hybrid", options)
     for outcome in outcomes:
         verdict = "" if task is asked else "right" if outcome.score == 1 else "wrong"
-        views.append(view(outcome.problem.question, outcome.episode, verdict, reader, engine.model.codec))
+        views.append(view(outcome.problem.question, outcome.episode, verdict, reader, engine.model.renderer))
     views = [one for one in views if args.search.lower() in one.searchable]
     if args.html:
         write_page(args.html, "inspect.html", title=f"Thoughts of {args.model}", views=views)
@@ -81,6 +81,6 @@ def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None
 
 def _engine(name: str, options: Generation) -> Engine:
     engine = load_engine(name, options)
-    if not options.team and (not engine.model.profile or engine.model.profile.text_only):
+    if not options.team and (not engine.model.agent_config or engine.model.agent_config.text_only):
         raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
     return engine

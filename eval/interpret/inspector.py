@@ -6,7 +6,7 @@ from statistics import fmean
 
 from hybridlink.episode import Episode, Observation, Prompt, Thought
 from hybridlink.model.reading import Reading, ThoughtReader
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 _LEAST_CONFIDENCE = _MOST_UNEXPLAINED = 0.5
 
@@ -60,7 +60,7 @@ class View:
         return " ".join([self.question, "".join(part.text for part in self.parts), self.verdict, *self.flags]).lower()
 
 
-def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, codec: Codec) -> View:
+def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, renderer: Renderer) -> View:
     parts = []
     for segment in episode.segments if episode.agent else episode.last_turn().segments[1:]:
         if isinstance(segment, Prompt):
@@ -68,7 +68,9 @@ def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, c
         elif isinstance(segment, Thought):
             readings = [] if segment.latents is None else reader.read(segment.latents)
             steps = [
-                Step(codec.decode(one.ids), one, [(codec.decode([token]), cosine) for token, cosine in one.nearest])
+                Step(
+                    renderer.decode(one.ids), one, [(renderer.decode([token]), cosine) for token, cosine in one.nearest]
+                )
                 for one in readings
             ]
             parts.append(Part("thought", "".join(step.text for step in steps), steps, segment.exit))

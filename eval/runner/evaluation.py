@@ -22,7 +22,7 @@ from eval.tasks.grading import Grader
 from eval.tasks.task import Task
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.errors import InputError
-from hybridlink.model.checkpoint import fingerprint, locate, read_profile
+from hybridlink.model.checkpoint import fingerprint, locate, read_agent_config
 from hybridlink.utils.console import log, progress
 from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
@@ -64,13 +64,13 @@ class Evaluation:
             torch.cuda.empty_cache()  # the next model sizes its cache by what is free
 
     def _plan(self, name: str, asked: Sequence[str | None]) -> _Model:
-        profile = read_profile(locate(name, weights=False))
-        methods = [choose_method(method, profile, name) for method in asked]
-        if profile and any(map(uses_tools, methods)):
-            self._options.build_tools(profile.tools)
+        agent_config = read_agent_config(locate(name, weights=False))
+        methods = [choose_method(method, agent_config, name) for method in asked]
+        if agent_config and any(map(uses_tools, methods)):
+            self._options.build_tools(agent_config.tools)
         model = _Model(name, locate(name), methods)
         weights = {"fingerprint": fingerprint(model.folder)}
-        weights_and_prompt = weights | {"system_prompt": profile.system_prompt if profile else None}
+        weights_and_prompt = weights | {"system_prompt": agent_config.system_prompt if agent_config else None}
         for method, task, run in self._runs(model):
             instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
             self._folder.require_same(run, (weights_and_prompt if uses_tools(method) else weights) | instruction)

@@ -30,7 +30,7 @@ class Outcome:
 
 def final_answer(episode: Episode, scorer: str) -> str | None:
     """An episode that was cut off counts only if it had given its answer: its last number is not one."""
-    words = episode.own_words
+    words = episode.completion_text
     gave_answer = episode.end == "eos" or "</answer>" in words or "\\boxed" in words
     gave_answer |= scorer == "code" and "```" in words  # a block that was not closed is no program
     return prediction(words, scorer) if gave_answer else None
@@ -66,9 +66,9 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     """Greedy scores of a checkpoint on one rank's share of the held-out problems."""
     assert config.validation is not None
     model = load_model(checkpoint)
-    assert model.profile is not None
-    engine = Engine(model, build_tools(model.profile.tools, config))
+    assert model.agent_config is not None
+    engine = Engine(model, build_tools(model.agent_config.tools, config))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
-    method = choose_method(None, model.profile, str(checkpoint))
+    method = choose_method(None, model.agent_config, str(checkpoint))
     options = Generation(**dict(config.validation.rules), seed=config.seed)
     return [outcome.score for outcome in run_task(engine, share, method, options, show_progress=False)]

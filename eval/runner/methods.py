@@ -13,7 +13,7 @@ from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
 if TYPE_CHECKING:
     from eval.tasks.task import Task
     from hybridlink.episode import Episode
-    from hybridlink.model.hybrid import Profile
+    from hybridlink.model.hybrid import AgentConfig
     from rollout.engine.engine import Engine
     from rollout.engine.sequence import Rewrite
     from rollout.options import Generation
@@ -22,8 +22,8 @@ TEAM_METHODS = ("text_mas", "latent_mas")
 METHODS = ("hybrid", "text", "baseline", *TEAM_METHODS)
 
 
-def choose_method(asked: str | None, profile: Profile | None, model: str) -> str:
-    natural = "baseline" if profile is None else "text" if profile.text_only else "hybrid"
+def choose_method(asked: str | None, agent_config: AgentConfig | None, model: str) -> str:
+    natural = "baseline" if agent_config is None else "text" if agent_config.text_only else "hybrid"
     if asked == "hybrid" and natural != "hybrid":
         raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
     if asked == "text" and natural == "baseline":
@@ -69,7 +69,9 @@ def attempt(
     if method in TEAM_METHODS:
         team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
         jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
-        return engine.play(team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs)
+        return engine.run_rollouts(
+            team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs
+        )
     rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
     questions, system = [problem.question for problem in task.problems], options.system_prompt
     if method == "baseline":

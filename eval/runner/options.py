@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from eval.tasks.grading import CODE_SECONDS
 from hybridlink.config.loader import load_config
 from hybridlink.data.llm_judge import JudgeSettings
-from rollout.options import Backend, Generation, parse_with_generation
+from rollout.options import BackendOptions, Generation, parse_with_generation
 
 _HELP = {
     "samples": "episodes for each problem, for avg@k and pass@k (default: 1)",
@@ -30,7 +30,7 @@ _HELP = {
 _SWITCHES = ("retry_failed", "vllm.enforce_eager")
 
 
-class _Running(Backend):
+class _Running(BackendOptions):
     samples: PositiveInt = 1
     workers: PositiveInt | None = None
     ray_address: str | None = None

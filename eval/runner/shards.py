@@ -12,7 +12,7 @@ from eval.runner.options import EvalOptions
 from eval.tasks.task import Task
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from rollout.distributed.placement import Reservation, Shape, ray_session
+from rollout.distributed.placement import PlacementPlan, Reservation, ray_session
 
 _AHEAD = 4  # calls queued at each worker, so that it never waits for the driver
 
@@ -24,7 +24,7 @@ def start_shards(folder: Path, options: EvalOptions, with_tools: bool) -> Iterat
         gpus = 0 if options.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         if 0 < gpus < count * width:
             raise InputError(f"--workers {count} needs {count * width} GPUs; Ray has {gpus}")
-        reservation = Reservation(Shape([width] * count, [], list(range(count))), on_gpus=gpus > 0)
+        reservation = Reservation(PlacementPlan([width] * count, [], list(range(count))), on_gpus=gpus > 0)
         try:
             sites = reservation.sites
             workers = [reservation.spawn(site, site.gpus, "eval.runner.worker:Worker", {}) for site in sites]

@@ -42,5 +42,5 @@ class Worker:
     def _engine(self, method: str) -> Engine:
         loaded = self._loaded
         return Engine(
-            loaded.model, loaded.tools.values() if uses_tools(method) else [], loaded.settings, loaded.speaker
+            loaded.model, loaded.tools.values() if uses_tools(method) else [], loaded.settings, loaded.backend
         )

@@ -22,7 +22,11 @@ _PASTING_FAULTS = {
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    """The docstring under a field is its description, in `--help` and in the config reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class _StrictLoader(yaml.SafeLoader):

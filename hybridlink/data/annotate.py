@@ -90,7 +90,7 @@ class Annotator:
         return float(np.quantile(entropies, share))
 
     def _tokens(self, text: str) -> int:
-        return len(self._model.codec.encode(text))
+        return len(self._model.renderer.encode(text))
 
     def _choose(self, row: Row, outline: Outline | None, threshold: float) -> tuple[Row, Outline | None, bool | None]:
         """The flag tells whether the judge gave a verdict; it is None if none was needed."""
@@ -138,29 +138,29 @@ class Annotator:
 @torch.no_grad()
 def measure_entropy(outline: Outline, model: HybridModel, max_length: int) -> bool:
     """Set each step's entropy, given all that comes before it. False if the trajectory is too long."""
-    codec = model.codec
+    renderer = model.renderer
     ids: list[int] = []
     places: dict[Piece, slice] = {}  # of the states that predict its tokens
     for turn, number, pieces in outline.rounds():
         texts = [piece.text for piece in pieces]
         if number == 0:
             system = outline.trajectory.system
-            prompt = codec.follow_up(turn.question, ids[-1]) if ids else codec.prompt(turn.question, system)
+            prompt = renderer.follow_up(turn.question, ids[-1]) if ids else renderer.prompt(turn.question, system)
             ids += prompt.ids
             texts[0] = texts[0].removeprefix(markup.THINK) if prompt.opens_think else texts[0]
         for piece, text in zip(pieces, texts, strict=True):
             start = len(ids)
-            ids += codec.encode(text)
+            ids += renderer.encode(text)
             places[piece] = slice(start - 1, len(ids) - 1)
         step = turn.rounds[number]
-        ids += codec.observation(step.output, step.call.tool).ids if step.call else [codec.end_of_turn]
+        ids += renderer.observation(step.output, step.call.tool).ids if step.call else [renderer.end_of_turn]
     if len(ids) > max_length:
         return False
     if outline.steps:
         needed = torch.tensor(ids[: places[outline.steps[-1]].stop], device=model.device)
         hidden = model.hidden(model.embed(needed), [len(needed)])
         for piece in outline.steps:
-            chunks = hidden[places[piece]].split(max(1, CHUNK_LOGITS // codec.size))
+            chunks = hidden[places[piece]].split(max(1, CHUNK_LOGITS // renderer.size))
             entropies = [torch.special.entr(model.head.logits(chunk).softmax(-1)).sum(-1) for chunk in chunks]
             piece.entropy = torch.cat(entropies).mean().item()
     return True

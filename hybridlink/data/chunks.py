@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hybridlink.episode import Episode, Thought
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 _STEP_END = re.compile(r"(?:[.,;:!?][\"')]*|\n\s*)$")
 
@@ -32,11 +32,11 @@ def chunk_sizes(pieces: Sequence[str], limit: int) -> list[int]:
     return sizes
 
 
-def condense(episodes: Iterable[Episode], codec: Codec, tokens_per_thought: int) -> list[Episode]:
+def condense(episodes: Iterable[Episode], renderer: Renderer, tokens_per_thought: int) -> list[Episode]:
     """Gold episodes whose spans take a step for each chunk."""
     if tokens_per_thought == 1:
         return list(episodes)
-    text_of = functools.cache(lambda token: codec.decode([token]))
+    text_of = functools.cache(lambda token: renderer.decode([token]))
 
     def dense(thought: Thought) -> Thought:
         return dataclasses.replace(thought, chunks=chunk_sizes([*map(text_of, thought.gold_ids)], tokens_per_thought))

@@ -12,7 +12,7 @@ from hybridlink.data.io.rows import QUESTION_COLUMNS, Row
 from hybridlink.episode import Episode, Segment, Text, Thought
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 FORMAT_VERSION = 1
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
@@ -113,12 +113,16 @@ def _fault(step: Round, last: bool) -> str | None:
     return None
 
 
-def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_only: bool) -> Episode:
+def gold_episode(trajectory: Trajectory, renderer: Renderer, system: str | None, text_only: bool) -> Episode:
     """The episode that generating this trajectory would give. `text_only` spells the spans out as plain text."""
     segments: list[Segment] = []
-    end_token = codec.tokenizer.convert_ids_to_tokens(codec.end_of_turn)  # which some data sets write out
+    end_token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)  # which some data sets write out
     for turn in trajectory.turns:
-        prompt = codec.follow_up(turn.question, codec.end_of_turn) if segments else codec.prompt(turn.question, system)
+        prompt = (
+            renderer.follow_up(turn.question, renderer.end_of_turn)
+            if segments
+            else renderer.prompt(turn.question, system)
+        )
         segments.append(prompt)
         for number, step in enumerate(turn.rounds):
             text = step.assistant.rstrip() if step.call else step.assistant.removesuffix(end_token)
@@ -126,13 +130,13 @@ def gold_episode(trajectory: Trajectory, codec: Codec, system: str | None, text_
                 text = re.sub(rf"^{THINK}\n?", "", text)
             if text_only:
                 text = text.replace(LATENT, "").replace(END_LATENT, "")
-            segments += _assistant_segments(text, codec, [] if step.call else [codec.end_of_turn])
+            segments += _assistant_segments(text, renderer, [] if step.call else [renderer.end_of_turn])
             if step.call:
-                segments.append(codec.observation(step.output, step.call.tool))
+                segments.append(renderer.observation(step.output, step.call.tool))
     return Episode(segments, "eos")
 
 
-def _assistant_segments(text: str, codec: Codec, ending: list[int]) -> Iterator[Text | Thought]:
+def _assistant_segments(text: str, renderer: Renderer, ending: list[int]) -> Iterator[Text | Thought]:
     """Anchors and the pieces between them are tokenised one by one. Any other control token is spelt as text."""
     ids: list[int] = []
     for piece in _ANCHOR.split(text):
@@ -140,8 +144,10 @@ def _assistant_segments(text: str, codec: Codec, ending: list[int]) -> Iterator[
             yield Thought(gold_ids=ids)
             ids = []
             continue
-        ids += [codec.anchors[markup.ANCHORS.index(piece)]] if piece in markup.ANCHORS else codec.encode_data(piece)
+        ids += (
+            [renderer.anchors[markup.ANCHORS.index(piece)]] if piece in markup.ANCHORS else renderer.encode_data(piece)
+        )
         if piece == LATENT:
-            yield codec.text(ids)
+            yield renderer.text(ids)
             ids = []
-    yield codec.text(ids + ending)
+    yield renderer.text(ids + ending)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from hybridlink.model.hybrid import Profile
+from hybridlink.model.hybrid import AgentConfig
 from hybridlink.utils.results import read_results, results_table
 
 _LIMIT = """\
@@ -22,27 +22,29 @@ def results_for(summary: Path, fingerprint: str) -> list[dict[str, Any]]:
     return [result for result in read_results(summary) if result.get("fingerprint") == fingerprint]
 
 
-def model_card(profile: Profile, name: str, results: Sequence[dict[str, Any]]) -> str:
+def model_card(agent_config: AgentConfig, name: str, results: Sequence[dict[str, Any]]) -> str:
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["hybridlink"]}
-    if profile.recipe and not profile.recipe[0].get("local_model"):
-        header["base_model"] = profile.recipe[0]["model"]
-    thinks = "thinks in text" if profile.text_only else "thinks in latent space"
+    if agent_config.recipe and not agent_config.recipe[0].get("local_model"):
+        header["base_model"] = agent_config.recipe[0]["model"]
+    thinks = "thinks in text" if agent_config.text_only else "thinks in latent space"
     table = results_table([result | {"model": name} for result in results])
     table += "\n\n`text`, `latent`, `passes` and `calls` are means per problem; a pass is a token or a latent step."
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {name}",
-        f"A HybridLink agent that {thinks} and acts in text. Tools: {', '.join(profile.tools) or 'none'}.",
+        f"A HybridLink agent that {thinks} and acts in text. Tools: {', '.join(agent_config.tools) or 'none'}.",
         "## How to run",
         _fenced(
             "python",
             f"from rollout import Agent\n\nprint(Agent.from_pretrained({name!r}).run('What is 37 * 43?').output)",
         ),
-        _TEXT_ONLY if profile.text_only else _LIMIT,
+        _TEXT_ONLY if agent_config.text_only else _LIMIT,
         "## Results",
         table if results else "These weights have not been evaluated.",
         "## Recipe",
-        _fenced("yaml", yaml.safe_dump([*profile.recipe], sort_keys=False)) if profile.recipe else "Not recorded.",
+        _fenced("yaml", yaml.safe_dump([*agent_config.recipe], sort_keys=False))
+        if agent_config.recipe
+        else "Not recorded.",
         'The method is from "Hybrid Reasoning Agents" (Zou et al., arXiv 2610.18861).',
         "The licence of the base model applies.",
     ]

@@ -23,9 +23,9 @@ from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import ANCHORS
 from hybridlink.model.anchors import add_anchor_tokens, add_anchors
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import HybridModel, Profile, context_length
+from hybridlink.model.hybrid import AgentConfig, HybridModel, context_length
 from hybridlink.model.link import HybridLink
-from hybridlink.model.renderer import Codec, configured_stops
+from hybridlink.model.renderer import Renderer, configured_stops
 from hybridlink.model.weights import LINK_PREFIX
 from hybridlink.utils.files import read_json, write_json, writing_tensors
 
@@ -55,17 +55,17 @@ def locate(name: str | Path, weights: bool = True) -> Path:
     raise InputError(f"model {name}: no config.json there; name a model folder, such as RUN/final")
 
 
-def read_profile(folder: Path) -> Profile | None:
+def read_agent_config(folder: Path) -> AgentConfig | None:
     """None for a model that was not trained in the hybrid format."""
     if (folder / PROFILE_FILE).exists():
         values = read_json(folder / PROFILE_FILE)
         check_format_version(values.pop("format_version", None), FORMAT_VERSION, folder / PROFILE_FILE)
         if (link := values.pop("link", None)) != LINK_TYPE:
             raise InputError(f"{folder / PROFILE_FILE}: unknown link {link!r}")
-        return validate(Profile, values, str(folder / PROFILE_FILE))
+        return validate(AgentConfig, values, str(folder / PROFILE_FILE))
     if (folder / LINK_FILE).exists():
         raise InputError(f"{folder}: {LINK_FILE} is there but {PROFILE_FILE} is missing")
-    return Profile(tools=("python",)) if _is_upstream(folder) else None
+    return AgentConfig(tools=("python",)) if _is_upstream(folder) else None
 
 
 def load_description(folder: Path) -> tuple[Any, Any]:
@@ -75,11 +75,11 @@ def load_description(folder: Path) -> tuple[Any, Any]:
         return AutoConfig.from_pretrained(visible, trust_remote_code=False), tokenizer
 
 
-def load_codec(folder: Path) -> tuple[Codec, int]:
-    """The codec and the context length that `load_model(folder, new_link=True)` will have."""
+def load_renderer(folder: Path) -> tuple[Renderer, int]:
+    """The renderer and the context length that `load_model(folder, new_link=True)` will have."""
     config, tokenizer = load_description(folder)
     add_anchor_tokens(tokenizer)
-    return Codec(tokenizer, stored_stops(folder, config)), context_length(config)
+    return Renderer(tokenizer, stored_stops(folder, config)), context_length(config)
 
 
 def stored_stops(folder: Path, config: Any) -> list[int]:
@@ -93,7 +93,7 @@ def load_model(
     """Load a checkpoint or a plain model. With `new_link`, a plain model gets anchors and an untrained link."""
     folder = locate(name)
     device = pick_device(device)
-    profile = read_profile(folder)
+    agent_config = read_agent_config(folder)
     config, tokenizer = load_description(folder)
     unset_hf_deepspeed_config()  # or, during a ZeRO-3 run, transformers would shard what it loads here
     with backbone_folder(folder) as visible, _reported(folder):
@@ -109,7 +109,7 @@ def load_model(
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder}: the weights lack {len(missing)} tensors of the model, such as {missing[0]}")
-    if profile and (spare := sorted(report["unexpected_keys"])):
+    if agent_config and (spare := sorted(report["unexpected_keys"])):
         raise InputError(
             f"{folder}: the model of config.json has no place for {len(spare)} tensors, such as {spare[0]}"
         )
@@ -117,18 +117,21 @@ def load_model(
     if len(tokenizer) > len(table.weight):
         raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")
     link = None
-    if profile:
-        link = load_link(folder, tokenizer, table.weight.size(1), profile)
+    if agent_config:
+        link = load_link(folder, tokenizer, table.weight.size(1), agent_config)
     elif new_link:
         add_anchors(backbone, tokenizer)
         sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
-        link, profile = HybridLink(sample.size(1), sample.detach().float().square().mean().sqrt().item()), Profile()
-    return HybridModel(backbone.to(device), tokenizer, link and link.to(device, backbone.dtype), profile)
+        link, agent_config = (
+            HybridLink(sample.size(1), sample.detach().float().square().mean().sqrt().item()),
+            AgentConfig(),
+        )
+    return HybridModel(backbone.to(device), tokenizer, link and link.to(device, backbone.dtype), agent_config)
 
 
 def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, shard_size: str = "5GB") -> None:
     """Fill `folder` from `weights`, which `merged_weights` gave. The caller makes the write atomic."""
-    assert model.profile is not None
+    assert model.agent_config is not None
     link = {name.removeprefix(LINK_PREFIX): value for name, value in weights.items() if name.startswith(LINK_PREFIX)}
     rest = {name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)}
     config = copy.deepcopy(model.config)
@@ -137,7 +140,7 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     config.architectures = [type(model.backbone).__name__]
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
-    model.codec.tokenizer.save_pretrained(folder)
+    model.renderer.tokenizer.save_pretrained(folder)
     with writing_tensors(folder):
         save_torch_state_dict(rest, folder, max_shard_size=shard_size, metadata={"format": "pt"})
         save_file(link, folder / LINK_FILE)
@@ -146,8 +149,8 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
         write_json(
             folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(rest, "model.safetensors")}
         )
-    profile = model.profile.model_dump(mode="json")
-    write_json(folder / PROFILE_FILE, {"format_version": FORMAT_VERSION, "link": LINK_TYPE, **profile})
+    agent_config = model.agent_config.model_dump(mode="json")
+    write_json(folder / PROFILE_FILE, {"format_version": FORMAT_VERSION, "link": LINK_TYPE, **agent_config})
 
 
 def fingerprint(folder: Path) -> str:
@@ -179,12 +182,12 @@ def _is_upstream(folder: Path) -> bool:
     return (folder / _UPSTREAM_LINK).exists() or (config.exists() and "adapter_type" in read_json(config))
 
 
-def load_link(folder: Path, tokenizer: Any, width: int, profile: Profile) -> HybridLink:
+def load_link(folder: Path, tokenizer: Any, width: int, agent_config: AgentConfig) -> HybridLink:
     if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
         raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
     ours = (folder / PROFILE_FILE).exists()
     path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
-    link = HybridLink(width, tokens_per_thought=profile.tokens_per_thought)
+    link = HybridLink(width, tokens_per_thought=agent_config.tokens_per_thought)
     with _reported(path):
         link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
     return link

@@ -41,12 +41,12 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def write_export(name: str, out: Path, repository: str | None, results: Path | None, shard_size: str) -> None:
     from hybridlink.model.card import model_card, results_for
-    from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_profile, save_model
+    from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_agent_config, save_model
     from hybridlink.model.weights import plain_parameters
 
     folder = locate(name)
-    profile = read_profile(folder)
-    if profile is None:
+    agent_config = read_agent_config(folder)
+    if agent_config is None:
         raise InputError(f"model {name} is not a HybridLink checkpoint")
     beside = folder.parent / "eval" / "summary.json"
     rows = results_for(results or beside, fingerprint(folder)) if results or beside.exists() else []
@@ -55,7 +55,7 @@ def write_export(name: str, out: Path, repository: str | None, results: Path | N
     model = load_model(folder, "cpu", dtype="auto")
     with new_folder(out) as partial:
         save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
-        (partial / "README.md").write_text(model_card(profile, repository or out.name, rows), encoding="utf-8")
+        (partial / "README.md").write_text(model_card(agent_config, repository or out.name, rows), encoding="utf-8")
 
 
 def push(folder: Path, repository: str, public: bool) -> None:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from hybridlink.model.prepacked import linear
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
 _RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest
@@ -22,14 +22,14 @@ def complement(logprobs: Tensor) -> Tensor:
 class Head(nn.Module):
     """Shares the backbone's output weights. It is a module so that ZeRO-3 gathers them once for all chunks."""
 
-    def __init__(self, backbone: Any, codec: Codec) -> None:
+    def __init__(self, backbone: Any, renderer: Renderer) -> None:
         super().__init__()
         output, config = backbone.get_output_embeddings(), backbone.config.get_text_config()
         self.weight: nn.Parameter = output.weight
         self.bias: nn.Parameter | None = output.bias
         self.anchor_shift: nn.Parameter | None = None  # see HybridModel.train_only_anchor_rows
-        self.size = codec.size  # spare rows beyond the tokenizer are not tokens
-        self.anchors = list(codec.anchors) if min(codec.anchors) >= 0 else []
+        self.size = renderer.size  # spare rows beyond the tokenizer are not tokens
+        self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
 
@@ -53,20 +53,22 @@ class Head(nn.Module):
         )
         return (rivals > own).any(-1).tolist()
 
-    def ban(self, logits: Tensor, bans: Tensor) -> Tensor:
+    def mask_logits(self, logits: Tensor, logit_mask: Tensor) -> Tensor:
         """Rule out, in place, the anchors that each row's bit set names."""
         if self.anchors:
-            bits = 1 << torch.arange(len(self.anchors), device=bans.device)
-            logits[:, self.anchors] = logits[:, self.anchors].masked_fill(bans[:, None] & bits > 0, -torch.inf)
+            bits = 1 << torch.arange(len(self.anchors), device=logit_mask.device)
+            logits[:, self.anchors] = logits[:, self.anchors].masked_fill(logit_mask[:, None] & bits > 0, -torch.inf)
         return logits
 
-    def forward(self, hidden: Tensor, targets: Tensor, bans: Tensor, temperature: float = 1.0) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's log-prob. Long inputs go in chunks, whose logits the backward pass computes again."""
         rows = max(1, CHUNK_LOGITS // self.size)
         if len(hidden) <= rows:
-            return self._logprobs(hidden, targets, bans, temperature)
-        chunks = zip(hidden.split(rows), targets.split(rows), bans.split(rows), strict=True)
+            return self._logprobs(hidden, targets, logit_mask, temperature)
+        chunks = zip(hidden.split(rows), targets.split(rows), logit_mask.split(rows), strict=True)
         return torch.cat([checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in chunks])
 
-    def _logprobs(self, hidden: Tensor, targets: Tensor, bans: Tensor, temperature: float) -> Tensor:
-        return -F.cross_entropy(self.ban(self.logits(hidden) / temperature, bans), targets, reduction="none")
+    def _logprobs(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float) -> Tensor:
+        return -F.cross_entropy(
+            self.mask_logits(self.logits(hidden) / temperature, logit_mask), targets, reduction="none"
+        )

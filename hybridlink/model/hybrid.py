@@ -15,14 +15,14 @@ from hybridlink.errors import InputError
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
-from hybridlink.model.link import HybridLink, Reader, offset_signs
-from hybridlink.model.renderer import Codec, configured_stops
+from hybridlink.model.link import HybridLink, LatentDecoder, offset_signs
+from hybridlink.model.renderer import Renderer, configured_stops
 
 T = TypeVar("T")
 _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
 
 
-class Profile(Settings):
+class AgentConfig(Settings):
     """How a checkpoint was trained to be run."""
 
     text_only: bool = False
@@ -69,18 +69,20 @@ class Embedder(nn.Module):
 
 
 class HybridModel(nn.Module):
-    """`link` and `profile` are None for a model that HybridSFT has not touched."""
+    """`link` and `agent_config` are None for a model that HybridSFT has not touched."""
 
-    def __init__(self, backbone: Any, tokenizer: Any, link: HybridLink | None, profile: Profile | None) -> None:
+    def __init__(
+        self, backbone: Any, tokenizer: Any, link: HybridLink | None, agent_config: AgentConfig | None
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.link = link
-        self.profile = profile
+        self.agent_config = agent_config
         self.config = backbone.config
         self.generation_config = backbone.generation_config
-        self.codec = Codec(tokenizer, configured_stops(self.config, self.generation_config))
-        self.embedder = Embedder(backbone.get_input_embeddings(), self.codec.anchors)
-        self.head = Head(backbone, self.codec)
+        self.renderer = Renderer(tokenizer, configured_stops(self.config, self.generation_config))
+        self.embedder = Embedder(backbone.get_input_embeddings(), self.renderer.anchors)
+        self.head = Head(backbone, self.renderer)
         self.max_context = context_length(self.config)
         self.tied = self.head.weight is self.embedder.table.weight
         self.packs = False
@@ -96,7 +98,7 @@ class HybridModel(nn.Module):
         return objective(self, *arguments)
 
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
-        return lay_out(episodes, self.codec.end_latent, self.device)
+        return lay_out(episodes, self.renderer.end_latent, self.device)
 
     def embed(self, ids: Tensor, latents: Tensor | None = None) -> Tensor:
         """Input embeddings, with `latents` in the places where an id is -1."""
@@ -123,7 +125,7 @@ class HybridModel(nn.Module):
 
     def token_directions(self) -> Tensor:
         """Unit-length input embeddings, for finding the token nearest to a latent vector."""
-        return F.normalize(self.embedder(torch.arange(self.codec.size, device=self.device)), dim=-1)
+        return F.normalize(self.embedder(torch.arange(self.renderer.size, device=self.device)), dim=-1)
 
     def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
         """The states that the LM head reads, for whole sequences laid end to end."""
@@ -152,27 +154,27 @@ class HybridModel(nn.Module):
         return output.last_hidden_state[0]
 
     def replay(self, layout: Layout, temperature: float) -> Tensor:
-        """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded bans."""
+        """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded logit_mask."""
         hidden = self.hidden_of(layout)
         chosen = layout.sampled.nonzero().squeeze(1)
         went_on = layout.slots[chosen] == Slot.THOUGHT
-        targets = layout.ids[chosen].masked_fill(went_on, self.codec.end_latent)
-        logprobs = self.head(hidden[chosen - 1], targets, layout.bans[chosen], temperature)
+        targets = layout.ids[chosen].masked_fill(went_on, self.renderer.end_latent)
+        logprobs = self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
         return torch.where(went_on, complement(logprobs), logprobs)
 
-    def adopt(self, profile: Profile) -> None:
-        """Take the profile of a new SFT run. Another `tokens_per_thought` needs another reader."""
-        assert self.link is not None and self.profile is not None
-        if (tokens := profile.tokens_per_thought) != self.profile.tokens_per_thought:
+    def adopt(self, agent_config: AgentConfig) -> None:
+        """Take the agent_config of a new SFT run. Another `tokens_per_thought` needs another reader."""
+        assert self.link is not None and self.agent_config is not None
+        if (tokens := agent_config.tokens_per_thought) != self.agent_config.tokens_per_thought:
             like = self.link.proj1.weight
-            self.link.reader = Reader(len(like), tokens).to(like) if tokens > 1 else None
-        self.profile = profile
+            self.link.reader = LatentDecoder(len(like), tokens).to(like) if tokens > 1 else None
+        self.agent_config = agent_config
 
     def train_only_anchor_rows(self) -> None:
         """Freeze the embeddings and the head. The anchors' rows learn through a shift, added to them on saving."""
         for parameter in (*self.embedder.parameters(), *self.head.parameters()):
             parameter.requires_grad_(False)
-        zeros = torch.zeros(len(self.codec.anchors), self.head.weight.size(1), device=self.device)
+        zeros = torch.zeros(len(self.renderer.anchors), self.head.weight.size(1), device=self.device)
         self.embedder.anchor_shift = nn.Parameter(zeros)
         self.head.anchor_shift = self.embedder.anchor_shift if self.tied else nn.Parameter(zeros.clone())
 
@@ -188,7 +190,7 @@ class HybridModel(nn.Module):
         if self.backbone._is_stateful or any("attention" not in kind or "linear" in kind for kind in layers):
             raise InputError(f"{name} keeps a recurrent state; HybridLink needs a model with an attention cache")
         ids = torch.arange(5, 11, device=self.device)
-        expected = self.backbone(input_ids=ids[None], use_cache=False).logits[0, :, : self.codec.size].float()
+        expected = self.backbone(input_ids=ids[None], use_cache=False).logits[0, :, : self.renderer.size].float()
         tolerance = (1e-3 if self.head.weight.dtype == torch.float32 else 0.1) * expected.norm()
 
         def agrees() -> bool:

@@ -27,7 +27,7 @@ class Layout:
 
     ids: Tensor  # -1 where a recorded vector goes; a chunk's first token where a gold chunk goes
     slots: Tensor
-    bans: Tensor
+    logit_mask: Tensor
     sampled: Tensor  # true at tokens that the model chose, and where it chose between a step and the exit
     latents: Tensor | None  # the recorded vectors, in order
     chunks: list[list[int]]  # the gold tokens of each step, in order
@@ -52,7 +52,7 @@ class Layout:
 def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device | str = "cpu") -> Layout:
     ids: list[int] = []
     slots: list[int] = []
-    bans: list[int] = []
+    logit_mask: list[int] = []
     sampled: list[bool] = []
     latents: list[Tensor] = []
     chunks: list[list[int]] = []
@@ -74,13 +74,13 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
                 ids += segment.ids
                 slots += [Slot.CHOSEN] * len(segment.ids)
                 sampled += [True] * len(segment.ids)
-                bans += segment.bans
+                logit_mask += segment.logit_mask
             else:
                 ids += segment.ids
                 slots += [Slot.GIVEN] * len(segment.ids)
-            bans += [0] * (len(ids) - len(bans))
+            logit_mask += [0] * (len(ids) - len(logit_mask))
             sampled += [False] * (len(ids) - len(sampled))
         lengths.append(len(ids) - start)
-    columns = torch.from_numpy(np.array([ids, slots, bans, sampled], dtype=np.int64)).to(device)
+    columns = torch.from_numpy(np.array([ids, slots, logit_mask, sampled], dtype=np.int64)).to(device)
     vectors = torch.cat(latents).to(device) if latents else None
     return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths)

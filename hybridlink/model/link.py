@@ -17,7 +17,7 @@ def offset_signs(count: int, width: int) -> Tensor:
         return torch.tensor(signs, device="cpu")
 
 
-class Reader(nn.Linear):
+class LatentDecoder(nn.Linear):
     """For each offset in a dense thought's chunk, a state from which the LM head reads that token."""
 
     def __init__(self, width: int, tokens: int) -> None:
@@ -44,7 +44,7 @@ class HybridLink(nn.Module):
         self.proj2 = nn.Linear(width, width)
         self.post_ln = nn.LayerNorm(width)
         nn.init.constant_(self.post_ln.weight, scale)
-        self.reader = Reader(width, tokens_per_thought) if tokens_per_thought > 1 else None
+        self.reader = LatentDecoder(width, tokens_per_thought) if tokens_per_thought > 1 else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.proj1.weight.dtype)

@@ -20,7 +20,7 @@ _packed = WeakIdKeyDictionary()  # from a weight to that copy, or to None
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for weights that stay as they are until `forget_packed`."""
+    """`F.linear`, for weights that stay as they are until `clear_prepacked`."""
     rows = inputs.numel() // inputs.size(-1)
     if not (inputs.is_cpu and torch.is_inference_mode_enabled() and rows and _is_large(weight)):
         return F.linear(inputs, weight, bias)
@@ -34,7 +34,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(inputs, weight, bias)
 
 
-def forget_packed() -> None:
+def clear_prepacked() -> None:
     _packed.clear()
 
 
@@ -78,7 +78,7 @@ class ThinLinear(nn.Linear):
         return linear(inputs, self.weight, self.bias)
 
 
-def use_thin_products(model: nn.Module) -> None:
+def use_prepacked_linears(model: nn.Module) -> None:
     """Put a `ThinLinear` with the same parameters in the place of each large linear layer on the CPU."""
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear and module.weight.is_cpu and _is_large(module.weight):

@@ -42,7 +42,7 @@ class ThoughtReader:
         confidences: list[float | None] = []
         for states in model.link.reader(latents):  # a step at a time: each has a row of logits for every offset
             logprobs, best = model.head.logits(states).log_softmax(-1).max(-1)
-            size = [*best.tolist()[1:], model.codec.end_latent].index(model.codec.end_latent) + 1
+            size = [*best.tolist()[1:], model.renderer.end_latent].index(model.renderer.end_latent) + 1
             chunks.append(best[:size].tolist())
             confidences.append(float(logprobs[: size + 1].sum().exp()))
         return chunks, confidences

@@ -18,7 +18,7 @@ class Realignment:
         width = model.head.weight.size(1)
         gram = RIDGE * torch.eye(width, dtype=torch.float64, device=model.device)
         cross, lengths = torch.zeros_like(gram), []
-        for ids in torch.arange(model.codec.size, device=model.device).split(_ROWS):
+        for ids in torch.arange(model.renderer.size, device=model.device).split(_ROWS):
             inputs, outputs = model.embedder(ids).float(), model.head.weight[ids].float()
             lengths.append(inputs.norm(dim=1))
             if solve:
@@ -37,7 +37,7 @@ class SoftToken:
 
     @torch.inference_mode()
     def __init__(self, model: HybridModel) -> None:
-        self._head, self._table = model.head, model.embedder(torch.arange(model.codec.size, device=model.device))
+        self._head, self._table = model.head, model.embedder(torch.arange(model.renderer.size, device=model.device))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._head.logits(hidden).softmax(-1).to(self._table.dtype) @ self._table

@@ -21,7 +21,7 @@ def configured_stops(config: Any, generation_config: Any) -> list[int]:
     return [token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])]
 
 
-class Codec:
+class Renderer:
     def __init__(self, tokenizer: Any, more_stops: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.size = len(tokenizer)

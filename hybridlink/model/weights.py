@@ -100,7 +100,7 @@ def merged_weights(model: HybridModel, dtype: torch.dtype) -> Iterator[tuple[str
             if adapter:
                 value += adapter.get_delta_weight("default")
             if shift is not None:
-                value[list(model.codec.anchors)] += shift
+                value[list(model.renderer.anchors)] += shift
         yield name, value.to("cpu", dtype)
 
 

@@ -31,7 +31,7 @@ def write_chunk(path: Path, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-class Host:
+class NodeAgent:
     """Holds one bundle's GPUs for the processes placed beside it, and is the way to its node's disk."""
 
     def __init__(self) -> None:

@@ -11,29 +11,31 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
-from hybridlink.model.hybrid import Profile
+from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.batching import balance
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.prompts import Assignment
+from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.sharding import check_shards, read_deepspeed_config
 from hybridlink.utils.console import log
-from rollout.distributed.placement import Reservation, Site, plan_shape, ray_session
+from rollout.distributed.placement import Bundle, Reservation, plan_placement, ray_session
 
 _REPLACEMENTS = 3  # of one worker in a row, before the run gives up
 
 
 @contextmanager
-def connect(config: RLConfig, folder: Path, profile: Profile, resume: Path | None) -> Iterator["Cluster"]:
+def connect(config: RLConfig, folder: Path, agent_config: AgentConfig, resume: Path | None) -> Iterator["Cluster"]:
     lost = "a learner or a node was lost; the same command resumes from the last checkpoint"
     with ray_session(config.ray_address, lost), ExitStack() as stack:
-        yield Cluster(config, folder, profile, resume, stack)
+        yield Cluster(config, folder, agent_config, resume, stack)
 
 
 class Cluster:
-    def __init__(self, config: RLConfig, folder: Path, profile: Profile, resume: Path | None, stack: ExitStack) -> None:
-        self._config, self._folder, self._profile = config, folder, profile
+    def __init__(
+        self, config: RLConfig, folder: Path, agent_config: AgentConfig, resume: Path | None, stack: ExitStack
+    ) -> None:
+        self._config, self._folder, self._agent_config = config, folder, agent_config
         gpus = int(ray.cluster_resources().get("GPU", 0))
-        self._shape = shape = plan_shape(config, gpus)
+        self._shape = shape = plan_placement(config, gpus)
         sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or len(shape.learners) > 1 else None
         if resume:
             check_shards(resume, len(shape.learners) if sharding else 0)
@@ -50,7 +52,9 @@ class Cluster:
         starts = []
         for learner, site in zip(self._learners, self._learner_sites, strict=True):
             state = resume and self._copy(site, resume, "resume")
-            starts.append(learner.start.remote(config, self._copy(site, folder, "model"), profile, sharding, state))
+            starts.append(
+                learner.start.remote(config, self._copy(site, folder, "model"), agent_config, sharding, state)
+            )
         if gpus and config.rollout.colocate:
             _get(starts)  # workers size their caches by the memory that is left
         _get(starts + [self._start_worker(index) for index in range(len(self._workers))])
@@ -58,7 +62,7 @@ class Cluster:
         if resume:
             self.sync_weights()
 
-    def roll_out(self, assignments: Sequence[Assignment], temperature: float) -> list[list[Episode]]:
+    def roll_out(self, assignments: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
         """A group stays on one worker, which computes its prompt once. A dead worker's groups are done again."""
         costs = [len(one.seeds) * (len(one.problem.question) + one.rules.budget) for one in assignments]
         shares = balance(costs, len(self._workers))
@@ -85,7 +89,7 @@ class Cluster:
         with self._learner_lock:
             return _get([learner.call.remote(method, *shared) for learner in self._learners])[0]
 
-    def rest_workers(self) -> None:
+    def sleep_workers(self) -> None:
         """Free shared GPUs for the learner until the next `sync_weights`."""
         if self._config.rollout.colocate:
             _survivors([worker.call.remote("sleep") for worker in self._workers])
@@ -133,12 +137,14 @@ class Cluster:
             for rank, (site, (_, device)) in enumerate(zip(self._learner_sites, self._shape.learners, strict=True))
         ]
 
-    def _spawn_worker(self, site: Site) -> Any:
+    def _spawn_worker(self, site: Bundle) -> Any:
         return self._reservation.spawn(site, site.gpus, "rollout.distributed.worker:RolloutWorker", {})
 
     def _start_worker(self, index: int) -> Any:
         site = self._reservation.sites[self._shape.workers[index]]
-        return self._workers[index].start.remote(self._config, self._copy(site, self._folder, "model"), self._profile)
+        return self._workers[index].start.remote(
+            self._config, self._copy(site, self._folder, "model"), self._agent_config
+        )
 
     def _replace_worker(self, index: int) -> None:
         self._workers[index] = self._spawn_worker(self._reservation.revive(self._shape.workers[index]))
@@ -146,7 +152,7 @@ class Cluster:
         self.sync_weights([self._workers[index]])
         self.replaced_workers += 1
 
-    def _copy(self, site: Site, folder: Path, name: str) -> Path:
+    def _copy(self, site: Bundle, folder: Path, name: str) -> Path:
         if (site.node, name) not in self._copies:
             self._copies[site.node, name] = site.receive(folder, name)
         return self._copies[site.node, name]

@@ -56,7 +56,7 @@ def ray_session(address: str | None, lost: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class PlacementPlan:
     """Which bundle of devices each learner rank and each worker gets."""
 
     bundles: list[int]  # the number of devices in each
@@ -64,26 +64,26 @@ class Shape:
     workers: list[int]
 
 
-def plan_shape(config: RLConfig, gpus: int) -> Shape:
+def plan_placement(config: RLConfig, gpus: int) -> PlacementPlan:
     """Without GPUs a "device" is a share of a CPU, and one learner and one worker are the default."""
     rollout, width = config.rollout, config.rollout.gpus_per_worker
     if rollout.colocate:
         learners = config.learners or max(gpus // width * width, 1)
         workers = rollout.workers or max(learners // width, 1)
         bundles = [width] * max(workers, -(-learners // width))
-        shape = Shape(bundles, [divmod(rank, width) for rank in range(learners)], list(range(workers)))
+        shape = PlacementPlan(bundles, [divmod(rank, width) for rank in range(learners)], list(range(workers)))
     else:
         learners = config.learners or max(gpus - (rollout.workers * width if rollout.workers else gpus // 2), 1)
         workers = rollout.workers or max((gpus - learners) // width, 1)
         places = [(rank, 0) for rank in range(learners)]
-        shape = Shape([1] * learners + [width] * workers, places, list(range(learners, learners + workers)))
+        shape = PlacementPlan([1] * learners + [width] * workers, places, list(range(learners, learners + workers)))
     if gpus and sum(shape.bundles) > gpus:
         raise InputError(f"{learners} learners and {workers} workers need {sum(shape.bundles)} GPUs; Ray has {gpus}")
     return shape
 
 
 @dataclass(frozen=True)
-class Site:
+class Bundle:
     """A reserved bundle."""
 
     host: Any
@@ -124,7 +124,7 @@ class Site:
 
 
 class Reservation:
-    def __init__(self, shape: Shape, on_gpus: bool) -> None:
+    def __init__(self, shape: PlacementPlan, on_gpus: bool) -> None:
         bundles = [{"CPU": 1, "GPU": size} if on_gpus else {"CPU": 0.125} for size in shape.bundles]
         self._group = placement_group(bundles, strategy="PACK" if on_gpus else "SPREAD")
         if not self._group.wait(_WAIT_SECONDS):
@@ -135,7 +135,7 @@ class Reservation:
         hosts = [self._host(index) for index in range(len(bundles))]
         self.sites = [self._site(index, host) for index, host in enumerate(hosts)]
 
-    def spawn(self, site: Site, gpus: list[str], target: str, environment: dict[str, str]) -> Any:
+    def spawn(self, site: Bundle, gpus: list[str], target: str, environment: dict[str, str]) -> Any:
         """A process at `site` that will hold a `module:Class`."""
         neighbours = sum(other.node == site.node for other in self.sites)
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, site.cores // neighbours)))
@@ -144,7 +144,7 @@ class Reservation:
         process.prepare.remote(environment, target)  # imports begin now, in all processes at once
         return process
 
-    def revive(self, index: int) -> Site:
+    def revive(self, index: int) -> Bundle:
         """The site, with a new host if the old one went down with its node."""
         try:
             ray.get(self.sites[index].host.free_port.remote())
@@ -159,7 +159,7 @@ class Reservation:
 
     def _host(self, index: int) -> Any:
         options = {"num_cpus": 0, "num_gpus": self._gpus[index], "scheduling_strategy": self._strategies[index]}
-        return ray.remote(actors.Host).options(**options).remote()
+        return ray.remote(actors.NodeAgent).options(**options).remote()
 
-    def _site(self, index: int, host: Any) -> Site:
-        return Site(host, self._strategies[index], *ray.get(host.describe.remote(), timeout=_WAIT_SECONDS))
+    def _site(self, index: int, host: Any) -> Bundle:
+        return Bundle(host, self._strategies[index], *ray.get(host.describe.remote(), timeout=_WAIT_SECONDS))

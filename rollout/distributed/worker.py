@@ -8,10 +8,10 @@ import torch
 from hybridlink.config.generation import Sampling
 from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
-from hybridlink.model.hybrid import Profile
+from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.weights import LINK_PREFIX, Bucket, plain_parameters, unpack
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.prompts import Assignment
+from hybridlink.training.rl.prompts import RolloutRequest
 from rollout.agent import make_request
 from rollout.backends.load import load_backend
 from rollout.backends.vllm_native.hosted_model import HostedModel
@@ -19,17 +19,17 @@ from rollout.engine.engine import Engine
 
 
 class RolloutWorker:
-    def __init__(self, config: RLConfig, folder: Path, profile: Profile) -> None:
+    def __init__(self, config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
         rollout = config.rollout
         self.model, self.vllm = load_backend(
             folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
         )
-        self.model.profile = profile
+        self.model.agent_config = agent_config
         self.device = self.model.device
-        self.engine = Engine(self.model, build_tools(profile.tools, config), rollout.engine, self.vllm)
+        self.engine = Engine(self.model, build_tools(agent_config.tools, config), rollout.engine, self.vllm)
         self._asleep = False
 
-    def generate(self, assignments: Sequence[Assignment], temperature: float) -> list[list[Episode]]:
+    def generate(self, assignments: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
         sampling = Sampling(temperature=temperature)
         requests = (
             make_request(self.model, one.problem.question, one.rules, sampling, seed)
@@ -41,7 +41,7 @@ class RolloutWorker:
 
     def sleep(self) -> None:
         """Leave the GPU to the learner."""
-        self.engine.forget()
+        self.engine.reset_cache()
         self.model.to("cpu")
         if self.vllm:
             self.vllm.sleep()
@@ -59,7 +59,7 @@ class RolloutWorker:
     def load(self, bucket: Bucket | None) -> bool:
         """Take the next bucket of weights. None ends the sync; returns whether more are to come."""
         if bucket is None:
-            self.engine.forget()
+            self.engine.reset_cache()
             if self.vllm:
                 self.vllm.finish_sync()
             return False

@@ -9,19 +9,19 @@ import torch
 from hybridlink.config.generation import EngineSettings, Rules, Span
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from hybridlink.model.hybrid import HybridModel, Profile
-from hybridlink.model.prepacked import forget_packed, use_thin_products
-from rollout.engine.kv_cache import SeparateMemory, WorkingMemory
-from rollout.engine.sampler import Stepper
+from hybridlink.model.hybrid import AgentConfig, HybridModel
+from hybridlink.model.prepacked import clear_prepacked, use_prepacked_linears
+from rollout.engine.kv_cache import KVCache, PerSequenceCache
+from rollout.engine.sampler import Sampler
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Mode, Request, Sequence
 from tools.base import Tool, ToolResult
 
 # Submits requests, yields the sequences that it waits for, and in the end returns the episode.
-Script = Generator[list[Sequence], None, Episode]
+RolloutCoroutine = Generator[list[Sequence], None, Episode]
 
 
-class Speaker(Protocol):
+class Backend(Protocol):
     """Another engine that takes over the sequences in some modes."""
 
     context: int
@@ -41,30 +41,30 @@ class Engine:
         model: HybridModel,
         tools: Iterable[Tool] = (),
         settings: EngineSettings | None = None,
-        speaker: Speaker | None = None,
+        backend: Backend | None = None,
     ) -> None:
-        use_thin_products(model.backbone)
-        self.model, self.speaker = model, speaker
+        use_prepacked_linears(model.backbone)
+        self.model, self.backend = model, backend
         self.tools = {tool.name: tool for tool in tools}
         self.settings = settings or EngineSettings()
-        self.memory = (WorkingMemory if model.packs else SeparateMemory)(model, self.settings.cache_tokens)
+        self.memory = (KVCache if model.packs else PerSequenceCache)(model, self.settings.cache_tokens)
         self.scheduler = Scheduler(self.memory, self.settings)
         self.positions_computed = self.batches_computed = 0
         self._active: list[Sequence] = []  # oldest first
         self._kept: list[Sequence] = []  # those whose memory outlasts their turn
         self._calls: dict[Sequence, Future[ToolResult]] = {}
         self._threads = ThreadPoolExecutor(self.settings.tool_threads, "tool")
-        self._stepper = Stepper(model)
-        self._modes = [mode for mode in (Mode.SPEAKING, Mode.THINKING) if not (speaker and mode in speaker.modes)]
+        self._sampler = Sampler(model)
+        self._modes = [mode for mode in (Mode.TEXT, Mode.LATENT) if not (backend and mode in backend.modes)]
 
     def run(self, requests: Iterable[Request]) -> Iterator[tuple[int, Episode]]:
         """Each request's index and episode, as it finishes. Requests are drawn only as there is room for them."""
-        return self.play(map(self._single, requests))
+        return self.run_rollouts(map(self._single, requests))
 
-    def play(self, scripts: Iterable[Script]) -> Iterator[tuple[int, Episode]]:
+    def run_rollouts(self, scripts: Iterable[RolloutCoroutine]) -> Iterator[tuple[int, Episode]]:
         """The same for episodes that take several requests."""
         source = enumerate(scripts)
-        waiting: dict[int, tuple[Script, list[Sequence]]] = {}
+        waiting: dict[int, tuple[RolloutCoroutine, list[Sequence]]] = {}
         try:
             while True:
                 # Twice the batch, so that it stays full while some rows are with their tools.
@@ -86,7 +86,7 @@ class Engine:
                 for sequence in sequences:
                     self.drop(sequence)
 
-    def _single(self, request: Request) -> Script:
+    def _single(self, request: Request) -> RolloutCoroutine:
         sequence = self.submit(request)
         yield [sequence]
         return sequence.episode()
@@ -98,9 +98,9 @@ class Engine:
         """`keep` holds on to the memory when the turn ends, for a request that comes `after` it."""
         if self.model.link is None and not request.rules.text_only:
             raise InputError("this model has no HybridLink, so it cannot think latently; run it as text only")
-        context = self.speaker.context if self.speaker else self.model.max_context
+        context = self.backend.context if self.backend else self.model.max_context
         context = min(context, self.memory.budget) if self._modes else context
-        sequence = Sequence(request, self.model.codec, self.span_for(request.rules), self.tools, context)
+        sequence = Sequence(request, self.model.renderer, self.span_for(request.rules), self.tools, context)
         if after:
             if after in self.memory.lengths and sequence.mode is not Mode.DONE:
                 self.memory.hand_over(after, sequence)
@@ -111,7 +111,7 @@ class Engine:
         return sequence
 
     def span_for(self, rules: Rules) -> Span:
-        return rules.span.applied_to((self.model.profile or Profile()).span)
+        return rules.span.applied_to((self.model.agent_config or AgentConfig()).span)
 
     @torch.inference_mode()
     def drop(self, sequence: Sequence) -> None:
@@ -120,16 +120,16 @@ class Engine:
         self._kept = [other for other in self._kept if other is not sequence]
         if call := self._calls.pop(sequence, None):
             call.cancel()
-        if self.speaker:
-            self.speaker.cancel(sequence)
+        if self.backend:
+            self.backend.cancel(sequence)
         if sequence in self.memory.lengths:
             self.memory.release(sequence)
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         """Free all that was computed, as is needed when the weights change."""
         self.memory.clear()
-        self._stepper.forget()
-        forget_packed()
+        self._sampler.reset_cache()
+        clear_prepacked()
 
     @torch.inference_mode()
     def step(self, patience: float | None = None) -> None:
@@ -144,8 +144,8 @@ class Engine:
         away += [sequence for sequence in reversed(self._active) if sequence.mode not in self._modes]
         if work := self.scheduler.plan(ready, away):
             self._forward(work)
-        if self.speaker:
-            self.speaker.step([sequence for sequence in self._active if sequence.mode in self.speaker.modes])
+        if self.backend:
+            self.backend.step([sequence for sequence in self._active if sequence.mode in self.backend.modes])
 
         for sequence in list(self._active):
             if sequence.mode is Mode.WAITING and sequence not in self._calls:
@@ -169,9 +169,9 @@ class Engine:
 
         caught_up = {sequence: row for row, (sequence, _) in enumerate(work) if held[sequence] == len(sequence.ids)}
         for sequence in [sequence for sequence in caught_up if sequence.thought_out]:
-            sequence.hand_on(self.memory)
+            sequence.hand_off(self.memory)
             del caught_up[sequence]
-        self._stepper.advance(list(caught_up), hidden[list(caught_up.values())])
+        self._sampler.advance(list(caught_up), hidden[list(caught_up.values())])
         for sequence in caught_up:
             if sequence.stale:
                 self.memory.release(sequence)

@@ -19,7 +19,7 @@ _CALL_POSITIONS = 150  # on a CPU, one more call of attention takes as long as r
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class KVSlice:
     """Keys and values cut out of a working memory. They keep the positions at which they were computed."""
 
     blocks: dict[tuple[int, str], Tensor]  # [heads, length, width], on the CPU: outside the cache's budget
@@ -27,13 +27,13 @@ class Excerpt:
     end: int  # the position of what comes next
 
     @staticmethod
-    def join(parts: Sequence["Excerpt"]) -> "Excerpt":
+    def join(parts: Sequence["KVSlice"]) -> "KVSlice":
         """What follows comes after the longest part."""
         blocks = {key: torch.cat([part.blocks[key] for part in parts], dim=1) for key in parts[0].blocks}
-        return Excerpt(blocks, sum(part.length for part in parts), max(part.end for part in parts))
+        return KVSlice(blocks, sum(part.length for part in parts), max(part.end for part in parts))
 
 
-class WorkingMemory:
+class KVCache:
     """Keys and values in one block per layer, [rows, heads, capacity, width], with the rows in use at the front.
 
     A decode step attends over a slice of that block, so nothing is gathered or copied. The price is that every row is
@@ -62,7 +62,7 @@ class WorkingMemory:
         if shared:
             self._copy(self._owners.index(donor), len(self._owners) - 1, shared)
 
-    def open_after(self, owner: Hashable, past: Excerpt) -> None:
+    def open_after(self, owner: Hashable, past: KVSlice) -> None:
         """Give `owner` a row that starts with `past`."""
         self._reserve(len(self._owners) + 1, max([1, past.length, *self.lengths.values()]))
         self._owners.append(owner)
@@ -71,11 +71,11 @@ class WorkingMemory:
             part = part.to(self.model.device)
             self.block(*key, like=part[None])[len(self._owners) - 1, :, : past.length] = part
 
-    def excerpt(self, owner: Hashable, start: int) -> Excerpt:
+    def kv_slice(self, owner: Hashable, start: int) -> KVSlice:
         """A copy of `owner`'s row from `start` on."""
         row, length = self._owners.index(owner), self.lengths[owner]
         blocks = {key: block[row, :, start:length].to("cpu", copy=True) for key, block in self._blocks.items()}
-        return Excerpt(blocks, length - start, length + self._shifts.get(owner, 0))
+        return KVSlice(blocks, length - start, length + self._shifts.get(owner, 0))
 
     def hand_over(self, owner: Hashable, heir: Hashable) -> None:
         self._owners[self._owners.index(owner)] = heir
@@ -148,7 +148,7 @@ class _Piece:
 class _Step:
     """The attention plan of one forward pass: single steps attend first, then longer pieces one by one."""
 
-    def __init__(self, memory: WorkingMemory, pieces: list[_Piece], device: torch.device) -> None:
+    def __init__(self, memory: KVCache, pieces: list[_Piece], device: torch.device) -> None:
         self.memory = memory
         self.rows = torch.tensor([piece.row for piece in pieces for _ in range(piece.count)], device=device)
         self.positions = torch.tensor([p.start + index for p in pieces for index in range(p.count)], device=device)
@@ -206,7 +206,7 @@ class _Step:
         return self._masks[kernel.window]
 
 
-class SeparateMemory(WorkingMemory):
+class PerSequenceCache(KVCache):
     """For architectures outside transformers' attention interface: a stock cache and a forward pass for each row."""
 
     def __init__(self, model: HybridModel, budget: int | None) -> None:

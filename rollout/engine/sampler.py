@@ -18,12 +18,12 @@ from rollout.engine.sequence import Mode, Sequence
 _NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
 
 
-class Stepper:
+class Sampler:
     def __init__(self, model: HybridModel) -> None:
         self._model = model
         self._directions: Tensor | None = None
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         """Drop what was derived from the weights."""
         self._directions = None
 
@@ -33,16 +33,16 @@ class Stepper:
         thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)
         asking: list[int] = []  # thinking rows that ask the head whether to stop
         for row, sequence in enumerate(sequences):
-            if sequence.mode is Mode.SPEAKING:
+            if sequence.mode is Mode.TEXT:
                 speaking[sequence.request.sampling].append(row)
                 continue
-            silence = sequence.request.silence
-            thinking[silence.step if silence else self._model.think].append(row)
+            latent_turn = sequence.request.latent_turn
+            thinking[latent_turn.step if latent_turn else self._model.think].append(row)
             if sequence.may_exit and sequence.span.exit_rule != "cosine":
                 asking.append(row)
 
         if rows := [row for row in asking if sequences[row].span.exit_rule == "head"]:
-            going_on = {*compress(rows, self._model.head.rules_out(hidden[rows], self._model.codec.end_latent))}
+            going_on = {*compress(rows, self._model.head.rules_out(hidden[rows], self._model.renderer.end_latent))}
             asking = [row for row in asking if row not in going_on]
 
         exits: set[Sequence] = set()
@@ -59,15 +59,17 @@ class Stepper:
     def _speak(self, sequences: list[Sequence], logits: Tensor, sampling: Sampling) -> None:
         if sampling.repetition_penalty != 1:
             logits = penalise_repeats(logits, [sequence.ids for sequence in sequences], sampling.repetition_penalty)
-        bans = torch.tensor([sequence.bans for sequence in sequences], device=logits.device)
-        tokens, logprobs = sample(self._model.head.ban(logits, bans), sampling, [one.rng for one in sequences])
+        logit_mask = torch.tensor([sequence.logit_mask for sequence in sequences], device=logits.device)
+        tokens, logprobs = sample(
+            self._model.head.mask_logits(logits, logit_mask), sampling, [one.rng for one in sequences]
+        )
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             if not math.isfinite(logprob):
                 raise RunStopped(_NOT_FINITE)
-            sequence.speak(token, logprob)
+            sequence.append_token(token, logprob)
 
     def _exits(self, sequences: list[Sequence], logits: Tensor) -> set[Sequence]:
-        end = self._model.codec.end_latent
+        end = self._model.renderer.end_latent
         # Whether the argmax is `end`, ties included; on a CPU, argmax itself takes several times as long.
         best = ((logits[:, end] > logits[:, :end].amax(-1)) & (logits[:, end] >= logits[:, end:].amax(-1))).tolist()
         exits = {one for one, leaves in zip(sequences, best, strict=True) if leaves and one.span.exit_rule == "head"}
@@ -83,7 +85,7 @@ class Stepper:
             if self._directions is None:
                 self._directions = self._model.token_directions()
             nearest = zip(rows, (latents[rows] @ self._directions.T).argmax(-1).tolist(), strict=True)
-            exits = exits | {sequences[row] for row, token in nearest if token == self._model.codec.end_latent}
+            exits = exits | {sequences[row] for row, token in nearest if token == self._model.renderer.end_latent}
         latents = latents.cpu()
         if not latents.isfinite().all():
             raise RunStopped(_NOT_FINITE)

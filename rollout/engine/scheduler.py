@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from hybridlink.config.generation import EngineSettings
-from rollout.engine.kv_cache import WorkingMemory
+from rollout.engine.kv_cache import KVCache
 from rollout.engine.sequence import Sequence
 
 _HEADROOM = 32  # positions that every row must be able to grow by before another is let in
@@ -11,7 +11,7 @@ _WORTH_A_WAIT = 8  # shared positions for which a row lets another compute them 
 
 
 class Scheduler:
-    def __init__(self, memory: WorkingMemory, settings: EngineSettings) -> None:
+    def __init__(self, memory: KVCache, settings: EngineSettings) -> None:
         self.memory, self.settings = memory, settings
         self.evictions = 0
 

@@ -14,8 +14,8 @@ from hybridlink import markup
 from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
 from hybridlink.model.layout import lay_out
-from hybridlink.model.renderer import Codec
-from rollout.engine.kv_cache import Excerpt, WorkingMemory
+from hybridlink.model.renderer import Renderer
+from rollout.engine.kv_cache import KVCache, KVSlice
 from rollout.engine.repetition import LoopDetector
 from tools.base import ToolResult
 
@@ -28,19 +28,19 @@ Rewrite = Callable[[str, Tensor], Tensor]
 
 
 class Mode(Enum):
-    SPEAKING = "speaking"
-    THINKING = "thinking"
+    TEXT = "text"
+    LATENT = "latent"
     WAITING = "waiting"  # on a tool
     DONE = "done"
 
 
 @dataclass(frozen=True)
-class Silence:
+class LatentTurn:
     """A turn that is only thought: so many latent steps after the prompt, with no marker before or after."""
 
     steps: int
     step: Callable[[Tensor], Tensor]  # from hidden states to the inputs that follow them
-    excerpt_from: int | None = None  # when it ends, copy its memory from this place on
+    slice_from: int | None = None  # when it ends, copy its memory from this place on
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,21 @@ class Request:
     seed: int = 0
     history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
     rewrite: Rewrite | None = None
-    past: Excerpt | None = None  # memory that comes before all else, and cannot be computed again
-    silence: Silence | None = None
+    past: KVSlice | None = None  # memory that comes before all else, and cannot be computed again
+    latent_turn: LatentTurn | None = None
     uses_tools: bool = True
 
 
 class Sequence:
-    def __init__(self, request: Request, codec: Codec, span: Span, tools: Collection[str], context: int) -> None:
-        self.request, self.rules, self.codec = request, request.rules, codec
+    def __init__(self, request: Request, renderer: Renderer, span: Span, tools: Collection[str], context: int) -> None:
+        self.request, self.rules, self.renderer = request, request.rules, renderer
         self.span = span
         self.rng = random.Random(request.seed)
-        self.mode = Mode.THINKING if request.silence else Mode.SPEAKING
-        self.thought_out = bool(request.silence and not request.silence.steps)  # a silent turn has all its steps
-        self.excerpt: Excerpt | None = None
+        self.mode = Mode.LATENT if request.latent_turn else Mode.TEXT
+        self.thought_out = bool(
+            request.latent_turn and not request.latent_turn.steps
+        )  # a silent turn has all its steps
+        self.kv_slice: KVSlice | None = None
         self.stale = False  # the ids have changed where working memory already holds them
         self.end: EndReason | None = None
         self.call: markup.Call | None = None  # what a waiting sequence waits for
@@ -74,7 +76,7 @@ class Sequence:
 
         # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
         # a position of the request's past.
-        layout = lay_out([Episode(self.segments)], codec.end_latent)
+        layout = lay_out([Episode(self.segments)], renderer.end_latent)
         self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
         positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
         self.latents: dict[int, Tensor] = (
@@ -98,18 +100,18 @@ class Sequence:
         return min(self.rules.budget - self._spent, self._context - len(self.ids))
 
     @property
-    def bans(self) -> int:
+    def logit_mask(self) -> int:
         """The anchors that may not be sampled next, as a bit set."""
-        bans = _END_LATENT
+        logit_mask = _END_LATENT
         if self.rules.text_only or not self._in_think:
-            bans |= _LATENT
+            logit_mask |= _LATENT
         if self.rules.think_guard:
-            bans |= _THINK if self._in_think else _END_THINK
-        return bans
+            logit_mask |= _THINK if self._in_think else _END_THINK
+        return logit_mask
 
     @property
     def may_exit(self) -> bool:
-        return not self.request.silence and len(self._thought) >= self.span.min_steps
+        return not self.request.latent_turn and len(self._thought) >= self.span.min_steps
 
     @property
     def stop_tags(self) -> list[str]:
@@ -126,23 +128,23 @@ class Sequence:
         """What has been generated so far."""
         return Episode([*self.segments, *self._open_text()], self.end)
 
-    def speak(self, token: int, logprob: float) -> None:
+    def append_token(self, token: int, logprob: float) -> None:
         self._text.ids.append(token)
         self._text.logprobs.append(logprob)
-        self._text.bans.append(self.bans)
+        self._text.logit_mask.append(self.logit_mask)
         self._take(token)
-        if token in self.codec.stop_ids:
+        if token in self.renderer.stop_ids:
             return self._finish("eos")
-        if token in (self.codec.think, self.codec.end_think):
-            self._in_think = token == self.codec.think
-        elif token == self.codec.latent:
+        if token in (self.renderer.think, self.renderer.end_think):
+            self._in_think = token == self.renderer.think
+        elif token == self.renderer.latent:
             self._close_text()
-            self.mode = Mode.THINKING
+            self.mode = Mode.LATENT
         else:
             self._round.append(token)
         if self._loops.token(token):
             return self._finish("loop")
-        if self._within_limits() and self.mode is Mode.SPEAKING and self._tools:
+        if self._within_limits() and self.mode is Mode.TEXT and self._tools:
             self._watch_for_tags(token)
 
     def think(self, latent: Tensor) -> None:
@@ -153,18 +155,18 @@ class Sequence:
             self._finish("loop")
         elif not self._within_limits():
             return
-        elif silence := self.request.silence:
-            self.thought_out = len(self._thought) == silence.steps
+        elif latent_turn := self.request.latent_turn:
+            self.thought_out = len(self._thought) == latent_turn.steps
             if self.thought_out:
                 self._rewrite_span()
         elif len(self._thought) == self.span.max_steps:
             self.exit_span("max_steps")
 
-    def hand_on(self, memory: WorkingMemory) -> None:
+    def hand_off(self, memory: KVCache) -> None:
         """End a silent turn, whose last step is now in `memory`."""
-        assert self.request.silence is not None
-        if (start := self.request.silence.excerpt_from) is not None:
-            self.excerpt = memory.excerpt(self, start)
+        assert self.request.latent_turn is not None
+        if (start := self.request.latent_turn.slice_from) is not None:
+            self.kv_slice = memory.kv_slice(self, start)
         self._close_thought("handed_on")
         self.mode, self.end = Mode.DONE, "handed_on"
 
@@ -176,31 +178,31 @@ class Sequence:
     def exit_span(self, reason: ExitReason = "anchor") -> None:
         self._rewrite_span()
         self._close_thought(reason)
-        self._take(self.codec.end_latent)
-        self.mode = Mode.SPEAKING
+        self._take(self.renderer.end_latent)
+        self.mode = Mode.TEXT
         self._within_limits()
 
     def observe(self, result: ToolResult) -> None:
         assert self.call is not None
-        observation = self.codec.observation(result.text, self.call.tool, result.status)
+        observation = self.renderer.observation(result.text, self.call.tool, result.status)
         if len(self.ids) + len(observation.ids) >= self._context:
             return self._finish("invalid:observation_overflow")
         self._close_text()
         self.segments.append(observation)
         self.ids += observation.ids
         self._spent += len(observation.ids) * self.rules.count_tool_tokens
-        self.mode, self.call, self._round, self._in_think = Mode.SPEAKING, None, [], False
+        self.mode, self.call, self._round, self._in_think = Mode.TEXT, None, [], False
         self._within_limits()
 
     def _watch_for_tags(self, token: int) -> None:
-        if ">" not in self.codec.decode([token]):
+        if ">" not in self.renderer.decode([token]):
             return
-        tail = self.codec.decode(self._round[-_TAIL:])
+        tail = self.renderer.decode(self._round[-_TAIL:])
         tag = min((tag for tag in self.stop_tags if tag in tail), key=tail.index, default=None)
         if tag == markup.RESULT:
             self._finish("invalid:fabricated_result")
         elif tag:
-            self._start_call(markup.parse_call(self.codec.decode(self._round), tag[2:-1]))
+            self._start_call(markup.parse_call(self.renderer.decode(self._round), tag[2:-1]))
 
     def _start_call(self, call: markup.Call) -> None:
         rules = self.rules
@@ -238,7 +240,7 @@ class Sequence:
 
     def _open_text(self) -> list[Text]:
         text = self._text
-        return [Text(text.ids, self.codec.decode(text.ids), text.logprobs, text.bans)] if text.ids else []
+        return [Text(text.ids, self.renderer.decode(text.ids), text.logprobs, text.logit_mask)] if text.ids else []
 
     def _close_text(self) -> None:
         self.segments += self._open_text()
@@ -251,6 +253,6 @@ class Sequence:
 
     def _finish(self, reason: EndReason) -> None:
         self._close_text()
-        if self.mode is Mode.THINKING:
+        if self.mode is Mode.LATENT:
             self._close_thought("cut")
         self.mode, self.end = Mode.DONE, reason

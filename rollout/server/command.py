@@ -10,12 +10,12 @@ from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 from hybridlink.utils.installation import install_command
 from rollout.loading import load_engine
-from rollout.options import Backend, Generation, parse_with
+from rollout.options import BackendOptions, Generation, parse_with
 
 KEY_VARIABLE = "HYBRIDLINK_API_KEY"
 
 
-class ServeOptions(Generation, Backend):
+class ServeOptions(Generation, BackendOptions):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     max_requests: PositiveInt = 256  # running or waiting

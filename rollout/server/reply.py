@@ -18,7 +18,7 @@ class Reply:
     """Think blocks, decoded thoughts, tool calls and their results are reasoning. All else is content."""
 
     def __init__(self, sequence: Sequence, reader: ThoughtReader, tools: Collection[str]) -> None:
-        self._sequence, self._codec, self._reader = sequence, sequence.codec, reader
+        self._sequence, self._renderer, self._reader = sequence, sequence.renderer, reader
         self._openers = [f"<{tag}>" for tag in markup.CALL_TAGS] if tools else []
         self._segment, self._token = len(sequence.segments), 0  # how far the turn has been read
         self._stream = DecodeStream()
@@ -33,7 +33,7 @@ class Reply:
                 self._read(segment.ids)
             elif isinstance(segment, Thought) and segment.latents is not None:
                 readings = self._reader.read(segment.latents)
-                self._new[REASONING] += self._codec.decode([token for one in readings for token in one.ids])
+                self._new[REASONING] += self._renderer.decode([token for one in readings for token in one.ids])
             elif isinstance(segment, Observation):
                 self._new[REASONING] += self._held + segment.text
                 self._thinking, self._calling, self._held = False, False, ""
@@ -45,13 +45,13 @@ class Reply:
         return {field: text for field, text in new.items() if text}
 
     def _read(self, ids: list[int]) -> None:
-        codec = self._codec
+        renderer = self._renderer
         for token in ids[self._token :]:
-            if token in (codec.think, codec.end_think):
+            if token in (renderer.think, renderer.end_think):
                 self._release()
-                self._thinking = token == codec.think
-            elif token != codec.latent and token not in codec.stop_ids:
-                self._sort(self._stream.step(codec.tokenizer.backend_tokenizer, token) or "")
+                self._thinking = token == renderer.think
+            elif token != renderer.latent and token not in renderer.stop_ids:
+                self._sort(self._stream.step(renderer.tokenizer.backend_tokenizer, token) or "")
         self._token = len(ids)
 
     def _sort(self, text: str) -> None:

@@ -84,7 +84,7 @@ class Service:
                 log.exception("The engine failed.")
                 for job in list(self._turns):
                     self._end(job, error)
-                self._engine.forget()
+                self._engine.reset_cache()
 
     def _start(self, chat: Chat) -> _Turn:
         before = self._conversations.get(key := _key(chat.system, chat.turns[:-1]))
@@ -97,7 +97,7 @@ class Service:
         return _Turn(sequence, Reply(sequence, self._reader, self._engine.tools), len(sequence.ids), cached)
 
     def _request(self, chat: Chat, before: Sequence | None) -> Request:
-        options, codec = self._options, self._engine.model.codec
+        options, renderer = self._options, self._engine.model.renderer
         asked = chat.model_dump(include={"temperature", "top_p"}, exclude_none=True)
         budget = min(options.budget, chat.max_completion_tokens or chat.max_tokens or options.budget)
         rules, sampling = options.rules.model_copy(update={"budget": budget}), options.sampling.model_copy(update=asked)
@@ -105,12 +105,14 @@ class Service:
         system = options.system_prompt if chat.system is None else chat.system
         request = make_request(self._engine.model, chat.turns[0], rules, sampling, seed, system)
         if before:
-            return replace(request, history=(*before.segments,), prompt=codec.follow_up(chat.turns[-1], before.ids[-1]))
+            return replace(
+                request, history=(*before.segments,), prompt=renderer.follow_up(chat.turns[-1], before.ids[-1])
+            )
         history: list[Segment] = []  # from the text alone: the earlier thoughts are lost, or were never ours
         prompt = request.prompt
         for reply, question in zip(chat.turns[1::2], chat.turns[2::2], strict=True):
-            history += [prompt, codec.earlier_reply(reply, prompt.opens_think)]
-            prompt = codec.follow_up(question, codec.end_of_turn)
+            history += [prompt, renderer.earlier_reply(reply, prompt.opens_think)]
+            prompt = renderer.follow_up(question, renderer.end_of_turn)
         return replace(request, history=(*history,), prompt=prompt)
 
     def _report(self, job: Job) -> None:

@@ -9,10 +9,10 @@ from hybridlink import markup
 from hybridlink.episode import Episode, Segment
 from hybridlink.model.realignment import Realignment, SoftToken
 from rollout.agent import make_request
-from rollout.engine.engine import Engine, Script
-from rollout.engine.kv_cache import Excerpt
+from rollout.engine.engine import Engine, RolloutCoroutine
+from rollout.engine.kv_cache import KVSlice
 from rollout.engine.scheduler import common_length
-from rollout.engine.sequence import Request, Rewrite, Sequence, Silence
+from rollout.engine.sequence import LatentTurn, Request, Rewrite, Sequence
 from rollout.options import Generation
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
 
@@ -21,17 +21,17 @@ class Team:
     def __init__(self, engine: Engine, options: Generation) -> None:
         self._engine, self._options, self._roster = engine, options, load_roster(options.team)
         self._model = model = engine.model
-        self._linked = bool(model.profile and not model.profile.text_only) and options.hand_on != "text"
+        self._linked = bool(model.agent_config and not model.agent_config.text_only) and options.hand_on != "text"
         options.refuse_cuts(_obstacle_to_cuts(engine))
         step: Callable[[Tensor], Tensor] = model.think
         if options.soft_tokens:
             step = SoftToken(model)
         elif options.latent_space_realign or not (self._linked or options.hand_on == "text"):
             step = Realignment(model, options.latent_space_realign)
-        self._silence = Silence(options.latent_steps, step)
+        self._latent_turn = LatentTurn(options.latent_steps, step)
         self._opens_span = step == model.think  # the link has only ever seen states that follow `<latent>`
 
-    def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> Script:
+    def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> RolloutCoroutine:
         """The episode holds every member's turn, in order."""
         *helpers, writer = self._roster.members
         stages = [helpers] if self._options.independent else [[member] for member in helpers]
@@ -48,12 +48,12 @@ class Team:
                     request = replace(self._request(member, words, seed, silent), rewrite=rewrite)
                     requests.append(self._inherit(request, thinkers) if inherits else request)
                 sequences = [self._submit(request, requests, thinkers) for request in requests]
-                thinkers = [sequence for sequence in sequences if sequence.request.silence] or thinkers
+                thinkers = [sequence for sequence in sequences if sequence.request.latent_turn] or thinkers
                 yield sequences
                 for sequence in sequences:
                     turn = sequence.episode().last_turn()
                     segments += turn.segments
-                    if not sequence.request.silence:
+                    if not sequence.request.latent_turn:
                         notes.append(f"{turn.agent}: {_reply(turn)}")
                     elif sequence.end != "handed_on":  # the context is full
                         return Episode(segments, sequence.end)
@@ -63,10 +63,10 @@ class Team:
                 self._engine.drop(sequence)
 
     def _request(self, member: Member, words: str, seed: int, silent: bool) -> Request:
-        options, codec = self._options, self._model.codec
+        options, renderer = self._options, self._model.renderer
         answers = member is self._roster.members[-1]
         system = options.system_prompt
-        if system is None and answers and self._engine.tools and not self._model.profile:
+        if system is None and answers and self._engine.tools and not self._model.agent_config:
             described = [(tool.name, tool.description) for tool in self._engine.tools.values()]
             system = markup.default_system_prompt(described, latent=False)
         changes = {"budget": options.latent_steps + 1, "loop_window": 0} if silent else {}
@@ -77,10 +77,10 @@ class Team:
         request = make_request(self._model, words, rules, options.sampling, seed, system)
         prompt, opens_span = replace(request.prompt, agent=member.name), silent and self._opens_span
         if (options.think or opens_span) and not prompt.opens_think:
-            prompt = replace(prompt, ids=prompt.ids + codec.encode(markup.THINK), opens_think=True)
+            prompt = replace(prompt, ids=prompt.ids + renderer.encode(markup.THINK), opens_think=True)
         if opens_span:
-            prompt = replace(prompt, ids=[*prompt.ids, codec.latent])
-        return replace(request, prompt=prompt, silence=self._silence if silent else None, uses_tools=answers)
+            prompt = replace(prompt, ids=[*prompt.ids, renderer.latent])
+        return replace(request, prompt=prompt, latent_turn=self._latent_turn if silent else None, uses_tools=answers)
 
     def _notes(self, written: list[str], inherits: bool) -> str:
         parts = [self._roster.latent_notes] if inherits else []
@@ -90,25 +90,25 @@ class Team:
 
     def _inherit(self, request: Request, thinkers: list[Sequence]) -> Request:
         if self._options.cuts:
-            return replace(request, past=Excerpt.join([one.excerpt for one in thinkers if one.excerpt]))
+            return replace(request, past=KVSlice.join([one.kv_slice for one in thinkers if one.kv_slice]))
         return replace(request, history=tuple(thinkers[0].episode().segments))
 
     def _submit(self, request: Request, stage: list[Request], thinkers: list[Sequence]) -> Sequence:
         if not self._options.cuts:  # the row itself goes to the next member
-            return self._engine.submit(request, bool(request.silence), thinkers[0] if request.history else None)
-        if request.silence:
-            prompts = [other.prompt.ids for other in stage if other.silence]
+            return self._engine.submit(request, bool(request.latent_turn), thinkers[0] if request.history else None)
+        if request.latent_turn:
+            prompts = [other.prompt.ids for other in stage if other.latent_turn]
             start = request.past.length if request.past else 0
             if self._options.hand_on == "latents":
                 start += len(request.prompt.ids)
             elif request.prompt.ids is not prompts[0]:  # the start that their prompts share is handed on once
                 start += min(common_length(prompts[0], other) for other in prompts)
-            request = replace(request, silence=replace(request.silence, excerpt_from=start))
+            request = replace(request, latent_turn=replace(request.latent_turn, slice_from=start))
         return self._engine.submit(request)
 
 
 def _obstacle_to_cuts(engine: Engine) -> str | None:
-    if engine.speaker:
+    if engine.backend:
         return NO_CUTS_ON_VLLM
     config = engine.model.config.get_text_config()
     layers = getattr(config, "layer_types", None)

@@ -50,9 +50,9 @@ def test_each_intervention_does_what_its_name_says(dense, eight):
     new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}
     assert len(new["removed"]) == 0 and torch.equal(new["shuffled"], own.flip(0))
     assert torch.equal(new["mean"], own.mean(0).repeat(2, 1)) and torch.equal(new["swapped"], spans[0][0])
-    table = model.embedder.table.weight[: model.codec.size]
+    table = model.embedder.table.weight[: model.renderer.size]
     assert torch.equal(new["nearest"], table[torch.cosine_similarity(own[:, None], table, dim=-1).argmax(1)])
-    assert torch.equal(new["reading"], model.embed_chunks([*map(model.codec.encode, (" add 8", " plus 2"))]))
+    assert torch.equal(new["reading"], model.embed_chunks([*map(model.renderer.encode, (" add 8", " plus 2"))]))
     noise, real = (
         interventions.noise(Place(0, "", 0), torch.zeros(4000, 64)),
         torch.cat([span for own in spans for span in own]),

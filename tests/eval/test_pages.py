@@ -54,15 +54,21 @@ def test_the_page_shows_the_readings_and_searches_across_episodes(cli, dense, ei
 
 
 def test_markup_from_models_tools_and_users_stays_text_and_faults_are_flagged(model, tmp_path, visit):
-    codec = model.codec
-    vectors = model.embed_chunks([[token] for token in codec.encode("<b>x")] + [codec.encode("12345678")]).detach()
-    segments = [codec.prompt(MARKUP, None), codec.text(codec.encode(MARKUP)), codec.observation(MARKUP, "python")]
+    renderer = model.renderer
+    vectors = model.embed_chunks(
+        [[token] for token in renderer.encode("<b>x")] + [renderer.encode("12345678")]
+    ).detach()
+    segments = [
+        renderer.prompt(MARKUP, None),
+        renderer.text(renderer.encode(MARKUP)),
+        renderer.observation(MARKUP, "python"),
+    ]
     episode = Episode([*segments, Thought(vectors, "cut")], "loop")
     write_page(
         tmp_path / "a.html",
         "inspect.html",
         title=MARKUP,
-        views=[view(MARKUP, episode, "", ThoughtReader(model), codec)],
+        views=[view(MARKUP, episode, "", ThoughtReader(model), renderer)],
     )
     page = visit(tmp_path / "a.html")
     assert page.locator("h1, h2, .text").all_text_contents() == [MARKUP] * 3

@@ -13,7 +13,7 @@ from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Observation, Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.anchors import add_anchor_tokens
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 from rewards.scorers.exact import exact_score
 from rewards.scorers.extraction import prediction, strict_prediction
 from rewards.scorers.numbers import plain_number
@@ -32,10 +32,10 @@ def soup(pieces=(*TAGS, *BITS), size=12):
 
 
 @pytest.fixture(scope="module")
-def codec():
+def renderer():
     tokenizer = make_tokenizer()
     add_anchor_tokens(tokenizer)
-    return Codec(tokenizer)
+    return Renderer(tokenizer)
 
 
 @st.composite
@@ -49,21 +49,21 @@ def rounds(draw):
 
 @given(rounds())
 @example([{"assistant": "<python>1<think></python>", "tool_result": ""}, {"assistant": ""}])
-def test_a_trajectory_is_refused_or_is_what_the_engine_would_make_of_its_tokens(codec, steps):
+def test_a_trajectory_is_refused_or_is_what_the_engine_would_make_of_its_tokens(renderer, steps):
     try:
         trajectory = parse_trajectory(make_row({"question": "Q", "rounds": steps}, "here"))
-        gold = gold_episode(trajectory, codec, None, text_only=False)
+        gold = gold_episode(trajectory, renderer, None, text_only=False)
     except InputError:
         return
     rules = Rules(loop_window=0, think_guard=False, result_guard=False)
-    sequence = Sequence(Request(gold.segments[0], rules), codec, Span(), ["python", "search", "clock"], 4096)
+    sequence = Sequence(Request(gold.segments[0], rules), renderer, Span(), ["python", "search", "clock"], 4096)
     for segment in gold.segments[1:]:
         if isinstance(segment, Text):
             for token in segment.ids:
-                assert sequence.mode is Mode.SPEAKING and not (token == codec.latent and sequence.bans & 4)
-                sequence.speak(token, 0)
+                assert sequence.mode is Mode.TEXT and not (token == renderer.latent and sequence.logit_mask & 4)
+                sequence.append_token(token, 0)
         elif isinstance(segment, Thought):
-            assert sequence.mode is Mode.THINKING
+            assert sequence.mode is Mode.LATENT
             sequence.exit_span()
         else:
             assert sequence.call == trajectory.turns[0].rounds[0].call
@@ -86,9 +86,9 @@ def test_a_json_call_is_found_after_any_text(before, arguments):
 
 
 @given(soup())
-def test_a_result_holds_no_tag_and_no_control_token(codec, output):
-    observation = codec.observation(output, "python")
-    assert not {*observation.ids} & {*codec.anchors, *codec.stop_ids}
+def test_a_result_holds_no_tag_and_no_control_token(renderer, output):
+    observation = renderer.observation(output, "python")
+    assert not {*observation.ids} & {*renderer.anchors, *renderer.stop_ids}
     assert not any(tag in markup.unwrap_result(observation.text) for tag in TAGS)
 
 

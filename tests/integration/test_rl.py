@@ -43,7 +43,7 @@ def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-12"]
     best = json.loads((tmp_path / "best" / "validation.json").read_text())
     assert best["accuracy"] == max(row.get("eval_accuracy", 0) for row in rows)
-    assert [stage["stage"] for stage in load_model(tmp_path).profile.recipe] == ["sft", "sft", "rl"]
+    assert [stage["stage"] for stage in load_model(tmp_path).agent_config.recipe] == ["sft", "sft", "rl"]
     assert {"output", "reward", "latent_steps"} <= read_lines(tmp_path / "samples.jsonl")[0].keys()
     assert b"train/logprob_gap" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
 

@@ -88,12 +88,17 @@ def test_a_group_computes_its_prompt_once(model):
 
 
 def test_equal_ids_with_other_latents_share_no_cache(model):
-    codec = model.codec
+    renderer = model.renderer
 
     def request(seed):
         latents = torch.randn(12, 32, generator=torch.Generator().manual_seed(seed))
-        history = (codec.prompt("Q", None), codec.text([codec.think, codec.latent]), Thought(latents), codec.text([7]))
-        return Request(codec.follow_up("And?", 7), Rules(budget=8), history=history)
+        history = (
+            renderer.prompt("Q", None),
+            renderer.text([renderer.think, renderer.latent]),
+            Thought(latents),
+            renderer.text([7]),
+        )
+        return Request(renderer.follow_up("And?", 7), Rules(budget=8), history=history)
 
     warm = Engine(model).generate([request(0), request(1)])
     assert_same_episode(warm[1], solo(model, [request(1)])[0])
@@ -120,7 +125,7 @@ def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, s
     episodes = Engine(model).generate(requests(model, rules=rules))
     layout = model.lay_out(episodes)
     best = logits(model.hidden_of(layout)).argmax(-1)
-    exits, steps = (best[layout.where(slot) - 1] == model.codec.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
+    exits, steps = (best[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
     assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
     assert (sum(asked) < sum(episode.forward_passes for episode in episodes)) == spared
 
@@ -128,18 +133,18 @@ def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, s
 def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(model):
     restless(model)
     with torch.no_grad():
-        model.link.post_ln.bias += 0.45 * model.embedder.table.weight[model.codec.end_latent]
+        model.link.post_ln.bias += 0.45 * model.embedder.table.weight[model.renderer.end_latent]
     rules = Rules(budget=60, span={"exit_rule": "cosine", "min_steps": 0, "max_steps": 0})
     layout = model.lay_out(Engine(model).generate(requests(model, rules=rules)))
     upcoming = model.think(model.hidden(model.embed(layout.ids, layout.latents), layout.lengths))
     nearest = torch.cosine_similarity(upcoming[:, None], model.embedder.table.weight, dim=-1).argmax(-1)
-    exits, steps = (nearest[layout.where(slot) - 1] == model.codec.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
+    exits, steps = (nearest[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
     assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
 
 
 @pytest.mark.parametrize(("boost", "steps", "reason"), [(99, 3, "anchor"), (-99, 7, "max_steps")])
 def test_span_bounds(model, boost, steps, reason):
-    favour(model, {model.codec.think: 60, model.codec.latent: 50, model.codec.end_latent: boost})
+    favour(model, {model.renderer.think: 60, model.renderer.latent: 50, model.renderer.end_latent: boost})
     rules = Rules(budget=1 + 3 * (steps + 2), span={"min_steps": 3, "max_steps": 7})
     (episode,) = solo(model, requests(model, rules=rules)[:1])
     assert [(thought.steps, thought.exit) for thought in episode.of_type(Thought)] == [(steps, reason)] * 3
@@ -151,24 +156,24 @@ def test_span_bounds(model, boost, steps, reason):
 
 
 def test_text_only_never_opens_a_span(model):
-    favour(model, {model.codec.think: 60, model.codec.latent: 50})
+    favour(model, {model.renderer.think: 60, model.renderer.latent: 50})
     for episode in solo(model, requests(model, rules=Rules(budget=12, text_only=True))):
         assert episode.latent_steps == 0 and "<latent>" not in episode.output and "<think>" in episode.output
 
 
 def test_spare_vocabulary_rows_are_never_sampled(tmp_path):
     model = make_model(tmp_path, spare_rows=20)
-    favour(model, dict.fromkeys(range(model.codec.size, len(model.head.weight)), 50))
-    assert len(model.head.weight) > model.codec.size
+    favour(model, dict.fromkeys(range(model.renderer.size, len(model.head.weight)), 50))
+    assert len(model.head.weight) > model.renderer.size
     layout = model.lay_out(Engine(model).generate(requests(model)))
-    assert layout.ids.max() < model.codec.size
+    assert layout.ids.max() < model.renderer.size
 
 
 def test_a_repeating_row_ends_as_a_loop(model):
     favour(model, {50: 99})
     (episode,) = solo(model, requests(model, rules=Rules(loop_window=10))[:1])
     assert (episode.end, episode.text_tokens) == ("loop", 11)
-    favour(model, {model.codec.think: 60, model.codec.latent: 50, model.codec.end_latent: -99})
+    favour(model, {model.renderer.think: 60, model.renderer.latent: 50, model.renderer.end_latent: -99})
     with torch.no_grad():
         model.link.post_ln.weight.zero_()
         model.link.post_ln.bias.fill_(0.1)
@@ -295,12 +300,12 @@ def test_the_repetition_penalty_divides_or_multiplies():
 def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, monkeypatch, library):
     monkeypatch.setattr("hybridlink.model.prepacked._packer", lambda _: library)
     model = make_model(tmp_path, intermediate_size=2048)
-    prompts = [model.codec.prompt(question, None) for question in ("One?", "And two?")]
+    prompts = [model.renderer.prompt(question, None) for question in ("One?", "And two?")]
     requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]
     engine = Engine(model)
     engine.generate(requests)
     model.backbone.model.layers[0].mlp.up_proj.weight.data *= -1
-    engine.forget()
+    engine.reset_cache()
     for episode in engine.generate(requests):
         torch.testing.assert_close(
             model.replay(model.lay_out([episode]), 1).tolist(), episode.logprobs, atol=1e-4, rtol=0

@@ -207,12 +207,12 @@ def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
     engine, options = Engine(model, [Adder()]), Generation()
     sequence = engine.submit(make_request(model, "Q", options.rules, options.sampling, 0))
     reply, pieces = Reply(sequence, ThoughtReader(model), engine.tools), []
-    for token in model.codec.encode("1<2 é€ <pyx<<python>3</python>") + model.codec.encode("so <py"):
-        sequence.speak(token, 0)
+    for token in model.renderer.encode("1<2 é€ <pyx<<python>3</python>") + model.renderer.encode("so <py"):
+        sequence.append_token(token, 0)
         if sequence.call:
             sequence.observe(ToolResult("3"))
         pieces.append(reply.advance())
-    sequence.speak(model.codec.end_of_turn, 0)
+    sequence.append_token(model.renderer.end_of_turn, 0)
     content, reasoning = ("".join(one.get(key, "") for one in pieces) for key in ("content", "reasoning_content"))
     assert (content, reasoning) == ("1<2 é€ <pyx<so ", "<python>3</python><result>3</result>")
     assert reply.advance() == {"content": "<py"}

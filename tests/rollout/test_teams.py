@@ -58,7 +58,7 @@ def solve(model, questions=QUESTIONS, seeds=None, tools=(), **options):
     scripts = (
         team.solve(question, "", seed) for question, seed in zip(questions, seeds or itertools.count(), strict=False)
     )
-    episodes = dict(engine.play(scripts))
+    episodes = dict(engine.run_rollouts(scripts))
     assert not engine.memory.lengths
     return [episodes[index] for index in sorted(episodes)], engine
 
@@ -183,7 +183,7 @@ def test_a_trained_link_takes_the_steps_and_the_writer_has_tools(trained, tmp_pa
     settings = {"team": team, "tools": [Adder()], "budget": 100, "temperature": 0}
     (episode,), _ = solve(model, ["What is 3 plus 4?"], **settings)
     prompt, thought = episode.segments[:2]
-    assert prompt.ids[-2:] == [model.codec.think, model.codec.latent]
+    assert prompt.ids[-2:] == [model.renderer.think, model.renderer.latent]
     first = model.think(model.hidden(model.embed(torch.tensor(prompt.ids)), [len(prompt.ids)])[-1])
     torch.testing.assert_close(thought.latents[0], first.detach(), atol=1e-4, rtol=0)
     (episode,), _ = solve(model, ["What is 3 plus 4?"], hand_on="latents", latent_steps=0, **settings)
@@ -238,7 +238,7 @@ def test_an_intervention_on_one_member_reaches_the_writer(plain, four, handing):
     model, options = load_model(plain), Generation(team=four, latent_steps=3, budget=6, temperature=1, **handing)
     engine, other = Engine(model), torch.randn(2, 32, generator=torch.manual_seed(0))
     script = Team(engine, options).solve("Add", "", 0, lambda agent, latents: other if agent == "b" else latents)
-    ((_, episode),) = engine.play([script])
+    ((_, episode),) = engine.run_rollouts([script])
     assert [thought.steps for thought in episode.of_type(Thought)] == [3, 2, 3]
     stock, states = one_pass(plain, episode, **handing)
     expected = stock.lm_head(states[-1][0]).log_softmax(-1)[episode.segments[-1].ids[0]]

@@ -3,8 +3,9 @@
 import torch
 
 from hybridlink.model.weights import trainable
-from hybridlink.training.sft.config import STAGES, SFTConfig
+from hybridlink.training.sft.config import SFTConfig
 
+STAGES = ("format_activation", "hybridlink_activation", "self_conditioned")
 NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
 
 

@@ -106,8 +106,11 @@ def favour(model, boosts):
 
 def restless(model):
     """Make a random model open think blocks and spans often, leave spans by itself, and seldom stop."""
-    codec = model.codec
-    favour(model, dict.fromkeys([codec.think, codec.latent, codec.end_latent], 5) | dict.fromkeys(codec.stop_ids, -9))
+    renderer = model.renderer
+    favour(
+        model,
+        dict.fromkeys([renderer.think, renderer.latent, renderer.end_latent], 5) | dict.fromkeys(renderer.stop_ids, -9),
+    )
     return model
 
 
@@ -123,7 +126,7 @@ EIGHT = [sum_row(a, b) for a, b in [(1, 2), (3, 4), (5, 1), (7, 8), (9, 3), (2, 
 
 
 def gold(model, row, text_only=False, system=None):
-    return gold_episode(parse_trajectory(make_row(row, "test")), model.codec, system, text_only)
+    return gold_episode(parse_trajectory(make_row(row, "test")), model.renderer, system, text_only)
 
 
 def write_rows(path, rows):

@@ -23,19 +23,19 @@ def teach_other_words(learner):
     """A large update of every weight, the link's too, after which the model still thinks, calls and thinks."""
     rows = json.loads(json.dumps(EIGHT).replace("Plan:", "Be brief:").replace("check it again", "add it then done"))
     episodes = [gold(learner.model, row, system="Be brief.") for row in rows]
-    optimiser = torch.optim.Adam(learner.model.requires_grad_().parameters(), 3e-3)
+    optimizer = torch.optim.Adam(learner.model.requires_grad_().parameters(), 3e-3)
     for _ in range(80):
-        sum(learner.optimiser.forward(SelfConditionedLoss(), episodes)).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        sum(learner.optimizer.forward(SelfConditionedLoss(), episodes)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def main(path):
     config = load_config(RLConfig, Path(path), ["--temperature", "0.6", "--rollout.engine.cache_tokens", "9999"])
     setup = prepare(config)
-    learner = Learner(config, setup.folder, setup.profile, None, None)
+    learner = Learner(config, setup.folder, setup.agent_config, None, None)
     plain = config.model_copy(update={"rollout": config.rollout.model_copy(update={"backend": "hf"})})
-    hf, vllm = (RolloutWorker(settings, setup.folder, setup.profile) for settings in (plain, config))
+    hf, vllm = (RolloutWorker(settings, setup.folder, setup.agent_config) for settings in (plain, config))
     tolerance = 1e-4 if learner.dtype == torch.float32 else 5e-2
     # Long enough that a block of vLLM's prefix cache holds latent vectors.
     assignments = PromptStream(config, setup.problems).draw(8)

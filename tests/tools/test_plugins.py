@@ -254,8 +254,8 @@ def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, mo
 def test_rl_adds_a_new_tool_to_the_agent_and_to_its_prompt(agent, tmp_path):
     mine = write(tmp_path / "mine.py", 'def clock():\n    "Tells the time."')
     settings = {"plugins": {"functions": [TO_METRES, f"{mine}:clock"]}, "search": local_search(agent)}
-    profile = prepare(rl_settings(agent, agent / "rows.jsonl", tmp_path, **settings)).profile
-    assert profile.tools == ("search", "to_metres", "clock")
-    assert profile.system_prompt.startswith(
+    agent_config = prepare(rl_settings(agent, agent / "rows.jsonl", tmp_path, **settings)).agent_config
+    assert agent_config.tools == ("search", "to_metres", "clock")
+    assert agent_config.system_prompt.startswith(
         'Be brief.\n<tool>{"name": "clock", "arguments": ...}</tool> Tells the time.'
     )

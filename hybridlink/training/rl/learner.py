@@ -17,13 +17,13 @@ from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_dtype
-from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.weights import Bucket, make_trainable, weight_buckets, weights_to_save
 from hybridlink.training.batching import micro_batches
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.optimizer import LocalOptimiser, ShardedOptimiser
+from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
 from hybridlink.training.run_folder import STATE
 from hybridlink.training.sft.losses import last_stage_loss
 from hybridlink.utils.files import writing_tensors
@@ -32,7 +32,7 @@ _GAP_EPISODES = 8  # replayed to measure the log-prob gap, when the update needs
 
 
 @dataclass
-class _Pass:
+class MicroBatch:
     """What one rank feeds forward at once."""
 
     samples: list[Sample]
@@ -42,21 +42,26 @@ class _Pass:
 
 class Learner:
     def __init__(
-        self, config: RLConfig, folder: Path, profile: Profile, sharding: dict[str, Any] | None, resume: Path | None
+        self,
+        config: RLConfig,
+        folder: Path,
+        agent_config: AgentConfig,
+        sharding: dict[str, Any] | None,
+        resume: Path | None,
     ) -> None:
         self.config = config
         set_seed(config.seed)
         self.model = load_model(folder)
-        self.model.profile = profile
+        self.model.agent_config = agent_config
         self.reference = load_model(folder).requires_grad_(False) if config.kl else None
         self.dtype = pick_dtype(self.model.device)
         make_trainable(self.model, config, backbone=True, link=False, sharded=sharding is not None)
-        self.optimiser = (
-            ShardedOptimiser(self.model, config, sharding) if sharding else LocalOptimiser(self.model, config)
+        self.optimizer = (
+            ShardedOptimizer(self.model, config, sharding) if sharding else LocalOptimizer(self.model, config)
         )
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if sharding else (0, 1)
         if resume:
-            self.optimiser.load(resume / STATE)
+            self.optimizer.load(resume / STATE)
         # Dropout stays off, as it is in the sampler; checkpointing works only in layers that are in training mode.
         self.model.eval()
         for module in self.model.modules():
@@ -83,30 +88,30 @@ class Learner:
         torch.cuda.empty_cache()
         return metrics | {"updates": len(updates)}
 
-    def _plan(self, samples: Sequence[Sample]) -> list[_Pass]:
+    def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         if not samples:
             return []
         lengths = [sample.episode.length for sample in samples]
         shortest = samples[lengths.index(min(lengths))]
         mine = micro_batches(lengths, self.ranks, self.config.micro_batch_tokens)[self.rank]
-        return [_Pass([samples[index] for index in share] or [shortest], float(bool(share))) for share in mine]
+        return [MicroBatch([samples[index] for index in share] or [shortest], float(bool(share))) for share in mine]
 
     @torch.no_grad()
-    def _measure_gap(self, passes: list[_Pass]) -> dict[str, float]:
+    def _measure_gap(self, passes: list[MicroBatch]) -> dict[str, float]:
         totals = torch.zeros(2, device=self.model.device)
         for one in passes:
-            logprobs = self.optimiser.forward(self._replay, one.samples)
+            logprobs = self.optimizer.forward(self._replay, one.samples)
             gap = (logprobs - self._sampler_logprobs(one.samples)).abs()
             totals += one.weight * torch.stack([gap.sum(), gap.new_tensor(len(gap))])
             one.old = logprobs
         total, count = self._over_ranks(totals)
         return {"logprob_gap": total / count}
 
-    def _update_once(self, passes: list[_Pass], tokens: int) -> dict[str, float]:
+    def _update_once(self, passes: list[MicroBatch], tokens: int) -> dict[str, float]:
         config = self.config
         totals = torch.zeros(3, device=self.model.device)
         for one in passes:
-            logprobs = self.optimiser.forward(self._replay, one.samples)
+            logprobs = self.optimizer.forward(self._replay, one.samples)
             sampled = self._sampler_logprobs(one.samples)
             old = sampled if one.old is None else one.old
             advantage = sampled.new_tensor([s.advantage for s in one.samples for _ in s.episode.logprobs])
@@ -118,11 +123,11 @@ class Learner:
                     reference = self._replay(self.reference, one.samples)
                 kl = grpo.kl_estimate(logprobs, reference)
             loss = (config.kl * kl - objective).sum() * one.weight / tokens
-            self.optimiser.backward(loss)
+            self.optimizer.backward(loss)
             clipped = (((logprobs - old).exp() - 1).abs() > config.clip).sum()
             totals += torch.stack([loss, one.weight * kl.sum() / tokens, one.weight * clipped / tokens]).detach()
         metrics = dict(zip(("loss", "kl", "clip_fraction"), self._over_ranks(totals), strict=True))
-        metrics["grad_norm"] = self.optimiser.step()
+        metrics["grad_norm"] = self.optimizer.step()
         if not all(map(math.isfinite, metrics.values())):
             raise RunStopped("the loss or its gradient is not finite. The last checkpoint is intact; try a lower lr")
         return metrics
@@ -138,12 +143,12 @@ class Learner:
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:
         """The text loss of HybridSFT's last stage, on gold episodes."""
-        assert self.model.profile is not None
-        loss = last_stage_loss(self.model.profile)
-        episodes = condense(episodes, self.model.codec, self.model.profile.tokens_per_thought)
+        assert self.model.agent_config is not None
+        loss = last_stage_loss(self.model.agent_config)
+        episodes = condense(episodes, self.model.renderer, self.model.agent_config.tokens_per_thought)
         total = torch.zeros(1, device=self.model.device)
         for one in self._plan([Sample(episode, 0) for episode in episodes]):
-            total += one.weight * self.optimiser.forward(loss, [sample.episode for sample in one.samples]).text
+            total += one.weight * self.optimizer.forward(loss, [sample.episode for sample in one.samples]).text
         return self._over_ranks(total)[0] / float(loss.counts(episodes).text)
 
     def start_sync(self) -> None:
@@ -162,7 +167,7 @@ class Learner:
         if with_state:
             (folder / STATE).mkdir(exist_ok=True)
             with writing_tensors(folder):
-                self.optimiser.save(folder / STATE)
+                self.optimizer.save(folder / STATE)
 
     def _over_ranks(self, values: Tensor) -> list[float]:
         if self.ranks > 1:

@@ -17,7 +17,7 @@ def _adamw(model: HybridModel, config: RLConfig, fused: bool) -> torch.optim.Ada
     return torch.optim.AdamW(trainable(model).values(), config.lr, weight_decay=config.weight_decay, fused=fused)
 
 
-class LocalOptimiser:
+class LocalOptimizer:
     def __init__(self, model: HybridModel, config: RLConfig) -> None:
         self._model, self._config = model, config
         self._adamw = _adamw(model, config, fused=True)
@@ -46,7 +46,7 @@ class LocalOptimiser:
         self._adamw.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
 
 
-class ShardedOptimiser:
+class ShardedOptimizer:
     def __init__(self, model: HybridModel, config: RLConfig, settings: dict[str, Any]) -> None:
         settings = sharding.complete(settings, pick_dtype(model.device), config.max_grad_norm, accumulation=1)
         import deepspeed

@@ -11,7 +11,7 @@ from hybridlink.training.rl.config import RLConfig
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RolloutRequest:
     """A problem to be rolled out once for each seed."""
 
     problem: Problem
@@ -26,13 +26,15 @@ class PromptStream:
         self._order = itertools.islice(mixture(config.data, [*map(len, problems)], f"{config.seed} rl"), drawn, None)
         self.drawn = drawn
 
-    def draw(self, count: int) -> list[Assignment]:
+    def draw(self, count: int) -> list[RolloutRequest]:
         config = self._config
         assignments = []
         for index, row in itertools.islice(self._order, count):
             source = config.data[index]
             first = (config.seed << 40) + self.drawn * config.group_size
             seeds = range(first, first + config.group_size)
-            assignments.append(Assignment(self._problems[index][row], source.scorer, source.rules(config.rules), seeds))
+            assignments.append(
+                RolloutRequest(self._problems[index][row], source.scorer, source.rules(config.rules), seeds)
+            )
             self.drawn += 1
         return assignments

@@ -10,10 +10,11 @@ from hybridlink.data.trajectories import gold_episode
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.markup import tool_line
-from hybridlink.model.checkpoint import load_codec, locate, read_profile
-from hybridlink.model.hybrid import Profile
-from hybridlink.training.rl.config import RewardConfig, RLConfig
-from hybridlink.training.rl.prompts import Assignment, PromptStream
+from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
+from hybridlink.model.hybrid import AgentConfig
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.prompts import PromptStream, RolloutRequest
+from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.training.sharding import read_deepspeed_config
 from hybridlink.training.tracking import check_trackers
 from hybridlink.utils.console import log
@@ -24,12 +25,12 @@ from tools.plugins.hosted import HostedFunction
 @dataclass(frozen=True)
 class Setup:
     folder: Path  # of the model to start from
-    profile: Profile  # of the model that will result
+    agent_config: AgentConfig  # of the model that will result
     reward: RewardConfig
     reward_functions: list[HostedFunction]  # those of `reward.functions`
     sandbox: str | None
     problems: list[list[Problem]]  # by source
-    heldout_problems: list[Assignment]
+    heldout_problems: list[RolloutRequest]
     heldout_episodes: list[Episode]  # if the validation rows are trajectories as well
 
 
@@ -40,44 +41,46 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
     problems = [source.problems() for source in config.data]
     PromptStream(config, problems).draw(1)  # refuses a faulty mixture
     folder = locate(config.model, weights)
-    start = read_profile(folder)
+    start = read_agent_config(folder)
     if start is None:
         raise InputError(f"model {config.model} has not been taught the format; run `hybridlink sft` on it first")
     tools = build_tools(start.tools if config.tools is None else config.tools, config, config.tools is None)
-    profile = _profile(config, start, tools)
+    agent_config = _agent_config(config, start, tools)
     for task in config.data:
-        task.rules(config.rules).span.applied_to(profile.span)
-    reward = config.reward.for_agent(profile.tools, profile.text_only)
-    if reward.require_latent and profile.text_only:
+        task.rules(config.rules).span.applied_to(agent_config.span)
+    reward = config.reward.for_agent(agent_config.tools, agent_config.text_only)
+    if reward.require_latent and agent_config.text_only:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")
     if config.group_size == 1:
         log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
-    if absent := [name for name in reward.bonus_tools or () if name not in profile.tools]:
+    if absent := [name for name in reward.bonus_tools or () if name not in agent_config.tools]:
         log.warning("reward.bonus_tools lists %s, which the agent does not have, so no episode earns it.", absent[0])
     functions = [HostedFunction(term.function, term.timeout) for term in reward.functions]
 
     assignments, episodes = [], []
     if validation := config.validation:
         source = validation.data
-        assignments = [Assignment(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()]
+        assignments = [
+            RolloutRequest(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()
+        ]
         if source.has_trajectories():
-            codec, context = load_codec(folder)
+            renderer, context = load_renderer(folder)
             rows = (row for row in source.trajectories(config.python) if not row.has_empty_span)
-            gold = (gold_episode(row, codec, profile.system_prompt, profile.text_only) for row in rows)
+            gold = (gold_episode(row, renderer, agent_config.system_prompt, agent_config.text_only) for row in rows)
             episodes = [
                 episode for episode in gold if episode.length <= min(context, config.rules.max_context or context)
             ]
-    return Setup(folder, profile, reward, functions, sandbox_name(tools), problems, assignments, episodes)
+    return Setup(folder, agent_config, reward, functions, sandbox_name(tools), problems, assignments, episodes)
 
 
-def _profile(config: RLConfig, profile: Profile, tools: Sequence[Tool]) -> Profile:
-    added = [tool_line(tool.name, tool.description) for tool in tools if tool.name not in profile.tools]
-    system = "\n".join([profile.system_prompt or "", *added]).strip() if added else profile.system_prompt
+def _agent_config(config: RLConfig, agent_config: AgentConfig, tools: Sequence[Tool]) -> AgentConfig:
+    added = [tool_line(tool.name, tool.description) for tool in tools if tool.name not in agent_config.tools]
+    system = "\n".join([agent_config.system_prompt or "", *added]).strip() if added else agent_config.system_prompt
     changes = {
         "tools": tuple(tool.name for tool in tools),
         "system_prompt": system if config.system_prompt is None else config.system_prompt,
-        "text_only": profile.text_only or config.rules.text_only,
-        "span": config.rules.span.applied_to(profile.span),
-        "recipe": (*profile.recipe, config.recipe("rl")),
+        "text_only": agent_config.text_only or config.rules.text_only,
+        "span": config.rules.span.applied_to(agent_config.span),
+        "recipe": (*agent_config.recipe, config.recipe("rl")),
     }
-    return profile.model_copy(update={key: value for key, value in changes.items() if value is not None})
+    return agent_config.model_copy(update={key: value for key, value in changes.items() if value is not None})

@@ -15,9 +15,9 @@ from hybridlink.data.trajectories import Trajectory, gold_episode
 from hybridlink.episode import Episode, Thought
 from hybridlink.errors import InputError
 from hybridlink.markup import default_system_prompt
-from hybridlink.model.checkpoint import load_codec, locate, read_profile
-from hybridlink.model.hybrid import Profile
-from hybridlink.model.renderer import Codec
+from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
+from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.renderer import Renderer
 from hybridlink.training.batching import balance
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.losses import Loss, Terms
@@ -27,7 +27,7 @@ from hybridlink.utils.console import log
 
 
 @dataclass(frozen=True)
-class Share:
+class MicroBatch:
     """One rank's part of one forward pass."""
 
     episodes: list[Episode]
@@ -37,7 +37,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Data:
-    profile: Profile
+    agent_config: AgentConfig
     examples: list[list[Episode]]  # by source
     heldout: list[Episode]
     condensed: "Data | None" = None  # the same, with a step for each chunk
@@ -53,12 +53,12 @@ def prepare(config: SFTConfig) -> Data:
         read_deepspeed_config(config.deepspeed)
     trajectories = [source.trajectories(config.python) for source in config.data]
     folder = locate(config.model, weights=False)
-    codec, context = load_codec(folder)
-    history = (read_profile(folder) or Profile()).recipe
-    profile = describe([row for rows in trajectories for row in rows], config)
-    profile = profile.model_copy(update={"recipe": (*history, config.recipe("sft"))})
+    renderer, context = load_renderer(folder)
+    history = (read_agent_config(folder) or AgentConfig()).recipe
+    agent_config = describe([row for rows in trajectories for row in rows], config)
+    agent_config = agent_config.model_copy(update={"recipe": (*history, config.recipe("sft"))})
     examples = [
-        tokenise(*pair, codec, config, profile, context) for pair in zip(config.data, trajectories, strict=True)
+        tokenise(*pair, renderer, config, agent_config, context) for pair in zip(config.data, trajectories, strict=True)
     ]
     if not config.text_only and not any(episode.latent_steps for episodes in examples for episode in episodes):
         raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
@@ -66,10 +66,12 @@ def prepare(config: SFTConfig) -> Data:
     heldout = []
     if config.validation:
         source = config.validation.data
-        heldout = tokenise(source, source.trajectories(config.python), codec, config, profile, context)
-    *dense, dense_heldout = (condense(episodes, codec, profile.tokens_per_thought) for episodes in (*examples, heldout))
+        heldout = tokenise(source, source.trajectories(config.python), renderer, config, agent_config, context)
+    *dense, dense_heldout = (
+        condense(episodes, renderer, agent_config.tokens_per_thought) for episodes in (*examples, heldout)
+    )
     _check_span_bounds([episode for episodes in dense for episode in episodes], config.span)
-    return Data(profile, examples, heldout, Data(profile, dense, dense_heldout))
+    return Data(agent_config, examples, heldout, Data(agent_config, dense, dense_heldout))
 
 
 def _check_span_bounds(episodes: Sequence[Episode], span: Span) -> None:
@@ -79,7 +81,7 @@ def _check_span_bounds(episodes: Sequence[Episode], span: Span) -> None:
         log.warning(message, outside, len(steps), span.min_steps, span.max_steps, min(steps), max(steps))
 
 
-def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
+def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> AgentConfig:
     """How the trained model will be run: with the tools that its data calls, under the prompt that it saw most."""
     tools = sorted({step.call.tool for trajectory in trajectories for step in trajectory.rounds() if step.call})
     system = config.system_prompt
@@ -87,7 +89,7 @@ def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
         system = Counter(trajectory.system for trajectory in trajectories).most_common(1)[0][0]
     if system is None:
         system = default_system_prompt(describe_tools(tools, config), latent=not config.text_only)
-    return Profile(
+    return AgentConfig(
         text_only=config.text_only,
         tokens_per_thought=1 if config.text_only else config.tokens_per_thought,
         span=config.span,
@@ -97,7 +99,12 @@ def describe(trajectories: Sequence[Trajectory], config: SFTConfig) -> Profile:
 
 
 def tokenise(
-    source: Source, trajectories: Sequence[Trajectory], codec: Codec, config: SFTConfig, profile: Profile, limit: int
+    source: Source,
+    trajectories: Sequence[Trajectory],
+    renderer: Renderer,
+    config: SFTConfig,
+    agent_config: AgentConfig,
+    limit: int,
 ) -> list[Episode]:
     """Rows that cannot be trained on are dropped and counted."""
     whole = [trajectory for trajectory in trajectories if not trajectory.has_empty_span]
@@ -105,7 +112,10 @@ def tokenise(
     as_text = set(random.Random(config.seed).sample(range(len(whole)), int(config.text_share * len(whole))))
     episodes = [
         gold_episode(
-            row, codec, (own_prompts and row.system) or profile.system_prompt, config.text_only or index in as_text
+            row,
+            renderer,
+            (own_prompts and row.system) or agent_config.system_prompt,
+            config.text_only or index in as_text,
         )
         for index, row in enumerate(whole)
     ]
@@ -134,8 +144,8 @@ def batched(episodes: Sequence[Episode], size: int) -> list[list[Episode]]:
     return [list(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
 
-def share_out(update: Sequence[Episode], loss: Loss, parts: int) -> list[Share]:
+def split_micro_batches(update: Sequence[Episode], loss: Loss, parts: int) -> list[MicroBatch]:
     counts = loss.counts(update)
     shortest = min(update, key=lambda episode: episode.length)
     shares = balance([episode.length for episode in update], parts)
-    return [Share([update[index] for index in share] or [shortest], counts, filler=not share) for share in shares]
+    return [MicroBatch([update[index] for index in share] or [shortest], counts, filler=not share) for share in shares]

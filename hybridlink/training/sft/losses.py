@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hybridlink.episode import Episode, Thought
-from hybridlink.model.hybrid import HybridModel, Profile
+from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.layout import Layout, Slot
 
 EXIT_WEIGHT = 2.0
@@ -119,7 +119,7 @@ class DenseLoss:
         latents = model.link(hidden[spans - 1])
         errors = link_error(latents, gold[spans].detach())
         # `</latent>` tells the reader where a short chunk ends.
-        labels = model.padded([[*chunk, model.codec.end_latent] for chunk in layout.chunks], self.tokens_per_thought)
+        labels = model.padded([[*chunk, model.renderer.end_latent] for chunk in layout.chunks], self.tokens_per_thought)
         states, labels = model.link.reader(latents[is_step])[labels >= 0], labels[labels >= 0]
         decoder = -model.head(states, labels, torch.zeros_like(labels)).sum()
         return Terms(text, errors.sum(), errors[~is_step].sum(), decoder)
@@ -128,10 +128,14 @@ class DenseLoss:
 Loss = TextLoss | LinkLoss | SelfConditionedLoss | DenseLoss
 
 
-def last_stage_loss(profile: Profile) -> Loss:
-    if profile.text_only:
+def last_stage_loss(agent_config: AgentConfig) -> Loss:
+    if agent_config.text_only:
         return TextLoss()
-    return DenseLoss(profile.tokens_per_thought, True) if profile.tokens_per_thought > 1 else SelfConditionedLoss()
+    return (
+        DenseLoss(agent_config.tokens_per_thought, True)
+        if agent_config.tokens_per_thought > 1
+        else SelfConditionedLoss()
+    )
 
 
 def link_error(predicted: Tensor, target: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ def link_error(predicted: Tensor, target: Tensor) -> Tensor:
 
 
 def _nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
-    return -model.head(hidden[positions - 1], layout.ids[positions], layout.bans[positions])
+    return -model.head(hidden[positions - 1], layout.ids[positions], layout.logit_mask[positions])
 
 
 def _exit_weighted_nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:

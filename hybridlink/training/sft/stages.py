@@ -46,8 +46,8 @@ def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Los
     if name == "format_activation":
         return TextLoss()
     if name == "self_conditioned":
-        return last_stage_loss(data.profile)
-    if (tokens := data.profile.tokens_per_thought) > 1:
+        return last_stage_loss(data.agent_config)
+    if (tokens := data.agent_config.tokens_per_thought) > 1:
         return DenseLoss(tokens, self_conditioned=False)
     values = sum(episode.latent_steps for episodes in data.examples for episode in episodes) * model.head.weight.size(1)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.

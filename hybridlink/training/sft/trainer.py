@@ -23,7 +23,7 @@ from hybridlink.model.weights import load_trainable, save_trainable, trainable, 
 from hybridlink.training import sharding
 from hybridlink.training.run_folder import STATE, RunFolder
 from hybridlink.training.sft.config import SelfConditionedStage, SFTConfig, StageName
-from hybridlink.training.sft.examples import Share, batched, share_out
+from hybridlink.training.sft.examples import MicroBatch, batched, split_micro_batches
 from hybridlink.training.sft.losses import Loss, Terms
 from hybridlink.utils.console import progress
 from hybridlink.utils.files import partial_name, publish, writing_tensors
@@ -60,13 +60,13 @@ class StageTrainer(trl.SFTTrainer):
         self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
         self.dtype = pick_dtype(model.device)
         passes = math.ceil(len(updates[0]) / (job.config.micro_batch_size * job.ranks))
-        shares = [share for update in updates for share in share_out(update, loss, passes * job.ranks)]
+        shares = [share for update in updates for share in split_micro_batches(update, loss, passes * job.ranks)]
         super().__init__(
             model=model,
             args=self._arguments(passes, model.device),
             train_dataset=Dataset.from_dict({"share": range(len(shares))}),
             data_collator=lambda rows: {"share": shares[rows[0]["share"]]},
-            processing_class=model.codec.tokenizer,
+            processing_class=model.renderer.tokenizer,
             callbacks=[_Steering(self)],
         )
         self.remove_callback(PrinterCallback)
@@ -119,12 +119,12 @@ class StageTrainer(trl.SFTTrainer):
             )
         return self.optimizer
 
-    def compute_loss(self, model: Any, inputs: dict[str, Share], *_: Any, **__: Any) -> Tensor:
+    def compute_loss(self, model: Any, inputs: dict[str, MicroBatch], *_: Any, **__: Any) -> Tensor:
         terms = self._normalised(model, inputs["share"])
         self.terms += terms.detach()
         return terms.sum() * self.job.ranks  # gradients are averaged over ranks, and we want their sum
 
-    def _normalised(self, model: Any, share: Share) -> Tensor:
+    def _normalised(self, model: Any, share: MicroBatch) -> Tensor:
         sums = model(self.loss, share.episodes)
         terms = [total / max(count, 1) for total, count in zip(sums, share.counts, strict=True)]
         return torch.stack([torch.as_tensor(term, device=self.terms.device) for term in terms]) * (not share.filler)
@@ -150,7 +150,9 @@ class StageTrainer(trl.SFTTrainer):
         """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
         self.model_wrapped.eval()
         passes = len(batched(self.heldout, self.job.config.micro_batch_size * self.job.ranks))
-        shares = share_out(self.heldout, self.loss, passes * self.job.ranks)[self.args.process_index :: self.job.ranks]
+        shares = split_micro_batches(self.heldout, self.loss, passes * self.job.ranks)[
+            self.args.process_index :: self.job.ranks
+        ]
         with torch.no_grad():
             loss = torch.stack([self._normalised(self.model_wrapped, share) for share in shares]).sum(0)
         metrics = {"eval_loss": sum(self.over_ranks(loss))}

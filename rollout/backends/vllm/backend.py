@@ -1,8 +1,8 @@
 """Text spans on unpatched vLLM.
 
 Each stretch of speaking is one request, whose prompt mixes ids and latent vectors. Its tokens pass through
-`Sequence.speak` like any others, and the request is aborted as soon as the rules call for something else. So vLLM
-knows nothing of the rules, and an episode is the same whichever back end spoke.
+`Sequence.append_token` like any others, and the request is aborted as soon as the rules call for something else.
+So vLLM knows nothing of the rules, and an episode is the same whichever back end spoke.
 """
 
 import math
@@ -22,12 +22,12 @@ from rollout.engine.sequence import Mode, Sequence
 @dataclass(frozen=True)
 class _Stretch:
     request_id: str
-    bans: int
+    logit_mask: int
     start: int
 
 
 class SplitVllm(VllmHost):
-    modes = (Mode.SPEAKING,)
+    modes = (Mode.TEXT,)
 
     def __init__(
         self, model: HybridModel, folder: Path, settings: VllmSettings, max_context: int | None, sleeps: bool = False
@@ -35,9 +35,9 @@ class SplitVllm(VllmHost):
         require_vllm("vllm")
         self._dtype = model.head.weight.dtype
         rows, self._width = model.head.weight.shape
-        self._spare_rows = range(model.codec.size, rows)
+        self._spare_rows = range(model.renderer.size, rows)
         context = min(model.max_context, max_context or model.max_context)
-        # The log-probs are those after bans and temperature, as the learner replays them.
+        # The log-probs are those after logit_mask and temperature, as the learner replays them.
         super().__init__(
             folder, settings, model.device, self._dtype, context, sleeps, logprobs_mode="processed_logprobs"
         )
@@ -72,9 +72,9 @@ class SplitVllm(VllmHost):
             "prompt_token_ids": [max(token, 0) for token in sequence.ids],
             "prompt_is_token_ids": [token >= 0 for token in sequence.ids],
         }
-        banned = [anchor for bit, anchor in enumerate(sequence.codec.anchors) if sequence.bans >> bit & 1]
+        banned = [anchor for bit, anchor in enumerate(sequence.renderer.anchors) if sequence.logit_mask >> bit & 1]
         banned = [anchor for anchor in banned if anchor >= 0]  # a model may have no anchors
-        stretch = self._running[sequence] = _Stretch(next(self._ids), sequence.bans, len(sequence.ids))
+        stretch = self._running[sequence] = _Stretch(next(self._ids), sequence.logit_mask, len(sequence.ids))
         self._add(
             stretch.request_id,
             prompt,
@@ -93,8 +93,12 @@ class SplitVllm(VllmHost):
             self.cached_positions += output.num_cached_tokens or 0
         for token, logprobs in zip(completion.token_ids, completion.logprobs, strict=True):
             expected = len(sequence.ids) + 1  # unless the rules add a result of their own, such as a notice
-            sequence.speak(token, logprobs[token].logprob)
-            if sequence.mode is not Mode.SPEAKING or sequence.bans != stretch.bans or len(sequence.ids) != expected:
+            sequence.append_token(token, logprobs[token].logprob)
+            if (
+                sequence.mode is not Mode.TEXT
+                or sequence.logit_mask != stretch.logit_mask
+                or len(sequence.ids) != expected
+            ):
                 return self.cancel(sequence)
         if output.finished:
             self.cancel(sequence)

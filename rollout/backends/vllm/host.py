@@ -84,9 +84,9 @@ class VllmHost:
 
     def finish_sync(self) -> None:
         self._llm.collective_rpc("finish_receiving")
-        self.forget()
+        self.reset_cache()
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("vLLM kept a prefix cache that has become stale")
 

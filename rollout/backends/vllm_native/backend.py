@@ -1,7 +1,7 @@
 """Text and latent steps both inside vLLM's batch, on one copy of the weights.
 
 A request lasts from one tool call to the next. After each forward pass our logits processor hands the hidden states
-to the same `Stepper` that the HF engine uses, and has vLLM take the id that it chose: a token's, or a latent vector's.
+to the same `Sampler` that the HF engine uses, and has vLLM take the id that it chose: a token's, or a latent vector's.
 """
 
 import math
@@ -14,14 +14,14 @@ from torch import Tensor
 from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import EngineSettings
 from hybridlink.errors import InputError
-from hybridlink.model.checkpoint import load_description, load_link, read_profile, stored_stops
+from hybridlink.model.checkpoint import load_description, load_link, read_agent_config, stored_stops
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import context_length
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 from rollout.backends.vllm.host import VllmHost, configure_vllm, require_vllm
 from rollout.backends.vllm_native.hosted_model import HostedModel
 from rollout.backends.vllm_native.latent_ids import LatentIds
-from rollout.engine.sampler import Stepper
+from rollout.engine.sampler import Sampler
 from rollout.engine.sequence import Mode, Sequence
 
 _BLOCK = 32  # positions. A request that comes back from a tool computes its last, partial block again
@@ -29,7 +29,7 @@ _SPARE_IDS = 1 << 15  # latent ids that may outlive their sequences, before all 
 
 
 class NativeVllm(VllmHost):
-    modes = (Mode.SPEAKING, Mode.THINKING)
+    modes = (Mode.TEXT, Mode.LATENT)
 
     def __init__(
         self,
@@ -45,12 +45,12 @@ class NativeVllm(VllmHost):
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         from rollout.backends.vllm_native import plugin
 
-        profile, (config, tokenizer) = read_profile(folder), load_description(folder)
+        agent_config, (config, tokenizer) = read_agent_config(folder), load_description(folder)
         if not config.architectures:
             raise InputError(f"{folder / 'config.json'}: vLLM needs it to name its `architectures`")
         device, text = pick_device(None), config.get_text_config()
         precision = pick_dtype(device, dtype)
-        link = load_link(folder, tokenizer, text.hidden_size, profile) if profile else None
+        link = load_link(folder, tokenizer, text.hidden_size, agent_config) if agent_config else None
         super().__init__(
             folder,
             settings,
@@ -70,9 +70,9 @@ class NativeVllm(VllmHost):
         (hosted,) = self._llm.apply_model(lambda model: model)
         self._latent_ids = LatentIds(text.vocab_size, hosted.embed_tokens)
         hosted.embed = self._latent_ids.embed
-        codec = Codec(tokenizer, stored_stops(folder, config))
-        self.model = HostedModel(hosted, config, codec, link and link.to(device, precision), profile)
-        self._stepper = Stepper(self.model)
+        renderer = Renderer(tokenizer, stored_stops(folder, config))
+        self.model = HostedModel(hosted, config, renderer, link and link.to(device, precision), agent_config)
+        self._sampler = Sampler(self.model)
         self._key = plugin.REQUEST_KEY
         self._requests: dict[Sequence, str] = {}
         self._sequences: dict[str, Sequence] = {}
@@ -82,7 +82,7 @@ class NativeVllm(VllmHost):
 
     def step(self, ready: list[Sequence]) -> None:
         if len(self._latent_ids) > self.spare_ids + 2 * sum(len(sequence.latents) for sequence in ready):
-            self.forget()
+            self.reset_cache()
         for sequence in ready:
             if sequence not in self._requests:
                 self._start(sequence)
@@ -102,12 +102,12 @@ class NativeVllm(VllmHost):
             del self._sequences[request_id]
             self._engine.abort_request([request_id])
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         for sequence in list(self._requests):
             self.cancel(sequence)
-        super().forget()
+        super().reset_cache()
         self._latent_ids.clear()
-        self._stepper.forget()
+        self._sampler.reset_cache()
 
     def _start(self, sequence: Sequence) -> None:
         request_id = self._requests[sequence] = next(self._ids)
@@ -125,7 +125,7 @@ class NativeVllm(VllmHost):
         rows = [row for row, sequence in enumerate(sequences) if positions[row] == len(sequence.ids) - 1]
         try:
             with torch.inference_mode():
-                self._stepper.advance([sequences[row] for row in rows], hidden[rows].to(self.model.head.weight.dtype))
+                self._sampler.advance([sequences[row] for row in rows], hidden[rows].to(self.model.head.weight.dtype))
         except Exception as error:
             self._error, self._leaving = error, sequences
             return [0] * len(sequences)

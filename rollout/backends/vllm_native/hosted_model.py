@@ -7,32 +7,32 @@ import torch
 from torch import Tensor, nn
 
 from hybridlink.model.head import Head
-from hybridlink.model.hybrid import Embedder, HybridModel, Profile, context_length
+from hybridlink.model.hybrid import AgentConfig, Embedder, HybridModel, context_length
 from hybridlink.model.link import HybridLink
-from hybridlink.model.renderer import Codec
+from hybridlink.model.renderer import Renderer
 
 
 class HostedModel(HybridModel):
     """It embeds, thinks and gives logits. Forward passes are vLLM's to run."""
 
     def __init__(
-        self, hosted: Any, config: Any, codec: Codec, link: HybridLink | None, profile: Profile | None
+        self, hosted: Any, config: Any, renderer: Renderer, link: HybridLink | None, agent_config: AgentConfig | None
     ) -> None:
         nn.Module.__init__(self)
         self.backbone = nn.Module()
-        self.config, self.codec, self.link, self.profile = config, codec, link, profile
-        self.embedder = Embedder(hosted.embed_tokens, codec.anchors)
-        self.head = _HostedHead(hosted.token_logits, codec, like=next(hosted.parameters()))
+        self.config, self.renderer, self.link, self.agent_config = config, renderer, link, agent_config
+        self.embedder = Embedder(hosted.embed_tokens, renderer.anchors)
+        self.head = _HostedHead(hosted.token_logits, renderer, like=next(hosted.parameters()))
         self.max_context, self.packs = context_length(config), False
         self.requires_grad_(False).eval()
 
 
 class _HostedHead(Head):
-    def __init__(self, logits: Callable[[Tensor], Tensor], codec: Codec, like: Tensor) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], renderer: Renderer, like: Tensor) -> None:
         nn.Module.__init__(self)
-        self._logits, self.size = logits, codec.size
+        self._logits, self.size = logits, renderer.size
         self.weight = nn.Parameter(torch.empty(0).to(like))  # it tells the model's device and dtype
-        self.anchors = list(codec.anchors) if min(codec.anchors) >= 0 else []
+        self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden.to(self.weight.dtype))[:, : self.size].float()

@@ -46,11 +46,11 @@ def annotate(cli, base, tmp_path):
 def test_entropy_is_the_models_own_over_each_steps_tokens(base):
     model, steps = load_model(base), outline(ROW)
     assert measure_entropy(steps, model, 512)
-    encode = model.codec.encode
-    before = model.codec.prompt("How many?", None).ids + encode("<think>") + encode(STEPS[0])
+    encode = model.renderer.encode
+    before = model.renderer.prompt("How many?", None).ids + encode("<think>") + encode(STEPS[0])
     plain = AutoModelForCausalLM.from_pretrained(base)
     logits = plain(torch.tensor([before + encode(STEPS[1])])).logits[0, len(before) - 1 : -1]
-    expected = torch.distributions.Categorical(logits=logits[:, : model.codec.size]).entropy().mean().item()
+    expected = torch.distributions.Categorical(logits=logits[:, : model.renderer.size]).entropy().mean().item()
     assert steps.steps[1].entropy == pytest.approx(expected, abs=2e-5)
     assert steps.steps[0].entropy != pytest.approx(expected, abs=2e-5)
 

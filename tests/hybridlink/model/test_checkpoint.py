@@ -42,11 +42,11 @@ def change_layers(count):
 DAMAGE = {
     "cut weights": (cut("model.safetensors"), "cannot be loaded"),
     "cut link": (cut("hybridlink.safetensors"), "hybridlink.safetensors: cannot be loaded"),
-    "cut profile": (cut("hybridlink.json"), "hybridlink.json: not valid JSON"),
+    "cut agent_config": (cut("hybridlink.json"), "hybridlink.json: not valid JSON"),
     "cut tokenizer": (cut("tokenizer.json"), "cannot be loaded"),
     "no weights": (remove("model.safetensors"), "cannot be loaded"),
     "no link": (remove("hybridlink.safetensors"), "hybridlink.safetensors: cannot be loaded"),
-    "no profile": (remove("hybridlink.json"), "hybridlink.json is missing"),
+    "no agent_config": (remove("hybridlink.json"), "hybridlink.json is missing"),
     "no config": (remove("config.json"), "no config.json"),
     "a tensor less": (drop_a_tensor("model.safetensors"), "the weights lack"),
     "a link tensor less": (drop_a_tensor("hybridlink.safetensors"), "Missing key"),

@@ -30,12 +30,12 @@ def test_a_merged_lora_export_equals_the_trained_model_in_plain_transformers(cli
     config = TrainingConfig(model="", output=tmp_path, lora={"rank": 2})
     make_trainable(model, config, backbone=True, link=True, sharded=False)
     ids = model.lay_out([gold(model, EIGHT[0])]).ids
-    optimiser = torch.optim.Adam(trainable(model).values(), 2e-2)
+    optimizer = torch.optim.Adam(trainable(model).values(), 2e-2)
     for _ in range(40):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         states = model.hidden(model.embed(ids), [len(ids)])
         (-model.head(states[:-1], ids[1:], torch.zeros_like(ids[1:])).mean()).backward()
-        optimiser.step()
+        optimizer.step()
     expected = logits(model)
     assert (expected - before).abs().max() > 1
 
@@ -47,10 +47,10 @@ def test_a_merged_lora_export_equals_the_trained_model_in_plain_transformers(cli
     assert not any(report.values()) and not any("lora" in name for name in plain.state_dict())
     same_table = torch.equal(plain.get_input_embeddings().weight, plain.get_output_embeddings().weight)
     assert plain.config.tie_word_embeddings == same_table == tied
-    theirs = plain(ids[None]).logits[0, :, : model.codec.size]
+    theirs = plain(ids[None]).logits[0, :, : model.renderer.size]
     torch.testing.assert_close(theirs, expected[: len(ids)], atol=1e-3, rtol=0)
     latent = AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("<latent>")
-    assert latent == model.codec.latent and latent in theirs.argmax(-1)
+    assert latent == model.renderer.latent and latent in theirs.argmax(-1)
 
 
 def test_the_card_has_the_recipe_the_limits_and_only_these_weights_results(cli, trained, eight, tmp_path):

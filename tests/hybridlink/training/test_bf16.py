@@ -19,7 +19,7 @@ WAYS = pytest.mark.parametrize(
 
 
 def use_bf16(monkeypatch):
-    for module in ("model.checkpoint", "sft.trainer", "rl.learner", "rl.optimiser"):
+    for module in ("model.checkpoint", "sft.trainer", "rl.learner", "rl.optimizer"):
         monkeypatch.setattr(f"hybridlink.{module}.pick_dtype", lambda device: torch.bfloat16)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that what the trainer sets is undone afterwards
 
@@ -41,8 +41,8 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
     config = rl_settings(trained, eight, tmp_path, lr=1e-3, kl=0.1, temperature=1, **changes)
     setup = prepare(config)
     learner, worker = (
-        Learner(config, setup.folder, setup.profile, None, None),
-        RolloutWorker(config, setup.folder, setup.profile),
+        Learner(config, setup.folder, setup.agent_config, None, None),
+        RolloutWorker(config, setup.folder, setup.agent_config),
     )
     assignments = PromptStream(config, setup.problems).draw(2)
     model = load_model(trained)

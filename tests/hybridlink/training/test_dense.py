@@ -11,7 +11,7 @@ from hybridlink.config.generation import Rules, Sampling
 from hybridlink.data.chunks import chunk_sizes, condense
 from hybridlink.episode import Text, Thought
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import Profile
+from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.link import offset_signs
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.training.rl.grpo import Sample
@@ -54,19 +54,19 @@ def test_a_chunks_embedding_keeps_order_and_one_token_is_the_papers_target(model
 
 @pytest.mark.parametrize("self_conditioned", [False, True])
 def test_the_dense_loss_and_its_gradients_equal_hand_computed_values(model, self_conditioned):
-    model.adopt(Profile(tokens_per_thought=3))
+    model.adopt(AgentConfig(tokens_per_thought=3))
     row = {"question": "Q", "rounds": [{"assistant": "<think><latent>1;234</latent></think>"}]}
-    (episode,) = condense([gold(model, row)], model.codec, 3)
-    codec, lm_head, table = model.codec, model.backbone.lm_head, model.backbone.get_input_embeddings()
-    prompt, chunks = episode.segments[0].ids, [codec.encode("1;"), codec.encode("234")]
+    (episode,) = condense([gold(model, row)], model.renderer, 3)
+    renderer, lm_head, table = model.renderer, model.backbone.lm_head, model.backbone.get_input_embeddings()
+    prompt, chunks = episode.segments[0].ids, [renderer.encode("1;"), renderer.encode("234")]
     labels = [
-        codec.think,
-        codec.latent,
+        renderer.think,
+        renderer.latent,
         chunks[0][0],
         chunks[1][0],
-        codec.end_latent,
-        codec.end_think,
-        codec.end_of_turn,
+        renderer.end_latent,
+        renderer.end_think,
+        renderer.end_of_turn,
     ]
     inputs, first = [*table(torch.tensor(prompt + labels))], len(prompt) + 2
     inputs[first : first + 2] = model.embed_chunks(chunks)
@@ -79,7 +79,7 @@ def test_the_dense_loss_and_its_gradients_equal_hand_computed_values(model, self
     latents = model.link(hidden[first - 1 : first + 2])
     errors = link_error(latents, targets)
     read = lm_head(model.link.reader(latents[:2])).flatten(0, 1).log_softmax(-1)
-    decoder = -read[range(6), [*chunks[0], codec.end_latent, *chunks[1]]].mean()
+    decoder = -read[range(6), [*chunks[0], renderer.end_latent, *chunks[1]]].mean()
     expected = (nll.sum() + nll[4]) / 8 + errors.mean() + errors[-1] + decoder
 
     loss = DenseLoss(3, self_conditioned)
@@ -121,7 +121,7 @@ def sampled_episodes(model, count=24):
 
 
 def test_sampled_exits_are_scored_as_they_are_replayed(model):
-    favour(model, dict.fromkeys([model.codec.think, model.codec.latent, model.codec.end_latent], 9))
+    favour(model, dict.fromkeys([model.renderer.think, model.renderer.latent, model.renderer.end_latent], 9))
     requests, episodes = sampled_episodes(model)
     thoughts = [thought for episode in episodes for thought in episode.of_type(Thought)]
     assert {thought.exit for thought in thoughts} == {"anchor", "max_steps", "cut"}
@@ -135,9 +135,11 @@ def test_sampled_exits_are_scored_as_they_are_replayed(model):
 
 def test_rl_can_shorten_spans_through_the_exit_alone(model, eight, tmp_path):
     folder = save(model, tmp_path / "start")
-    learner = Learner(rl_settings(folder, eight, tmp_path, lr=1e-2, minibatches=1), folder, model.profile, None, None)
-    codec = learner.model.codec
-    favour(learner.model, {codec.think: 30, codec.latent: 30, codec.end_latent: 28})
+    learner = Learner(
+        rl_settings(folder, eight, tmp_path, lr=1e-2, minibatches=1), folder, model.agent_config, None, None
+    )
+    renderer = learner.model.renderer
+    favour(learner.model, {renderer.think: 30, renderer.latent: 30, renderer.end_latent: 28})
     steps = []
     for _ in range(6):
         # Cut after the first span, the episodes differ in nothing but its length.
@@ -145,7 +147,7 @@ def test_rl_can_shorten_spans_through_the_exit_alone(model, eight, tmp_path):
         for episode in episodes:
             del episode.segments[3:]
         assert {tuple(text.ids) for episode in episodes for text in episode.of_type(Text)} == {
-            (codec.think, codec.latent)
+            (renderer.think, renderer.latent)
         }
         steps.append(sum(episode.latent_steps for episode in episodes) / len(episodes))
         learner.update([[Sample(episode, steps[-1] - episode.latent_steps) for episode in episodes]])

@@ -18,7 +18,7 @@ from hybridlink.training.rl.learner import Learner
 from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
 from rewards import groups
-from rollout.distributed.placement import Shape, plan_shape
+from rollout.distributed.placement import PlacementPlan, plan_placement
 from rollout.distributed.worker import RolloutWorker
 from tests.support.tiny import assert_same_episode, files_limited_to, rl_settings
 
@@ -28,9 +28,9 @@ def build(trained, eight, tmp_path):
     def build(**changes):
         config = rl_settings(trained, eight, tmp_path, **{"minibatches": 1} | changes)
         setup = prepare(config)
-        worker = RolloutWorker(config, setup.folder, setup.profile)
+        worker = RolloutWorker(config, setup.folder, setup.agent_config)
         assignments = PromptStream(config, setup.problems).draw(2)
-        return Learner(config, setup.folder, setup.profile, None, None), worker, assignments, setup
+        return Learner(config, setup.folder, setup.agent_config, None, None), worker, assignments, setup
 
     return build
 
@@ -183,11 +183,11 @@ def test_micro_batches_hold_everything_once_with_equal_passes(lengths, ranks, li
 
 def test_devices_are_shared_out(tmp_path):
     def shape(gpus, **changes):
-        return plan_shape(rl_settings("m", "d", tmp_path, **changes), gpus)
+        return plan_placement(rl_settings("m", "d", tmp_path, **changes), gpus)
 
     pairs = {"backend": "vllm", "vllm": {"tensor_parallel": 2}}
-    assert shape(0) == Shape([1], [(0, 0)], [0])
-    assert shape(4, rollout=pairs) == Shape([2, 2], [(0, 0), (0, 1), (1, 0), (1, 1)], [0, 1])
-    assert shape(4, rollout=pairs | {"colocate": False}) == Shape([1, 1, 2], [(0, 0), (1, 0)], [2])
+    assert shape(0) == PlacementPlan([1], [(0, 0)], [0])
+    assert shape(4, rollout=pairs) == PlacementPlan([2, 2], [(0, 0), (0, 1), (1, 0), (1, 1)], [0, 1])
+    assert shape(4, rollout=pairs | {"colocate": False}) == PlacementPlan([1, 1, 2], [(0, 0), (1, 0)], [2])
     with pytest.raises(InputError, match="need 8 GPUs; Ray has 4"):
         shape(4, learners=8)

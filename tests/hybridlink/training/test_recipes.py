@@ -15,7 +15,7 @@ from hybridlink.training.estimate import rl_memory, training_memory
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sharding import read_deepspeed_config
-from rollout.distributed.placement import plan_shape
+from rollout.distributed.placement import plan_placement
 from tests.support.tiny import ROOT
 
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
@@ -56,7 +56,7 @@ def test_the_qwen3_recipes_are_estimated_to_fit_their_gpus(trained, tmp_path, na
     if name.startswith("sft"):
         estimate = training_memory(config, gpus, 2 * config.max_length)
     else:
-        assert sum(plan_shape(config, gpus).bundles) == gpus
+        assert sum(plan_placement(config, gpus).bundles) == gpus
         estimate = rl_memory(config, gpus)
     assert gibibytes / 3 < estimate.gibibytes < gibibytes, str(estimate)
 

@@ -15,7 +15,7 @@ from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.losses import LinkLoss, SelfConditionedLoss, Terms, TextLoss
 from rollout import Agent
-from tests.support.sft import NO_SPAN, gradients, settings, total
+from tests.support.sft import NO_SPAN, STAGES, gradients, settings, total
 from tests.support.tiny import (
     EIGHT,
     assert_same_weights,
@@ -29,7 +29,6 @@ from tests.support.tiny import (
 )
 from train_sft import train
 
-STAGES = ("format_activation", "hybridlink_activation", "self_conditioned")
 SHORT = {
     "question": "Q",
     "rounds": [
@@ -41,8 +40,8 @@ SHORT = {
 
 def test_masks_equal_a_handwritten_list(model):
     layout = model.lay_out([gold(model, SHORT)])
-    start = len(model.codec.prompt("Q", None).ids)
-    tokens = [model.codec.tokenizer.decode([token]) for token in layout.ids[start:]]
+    start = len(model.renderer.prompt("Q", None).ids)
+    tokens = [model.renderer.tokenizer.decode([token]) for token in layout.ids[start:]]
     assert {*layout.slots[:start].tolist()} == {Slot.GIVEN}
     assert list(zip(tokens, ["GCTE"[slot] for slot in layout.slots[start:]], strict=True)) == [
         ("<think>", "C"), ("1", "C"), ("<latent>", "C"), ("2", "T"), ("3", "T"), ("</latent>", "E"), ("4", "C"),
@@ -221,13 +220,15 @@ def test_rows_with_nothing_to_learn_are_dropped_and_counted(base, tmp_path):
 
 
 def test_the_system_prompt_comes_from_the_records_or_describes_the_tools(base, tmp_path):
-    def profile(rows):
-        return prepare(settings(base, write_rows(tmp_path / "a.jsonl", rows), tmp_path, system_prompt=None)).profile
+    def agent_config(rows):
+        return prepare(
+            settings(base, write_rows(tmp_path / "a.jsonl", rows), tmp_path, system_prompt=None)
+        ).agent_config
 
-    assert profile([SHORT | {"system": "Trained wording"}]).system_prompt == "Trained wording"
-    assert "<python>...</python> runs Python" in profile([SHORT]).system_prompt and profile([SHORT]).tools == (
-        "python",
-    )
+    assert agent_config([SHORT | {"system": "Trained wording"}]).system_prompt == "Trained wording"
+    assert "<python>...</python> runs Python" in agent_config([SHORT]).system_prompt and agent_config(
+        [SHORT]
+    ).tools == ("python",)
 
 
 def test_the_text_only_baseline_spells_its_thoughts_out(tmp_path):
