@@ -73,12 +73,12 @@ def attempt(
             team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs
         )
     rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
-    questions, system = [problem.question for problem in task.problems], options.system_prompt
+    prompts = [(problem.question, problem.system_prompt(options.system_prompt)) for problem in task.problems]
     if method == "baseline":
-        questions, system = [f"{question}\n{task.instruction}".strip() for question in questions], system or ""
+        prompts = [(f"{question}\n{task.instruction}".strip(), system or "") for question, system in prompts]
     requests = (
         make_request(engine.model, question, rules, options.sampling, seed, system)
-        for question, seed in zip(questions, seeds, strict=True)
+        for (question, system), seed in zip(prompts, seeds, strict=True)
     )
     if rewrites:
         requests = (replace(request, rewrite=rewrite) for request, rewrite in zip(requests, rewrites, strict=True))

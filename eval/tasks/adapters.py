@@ -9,7 +9,6 @@ from typing import Any
 from hybridlink.data.io.readers import Row
 from hybridlink.data.problems import Problem, parse_id, parse_problem
 from hybridlink.errors import InputError
-from rewards.scorers.extraction import choice_letter
 from rewards.scorers.programs import Tests
 
 _WRITE_CODE = "Give the whole function in a ```python block."
@@ -30,10 +29,7 @@ class CodeProblem(Problem):
 
 
 def choice(row: Row, index: int) -> Problem:
-    problem = parse_problem(row, index)
-    if not all(map(choice_letter, problem.answers)):
-        raise InputError(f"{row.where}: the answer to a choice should be a letter, not {problem.answers[0]!r}")
-    return problem
+    return parse_problem(row, index, "choice")
 
 
 def arc(row: Row, index: int) -> Problem:

@@ -4,12 +4,13 @@ import datetime
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from string import ascii_uppercase
 from typing import Any
 
 from hybridlink.data.io.cells import plain_answer
-from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, unpack
+from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, notice, unpack
 from hybridlink.errors import InputError
 
 ANSWER_COLUMNS = (
@@ -20,8 +21,15 @@ ANSWER_COLUMNS = (
     "golden_answers",
     "ground_truth",
     "target",
+    "final_answer",
+    "expected_answer",
     "solution",
 )
+_OPTION_LETTER = re.compile(
+    r"(?i)\W*(?:(?:option|choice|boxed|text|textbf|mathrm|mathbf)\W+)*[A-J](?:\W.*)?", re.DOTALL
+)
+_SYSTEM_ROLES = ("system", "developer")
+_PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 
 
 @dataclass(frozen=True)
@@ -29,15 +37,21 @@ class Problem:
     id: str
     question: str
     answers: tuple[str, ...]
+    system: str | None = field(default=None, kw_only=True)  # the row's own system message
+
+    def system_prompt(self, chosen: str | None) -> str | None:
+        """As in SFT, a prompt that the user chose comes first, then the row's. None stands for the checkpoint's."""
+        return self.system if chosen is None else chosen
 
     def record(self) -> dict[str, Any]:
         answer = self.answers[0] if len(self.answers) == 1 else list(self.answers)
-        return {"id": self.id, "question": self.question, "answer": answer}
+        system = {} if self.system is None else {"system": self.system}
+        return {"id": self.id, **system, "question": self.question, "answer": answer}
 
 
-def parse_problem(row: Row, index: int) -> Problem:
+def parse_problem(row: Row, index: int, scorer: str | None = None) -> Problem:
     row = _with_verl_fields(row)
-    return Problem(parse_id(row, index), parse_question(row), parse_answers(row))
+    return Problem(parse_id(row, index), parse_question(row), parse_answers(row, scorer), system=_system(row))
 
 
 def parse_id(row: Row, index: int) -> str:
@@ -49,9 +63,12 @@ def parse_id(row: Row, index: int) -> str:
 
 def parse_question(row: Row) -> str:
     question = row.require("question", *QUESTION_COLUMNS)
-    if isinstance(messages := unpack(question), list) and all(isinstance(one, Mapping) for one in messages):
-        asked = [message.get("content") for message in messages if message.get("role") == "user"]
-        question = asked[0] if len(asked) == 1 else question  # a prompt in chat form
+    if messages := _messages(question):
+        asked = [message for message in messages if message.get("role") not in _SYSTEM_ROLES]
+        if [message.get("role") for message in asked] != ["user"]:
+            roles = ", ".join(str(message.get("role")) for message in messages)
+            raise InputError(f"{row.where}: a prompt holds one user message and perhaps a system message, not {roles}")
+        question = asked[0].get("content")
     if not isinstance(question, str):
         raise InputError(f"{row.where}: the question should be text, not {type(question).__name__}")
     if row.first("body") and not row.first("question_concat") and "question" not in row.mapped:
@@ -59,14 +76,56 @@ def parse_question(row: Row) -> str:
     return question.strip() + _options(row)
 
 
-def parse_answers(row: Row) -> tuple[str, ...]:
+def parse_answers(row: Row, scorer: str | None = None) -> tuple[str, ...]:
+    """With a `scorer`, a gold answer that it could never give a point for is refused."""
     answer = row.require("answer", *ANSWER_COLUMNS)
     if row.decimal_mark and isinstance(answer, str):
         answer = plain_answer(answer, row)
-    answers = _listed(answer) + _listed(row.first("answer_aliases") or [])
-    if not answers:
+    listed = _listed(_lettered(answer, row)) + _listed(row.first("answer_aliases") or [])
+    if not (answers := tuple(_answer_text(value, row) for value in listed)):
         raise InputError(f"{row.where}: the list of answers is empty")
-    return tuple(_answer_text(value, row) for value in answers)
+    if scorer == "choice" and (odd := [text for text in answers if not _OPTION_LETTER.fullmatch(text)]):
+        raise InputError(f"{row.where}: the answer to a choice should be a letter, not {odd[0][:40]!r}")
+    if scorer == "math" and all("\\boxed" not in text and _PROSE.search(text) for text in answers):
+        raise InputError(
+            f"{row.where}: the answer {answers[0][:40]!r}... is prose without a \\boxed{{}}, which the math scorer "
+            "cannot score; map the column of the final answer, or choose another scorer"
+        )
+    return answers
+
+
+def _messages(prompt: Any) -> list[Mapping]:
+    """Those of a prompt in chat form."""
+    messages = unpack(prompt)
+    return messages if isinstance(messages, list) and all(isinstance(one, Mapping) for one in messages) else []
+
+
+def _system(row: Row) -> str | None:
+    messages = _messages(row.first(*QUESTION_COLUMNS)) or _messages(row.first("prompt"))
+    texts = [message.get("content") for message in messages if message.get("role") in _SYSTEM_ROLES]
+    texts = [text for text in texts or [row.first("system", "system_prompt")] if text]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{row.where}: the system message should be text")
+    return "\n\n".join(map(str, texts)) or None
+
+
+def _lettered(answer: Any, row: Row) -> Any:
+    """The option's letter, if the answer is its index in a list of options. MMLU counts from 0."""
+    options = row.nested("choices", "options")
+    if not (isinstance(options, list) and re.fullmatch(r"\d{1,2}(?:\.0)?", str(answer).strip())):
+        return answer
+    if any(isinstance(option, Mapping) for option in options):  # they have labels of their own
+        return answer
+    index = int(float(answer))
+    named = [place for place, option in enumerate(options) if str(option).strip() == str(index)]
+    if named and (index >= len(options) or (not row.decimal_mark and type(answer) is type(options[named[0]]))):
+        return answer  # the option itself
+    if named and row.decimal_mark and index not in named:  # a table's cells have no types to tell them apart by
+        raise InputError(f"{row.where}: the answer {index} may be an option or an option's index; give its letter")
+    if index >= min(len(options), len(ascii_uppercase)):
+        raise InputError(f"{row.where}: the answer {index} is no index of {len(options)} options, counted from 0")
+    notice(row.file, "an answer that is a number is taken as its option's index, so 0 is A and 1 is B")
+    return ascii_uppercase[index]
 
 
 def _listed(answer: Any) -> list[Any]:
@@ -93,7 +152,7 @@ def _options(row: Row) -> str:
     if isinstance(options, list) and all(isinstance(one, Mapping) and {"label", "text"} <= {*one} for one in options):
         options = {one["label"]: one["text"] for one in options}
     elif isinstance(options, list):
-        options = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", options, strict=False))
+        options = dict(zip(ascii_uppercase, options, strict=False))
     elif isinstance(options, Mapping) and all(isinstance(options.get(key), list) for key in ("label", "text")):
         options = dict(zip(options["label"], options["text"], strict=False))
     elif options is None and row.first("a") is not None and row.first("b") is not None and _is_letter(row):

@@ -2,8 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,7 @@ from hybridlink.data.problems import Problem, parse_problem
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
 from hybridlink.errors import InputError
+from hybridlink.utils.console import log
 from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
@@ -21,17 +22,28 @@ GENERATED = "generated"
 _GENERATED_ROWS = 1000  # when no limit is given
 
 ScorerKind = Literal["math", "choice", "qa"]
+T = TypeVar("T")
 
 
 class Source(Settings):
-    path: str  # a file, an `hf://` path, a Hub data set's id, or `generated`
-    config: str | None = None  # of a Hub data set
+    path: str
+    """A file, an `hf://` path, a Hub data set's id, or `generated`."""
+    config: str | None = None
+    """The configuration of a Hub data set."""
     split: str | None = None
-    columns: dict[str, str] = Field(default_factory=dict)  # from our names to the file's
-    limit: PositiveInt | None = None  # use the first rows only
-    seed: int = 0  # of the generator
-    weight: PositiveFloat | None = None  # share of a mixture; without weights, shares follow the sizes
+    """The split of a Hub data set."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """From our column names to the file's, such as `{question: task}`."""
+    limit: PositiveInt | None = None
+    """Read the first rows only."""
+    seed: int = 0
+    """The seed of `generated` data."""
+    weight: PositiveFloat | None = None
+    """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
+    """How answers to its problems are scored."""
+    max_unusable: float = Field(0.1, ge=0, lt=1)
+    """The share of rows that may be unusable. They are dropped and counted, and more of them stop the run."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,16 +53,31 @@ class Source(Settings):
     def problems(self) -> list[Problem]:
         if self.path == GENERATED:
             return [as_problem(solution) for solution in self._generated()]
-        return [parse_problem(row, index) for index, row in enumerate(self._rows())]
+        return self._usable(lambda row, index: parse_problem(row, index, self.scorer))
 
     def trajectories(self, python: PythonSettings) -> list[Trajectory]:
         if self.path == GENERATED:
             records = run_solutions(self._generated(), PythonTool(python))
             return [parse_trajectory(make_row(record, GENERATED)) for record in records if record]
-        return [parse_trajectory(row) for row in self._rows()]
+        return self._usable(lambda row, _: parse_trajectory(row))
 
     def has_trajectories(self) -> bool:
         return self.path == GENERATED or is_trajectory(next(self._rows()))
+
+    def _usable(self, parse: Callable[[Row, int], T]) -> list[T]:
+        kept, faults = [], []
+        for index, row in enumerate(self._rows()):
+            try:
+                kept.append(parse(row, index))
+            except InputError as error:
+                faults.append(str(error))
+        total = len(kept) + len(faults)
+        count = f"{len(faults)} of {total} rows are unusable"
+        if len(faults) / total > self.max_unusable:
+            raise InputError(f"{faults[0]} ({count}, and `max_unusable` allows a share of {self.max_unusable:g})")
+        if faults:
+            log.warning("%s: %s and dropped. The first: %s", self.path, count, faults[0])
+        return kept
 
     def _generated(self) -> Iterator[Solution]:
         return itertools.islice(generate("train", self.seed), self.limit or _GENERATED_ROWS)

@@ -1,6 +1,7 @@
 """A row of any data file, and the limits on it."""
 
 import ast
+import functools
 import json
 import re
 import warnings
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from hybridlink.errors import InputError, suggest
+from hybridlink.utils.console import log
 
 MAX_ROW_CHARS = 16 << 20
 MAX_DEPTH = 64  # lists and objects inside one another
@@ -25,6 +27,10 @@ class Row:
     # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
     mapped: frozenset[str] = field(default=frozenset(), repr=False)
     decimal_mark: DecimalMark | None = None  # only a table has one
+
+    @property
+    def file(self) -> str:
+        return self.where.rpartition(", ")[0] or self.where
 
     def first(self, *columns: str) -> Any:
         """The value of the first of `columns` that is filled in, or None."""
@@ -88,6 +94,12 @@ def unpack(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
+
+
+@functools.cache
+def notice(file: str, how: str) -> None:
+    """Say once how something in a file was read that could be read in another way."""
+    log.warning("%s: %s.", file, how)
 
 
 def too_long(where: str) -> InputError:

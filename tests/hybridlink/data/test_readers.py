@@ -205,7 +205,8 @@ def test_verls_layouts(tmp_path):
     rows = [row | {"question": None}, row | {"question": "On top"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert [one.record() for one in Source(path=str(tmp_path / "a.parquet")).problems()] == [
-        {"id": "4", "question": question, "answer": ["a", "b"]} for question in ("In the prompt", "On top")
+        {"id": "4", "system": "S", "question": question, "answer": ["a", "b"]}
+        for question in ("In the prompt", "On top")
     ]
 
 
