@@ -8,6 +8,7 @@ from pathlib import Path
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
 from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.rows import Decimals
 from hybridlink.data.problems import Problem
 from hybridlink.data.sources import GENERATED, as_problem
 from hybridlink.errors import InputError, suggest
@@ -43,6 +44,7 @@ class Selection:
     config: str | None = None
     split: str | None = None
     columns: dict[str, str] | None = None
+    decimals: Decimals = "auto"
 
 
 _OWN = Selection()
@@ -81,7 +83,7 @@ def load_task(
         source, split = str(file), None
     elif source == benchmark.hub_id:
         config, split = config or benchmark.config, split or benchmark.split
-    rows = read_rows(source, config, split, part.columns)
+    rows = read_rows(source, config, split, part.columns, part.decimals)
     adapted = (benchmark.adapter(row, index) for index, row in enumerate(rows))
     if not (problems := list(itertools.islice(filter(None, adapted), limit))):
         raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")

@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from hybridlink.data.io.cells import plain_answer
-from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, notice, unpack
+from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, check_backslashes, notice, unpack
 from hybridlink.errors import InputError
 
 ANSWER_COLUMNS = (
@@ -124,7 +124,7 @@ def _lettered(answer: Any, row: Row) -> Any:
         raise InputError(f"{row.where}: the answer {index} may be an option or an option's index; give its letter")
     if index >= min(len(options), len(ascii_uppercase)):
         raise InputError(f"{row.where}: the answer {index} is no index of {len(options)} options, counted from 0")
-    notice(row.file, "an answer that is a number is taken as its option's index, so 0 is A and 1 is B")
+    notice(row.where, "an answer that is a number is taken as its option's index, so 0 is A and 1 is B")
     return ascii_uppercase[index]
 
 
@@ -143,6 +143,7 @@ def _answer_text(value: Any, row: Row) -> str:
         return format(Decimal(str(value)).normalize(), "f")
     if not isinstance(value, str | int | datetime.date) or not str(value).strip():
         raise InputError(f"{row.where}: an answer should be text or a number, not {str(value)[:40]!r}")
+    check_backslashes(str(value), row.where)  # a list in a table's cell is parsed only now
     return re.split(r"(?m)^#### ", str(value))[-1].strip()  # GSM8K's answers follow their solutions
 
 

@@ -9,7 +9,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.loader import Settings
 from hybridlink.data.generator import generate
-from hybridlink.data.io.readers import Row, make_row, read_rows
+from hybridlink.data.io.readers import Row, make_row, scan_rows
+from hybridlink.data.io.rows import BadRow, Decimals
 from hybridlink.data.problems import Problem, parse_problem
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
@@ -34,6 +35,8 @@ class Source(Settings):
     """The split of a Hub data set."""
     columns: dict[str, str] = Field(default_factory=dict)
     """From our column names to the file's, such as `{question: task}`."""
+    decimals: Decimals = "auto"
+    """The decimal mark of a table's answers. `point` keeps them as typed; `auto` guesses it between semicolons."""
     limit: PositiveInt | None = None
     """Read the first rows only."""
     seed: int = 0
@@ -62,12 +65,16 @@ class Source(Settings):
         return self._usable(lambda row, _: parse_trajectory(row))
 
     def has_trajectories(self) -> bool:
-        return self.path == GENERATED or is_trajectory(next(self._rows()))
+        if self.path == GENERATED:
+            return True
+        return next((is_trajectory(row) for row in self._rows() if isinstance(row, Row)), False)
 
     def _usable(self, parse: Callable[[Row, int], T]) -> list[T]:
         kept, faults = [], []
         for index, row in enumerate(self._rows()):
             try:
+                if isinstance(row, BadRow):
+                    raise row
                 kept.append(parse(row, index))
             except InputError as error:
                 faults.append(str(error))
@@ -82,8 +89,8 @@ class Source(Settings):
     def _generated(self) -> Iterator[Solution]:
         return itertools.islice(generate("train", self.seed), self.limit or _GENERATED_ROWS)
 
-    def _rows(self) -> Iterator[Row]:
-        return itertools.islice(read_rows(self.path, self.config, self.split, self.columns), self.limit)
+    def _rows(self) -> Iterator[Row | BadRow]:
+        return itertools.islice(scan_rows(self.path, self.config, self.split, self.columns, self.decimals), self.limit)
 
 
 def as_problem(solution: Solution) -> Problem:

@@ -1,26 +1,27 @@
 """An answer in a table's cell, which a spreadsheet wrote in its own language's way."""
 
-import functools
 import re
 from collections.abc import Iterable
 
-from hybridlink.data.io.rows import DecimalMark, Row
+from hybridlink.data.io.rows import DecimalMark, Row, notice
 from hybridlink.errors import InputError
-from hybridlink.utils.console import log
 
 _NO_VALUE = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)|#{3,}|N/A|n/a|NaN|nan")
 _QUOTED = re.compile(r'="([^"]*)"')  # how Excel is told to keep leading zeros
 _GROUP_SPACE = re.compile(r"[\u00a0\u202f\u2009](?=\d{3}(?!\d))")
 _WITH_COMMA = re.compile(r"[-−]?(?:\d+|[1-9]\d{0,2}(?:[.\u00a0\u202f\u2009]\d{3})+)(?:,\d+)?")
 _EITHER_WAY = re.compile(r"[-−]?[1-9]\d{0,2}[.,]\d{3}")
+_AS_TYPED = "they stay as typed; `--decimals comma` reads them as 1.25 and 1250"
+_GUESSED = "commas are taken as decimal, so 3,5 is 3.5 and 1.250 is 1250; `--decimals point` keeps the cells as typed"
 
 
 def decimal_mark(cells: Iterable[str]) -> DecimalMark:
     """Of a table with semicolons, the delimiter of the languages that write 2,5 for 2.5."""
     numbers = [cell.strip() for cell in cells if not _EITHER_WAY.fullmatch(cell.strip())]
     if any(re.fullmatch(r"[-−]?[\d,]+\.\d+", number) for number in numbers):
-        return "."
-    return "," if any("," in number and _WITH_COMMA.fullmatch(number) for number in numbers) else "unknown"
+        return "point"
+    commas = any("," in number and _WITH_COMMA.fullmatch(number) for number in numbers)
+    return "guessed comma" if commas else "unknown"
 
 
 def plain_answer(cell: str, row: Row) -> str:
@@ -30,12 +31,9 @@ def plain_answer(cell: str, row: Row) -> str:
     if quoted := _QUOTED.fullmatch(cell):
         return quoted[1]
     if row.decimal_mark == "unknown" and _EITHER_WAY.fullmatch(cell):
-        _warn_once(row.where.rpartition(", line")[0])
-    elif row.decimal_mark != "." and _WITH_COMMA.fullmatch(cell):
+        notice(row.where, f"nothing shows whether 1,250 and 1.250 hold a decimal mark, so {_AS_TYPED}")
+    elif row.decimal_mark != "point" and _WITH_COMMA.fullmatch(cell):
+        if row.decimal_mark != "comma" and re.search("[.,]", cell):
+            notice(row.where, _GUESSED)
         return _GROUP_SPACE.sub("", cell).replace(".", "").replace(",", ".")
     return _GROUP_SPACE.sub("", cell) if re.fullmatch(r"[-−]?[\d\s]+(?:\.\d+)?", cell) else cell
-
-
-@functools.cache
-def _warn_once(path: str) -> None:
-    log.warning("%s: nothing shows whether 1,250 and 1.250 hold a decimal mark; they are read as in English.", path)

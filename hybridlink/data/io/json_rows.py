@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, Row, make_row, too_deep, too_long
+from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, BadRow, Row, make_row, or_fault, too_deep, too_long
 from hybridlink.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` keep their byte-order marks
@@ -71,18 +71,27 @@ class _Cursor:
             self._advance(end)
             return value
 
-    def _invalid(self, error: json.JSONDecodeError) -> InputError:
+    def skip_row(self) -> None:
+        """Go on to the next line that opens an object."""
+        while (end := self._text.find("\n{", self._at)) < 0:
+            self._advance(max(self._at, len(self._text) - 1))
+            if not self._extend():
+                end = len(self._text)
+                break
+        self._advance(end)
+
+    def _invalid(self, error: json.JSONDecodeError) -> BadRow:
         line = self._line + self._text.count("\n", self._at, error.pos)
         found = self._text[error.pos : error.pos + 20].partition("\n")[0]
         place = (f", at {found!r}" if found else "") + (f", on line {line}" if line != self._line else "")
-        return InputError(
+        return BadRow(
             f"{self.where}: not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{place})"
         )
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(pairs)
         if len(values) < len(pairs) and (twice := [key for key, value in pairs if values[key] != value]):
-            raise InputError(f"{self.where}: the key {twice[0]!r} is given twice")
+            raise BadRow(f"{self.where}: the key {twice[0]!r} is given twice")
         return values
 
     def _advance(self, end: int) -> None:
@@ -101,7 +110,7 @@ class _Cursor:
         return bool(parts)
 
 
-def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row]:
+def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row | BadRow]:
     cursor = _Cursor(pieces, path)
     if cursor.peek() and ".jsonl" not in path.lower() and cursor.skip(_WRAPPER):
         yield from _array(cursor)
@@ -111,11 +120,17 @@ def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row]:
         if not cursor.take("}") or cursor.peek():
             raise InputError(f"{cursor.where}: expected the file to end here; if each line is a row, name it .jsonl")
     while start := cursor.peek():
-        yield from _array(cursor) if start == "[" else [_row(cursor)]
+        try:
+            yield from _array(cursor) if start == "[" else [_row(cursor)]
+        except BadRow as fault:
+            if start == "[":  # nothing shows where its next item starts
+                raise
+            yield fault
+            cursor.skip_row()
         cursor.take(",")
 
 
-def _array(cursor: _Cursor) -> Iterator[Row]:
+def _array(cursor: _Cursor) -> Iterator[Row | BadRow]:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
@@ -125,6 +140,6 @@ def _array(cursor: _Cursor) -> Iterator[Row]:
             raise InputError(f"{cursor.where}: not valid JSON (expected a comma)")
 
 
-def _row(cursor: _Cursor) -> Row:
+def _row(cursor: _Cursor) -> Row | BadRow:
     where = cursor.where
-    return make_row(cursor.value(), where)
+    return or_fault(make_row, cursor.value(), where)

@@ -1,11 +1,10 @@
 """A row of any data file, and the limits on it."""
 
 import ast
-import functools
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,7 +16,16 @@ MAX_DEPTH = 64  # lists and objects inside one another
 
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
 
-DecimalMark = Literal[".", ",", "unknown"]
+Decimals = Literal["auto", "point", "comma"]  # what the user says of a table's numbers
+DecimalMark = Literal["point", "comma", "guessed comma", "unknown"]
+
+# `\boxed`, `\frac` or `\times` after a single backslash was taken for an escape. A line feed is too common to tell.
+_LOST_COMMAND = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|heta|frac|riangle|ext[a-z]{0,2}\{)|\right\W")
+_noticed: set[tuple[str, str]] = set()
+
+
+class BadRow(InputError):
+    """One row is at fault, and those after it can still be read."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,6 @@ class Row:
     # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
     mapped: frozenset[str] = field(default=frozenset(), repr=False)
     decimal_mark: DecimalMark | None = None  # only a table has one
-
-    @property
-    def file(self) -> str:
-        return self.where.rpartition(", ")[0] or self.where
 
     def first(self, *columns: str) -> Any:
         """The value of the first of `columns` that is filled in, or None."""
@@ -61,20 +65,21 @@ class Row:
             inner = {column_name(name): item for name, item in entries}
             if key not in inner:
                 hint = f"; {suggest(key, inner)}" if inner else ""
-                raise InputError(f"{self.where}: the column mapping names {path!r}, which is not there{hint}")
+                raise BadRow(f"{self.where}: the column mapping names {path!r}, which is not there{hint}")
             value = inner[key]
         return value
 
 
 def make_row(values: Any, where: str) -> Row:
     if not isinstance(values, Mapping):
-        raise InputError(f"{where}: expected an object with named fields, found {type(values).__name__}")
-    _check_limits(values, where)
+        raise BadRow(f"{where}: expected an object with named fields, found {type(values).__name__}")
+    for text in _texts(values, where):
+        check_backslashes(text, where)
     named: dict[str, Any] = {}
     for key, value in values.items():
         name = column_name(key)
         if _filled(named.get(name)) and _filled(value) and named[name] != value:
-            raise InputError(f"{where}: two columns are called {name!r}")
+            raise BadRow(f"{where}: two columns are called {name!r}")
         named[name] = value if _filled(value) else named.get(name, value)
     return Row(named, where)
 
@@ -89,17 +94,30 @@ def unpack(value: Any) -> Any:
         return value
     for parse in (json.loads, _python_literal):
         try:
-            _check_limits({"": (parsed := parse(value.strip()))}, "")
+            _texts({"": (parsed := parse(value.strip()))}, "")
             return parsed if isinstance(parsed, list | dict) else value
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
 
 
-@functools.cache
-def notice(file: str, how: str) -> None:
-    """Say once how something in a file was read that could be read in another way."""
-    log.warning("%s: %s.", file, how)
+def or_fault(make: Callable[..., Row], *arguments: Any) -> Row | BadRow:
+    try:
+        return make(*arguments)
+    except BadRow as fault:
+        return fault
+
+
+def notice(where: str, doubt: str) -> None:
+    """Warn of something that may have been misread, at the first row of each file that has it."""
+    if (key := (where.rpartition(", ")[0], doubt)) not in _noticed:
+        _noticed.add(key)
+        log.warning("%s: %s.", where, doubt)
+
+
+def check_backslashes(text: str, where: str) -> None:
+    if _LOST_COMMAND.search(text):
+        notice(where, r"LaTeX such as \boxed, \frac or \times has become control characters; in JSON write \\boxed")
 
 
 def too_long(where: str) -> InputError:
@@ -125,15 +143,16 @@ def _filled(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
 
 
-def _check_limits(values: Mapping, where: str) -> None:
+def _texts(values: Mapping, where: str) -> list[str]:
+    """All that a row holds at any depth, if it is within the limits."""
     level: list[Any] = [values]
-    size = 0
+    texts: list[str] = []
     for _ in range(MAX_DEPTH + 1):
-        size += sum(len(value) for value in level if isinstance(value, str))
+        texts += [value for value in level if isinstance(value, str)]
         containers = [value for value in level if isinstance(value, Mapping | list)]
-        if size > MAX_ROW_CHARS:
+        if sum(map(len, texts)) > MAX_ROW_CHARS:
             raise too_long(where)
         if not containers:
-            return
+            return texts
         level = [item for value in containers for item in (value.values() if isinstance(value, Mapping) else value)]
     raise too_deep(where)

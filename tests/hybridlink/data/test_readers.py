@@ -196,7 +196,7 @@ def test_a_number_that_could_be_read_either_way_earns_a_warning(tmp_path, caplog
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     (tmp_path / "a.csv").write_text("question;answer\nQ;1,250\n")
     assert Source(path=str(tmp_path / "a.csv")).problems()[0].answers == ("1,250",)
-    assert "a.csv: nothing shows whether" in caplog.text
+    assert "a.csv, line 2: nothing shows whether" in caplog.text
 
 
 def test_verls_layouts(tmp_path):
