@@ -9,11 +9,21 @@ from hybridlink.config.loader import Settings
 
 class VllmSettings(Settings):
     tensor_parallel: PositiveInt = 1
+    """GPUs over which vLLM spreads one copy of the model."""
     gpu_memory_utilization: float = Field(default=0.4, gt=0, le=1)
+    """The share of each GPU that vLLM takes."""
     enforce_eager: bool = False
+    """Run without compilation and CUDA graphs, which starts sooner and generates more slowly."""
 
 
-# `vllm` speaks in vLLM and thinks in transformers. `vllm_native` does both in vLLM.
+class RolloutVllmSettings(VllmSettings):
+    """In RL a GPU may be the learner's too, whose needs the free memory at vLLM's start does not show."""
+
+    gpu_memory_utilization: float = Field(default=0.4, gt=0, le=1)
+    """The share of each GPU that vLLM takes."""
+
+
+# `vllm` generates text in vLLM and latent steps in transformers. `vllm_native` does both in vLLM.
 BackendName = Literal["hf", "vllm", "vllm_native"]
 
 
