@@ -28,6 +28,10 @@ class CodeProblem(Problem):
     tests: Tests
 
 
+def math(row: Row, index: int) -> Problem:
+    return parse_problem(row, index, "math")
+
+
 def choice(row: Row, index: int) -> Problem:
     return parse_problem(row, index, "choice")
 

@@ -49,7 +49,7 @@ BENCHMARKS = {
 
 # For the user's own file.
 SCORER_TASKS = {
-    "math": Benchmark("math"),
+    "math": Benchmark("math", adapter=adapters.math),
     "choice": Benchmark("choice", adapter=adapters.choice),
     "qa": Benchmark("qa"),
     "exact": Benchmark("exact"),

@@ -9,9 +9,9 @@ import os
 import random
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import get_args
 
 from tqdm import tqdm
 
@@ -19,15 +19,16 @@ from hybridlink.config.generation import Span
 from hybridlink.config.loader import M, Settings, load_config
 from hybridlink.data import generator
 from hybridlink.data.conversion import Record
-from hybridlink.data.convert.layouts import LAYOUTS, Dropped, Options, convert_rows
-from hybridlink.data.convert.multihop import EVIDENCE
+from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows
+from hybridlink.data.convert.report import reported
 from hybridlink.data.io.readers import Row, parse_pairs, read_rows
+from hybridlink.data.io.rows import Decimals
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
 from hybridlink.data.worked import run_solutions
 from hybridlink.errors import InputError
-from hybridlink.utils.console import log, positive, progress
+from hybridlink.utils.console import positive, progress
 from hybridlink.utils.files import write_jsonl, write_text
 from hybridlink.utils.journal import journal_of
 from tools.sandbox.python import PythonTool
@@ -67,17 +68,21 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep-unsupported", action="store_true", help="multihop: keep rows without their evidence")
-    parser.add_argument("--tool-names", metavar="OLD=NEW,...", default="", help="chats: such as run_code=python")
+    parser.add_argument(
+        "--tool-names", metavar="OLD=NEW,...", action="append", default=[], help="chats: such as run_code=python"
+    )
     parser.epilog = "The tools take their usual options, such as --search.corpus FILE and --search.top-k 3."
     args, tools = _parse(parser, argv, ToolSettings)
     if args.holdout and not args.out:
         parser.error("--holdout needs --out")
     heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
     _protect([args.file, tools.search.corpus], [args.out, heldout])
-    options = Options(tools, parse_pairs(args.tool_names, "--tool-names"), args.keep_unsupported)
+    options = Options(tools, parse_pairs(",".join(args.tool_names), "--tool-names"), args.keep_unsupported)
     work = functools.partial(convert_rows, layout=args.layout, options=options)
     with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus)]) as journal:
-        records = _counted(journal.results(enumerate(_rows(args)), work), args.file, args.holdout or 0)
+        records = reported(
+            _ticking("converting", journal.results(enumerate(_rows(args)), work)), args.file, args.holdout or 0
+        )
         if heldout:
             _write_apart(records, args.out, heldout, args.holdout, args.seed)
         else:
@@ -134,39 +139,26 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         _emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
 
 
-def _counted(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:
-    """The records, and after them a report on the other rows."""
-    counts: Counter[str] = Counter()
-    first: dict[str, str] = {}
-    total = kept = unsupported = 0
-    for result in _ticking("converting", results):
-        total += 1
-        if not isinstance(result, dict):
-            reason, where = result
-            counts[reason] += 1
-            first.setdefault(reason, where.removeprefix(f"{file}, "))
-        else:
-            kept += 1
-            unsupported += result.get(EVIDENCE) is False
-            yield result
-    report = f"{kept} of {total} rows converted"
-    report += f", {unsupported} of them without their evidence" if unsupported else ""
-    report += "".join(f"; {count} dropped, first at {first[why]}: {why}" for why, count in counts.most_common())
-    if kept <= holdout:
-        raise InputError(f"{file}: no rows left to train on: {report}")
-    log.info(report)
-
-
 def _input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="a file, hf://datasets/OWNER/NAME/FILE, or a Hub data set's id")
     parser.add_argument("--config", help="of a Hub data set")
     parser.add_argument("--split", help="of a Hub data set")
-    parser.add_argument("--columns", metavar="OURS=YOURS,...", default="", help="such as question=task,answer=a.b")
+    parser.add_argument(
+        "--columns", metavar="OURS=YOURS,...", action="append", default=[], help="such as question=task,answer=a.b"
+    )
+    parser.add_argument(
+        "--decimals",
+        choices=get_args(Decimals),
+        default="auto",
+        help="a table's decimal mark; point keeps cells as typed",
+    )
     parser.add_argument("--limit", type=positive, help="read the first rows only")
 
 
 def _rows(args: argparse.Namespace) -> Iterator[Row]:
-    rows = read_rows(args.file, args.config, args.split, parse_pairs(args.columns, "--columns"))
+    rows = read_rows(
+        args.file, args.config, args.split, parse_pairs(",".join(args.columns), "--columns"), args.decimals
+    )
     return itertools.islice(rows, args.limit)
 
 

@@ -25,6 +25,7 @@ ANSWER_COLUMNS = (
     "expected_answer",
     "solution",
 )
+SYSTEM_COLUMNS = ("system", "system_prompt")
 _OPTION_LETTER = re.compile(
     r"(?i)\W*(?:(?:option|choice|boxed|text|textbf|mathrm|mathbf)\W+)*[A-J](?:\W.*)?", re.DOTALL
 )
@@ -51,7 +52,7 @@ class Problem:
 
 def parse_problem(row: Row, index: int, scorer: str | None = None) -> Problem:
     row = _with_verl_fields(row)
-    return Problem(parse_id(row, index), parse_question(row), parse_answers(row, scorer), system=_system(row))
+    return Problem(parse_id(row, index), parse_question(row), parse_answers(row, scorer), system=parse_system(row))
 
 
 def parse_id(row: Row, index: int) -> str:
@@ -73,6 +74,8 @@ def parse_question(row: Row) -> str:
         raise InputError(f"{row.where}: the question should be text, not {type(question).__name__}")
     if row.first("body") and not row.first("question_concat") and "question" not in row.mapped:
         question = f"{str(row.first('body')).strip()} {question.strip()}"
+    if question == row.first("instruction") and (given := row.first("input", "context")) is not None:  # Alpaca, Dolly
+        question = f"{question.strip()}\n\n{given}"
     return question.strip() + _options(row)
 
 
@@ -94,19 +97,19 @@ def parse_answers(row: Row, scorer: str | None = None) -> tuple[str, ...]:
     return answers
 
 
+def parse_system(row: Row) -> str | None:
+    messages = _messages(row.first(*QUESTION_COLUMNS)) or _messages(row.first("prompt"))
+    texts = [message.get("content") for message in messages if message.get("role") in _SYSTEM_ROLES]
+    texts = [text for text in texts or [row.first(*SYSTEM_COLUMNS)] if text]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{row.where}: the system message should be text")
+    return "\n\n".join(map(str, texts)) or None
+
+
 def _messages(prompt: Any) -> list[Mapping]:
     """Those of a prompt in chat form."""
     messages = unpack(prompt)
     return messages if isinstance(messages, list) and all(isinstance(one, Mapping) for one in messages) else []
-
-
-def _system(row: Row) -> str | None:
-    messages = _messages(row.first(*QUESTION_COLUMNS)) or _messages(row.first("prompt"))
-    texts = [message.get("content") for message in messages if message.get("role") in _SYSTEM_ROLES]
-    texts = [text for text in texts or [row.first("system", "system_prompt")] if text]
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError(f"{row.where}: the system message should be text")
-    return "\n\n".join(map(str, texts)) or None
 
 
 def _lettered(answer: Any, row: Row) -> Any:

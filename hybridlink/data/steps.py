@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from hybridlink import markup
 from hybridlink.config.generation import Span
 from hybridlink.data.trajectories import Round, Trajectory, Turn
 from hybridlink.markup import END_LATENT, LATENT
@@ -72,8 +71,7 @@ class Outline:
 
 
 def _cut(step: Round) -> Iterator[Piece]:
-    start = step.assistant.rindex(f"<{markup.call_tag(step.call.tool)}>") if step.call else len(step.assistant)
-    for index, text in enumerate(_THOUGHT.split(step.assistant[:start])):
+    for index, text in enumerate(_THOUGHT.split(step.before_call)):
         if index % 2 == 0:
             yield Piece(re.sub(_ANCHOR, "", text))
             continue
@@ -86,7 +84,7 @@ def _cut(step: Round) -> Iterator[Piece]:
         # A block's last step is the one that leads to the call or the answer.
         for number, part in enumerate(parts, 1):
             yield Piece(part, bool(part.strip()), decides=number == len(parts) or bool(_DECISION.search(part)))
-    yield Piece(step.assistant[start:])
+    yield Piece(step.assistant[len(step.before_call) :])
 
 
 def _joined(pieces: list[Piece]) -> str:

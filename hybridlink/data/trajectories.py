@@ -34,6 +34,11 @@ class Round(_Record):
         return markup.parse_call(self.assistant, end[1]) if end else None
 
     @property
+    def before_call(self) -> str:
+        """All of `assistant`, if it has no call."""
+        return self.assistant.rpartition(f"<{markup.call_tag(self.call.tool)}>")[0] if self.call else self.assistant
+
+    @property
     def output(self) -> str:
         """The result without its tags."""
         return (self.tool_result or "").strip().removeprefix(RESULT).removesuffix(END_RESULT)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from hybridlink.data.conversion import Converter, Record, Unusable, in_order
 from hybridlink.data.convert import arithmetic, chats
+from hybridlink.data.convert.alpaca import from_alpaca
 from hybridlink.data.convert.multihop import from_multihop
+from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_solution
 from hybridlink.data.io.readers import Row
 from hybridlink.data.toolbox import build_tools
 from hybridlink.data.trajectories import is_trajectory
@@ -31,8 +33,8 @@ class Dropped(NamedTuple):
     where: str
 
 
-def _chat(options: Options) -> Converter:
-    return functools.partial(chats.from_chat, tool_names=options.tool_names)
+def _renaming(convert: Callable[..., Record]) -> Callable[[Options], Converter]:
+    return lambda options: functools.partial(convert, tool_names=options.tool_names)
 
 
 LAYOUTS: dict[str, Callable[[Options], Converter]] = {
@@ -41,9 +43,10 @@ LAYOUTS: dict[str, Callable[[Options], Converter]] = {
     "multihop": lambda options: functools.partial(
         from_multihop, search=options.tool("search"), keep_unsupported=options.keep_unsupported
     ),
-    "messages": _chat,
-    "sharegpt": _chat,
-    "solution": lambda _: chats.from_solution,
+    "messages": _renaming(chats.from_chat),
+    "sharegpt": _renaming(chats.from_chat),
+    "alpaca": _renaming(from_alpaca),
+    "solution": _renaming(from_solution),
 }
 
 
@@ -58,8 +61,8 @@ def detect_layout(row: Row) -> str:
         return "multihop"
     if "####" in str(row.first("answer")):
         return "gsm8k"
-    row.require("trace to convert", "messages", "conversations", "supporting_facts", *chats.SOLUTION_COLUMNS)
-    return "solution"
+    row.require("trace to convert", "messages", "conversations", "supporting_facts", *SOLUTION_COLUMNS)
+    return "alpaca" if row.first("instruction") else "solution"
 
 
 def convert_rows(rows: Iterable[tuple[int, Row]], layout: str | None, options: Options) -> Iterator[Record | Dropped]:

@@ -14,7 +14,7 @@ from hybridlink.utils.console import log
 MAX_ROW_CHARS = 16 << 20
 MAX_DEPTH = 64  # lists and objects inside one another
 
-QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt")
+QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt", "instruction")
 
 Decimals = Literal["auto", "point", "comma"]  # what the user says of a table's numbers
 DecimalMark = Literal["point", "comma", "guessed comma", "unknown"]

@@ -1,6 +1,5 @@
 import csv
 import json
-import logging
 
 import pytest
 from hypothesis import given
@@ -12,7 +11,6 @@ from hybridlink.data.convert.chats import from_chat
 from hybridlink.data.io.readers import make_row
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import parse_trajectory
-from hybridlink.utils.console import log
 from tests.support.tiny import write_rows
 
 PAGES = {
@@ -65,25 +63,9 @@ SOLUTION = {"problem": "Half of 1?", "solution": "Divide by two: $\\boxed{\\frac
 
 
 @pytest.fixture
-def convert(cli, tmp_path):
-    def run(rows, *options, ok=True):
-        printed = cli("data", "convert", *options, write_rows(tmp_path / "in.jsonl", rows), ok=ok)
-        return [json.loads(line) for line in printed.splitlines()] if ok else printed
-
-    return run
-
-
-@pytest.fixture
 def search(tmp_path):
     corpus = write_rows(tmp_path / "pages.jsonl", [{"title": title, "text": text} for title, text in PAGES.items()])
     return ["--search.corpus", corpus, "--search.top_k", 1, "--search.index_dir", tmp_path / "index"]
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    caplog.set_level(logging.INFO, log.name)
-    return caplog
 
 
 def rounds(turn):
@@ -169,6 +151,7 @@ def test_a_question_with_its_solution(convert):
     ("row", "message"),
     [
         ({"messages": CHAT[:5]}, "no question or no final reply"),
+        ({"messages": CHAT[:3]}, "a tool call has no result"),
         ({"messages": CHAT[:4] + CHAT[5:]}, "do not pair up"),
         ({"messages": [*CHAT[:4], CHAT[4] | {"tool_call_id": "9"}, CHAT[5]]}, "do not pair up"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),

@@ -1,0 +1,25 @@
+"""Alpaca's `instruction`, `input` and `output`, with LLaMA-Factory's `history` of earlier turns."""
+
+from collections.abc import Mapping
+
+from hybridlink.data.conversion import Record
+from hybridlink.data.convert.chats import from_messages
+from hybridlink.data.convert.inline import read_reply
+from hybridlink.data.convert.message import Message
+from hybridlink.data.convert.solution import final_answer, from_solution, solution_text
+from hybridlink.data.io.rows import Row
+from hybridlink.data.problems import parse_question
+from hybridlink.errors import InputError
+
+
+def from_alpaca(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
+    """An output that leads to a final answer is a solution. Any other is a reply."""
+    history = row.nested("history") or []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise InputError(f"{row.where}: `history` should be a list of [question, reply] pairs")
+    if not history and final_answer(row):
+        return from_solution(row, index, tool_names)
+    messages = []
+    for question, reply in [*history, (parse_question(row), solution_text(row))]:
+        messages += [Message("user", str(question)), *read_reply(str(reply))]
+    return from_messages(row, index, messages, tool_names)

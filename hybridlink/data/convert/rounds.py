@@ -1,0 +1,85 @@
+"""From messages to the turns and rounds of a trajectory. All reasoning becomes latent, and results are as recorded."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from hybridlink import markup
+from hybridlink.data.conversion import Unusable
+from hybridlink.data.convert.message import Call, Message, Role, as_text
+from hybridlink.data.convert.toolace import one_result_each
+from hybridlink.data.trajectories import Round, Turn
+from hybridlink.markup import END_LATENT, END_THINK, LATENT, THINK
+
+
+def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator[Turn]:
+    """Empties `messages`, which has none of the system's."""
+    if not messages or messages[0].role != "user":
+        raise Unusable("the user does not speak first")
+    while messages:
+        question = "\n\n".join(message.text.strip() for message in _take(messages, "user")).strip()
+        rounds: list[Round] = []
+        while replies := _take(messages, "assistant"):
+            reasoning = "\n".join(reply.reasoning for reply in replies if reply.reasoning).strip()
+            text = "\n".join(reply.text for reply in replies if reply.text).strip()
+            calls, results = [call for reply in replies for call in reply.calls], _take(messages, "tool")
+            if not (calls or results):
+                rounds.append(_last_round(reasoning, text, first=not rounds))
+            opening = _thought(reasoning, text, first=not rounds)
+            for call, result in _paired(calls, one_result_each(calls, results)):
+                written = _written(tool_names.get(call.name, call.name), call)
+                rounds.append(Round(assistant=opening + written, tool_result=markup.wrap_result(result)))
+                opening = ""
+        if not question or not rounds or rounds[-1].tool_result is not None:
+            raise Unusable("a turn has no question or no final reply")
+        yield Turn(question=question, rounds=rounds)
+
+
+def think_block(reasoning: str, aloud: str = "") -> str:
+    reasoning = markup.escape_tags(re.sub(r"</?latent>", "", reasoning).strip())
+    lines = [THINK, reasoning and f"{LATENT}{reasoning}{END_LATENT}", markup.escape_tags(aloud), END_THINK]
+    return "\n".join(filter(None, lines))
+
+
+def _take(messages: list[Message], role: Role) -> list[Message]:
+    """Remove and return the leading messages of one role."""
+    count = next((index for index, message in enumerate(messages) if message.role != role), len(messages))
+    taken, messages[:count] = messages[:count], []
+    return taken
+
+
+def _paired(calls: list[Call], results: list[Message]) -> list[tuple[Call, str]]:
+    """By id where both sides have distinct ones, and otherwise in order."""
+    by_id = {str(result.call_id): result.text for result in results if result.call_id is not None}
+    ids = {str(call.id) for call in calls if call.id is not None}
+    use_ids = len(by_id) == len(ids) == len(calls)
+    if calls and not results:
+        raise Unusable("a tool call has no result")
+    if len(calls) != len(results) or (use_ids and ids != by_id.keys()):
+        raise Unusable("tool calls and their results do not pair up")
+    return [(call, by_id[str(call.id)] if use_ids else one.text) for call, one in zip(calls, results, strict=True)]
+
+
+def _thought(reasoning: str, remark: str, first: bool) -> str:
+    """What comes before a call or an answer. Without marked reasoning, the remark is the reasoning."""
+    if reasoning:
+        return think_block(reasoning, remark)
+    return think_block(remark) if remark or first else ""
+
+
+def _last_round(reasoning: str, text: str, first: bool) -> Round:
+    block = re.fullmatch(r"(.*)<answer>(.*)</answer>(.*)", text, re.DOTALL)
+    remark, reply = (block[1], block[2] + block[3]) if block else ("", text)
+    if not (reply := re.sub(r"</?answer>", "", reply).strip()):
+        raise Unusable("a turn has no question or no final reply")
+    return Round(assistant=f"{_thought(reasoning, remark.strip(), first)}<answer>{markup.escape_tags(reply)}</answer>")
+
+
+def _written(name: str, call: Call) -> str:
+    if name not in markup.PLAIN_TOOLS:
+        text = as_text({"name": name, "arguments": call.arguments})
+        # JSON's own escape hides a tag from the engine, and leaves the argument as it was.
+        return "<tool>" + (text if markup.escape_tags(text) == text else text.replace("<", "\\u003c")) + "</tool>"
+    values = [value for value in call.arguments.values() if value is not None]
+    if len(values) != 1 or not isinstance(values[0], str) or markup.escape_tags(values[0]) != values[0]:
+        raise Unusable(f"a call of {name} is not one text without tags (--tool-names {name}=OTHER keeps it as JSON)")
+    return f"<{name}>{values[0]}</{name}>"
