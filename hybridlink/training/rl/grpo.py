@@ -1,4 +1,4 @@
-"""The arithmetic of GRPO."""
+"""The arithmetic that GRPO and its variants share."""
 
 from __future__ import annotations
 
@@ -17,21 +17,31 @@ if TYPE_CHECKING:
 class Sample:
     episode: Episode
     advantage: float
+    weight: float = 1.0  # of each of its tokens in the loss
+
+
+def centred(rewards: Sequence[float]) -> list[float]:
+    """Rewards less their group's mean. Equal rewards give exactly 0, not rounding noise."""
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean = statistics.fmean(rewards)
+    return [reward - mean for reward in rewards]
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
-    """Rewards standardised within their group. Equal rewards give exactly 0, not rounding noise over a tiny number."""
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (spread + 1e-6) for reward in rewards]
+    """Rewards standardised within their group."""
+    spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+    return [value / (spread + 1e-6) for value in centred(rewards)]
 
 
-def surrogate(logprobs: Tensor, old_logprobs: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
-    """The clipped objective of each token. For a bad action it is also bounded below, by `dual_clip`."""
-    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
-    objective = (ratio * advantage).minimum(ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return objective.maximum(dual_clip * advantage).where(advantage < 0, objective)
+def ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    return (logprobs - old_logprobs).clamp(-20, 20).exp()
+
+
+def surrogate(ratios: Tensor, advantage: Tensor, low: float, high: float, dual_clip: float | None) -> Tensor:
+    """PPO's clipped objective of each token. For a bad action it is also bounded below, by `dual_clip`."""
+    objective = (ratios * advantage).minimum(ratios.clamp(1 - low, 1 + high) * advantage)
+    return objective.maximum(dual_clip * advantage).where(advantage < 0, objective) if dual_clip else objective
 
 
 def importance_weights(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:

@@ -1,10 +1,11 @@
 """One rank of the learner. Every method is called on all ranks, with the same arguments."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,25 +20,21 @@ from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.weights import Bucket, make_trainable, weight_buckets, weights_to_save
-from hybridlink.training.batching import micro_batches
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.distillation import Teacher
 from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.latent_rounds import replay, thinking_parts
+from hybridlink.training.rl.losses import Tokens, policy_loss
+from hybridlink.training.rl.micro_batch import MicroBatch, plan
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
+from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
 from hybridlink.training.run_folder import STATE
 from hybridlink.training.sft.losses import last_stage_loss
+from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.files import writing_tensors
 
-_GAP_EPISODES = 8  # replayed to measure the log-prob gap, when the update needs no replay of its own beforehand
-
-
-@dataclass
-class MicroBatch:
-    """What one rank feeds forward at once."""
-
-    samples: list[Sample]
-    weight: float  # 0 if the rank has no work, and runs only to stay in step with the others
-    old: Tensor | None = None  # the learner's log-probs before this step's first update
+_GAP_EPISODES = 8  # replayed to measure the log-prob gap, unless the update replays the recorded vectors beforehand
 
 
 class Learner:
@@ -49,13 +46,18 @@ class Learner:
         sharding: dict[str, Any] | None,
         resume: Path | None,
     ) -> None:
-        self.config = config
+        self.config, self._loss = config, policy_loss(config)
         set_seed(config.seed)
         self.model = load_model(folder)
         self.model.agent_config = agent_config
-        self.reference = load_model(folder).requires_grad_(False) if config.kl else None
         self.dtype = pick_dtype(self.model.device)
-        make_trainable(self.model, config, backbone=True, link=False, sharded=sharding is not None)
+        self.reference = load_model(folder).requires_grad_(False) if config.kl else None
+        self.teacher = self._load_teacher(folder)
+        self._flops = FlopCounter.of(self.model)
+        self._readability = config.readability if config.latent_rounds else 0.0
+        make_trainable(self.model, config, backbone=True, link=config.latent_rounds > 0, sharded=sharding is not None)
+        if self.model.link and self.model.link.reader and not self._readability:
+            self.model.link.reader.requires_grad_(False)
         self.optimizer = (
             ShardedOptimizer(self.model, config, sharding) if sharding else LocalOptimizer(self.model, config)
         )
@@ -67,78 +69,113 @@ class Learner:
         for module in self.model.modules():
             module.training = config.gradient_checkpointing and isinstance(module, GradientCheckpointingLayer)
         self._buckets: Iterator[Bucket] = iter(())
+        self.release_memory()  # the whole model was on the device before it was sharded
 
-    def update(self, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+    def _load_teacher(self, folder: Path) -> Teacher | None:
+        if self.config.distillation is None:
+            return None
+        if name := self.config.distillation.teacher:
+            return Teacher(load_model(name, new_link=True), self.config)
+        return Teacher(self.reference or load_model(folder), self.config)
+
+    def update(self, groups: Sequence[Sequence[Sample]], step: int = 1) -> dict[str, float]:
         """One pass over the step's groups, with an update for each minibatch of whole groups."""
-        count = min(self.config.minibatches, len(groups))
-        minibatches = [[sample for group in groups[index::count] for sample in group] for index in range(count)]
-        plans = [self._plan([one for one in samples if one.advantage or self.reference]) for samples in minibatches]
-        everything = [one for plan in plans for one in plan] if self.config.off_policy else []
-        probe = everything or self._plan(_across(groups)[:_GAP_EPISODES])
-        metrics = self._measure_gap(probe) if probe else {}
+        config, lr = self.config, self.config.lr_at(step)
+        groups = [group for group in groups if group]
+        count = min(config.minibatches, len(groups))
+        minibatches = [self._loss.weighted([*itertools.chain(*groups[index::count])]) for index in range(count)]
+        # A sample that nothing gives a gradient is skipped, but its tokens count in the mean.
+        chosen = [[one for one in part if one.advantage or self.reference or self.teacher] for part in minibatches]
+        plans = [self._plan(samples) for samples in chosen]
+        metrics = self._prepare([*itertools.chain(*plans)], _across(groups))
 
-        # Skipped samples have no gradient, but their tokens count.
+        throughput = Throughput(self.model.device, self.ranks)
         updates = [
-            self._update_once(plan, sum(len(sample.episode.logprobs) for sample in samples))
-            for plan, samples in zip(plans, minibatches, strict=True)
-            if plan
+            self._update_once(batches, [sample.episode for sample in samples], lr)
+            for batches, samples in zip(plans, minibatches, strict=True)
+            if batches
         ]
-        for name in updates[0] if updates else ():
-            metrics[name] = sum(update[name] for update in updates) / len(updates)
-        torch.cuda.empty_cache()
-        return metrics | {"updates": len(updates)}
+        if updates:
+            episodes = [sample.episode for samples in chosen for sample in samples]
+            metrics |= _means(updates)
+            metrics |= throughput.measure(sum(episode.length for episode in episodes), self._count_flops(episodes))
+        self.release_memory()
+        return metrics | {"lr": lr, "updates": len(updates)}
 
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        if not samples:
-            return []
-        lengths = [sample.episode.length for sample in samples]
-        shortest = samples[lengths.index(min(lengths))]
-        mine = micro_batches(lengths, self.ranks, self.config.micro_batch_tokens)[self.rank]
-        return [MicroBatch([samples[index] for index in share] or [shortest], float(bool(share))) for share in mine]
+        return plan(samples, self.rank, self.ranks, self.config.micro_batch_tokens, self.model.device)
 
     @torch.no_grad()
-    def _measure_gap(self, passes: list[MicroBatch]) -> dict[str, float]:
-        totals = torch.zeros(2, device=self.model.device)
-        for one in passes:
-            logprobs = self.optimizer.forward(self._replay, one.samples)
-            gap = (logprobs - self._sampler_logprobs(one.samples)).abs()
-            totals += one.weight * torch.stack([gap.sum(), gap.new_tensor(len(gap))])
-            one.old = logprobs
-        total, count = self._over_ranks(totals)
-        return {"logprob_gap": total / count}
-
-    def _update_once(self, passes: list[MicroBatch], tokens: int) -> dict[str, float]:
-        config = self.config
-        totals = torch.zeros(3, device=self.model.device)
-        for one in passes:
-            logprobs = self.optimizer.forward(self._replay, one.samples)
-            sampled = self._sampler_logprobs(one.samples)
-            old = sampled if one.old is None else one.old
-            advantage = sampled.new_tensor([s.advantage for s in one.samples for _ in s.episode.logprobs])
-            objective = grpo.surrogate(logprobs, old, advantage, config.clip, config.dual_clip)
-            objective = objective * grpo.importance_weights(old, sampled, config.importance_cap)
-            kl = torch.zeros_like(logprobs)
-            if self.reference:
-                with torch.no_grad():
-                    reference = self._replay(self.reference, one.samples)
-                kl = grpo.kl_estimate(logprobs, reference)
-            loss = (config.kl * kl - objective).sum() * one.weight / tokens
-            self.optimizer.backward(loss)
-            clipped = (((logprobs - old).exp() - 1).abs() > config.clip).sum()
-            totals += torch.stack([loss, one.weight * kl.sum() / tokens, one.weight * clipped / tokens]).detach()
-        metrics = dict(zip(("loss", "kl", "clip_fraction"), self._over_ranks(totals), strict=True))
-        metrics["grad_norm"] = self.optimizer.step()
-        if not all(map(math.isfinite, metrics.values())):
-            raise RunStopped("the loss or its gradient is not finite. The last checkpoint is intact; try a lower lr")
+    def _prepare(self, batches: list[MicroBatch], samples: Sequence[Sample]) -> dict[str, float]:
+        """All that needs the weights as they are before the step's first update."""
+        config, metrics = self.config, {}
+        if logprobs := [value for sample in samples for value in sample.episode.logprobs]:
+            metrics["entropy"] = -fmean(logprobs)  # unbiased, as the tokens were drawn from the policy
+        if config.off_policy:
+            for batch in batches:
+                batch.old = self._logprobs(batch, config.latent_rounds)
+        if config.off_policy and batches and not config.latent_rounds:
+            metrics["logprob_gap"] = self._gap([(batch, batch.old) for batch in batches])
+        elif probes := self._plan(samples[:_GAP_EPISODES]):
+            metrics["logprob_gap"] = self._gap([(batch, self._logprobs(batch, rounds=0)) for batch in probes])
+        if self._readability and batches:
+            with self.optimizer.gathered(reading_parameters(self.model)):
+                for batch in batches:
+                    batch.chunks = read_chunks(self.model, batch.episodes)
+        if self.teacher and batches:
+            kl, guided, tokens = self._over_ranks(self.teacher.guide(batches)).tolist()
+            metrics |= {"teacher_kl": kl / max(guided, 1), "guided_fraction": guided / tokens}
         return metrics
 
-    def _replay(self, model: HybridModel, samples: Sequence[Sample]) -> Tensor:
-        return model.replay(model.lay_out([sample.episode for sample in samples]), self.config.temperature)
+    def _logprobs(self, batch: MicroBatch, rounds: int) -> Tensor:
+        return self.optimizer.forward(replay, batch.episodes, self.config.temperature, rounds)[0]
 
-    def _sampler_logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        return torch.tensor(
-            [value for sample in samples for value in sample.episode.logprobs], device=self.model.device
-        )
+    def _gap(self, replays: Sequence[tuple[MicroBatch, Tensor]]) -> float:
+        totals = torch.zeros(2, device=self.model.device)
+        for batch, logprobs in replays:
+            totals[0] += batch.real * (logprobs - batch.sampled).abs().sum()
+            totals[1] += batch.real * len(logprobs)
+        total, count = self._over_ranks(totals).tolist()
+        return total / count
+
+    def _update_once(self, batches: list[MicroBatch], episodes: Sequence[Episode], lr: float) -> dict[str, Tensor]:
+        """`episodes` are the minibatch's, on all ranks. The metrics stay on the device, so the host never waits."""
+        tokens = sum(len(episode.logprobs) for episode in episodes)
+        latent_steps = max(1, sum(episode.latent_steps for episode in episodes))
+        parts = [self._accumulate(batch, tokens, latent_steps) for batch in batches]
+        totals = self._over_ranks(functools.reduce(torch.add, (torch.stack([*part.values()]) for part in parts)))
+        return dict(zip(parts[0], totals, strict=True)) | {"grad_norm": self.optimizer.step(lr)}
+
+    def _accumulate(self, batch: MicroBatch, tokens: int, latent_steps: int) -> dict[str, Tensor]:
+        """Forward and backward. Returns the micro-batch's shares of the update's metrics."""
+        config = self.config
+        logprobs, unreadable = self.optimizer.forward(self._forward, batch)
+        objective, clipped = self._loss.objective(Tokens(logprobs, batch.old, batch.advantage, batch.episode))
+        objective = objective * grpo.importance_weights(batch.old, batch.sampled, config.importance_cap)
+        kl = torch.zeros_like(logprobs)
+        if self.reference:
+            with torch.no_grad():
+                reference, _ = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds)
+            kl = grpo.kl_estimate(logprobs, reference)
+        metrics = {
+            "loss": (batch.weight * (config.kl * kl - objective)).sum() * batch.real / tokens,
+            "kl": batch.real * kl.sum() / tokens,
+            "clip_fraction": batch.real * clipped.sum() / tokens,
+        }
+        if unreadable is not None:
+            metrics["readability_loss"] = batch.real * unreadable / latent_steps
+            metrics["loss"] = metrics["loss"] + self._readability * metrics["readability_loss"]
+        self.optimizer.backward(metrics["loss"])
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def _forward(self, model: HybridModel, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        logprobs, latents = replay(model, batch.episodes, self.config.temperature, self.config.latent_rounds)
+        return logprobs, None if batch.chunks is None else readability_loss(model, latents, batch.chunks)
+
+    def _count_flops(self, episodes: Sequence[Episode]) -> float:
+        last = self._flops.forward([one.length for one in episodes], sum(len(one.logprobs) for one in episodes))
+        each_round = self._flops.forward([part.length for part in thinking_parts(episodes)])
+        return (3 + (self.reference is not None)) * (last + self.config.latent_rounds * each_round)
 
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:
@@ -147,9 +184,14 @@ class Learner:
         loss = last_stage_loss(self.model.agent_config)
         episodes = condense(episodes, self.model.renderer, self.model.agent_config.tokens_per_thought)
         total = torch.zeros(1, device=self.model.device)
-        for one in self._plan([Sample(episode, 0) for episode in episodes]):
-            total += one.weight * self.optimizer.forward(loss, [sample.episode for sample in one.samples]).text
-        return self._over_ranks(total)[0] / float(loss.counts(episodes).text)
+        for batch in self._plan([Sample(episode, 0) for episode in episodes]):
+            total += batch.real * self.optimizer.forward(loss, batch.episodes).text
+        self.release_memory()
+        return float(self._over_ranks(total)) / float(loss.counts(episodes).text)
+
+    def release_memory(self) -> None:
+        """Hand torch's cached blocks back to the GPU, which a rollout worker may share."""
+        torch.cuda.empty_cache()
 
     def start_sync(self) -> None:
         self._buckets = weight_buckets(self.model, self.dtype)
@@ -157,6 +199,8 @@ class Learner:
     def next_bucket(self) -> Bucket | None:
         """None after the last. All ranks gather the weights, and rank 0 returns them."""
         bucket = next(self._buckets, None)
+        if bucket is None:
+            self.release_memory()
         return bucket if bucket is None or self.rank == 0 else {}
 
     def save(self, folder: Path, with_state: bool) -> None:
@@ -168,11 +212,21 @@ class Learner:
             (folder / STATE).mkdir(exist_ok=True)
             with writing_tensors(folder):
                 self.optimizer.save(folder / STATE)
+        self.release_memory()
 
-    def _over_ranks(self, values: Tensor) -> list[float]:
+    def _over_ranks(self, values: Tensor) -> Tensor:
         if self.ranks > 1:
             dist.all_reduce(values)
-        return values.tolist()
+        return values
+
+
+def _means(updates: Sequence[dict[str, Tensor]]) -> dict[str, float]:
+    """The step's one read of its updates' metrics."""
+    rows = torch.stack([torch.stack([value.float() for value in update.values()]) for update in updates]).tolist()
+    means = {name: sum(column) / len(rows) for name, column in zip(updates[0], zip(*rows, strict=True), strict=True)}
+    if not all(map(math.isfinite, means.values())):
+        raise RunStopped("the loss or its gradient is not finite. The last checkpoint is intact; try a lower lr")
+    return means
 
 
 def _across(groups: Sequence[Sequence[Sample]]) -> list[Sample]:

@@ -1,26 +1,31 @@
-"""AdamW for the learner: in one process, or sharded by DeepSpeed."""
+"""Fused AdamW for the learner: in one process, or sharded by DeepSpeed."""
 
+import pickle
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
+from hybridlink.errors import InputError
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable
 from hybridlink.training import sharding
 from hybridlink.training.rl.config import RLConfig
 
-
-def _adamw(model: HybridModel, config: RLConfig, fused: bool) -> torch.optim.AdamW:
-    return torch.optim.AdamW(trainable(model).values(), config.lr, weight_decay=config.weight_decay, fused=fused)
+_OPTIMIZER, _WEIGHTS, _TAG = "optimizer.pt", "trainable.safetensors", "deepspeed"
+_DAMAGE = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, SafetensorError)
 
 
 class LocalOptimizer:
     def __init__(self, model: HybridModel, config: RLConfig) -> None:
         self._model, self._config = model, config
-        self._adamw = _adamw(model, config, fused=True)
+        self._adamw = _adamw(model, config)
 
     def forward(self, *arguments: Any) -> Any:
         device = self._model.device
@@ -30,20 +35,26 @@ class LocalOptimizer:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self) -> float:
+    def step(self, lr: float) -> Tensor:
         """Returns the norm of the gradient before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(trainable(self._model).values(), self._config.max_grad_norm)
+        _set_lr(self._adamw, lr)
         self._adamw.step()
         self._adamw.zero_grad()
-        return float(norm)
+        return norm
+
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def save(self, folder: Path) -> None:
         save_trainable(self._model, folder)
-        torch.save(self._adamw.state_dict(), folder / "optimizer.pt")
+        torch.save(self._adamw.state_dict(), folder / _OPTIMIZER)
 
     def load(self, folder: Path) -> None:
-        load_trainable(self._model, folder)
-        self._adamw.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
+        with _resuming_from(folder / _WEIGHTS):
+            load_trainable(self._model, folder)
+        with _resuming_from(folder / _OPTIMIZER):
+            self._adamw.load_state_dict(torch.load(folder / _OPTIMIZER, "cpu", weights_only=True))
 
 
 class ShardedOptimizer:
@@ -53,9 +64,8 @@ class ShardedOptimizer:
 
         # The number of forward passes in an update varies, so each `step` says where one ends.
         settings["managed_gradient_accumulation"] = False
-        self._engine = deepspeed.initialize(model=model, optimizer=_adamw(model, config, fused=False), config=settings)[
-            0
-        ]
+        self._adamw = _adamw(model, config)
+        self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=settings)[0]
 
     def forward(self, *arguments: Any) -> Any:
         return self._engine(*arguments)
@@ -63,13 +73,54 @@ class ShardedOptimizer:
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * self._engine.world_size, scale_wrt_gas=False)  # it averages over ranks
 
-    def step(self) -> float:
+    def step(self, lr: float) -> Tensor:
+        _set_lr(self._adamw, lr)
         self._engine.step()
-        return float(self._engine.get_global_grad_norm())
+        return torch.as_tensor(self._engine.get_global_grad_norm(), device=self._engine.device)
+
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
+        """Under ZeRO-3, has these parameters whole outside a forward pass. Every rank must enter it."""
+        import deepspeed
+
+        return deepspeed.zero.GatheredParameters(parameters)
 
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), tag="deepspeed", save_latest=False, exclude_frozen_parameters=True)
+        self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:
-        if self._engine.load_checkpoint(str(folder), tag="deepspeed", load_module_strict=False)[0] is None:
-            raise FileNotFoundError(f"{folder}: no DeepSpeed state to resume from")
+        # DeepSpeed's errors name no file, so this rank's two are tried first.
+        engine = self._engine
+        own = f"zero_pp_rank_{engine.global_rank}_"
+        names = [f"{own * engine.zero_optimization_partition_weights()}mp_rank_00_model_states.pt"]
+        if engine.zero_optimization():
+            names.append(f"{'bf16_' * engine.bfloat16_enabled()}{own}mp_rank_00_optim_states.pt")
+        for name in names:
+            with _resuming_from(folder / _TAG / name):
+                zipfile.ZipFile(folder / _TAG / name).close()
+        if engine.load_checkpoint(str(folder), tag=_TAG, load_module_strict=False)[0] is None:
+            raise InputError(f"{folder}: no DeepSpeed state to resume from")
+
+
+def _adamw(model: HybridModel, config: RLConfig) -> torch.optim.AdamW:
+    return torch.optim.AdamW(trainable(model).values(), config.lr, weight_decay=config.weight_decay, fused=True)
+
+
+def _set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+@contextmanager
+def _resuming_from(path: Path) -> Iterator[None]:
+    advice = "Restore it, or delete its checkpoint to resume from the one before"
+    if not path.exists():
+        raise InputError(f"{path} is missing. {advice}")
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{path} lacks {error}: it was saved by a run that trains other weights") from None
+    except _DAMAGE as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"{path} is cut short or damaged ({reason}). {advice}") from None

@@ -1,0 +1,46 @@
+"""Gradient through the thoughts, in parallel passes instead of step by step.
+
+A round runs the backbone over the present vectors and applies the link to the state before each. The recorded vectors
+are a fixed point of that, so under the sampler's weights a round changes no value. What it adds is one more latent step
+for the gradient to travel back through.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hybridlink.episode import Episode, Thought
+from hybridlink.model.hybrid import HybridModel
+
+
+def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> tuple[Tensor, Tensor]:
+    """The log-probs of all that was sampled, and the latent vectors that they were computed from."""
+    layout = model.lay_out(episodes)
+    latents = layout.latents
+    if latents is None:
+        latents = torch.zeros(0, model.config.get_text_config().hidden_size, device=model.device)
+    if rounds:
+        latents = _recompute(model, episodes, latents, rounds)
+        layout = dataclasses.replace(layout, latents=latents)
+    return model.replay(layout, temperature), latents
+
+
+def _recompute(model: HybridModel, episodes: Sequence[Episode], latents: Tensor, rounds: int) -> Tensor:
+    # A rank without a latent step runs a prompt instead. Its empty result stays in the graph, so that under ZeRO all
+    # ranks gather and reduce the same weights in the same order.
+    layout = model.lay_out(thinking_parts(episodes) or [Episode(episodes[0].segments[:1])])
+    before = torch.nonzero_static(layout.ids < 0, size=len(latents)).squeeze(1) - 1
+    for _ in range(rounds):
+        latents = model.think(model.hidden_of(dataclasses.replace(layout, latents=latents))[before])
+    return latents
+
+
+def thinking_parts(episodes: Sequence[Episode]) -> list[Episode]:
+    """What a round runs: each episode up to its last latent step, since nothing later can change a thought."""
+    parts = []
+    for episode in episodes:
+        ends = [end for end, part in enumerate(episode.segments, 1) if isinstance(part, Thought) and part.steps]
+        parts += [Episode(episode.segments[: ends[-1]])] if ends else []
+    return parts

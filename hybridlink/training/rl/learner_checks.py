@@ -1,0 +1,26 @@
+"""What the learner's settings ask of the models, checked before any process starts."""
+
+from pathlib import Path
+
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_renderer, locate
+from hybridlink.model.hybrid import AgentConfig
+from hybridlink.training.rl.config import RLConfig
+
+
+def check_learner(config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
+    if config.latent_rounds and agent_config.text_only:
+        raise InputError("latent_rounds: a text-only agent has no latent steps to train")
+    if config.distillation is None:
+        return
+    if config.distillation.teacher is None:
+        if agent_config.text_only:
+            raise InputError("distillation.teacher: name one, since a text-only agent would be its own teacher")
+        return
+    teacher = locate(config.distillation.teacher, weights=False)
+    ours, theirs = (load_renderer(model)[0].tokenizer.get_vocab() for model in (folder, teacher))
+    if ours != theirs:
+        raise InputError(
+            f"distillation.teacher: {config.distillation.teacher} has another vocabulary than {config.model}, "
+            "so it cannot score the student's tokens"
+        )

@@ -1,0 +1,145 @@
+"""The policy losses. Each is an objective for a token, a way to average it, and a way from rewards to advantages.
+
+The driver imports this module for the advantages, so it imports no torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+from hybridlink.config.generation import Rules
+from hybridlink.episode import Episode, Observation
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.grpo import Sample, advantages, centred, ratio, surrogate
+from hybridlink.training.rl.loss_config import LossName
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Tokens(NamedTuple):
+    """What was sampled in a micro-batch, end to end."""
+
+    logprobs: Tensor
+    old: Tensor  # the log-probs before the step's first update
+    advantage: Tensor
+    episode: Tensor  # the index of each token's episode
+
+
+class Objective(NamedTuple):
+    value: Tensor  # of each token, to be maximised
+    clipped: Tensor  # the ratio has moved past its bound, in the direction that the advantage asks for
+
+
+def token_clip(tokens: Tokens, low: float, high: float, dual_clip: float) -> Objective:
+    return _clip(ratio(tokens.logprobs, tokens.old), tokens.advantage, low, high, dual_clip)
+
+
+def episode_clip(tokens: Tokens, low: float, high: float) -> Objective:
+    """GSPO: the geometric mean of an episode's ratios stands for each of them.
+
+    The gradient stays with each token (GSPO-token), so that a teacher can give them advantages of their own.
+    """
+    change = (tokens.logprobs - tokens.old).detach()
+    mean = change.scatter_reduce(0, tokens.episode, change, "mean", include_self=False)[tokens.episode]
+    return _clip(ratio(tokens.logprobs, tokens.logprobs.detach() - mean), tokens.advantage, low, high, None)
+
+
+def capped_weight(tokens: Tokens, max_ratio: float) -> Objective:
+    """CISPO: the ratio only weights the gradient, so a token past the cap still teaches."""
+    ratios = ratio(tokens.logprobs, tokens.old).detach()
+    value = ratios.clamp(max=max_ratio) * tokens.advantage * tokens.logprobs
+    return Objective(value, (ratios > max_ratio) & (tokens.advantage > 0))
+
+
+def _clip(ratios: Tensor, advantage: Tensor, low: float, high: float, dual_clip: float | None) -> Objective:
+    clipped = ((ratios < 1 - low) & (advantage < 0)) | ((ratios > 1 + high) & (advantage > 0))
+    return Objective(surrogate(ratios, advantage, low, high, dual_clip), clipped)
+
+
+def by_token(lengths: Sequence[int]) -> list[float]:
+    return [1.0] * len(lengths)
+
+
+def by_episode(lengths: Sequence[int]) -> list[float]:
+    mean = fmean(lengths)
+    return [mean / max(length, 1) for length in lengths]
+
+
+def by_budget(lengths: Sequence[int], budget: int) -> list[float]:
+    """Dr. GRPO: the divisor does not depend on what was sampled."""
+    return [fmean(lengths) / budget] * len(lengths)
+
+
+def overlong_penalty(episode: Episode, rules: Rules, buffer: float) -> float:
+    """DAPO: from 0, where the last `buffer` of the budget begins, to 1 at its end. Each turn has its own budget."""
+    spent = max(
+        turn.forward_passes + rules.count_tool_tokens * sum(len(result.ids) for result in turn.of_type(Observation))
+        for turn in episode.turns()
+    )
+    return min(max(1 - (rules.budget - spent) / (buffer * rules.budget), 0.0), 1.0)
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    objective: Callable[[Tokens], Objective]
+    average: Callable[[Sequence[int]], list[float]] = by_token  # from episodes' lengths to their tokens' weights
+    advantages: Callable[[Sequence[float]], list[float]] = advantages
+    overlong_buffer: float = 0.0
+    mask_truncated: bool = False
+
+    def samples(self, episodes: Sequence[Episode], rewards: Sequence[float], rules: Rules) -> list[Sample]:
+        """The episodes of one group that train, each measured against the whole group."""
+        if self.overlong_buffer:
+            penalties = [overlong_penalty(episode, rules, self.overlong_buffer) for episode in episodes]
+            rewards = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+        samples = [Sample(*pair) for pair in zip(episodes, self.advantages(rewards), strict=True)]
+        return [sample for sample in samples if sample.episode.end == "eos" or not self.mask_truncated]
+
+    def weighted(self, samples: Sequence[Sample]) -> list[Sample]:
+        """One update's samples, with the weights that turn a mean over their tokens into this loss's average."""
+        weights = self.average([len(sample.episode.logprobs) for sample in samples])
+        return [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
+
+
+def _token_clip(config: RLConfig, high: float) -> Callable[[Tokens], Objective]:
+    return partial(token_clip, low=config.clip, high=high, dual_clip=config.dual_clip)
+
+
+def grpo(config: RLConfig) -> PolicyLoss:
+    return PolicyLoss(_token_clip(config, config.clip), {"token": by_token, "episode": by_episode}[config.grpo.average])
+
+
+def dapo(config: RLConfig) -> PolicyLoss:
+    own = config.dapo
+    objective = _token_clip(config, own.clip_high)
+    return PolicyLoss(objective, overlong_buffer=own.overlong_buffer, mask_truncated=own.mask_truncated)
+
+
+def dr_grpo(config: RLConfig) -> PolicyLoss:
+    return PolicyLoss(_token_clip(config, config.clip), partial(by_budget, budget=config.rules.budget), centred)
+
+
+def gspo(config: RLConfig) -> PolicyLoss:
+    return PolicyLoss(partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high), by_episode)
+
+
+def cispo(config: RLConfig) -> PolicyLoss:
+    return PolicyLoss(partial(capped_weight, max_ratio=config.cispo.max_ratio))
+
+
+_LOSSES: dict[LossName, Callable[[RLConfig], PolicyLoss]] = {
+    "grpo": grpo,
+    "dapo": dapo,
+    "dr_grpo": dr_grpo,
+    "gspo": gspo,
+    "cispo": cispo,
+}
+
+
+def policy_loss(config: RLConfig) -> PolicyLoss:
+    return _LOSSES[config.loss](config)

@@ -1,0 +1,154 @@
+"""The learner's metrics, schedule, memory and saved state."""
+
+import dataclasses
+import math
+import re
+import sys
+
+import pytest
+import torch
+
+from hybridlink.episode import Episode, Text
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.weights import trainable
+from hybridlink.training.rl.grpo import Sample
+from tests.support.learner import make_learner, roll_out, settings
+from tests.support.tiny import EIGHT, gold, save
+
+
+@pytest.fixture(scope="module")
+def episodes(trained):
+    return roll_out(load_model(trained), 4)
+
+
+def with_ratio(episode, ratio):
+    """As if the learner had come to give each token `ratio` times its probability."""
+    segments = [
+        dataclasses.replace(part, logprobs=[value - math.log(ratio) for value in part.logprobs])
+        if isinstance(part, Text)
+        else part
+        for part in episode.segments
+    ]
+    return Episode(segments, episode.end)
+
+
+@pytest.mark.parametrize(("ratio", "advantage", "share"), [(1.5, 1, 1), (1.5, -1, 0), (0.5, 1, 0), (0.5, -1, 1)])
+def test_a_token_counts_as_clipped_only_if_it_moved_the_way_of_its_advantage(
+    trained, episodes, ratio, advantage, share
+):
+    metrics = make_learner(trained).update([[Sample(with_ratio(episodes[0], ratio), advantage)]])
+    assert metrics["clip_fraction"] == share and (metrics["grad_norm"] == 0) == share
+
+
+def test_the_entropy_estimate_agrees_with_the_whole_distribution(model, tmp_path):
+    learner = make_learner(save(model, tmp_path / "start"), temperature=0.3)
+    sampled = roll_out(model, 8, 0.3, text_only=True, loop_window=0)
+    layout = model.lay_out(sampled)
+    places = layout.sampled.nonzero().squeeze(1)
+    logits = model.head.logits(model.hidden_of(layout)[places - 1]) / 0.3
+    exact = torch.distributions.Categorical(logits=model.head.mask_logits(logits, layout.logit_mask[places])).entropy()
+    metrics = learner.update([[Sample(episode, 0) for episode in sampled]])
+    assert metrics["updates"] == 0 and metrics["entropy"] == pytest.approx(exact.mean().item(), rel=0.1)
+
+
+def test_throughput_counts_the_episodes_that_train(trained, episodes, monkeypatch):
+    learner, seen = make_learner(trained), []
+    metrics = learner.update([[Sample(episodes[0], 1)]])
+    assert metrics["tokens_per_second"] > 0 and metrics["peak_memory_gib"] > 0 and "mfu" not in metrics
+    monkeypatch.setattr("hybridlink.training.throughput.Throughput.measure", lambda _, *work: seen.append(work) or {})
+    for one in (learner, make_learner(trained, latent_rounds=2)):
+        one.update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
+    (tokens, flops), (tokens_with_rounds, flops_with_rounds) = seen
+    weights = sum(one.numel() for one in learner.model.backbone.model.layers.parameters())
+    assert tokens == tokens_with_rounds == episodes[0].length
+    assert 6 * weights * tokens < flops < 2 * 6 * weights * tokens and 1.5 * flops < flops_with_rounds < 3 * flops
+
+
+def test_the_updates_of_a_step_are_read_back_once(trained, episodes, monkeypatch):
+    """On a GPU, each of these calls makes the host wait."""
+    learner, events = make_learner(trained, minibatches=4, micro_batch_tokens=1), []
+
+    def recorded(owner, name):
+        method = getattr(owner, name)
+
+        def call(*arguments):
+            if "/rl/" in sys._getframe(1).f_code.co_filename:
+                events.append(name)
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    for name in ("tolist", "item", "__float__", "__int__", "__bool__", "nonzero", "cpu", "backward"):
+        recorded(torch.Tensor, name)
+    learner.update([[Sample(episode, 1)] for episode in episodes])
+    assert events == ["tolist", *["backward"] * 4, "tolist"]  # the gap, and then the metrics
+
+
+def test_torchs_cache_is_emptied_after_all_that_fills_it(trained, episodes, tmp_path, monkeypatch):
+    emptied = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    learner = make_learner(trained)
+    assert len(emptied) == 1
+    learner.update([[Sample(episodes[0], 1)]])
+    assert len(emptied) == 2
+    learner.heldout_loss([gold(learner.model, EIGHT[0])])
+    assert len(emptied) == 3
+    learner.save(tmp_path, with_state=False)
+    assert len(emptied) == 4
+    learner.start_sync()
+    while learner.next_bucket() is not None:
+        assert len(emptied) == 4
+    assert len(emptied) == 5
+
+
+@pytest.mark.parametrize(
+    ("changes", "shares"),
+    [
+        ({}, [1] * 6),
+        ({"warmup_steps": 4}, [0.25, 0.5, 0.75, 1, 1, 1]),
+        ({"warmup_steps": 2, "lr_schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup_steps": 3, "lr_schedule": "cosine"}, [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
+        ({"warmup_steps": 10, "lr_schedule": "cosine"}, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]),
+    ],
+)
+def test_the_schedule_equals_hand_computed_values(changes, shares):
+    config = settings(lr=2, steps=6, **changes)
+    assert [config.lr_at(step) / 2 for step in range(1, 7)] == pytest.approx(shares)
+
+
+def test_a_resumed_and_extended_run_steps_at_the_rate_of_the_longer_schedule(trained, episodes, tmp_path):
+    schedule = {"lr": 1e-3, "lr_schedule": "linear", "warmup_steps": 2, "weight_decay": 0}
+    groups = [[Sample(episodes[0], 1)]]
+    first, straight = make_learner(trained, steps=2, **schedule), make_learner(trained, steps=6, **schedule)
+    before = first.model.head.weight.detach().clone()
+    first.update(groups, 1)
+    assert (first.model.head.weight - before).abs().max().item() == pytest.approx(5e-4, 1e-2)  # Adam's first step
+    first.save(tmp_path, with_state=True)
+    straight.update(groups, 1)
+    resumed = make_learner(trained, resume=tmp_path, steps=6, **schedule)
+    groups = [[Sample(roll_out(resumed.model, 1)[0], -1)]]
+    assert resumed.update(groups, 4)["lr"] == straight.update(groups, 4)["lr"] == pytest.approx(7.5e-4)
+    torch.testing.assert_close(trainable(resumed.model), trainable(straight.model), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "trainable.safetensors"])
+def test_a_damaged_or_missing_part_of_the_state_is_named(trained, episodes, tmp_path, name):
+    learner = make_learner(trained)
+    learner.update([[Sample(episodes[0], 1)]])
+    learner.save(tmp_path, with_state=True)
+    path = tmp_path / "state" / name
+    whole = path.read_bytes()
+    for content in (whole[:-1], whole[: len(whole) // 2], whole[:5000], b"", b"not a tensor"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=re.escape(f"{path} is cut short or damaged")):
+            learner.optimizer.load(path.parent)
+    path.unlink()
+    with pytest.raises(InputError, match=re.escape(f"{path} is missing")):
+        make_learner(trained, resume=tmp_path)
+
+
+def test_the_state_of_a_run_with_a_frozen_link_does_not_resume_one_that_trains_it(trained, tmp_path):
+    make_learner(trained).save(tmp_path, with_state=True)
+    with pytest.raises(InputError, match=r"trainable\.safetensors lacks 'link\."):
+        make_learner(trained, resume=tmp_path, latent_rounds=1)

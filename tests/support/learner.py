@@ -1,0 +1,50 @@
+"""A learner in this process, and episodes sampled from its own weights."""
+
+import torch
+
+from hybridlink.config.generation import Rules, Sampling
+from hybridlink.model.checkpoint import read_agent_config
+from hybridlink.model.weights import trainable
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner import Learner
+from rollout.agent import make_request
+from rollout.engine.engine import Engine
+from tests.support.tiny import EIGHT, Adder
+
+TEMPERATURE = 1.4
+
+
+def settings(model="unread", **changes):
+    values = {"model": str(model), "data": "unread", "output": "unwritten", "minibatches": 1, "lr": 1e-4}
+    return RLConfig(**values | {"temperature": TEMPERATURE} | changes)
+
+
+def make_learner(model, resume=None, sharding=None, **changes):
+    return Learner(settings(model, **changes), model, read_agent_config(model), sharding, resume)
+
+
+def roll_out(model, count, temperature=TEMPERATURE, **rules):
+    """An episode for each of the first `count` sums."""
+    rules, sampling = Rules(**{"budget": 90} | rules), Sampling(temperature=temperature)
+    requests = [make_request(model, row["question"], rules, sampling, seed) for seed, row in enumerate(EIGHT[:count])]
+    return Engine(model, [Adder()]).generate(requests)
+
+
+def gradient_of_update(learner, groups):
+    """The metrics, and the gradient by name. The weights stay as they are."""
+    gradient = {}
+
+    def step(lr):
+        gradient.update({name: one.grad for name, one in trainable(learner.model).items() if one.grad is not None})
+        learner.model.zero_grad()
+        return torch.nn.utils.get_total_norm(gradient.values())
+
+    learner.optimizer.step = step
+    return learner.update(groups), gradient
+
+
+def disturb(parameters, size):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in parameters:
+            parameter += size * torch.randn_like(parameter)
