@@ -56,17 +56,26 @@ Seconds = Annotated[float, Field(gt=0, le=86400)]
 
 
 class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class PythonSettings(_Settings):
     sandbox: Literal["auto", "bubblewrap", "monty"] = "auto"
-    command: Command = ()  # the user's own sandbox: a command line that ends in a Python interpreter
-    requires: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # modules that the job cannot do without
+    """Where code runs. `auto` is bubblewrap where that works, and else Monty."""
+    command: Command = ()
+    """Your own sandbox: a command line that ends in a Python interpreter."""
+    requires: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Modules that the job needs. If the sandbox lacks one, the job is refused at its start."""
     timeout: Seconds = 10.0
+    """Seconds that a call may run. Waiting for a free core does not count."""
     memory_mb: PositiveInt = 2048
+    """Memory limit of each process of a call, in MiB."""
     max_processes: PositiveInt = 16
+    """Processes and threads that a call may have at once, under bubblewrap."""
     max_output_chars: PositiveInt = 2000
+    """Characters of output that the model gets. The middle of longer output is cut."""
 
     @model_validator(mode="after")
     def _one_sandbox(self) -> Self:
@@ -77,14 +86,23 @@ class PythonSettings(_Settings):
 
 class SearchSettings(_Settings):
     backend: Literal["bm25", "tavily", "search_r1"] = "bm25"
+    """A local BM25 index, Tavily's web search, or a retrieval server like Search-R1's."""
     top_k: PositiveInt = 5
-    max_chars: PositiveInt = 500  # of each passage's text
-    corpus: Annotated[str, BeforeValidator(_corpus_name)] | None = None  # a file, here or as hf://...
-    index_dir: LocalPath | None = None  # default: hybridlink/search in the user's cache folder
-    url: str | None = None  # of the service; Tavily's has a default
-    timeout: Seconds = 20.0  # of one request
+    """Passages for each query."""
+    max_chars: PositiveInt = 500
+    """Characters of each passage's text that the model gets."""
+    corpus: Annotated[str, BeforeValidator(_corpus_name)] | None = None
+    """For `bm25`: a file with a passage in each record, local or `hf://`."""
+    index_dir: LocalPath | None = None
+    """For `bm25`: where indexes are kept. Default: hybridlink/search in the user's cache folder."""
+    url: str | None = None
+    """The service's endpoint, without a login or a query string. Tavily's has a default."""
+    timeout: Seconds = 20.0
+    """Seconds for one request to a service."""
     retries: NonNegativeInt = 3
-    requests_per_minute: PositiveInt | None = None  # of one process; default: 100 for Tavily, or no limit
+    """Further attempts after a lost connection, a time-out, or the status 408, 429 or 5xx."""
+    requests_per_minute: PositiveInt | None = None
+    """Rate limit of a service. Default: 100 for Tavily, where it follows the key, and else none."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -112,9 +130,13 @@ class SearchSettings(_Settings):
 
 class McpServer(_Settings):
     command: Annotated[Command, Field(min_length=1)]
+    """What starts the server: a list of words, or a line. No shell reads it."""
     cwd: LocalPath = Field(default_factory=Path.cwd)
-    env: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # names of the variables to pass on
+    """The folder that the server starts in. Default: the current one."""
+    env: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Names of the environment variables to pass on to the server."""
     processes: PositiveInt = 1
+    """Copies of the server in each worker. Each has one call at a time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,15 +154,23 @@ class McpServer(_Settings):
 
 class PluginSettings(_Settings):
     functions: Annotated[tuple[FunctionReference, ...], BeforeValidator(_listed)] = ()
+    """Your functions as tools, each as FILE.py:FUNCTION."""
     mcp: Annotated[tuple[McpServer, ...], BeforeValidator(_listed)] = ()
-    timeout: Seconds = 30.0  # of one call
+    """MCP servers that speak over stdio, each as its command line or a mapping."""
+    timeout: Seconds = 30.0
+    """Seconds for a call. Then its process is ended, and the next call starts another."""
     max_output_chars: PositiveInt = 2000
-    processes: PositiveInt = 4  # calls of one function that may run at once
+    """Characters of output that the model gets. The middle of longer output is cut."""
+    processes: PositiveInt = 4
+    """Calls of one function that may run at once."""
 
 
 class ToolSettings(_Settings):
     """The keys that a training config and the generation options have in common."""
 
     python: PythonSettings = PythonSettings()
+    """The Python tool and its sandbox."""
     search: SearchSettings = SearchSettings()
+    """The search tool."""
     plugins: PluginSettings = PluginSettings()
+    """Your own tools."""
