@@ -1,0 +1,150 @@
+"""The bytes that a training process holds, from a model's config alone, on a GPU in bf16."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from hybridlink.config.run import RunSettings
+from hybridlink.model.checkpoint import load_description, locate
+from hybridlink.model.head import CHUNK_LOGITS
+from hybridlink.training.sharding import read_deepspeed_config
+
+GIB = 2**30
+Parts = dict[str, float]  # bytes, by what they are for
+
+
+def skeleton(name: str) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(load_description(locate(name, weights=False))[0])
+
+
+def saved_per_position(backbone: Any, config: RunSettings, mixed: bool) -> float:
+    """What autograd keeps of one layer for the backward pass: RMSNorms, flash attention and a gated MLP.
+
+    `mixed` is fp32 weights under autocast, where the residual stream is fp32 and each linear layer casts its input.
+    """
+    shape = backbone.config.get_text_config()
+    width, heads = shape.hidden_size, shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or width // heads
+    query, key = heads * head_dim, (getattr(shape, "num_key_value_heads", None) or heads) * head_dim
+    mlp = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", None) or 4 * width
+    mlp *= getattr(shape, "num_experts_per_tok", None) or 1
+    qk_norms = (query + key) * any(name.endswith("q_norm") for name, _ in backbone.named_modules())
+
+    # A norm's input in fp32; attention's inputs and output; the MLP's gate, its activation and the up projection.
+    saved = 4 * (2 * width + qk_norms) + 4 * (query + key) + 6 * mlp
+    if config.lora:  # frozen weights need no inputs, but each adapter keeps its own and its narrow output
+        return saved + 2 * sum(inputs + config.lora.rank for inputs, _ in _adapted(backbone, config)) / _depth(backbone)
+    # The inputs of the norms' weights and of the linear layers.
+    return saved + (18 if mixed else 8) * width + 2 * qk_norms + 2 * mlp
+
+
+def _depth(backbone: Any) -> int:
+    return backbone.config.get_text_config().num_hidden_layers
+
+
+def _adapted(backbone: Any, config: RunSettings) -> list[tuple[int, int]]:
+    """The input and output sizes of the layers that get a LoRA adapter."""
+    assert config.lora
+    return [
+        (module.weight.size(1), module.weight.size(0))
+        for name, module in backbone.base_model.named_modules()
+        if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        if name.endswith(config.lora.targets or "")
+    ]
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One of `ranks` processes that train `backbone`, which is on the meta device."""
+
+    backbone: Any
+    config: RunSettings
+    ranks: int
+    zero: dict[str, Any] | None  # DeepSpeed's `zero_optimization`
+
+    @classmethod
+    def of(cls, config: RunSettings, ranks: int, sharded: bool) -> "Rank":
+        zero = read_deepspeed_config(config.deepspeed).get("zero_optimization", {}) if sharded else None
+        return cls(skeleton(config.model), config, ranks, zero)
+
+    @property
+    def parameters(self) -> int:
+        return self.backbone.num_parameters()
+
+    @property
+    def trained(self) -> int:
+        if lora := self.config.lora:
+            return lora.rank * sum(map(sum, _adapted(self.backbone, self.config)))
+        tables = {self.backbone.get_input_embeddings().weight, self.backbone.get_output_embeddings().weight}
+        return self.parameters - self.config.freeze_embeddings * sum(table.numel() for table in tables)
+
+    def state(self) -> Parts:
+        """What stays on the GPU between updates."""
+        if self.zero is None:
+            return {"weights": 2 * self.parameters + 2 * self.trained, "optimizer": 8 * self.trained}
+        return {
+            "weights": 2 * self._share(self.parameters, stage=3) * (not self.offloads("param")),
+            "optimizer": 12 * self._optimized_here,  # fp32 weights and Adam's two moments
+            "gradients": 2 * self._optimized_here * (self._stage == 3),
+        }
+
+    def backward(self, positions: int, passes: int = 1) -> Parts:
+        """At its start. `passes` through the backbone over `positions` are in the graph at once."""
+        shape, config = self.backbone.config.get_text_config(), self.config
+        mixed = self.zero is None and not config.lora
+        layer, depth = saved_per_position(self.backbone, config, mixed), _depth(self.backbone)
+        stream = (4 if mixed else 2) * shape.hidden_size
+        kept = (passes * depth - 1) * (stream if config.gradient_checkpointing else layer)
+        # The layer that the backward pass is in is whole, and has the gradients that flow through it besides.
+        activations = positions * (kept + layer * (3 / 2 if config.lora else 7 / 6))
+
+        table = self.backbone.get_output_embeddings().weight.numel()
+        head = 3 * 4 * CHUNK_LOGITS + 2 * 2 * table * (not (config.lora or config.freeze_embeddings))
+        parts = self.state() | {"activations": activations, "LM head": head}
+        if self.zero is None:  # DDP keeps a second copy of the gradients in its buckets
+            return parts | {
+                "gradients": 4 * self.trained * min(self.ranks, 2),
+                "weights cast to bf16": 2 * self.trained,
+            }
+        gathered = min(self.zero.get("stage3_max_live_parameters", 1e9) + table, self.parameters) * (self._stage == 3)
+        return parts | {
+            "gradients": 2 * self._share(self.trained, stage=2) * (self._stage < 2 or not self.offloads("optimizer")),
+            "ZeRO's buffers": 2 * (gathered + 2 * min(self.zero.get("reduce_bucket_size", 5e8), self.trained)),
+        }
+
+    def step(self) -> Parts:
+        """In the optimizer's step, for which DeepSpeed flattens the bf16 gradients and widens them to fp32."""
+        if self.zero is None:
+            return self.state() | {"gradients": 4 * self.trained * min(self.ranks, 2)}
+        mine = self._optimized_here
+        if self._stage == 3:  # a sub-group at a time
+            return self.state() | {"gradients": 2 * mine + 6 * min(mine, self.zero.get("sub_group_size", 1e9))}
+        return self.state() | {"gradients": 2 * self._share(self.trained, stage=2) * bool(mine) + 6 * mine}
+
+    def offloaded(self) -> float:
+        """In the host's memory: fp32 weights, gradients and moments with a bf16 buffer, and the weights' share."""
+        optimizer = 18 * self._share(self.trained, stage=1) * self.offloads("optimizer")
+        return optimizer + 2 * self._share(self.parameters, stage=3) * self.offloads("param")
+
+    def checkpoint(self) -> float:
+        """On disk, of all ranks: the model, fp32 weights and moments, and below ZeRO-3 DeepSpeed's bf16 copy."""
+        return 2 * self.parameters + (14 if self.zero is not None and self._stage < 3 else 12) * self.trained
+
+    def offloads(self, what: str) -> bool:
+        return (self.zero or {}).get(f"offload_{what}", {}).get("device", "none") != "none"
+
+    @property
+    def _stage(self) -> int:
+        return (self.zero or {}).get("stage", 0)
+
+    @property
+    def _optimized_here(self) -> float:
+        return self._share(self.trained, stage=1) * (not self.offloads("optimizer"))
+
+    def _share(self, count: int, stage: int) -> float:
+        """This rank's part of what ZeRO shards from `stage` on."""
+        return count / self.ranks if self._stage >= stage else count

@@ -1,0 +1,73 @@
+"""The plan of a HybridSFT run."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from hybridlink.training.batching import balance
+from hybridlink.training.estimate.memory import Rank
+from hybridlink.training.estimate.plan import (
+    GPUS_PER_NODE,
+    MFU,
+    PROCESS_RAM,
+    Plan,
+    choose_card,
+    common_assumptions,
+    training_seconds,
+    with_overheads,
+)
+from hybridlink.training.sft.config import SFTConfig, StageName
+from hybridlink.training.throughput import FlopCounter
+
+Lengths = Sequence[int]  # of the examples in an update
+
+_REMEDIES = (
+    "gradient_checkpointing, a smaller micro-batch or max_length, ZeRO-3 or an -offload config, lora, or more GPUs"
+)
+
+
+def plan_sft(
+    config: SFTConfig, stages: Mapping[StageName, Sequence[Lengths]], gpus: int, card_name: str | None = None
+) -> Plan:
+    """`stages` has the updates of each stage."""
+    rank, card = Rank.of(config, gpus, sharded=config.deepspeed is not None), choose_card(card_name)
+    counter, weights, nccl = FlopCounter.of_backbone(rank.backbone), 2 * rank.parameters, gpus > 1 or bool(rank.zero)
+    seconds, loads = 0.0, []
+    for name, updates in stages.items():
+        passes = 2 if name == "self_conditioned" and not config.text_only else 1
+        # The ranks run in lockstep, so an update takes as long as its busiest rank.
+        busiest = [_busiest(update, gpus) for update in updates]
+        if name == "hybridlink_activation" and config.tokens_per_thought == 1:  # the backbone is frozen
+            seconds += sum(map(counter.forward, busiest)) / (MFU * card.flops)
+            continue
+        flops = sum(counter.forward([*lengths] * passes, sum(lengths)) for lengths in busiest)
+        seconds += training_seconds(rank, card, flops, 1)
+        loads.append((max(_largest_micro_batch(update, config, gpus) for update in updates), passes))
+    positions, passes = max(loads, key=math.prod, default=(0, 1))
+    updating = {"backward pass": rank.backward(positions, passes), "optimizer step": rank.step()}
+
+    local = min(gpus, GPUS_PER_NODE)
+    saves = min(config.keep_last + 1, max(len(updates) - 1 for updates in stages.values()) // config.save_every)
+    phases = {"loading": {"weights": float(weights)}, **updating}
+    twice = ", which self-conditioning runs twice" * (passes > 1)
+    return Plan(
+        card,
+        gpus,
+        {name: with_overheads(parts, nccl=nccl) for name, parts in phases.items()},
+        update_tensors=max(sum(parts.values()) for parts in updating.values()),
+        host_ram=local * (PROCESS_RAM + rank.offloaded()) + weights,  # rank 0 holds a whole model while it saves
+        disk=saves * rank.checkpoint() + (len(stages) + 2 * bool(config.validation)) * weights,
+        seconds=seconds,
+        assumptions=[
+            *common_assumptions(rank),
+            f"Memory is for the data's largest micro-batch, of {positions:,} positions{twice}.",
+        ],
+        remedies=_REMEDIES,
+    )
+
+
+def _busiest(update: Lengths, parts: int) -> Lengths:
+    return max(([update[index] for index in share] for share in balance(update, parts)), key=sum)
+
+
+def _largest_micro_batch(update: Lengths, config: SFTConfig, gpus: int) -> int:
+    return sum(_busiest(update, gpus * math.ceil(len(update) / (config.micro_batch_size * gpus))))
