@@ -29,6 +29,7 @@ SYSTEM_COLUMNS = ("system", "system_prompt")
 _OPTION_LETTER = re.compile(
     r"(?i)\W*(?:(?:option|choice|boxed|text|textbf|mathrm|mathbf)\W+)*[A-J](?:\W.*)?", re.DOTALL
 )
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
 _SYSTEM_ROLES = ("system", "developer")
 _PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 
@@ -72,6 +73,8 @@ def parse_question(row: Row) -> str:
         question = asked[0].get("content")
     if not isinstance(question, str):
         raise InputError(f"{row.where}: the question should be text, not {type(question).__name__}")
+    if row.decimal_mark and _TOTAL.fullmatch(question.strip()):
+        raise InputError(f"{row.where}: {question.strip()!r} is a spreadsheet's sum, not a question; delete the row")
     if row.first("body") and not row.first("question_concat") and "question" not in row.mapped:
         question = f"{str(row.first('body')).strip()} {question.strip()}"
     if question == row.first("instruction") and (given := row.first("input", "context")) is not None:  # Alpaca, Dolly
@@ -159,16 +162,22 @@ def _options(row: Row) -> str:
         options = dict(zip(ascii_uppercase, options, strict=False))
     elif isinstance(options, Mapping) and all(isinstance(options.get(key), list) for key in ("label", "text")):
         options = dict(zip(options["label"], options["text"], strict=False))
-    elif options is None and row.first("a") is not None and row.first("b") is not None and _is_letter(row):
-        options = {letter: row.first(letter.lower()) for letter in "ABCDEFGHIJ"}
+    elif options is None:
+        options = _option_columns(row)
     if isinstance(options, Mapping):
         return "".join(f"\n{label}. {text}" for label, text in options.items() if text is not None)
-    return "" if options is None else f"\n{str(options).strip()}"
+    return f"\n{str(options).strip()}"
 
 
-def _is_letter(row: Row) -> bool:
-    """Whether the answer names one of the columns A, B, C and so on."""
-    return bool(re.fullmatch("[A-Ja-j]", str(row.first(*ANSWER_COLUMNS)).strip()))
+def _option_columns(row: Row) -> dict[str, Any]:
+    """Columns A, B, C and so on are options if the answer is such a letter."""
+    right = re.fullmatch(r"\W*([A-Ja-j])\W*", str(row.first(*ANSWER_COLUMNS)))
+    if not (right and {"a", "b"} <= row.values.keys()):
+        return {}
+    options = {letter: row.first(letter.lower()) for letter in "ABCDEFGHIJ"}
+    if options[right[1].upper()] is None and any(options.values()):
+        raise InputError(f"{row.where}: the answer is {right[1]}, but that option is empty")
+    return options
 
 
 def _with_verl_fields(row: Row) -> Row:

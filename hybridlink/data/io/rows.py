@@ -17,7 +17,7 @@ MAX_DEPTH = 64  # lists and objects inside one another
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt", "instruction")
 
 Decimals = Literal["auto", "point", "comma"]  # what the user says of a table's numbers
-DecimalMark = Literal["point", "comma", "guessed comma", "unknown"]
+DecimalMark = Literal["point", "comma", "guessed point", "guessed comma", "unknown"]
 
 # `\boxed`, `\frac` or `\times` after a single backslash was taken for an escape. A line feed is too common to tell.
 _LOST_COMMAND = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|heta|frac|riangle|ext[a-z]{0,2}\{)|\right\W")

@@ -80,7 +80,7 @@ def table_rows(pieces: Iterator[str], path: str, named: Collection[str], decimal
     rows = _rows(_Lines(itertools.chain([start], pieces), path), skipped, delimiter)
     sample = list(itertools.islice(rows, _SAMPLE_ROWS if (delimiter, decimals) == (";", "auto") else 0))
     cells = (cell for row in sample if isinstance(row, Row) for cell in row.values.values())
-    mark: DecimalMark = decimal_mark(cells) if sample else "point" if decimals == "auto" else decimals
+    mark: DecimalMark = decimal_mark(cells) if sample else "guessed point" if decimals == "auto" else decimals
     for row in itertools.chain(sample, rows):
         yield replace(row, decimal_mark=mark) if isinstance(row, Row) else row
 

@@ -52,6 +52,12 @@ def test_an_index_that_fits_no_option_or_two_is_refused(show):
     assert "line 2: the answer 1 may be an option" in show("question,choices,answer\nQ?,\"['1', '2']\",1\n", ok=False)
 
 
+def test_an_empty_option_takes_no_other_with_it(cli, show, tmp_path):
+    assert show("question,A,B,C,answer\nQ?,,oak,ash,(B)\n") == ["(B)"]
+    assert json.loads(cli("data", "show", tmp_path / "a.csv"))["question"] == "Q?\nB. oak\nC. ash"
+    assert "line 2: the answer is A, but that option is empty" in show("question,A,B,answer\nQ?,,oak,A\n", ok=False)
+
+
 def test_training_and_evaluation_agree_on_a_choice(tmp_path, logged):
     path = str(write_rows(tmp_path / "a.jsonl", [{"question": "Q?", "choices": ["oak", "ash"], "answer": 1}]))
     (problem,) = Source(path=path, scorer="choice").problems()
@@ -98,6 +104,15 @@ def test_a_guessed_decimal_comma_is_announced_and_can_be_overruled(show, logged)
     assert show(table) == ["3.5", "1250"]
     (warning,) = logged.messages
     assert "line 2: commas are taken as decimal" in warning and "--decimals point" in warning
+
+
+def test_what_a_spreadsheet_may_have_added_is_pointed_out(show, logged):
+    assert show("question\tanswer\nQ?\t1,250\nQ?\t3,5\nQ?\t(5)\n") == ["1,250", "3,5", "(5)"]
+    assert [message.partition(", ")[2][:29] for message in logged.messages] == [
+        "line 3: an answer such as 3,5",
+        "line 4: an answer such as (5)",
+    ]
+    assert "line 3: 'Total' is a spreadsheet's sum" in show("question,answer\nQ?,1\nTotal,1\n", ok=False)
 
 
 def test_rows_between_two_stray_quotes_are_not_merged_in_silence(show, logged):
