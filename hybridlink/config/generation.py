@@ -6,8 +6,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from hybridlink.config.loader import Settings, validate
 
-# `head`: the LM head's best token is `</latent>`. `cosine`: the embedding nearest to the next vector is.
-# `sampled`: with the probability that the head gives it, so that RL can score the choice.
 ExitRule = Literal["head", "cosine", "sampled"]
 
 
@@ -15,8 +13,12 @@ class Span(Settings):
     """When a latent span ends. A checkpoint carries its own."""
 
     exit_rule: ExitRule = "head"
+    """`head`: a span ends when the LM head's best token is `</latent>`. `cosine`: when the embedding nearest to the
+    next vector is. `sampled`: with the probability that the head gives it, so that RL can score the choice."""
     min_steps: NonNegativeInt = 4
-    max_steps: NonNegativeInt = 200  # 0: no bound
+    """Latent steps before a span may end."""
+    max_steps: NonNegativeInt = 200
+    """Latent steps after which a span is closed; 0 is no bound."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -29,39 +31,64 @@ class SpanChanges(Settings):
     """Those that are given replace the checkpoint's."""
 
     exit_rule: ExitRule | None = None
+    """`head`: a span ends when the LM head's best token is `</latent>`. `cosine`: when the embedding nearest to the
+    next vector is. `sampled`: with the probability that the head gives it. By default the checkpoint's."""
     min_steps: NonNegativeInt | None = None
+    """Latent steps before a span may end. By default the checkpoint's."""
     max_steps: NonNegativeInt | None = None
+    """Latent steps after which a span is closed; 0 is no bound. By default the checkpoint's."""
 
     def applied_to(self, span: Span) -> Span:
         return validate(Span, span.model_dump() | self.model_dump(exclude_none=True), "span")
 
 
 class Sampling(Settings):
-    temperature: NonNegativeFloat = 0.0  # 0: greedy
-    top_k: NonNegativeInt = 0  # 0: off
+    temperature: NonNegativeFloat = 0.0
+    """Divides the logits before a token is sampled; 0 is greedy."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many of the likeliest tokens; 0 is all."""
     top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
     repetition_penalty: PositiveFloat = 1.0
+    """Above 1, makes the tokens of the prompt and of the output so far less likely."""
 
 
 class Rules(Settings):
-    budget: PositiveInt = 4096  # forward passes in one turn
-    count_tool_tokens: bool = False  # results use up the budget too
-    max_context: PositiveInt | None = None  # the model's own limit applies in any case
+    budget: PositiveInt = 4096
+    """Forward passes in one turn: text tokens and latent steps."""
+    count_tool_tokens: bool = False
+    """The tokens of tool results use up the budget too."""
+    max_context: PositiveInt | None = None
+    """Positions that an episode may take. The model's own limit applies in any case."""
     span: SpanChanges = SpanChanges()
+    """Changes to the checkpoint's bounds and exit rule for latent spans."""
     text_only: bool = False
+    """Never open a latent span."""
     max_tool_calls: NonNegativeInt = 5
+    """Tool calls in one turn."""
     max_calls_per_tool: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """Lower limits for single tools, such as `{search: 2}`."""
     at_tool_cap: Literal["end", "notice"] = "end"
-    max_turns: PositiveInt = 30  # rounds of text, each but the last followed by a result
-    think_guard: bool = True  # no `<think>` inside a think block and no `</think>` outside one
-    result_guard: bool = True  # end a row that writes `<result>` itself
-    loop_window: NonNegativeInt = 64  # end a row once this many steps in a row repeat a cycle; 0: never
+    """A call beyond a limit ends the turn, or gets a notice as its result and the turn goes on."""
+    max_turns: PositiveInt = 30
+    """Rounds of text in one turn, each but the last followed by a tool result."""
+    think_guard: bool = True
+    """Rule out `<think>` inside a think block, and `</think>` outside one."""
+    result_guard: bool = True
+    """End a turn in which the model writes `<result>` itself."""
+    loop_window: NonNegativeInt = 64
+    """End a turn once this many tokens or latent steps in a row repeat a cycle; 0 is never."""
 
 
 class EngineSettings(Settings):
     """These change speed and memory, never results."""
 
     max_batch: PositiveInt = 64
-    prefill_chunk: PositiveInt = 1024  # prompt and result positions in one forward pass
-    cache_tokens: PositiveInt | None = None  # default: half the free GPU memory, or 2 GiB on a CPU
+    """Sequences in one forward pass."""
+    prefill_chunk: PositiveInt = 1024
+    """Positions of prompts and tool results in one forward pass."""
+    cache_tokens: PositiveInt | None = None
+    """Positions that the KV cache holds, for all sequences together. By default as many as fit in half the free GPU
+    memory, or in 2 GiB on a CPU."""
     tool_threads: PositiveInt = 8
+    """Tool calls that run at once."""

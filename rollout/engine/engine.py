@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -11,6 +11,7 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.prepacked import clear_prepacked, use_prepacked_linears
+from rollout.engine.backend import Backend
 from rollout.engine.kv_cache import KVCache, PerSequenceCache
 from rollout.engine.sampler import Sampler
 from rollout.engine.scheduler import Scheduler
@@ -19,20 +20,6 @@ from tools.base import Tool, ToolResult
 
 # Submits requests, yields the sequences that it waits for, and in the end returns the episode.
 RolloutCoroutine = Generator[list[Sequence], None, Episode]
-
-
-class Backend(Protocol):
-    """Another engine that takes over the sequences in some modes."""
-
-    context: int
-
-    @property
-    def modes(self) -> tuple[Mode, ...]: ...
-
-    def step(self, ready: list[Sequence]) -> None:
-        """Advance these sequences. It may take several calls before any of them moves."""
-
-    def cancel(self, sequence: Sequence) -> None: ...
 
 
 class Engine:
@@ -130,6 +117,10 @@ class Engine:
         self.memory.clear()
         self._sampler.reset_cache()
         clear_prepacked()
+
+    def sleep(self) -> None:
+        """Give back the device memory that is not weights. Those may then move; all is rebuilt when it is needed."""
+        self.reset_cache()
 
     @torch.inference_mode()
     def step(self, patience: float | None = None) -> None:

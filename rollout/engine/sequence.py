@@ -68,6 +68,7 @@ class Sequence:
         self.kv_slice: KVSlice | None = None
         self.stale = False  # the ids have changed where working memory already holds them
         self.end: EndReason | None = None
+        self.error: Exception | None = None  # why it is done without an end
         self.call: markup.Call | None = None  # what a waiting sequence waits for
         self._tools = tools if request.uses_tools else ()
         inherited, skipped = (request.past.length, request.past.end - request.past.length) if request.past else (0, 0)
@@ -125,8 +126,14 @@ class Sequence:
         return self._text.ids
 
     def episode(self) -> Episode:
-        """What has been generated so far."""
+        """What has been generated so far. Raises the error of a sequence that failed."""
+        if self.error:
+            raise self.error
         return Episode([*self.segments, *self._open_text()], self.end)
+
+    def fail(self, error: Exception) -> None:
+        """End this sequence alone. Whoever asks for its episode gets the error."""
+        self.mode, self.error = Mode.DONE, error
 
     def append_token(self, token: int, logprob: float) -> None:
         self._text.ids.append(token)
@@ -172,8 +179,12 @@ class Sequence:
 
     def choose_exit(self, exit_logprob: float, step_logprob: float) -> bool:
         leaves = math.exp(exit_logprob) > (self.rng.random() if self.request.sampling.temperature else 0.5)
-        self._choices.append(exit_logprob if leaves else step_logprob)
+        self.record_choice(exit_logprob if leaves else step_logprob)
         return leaves
+
+    def record_choice(self, logprob: float) -> None:
+        """The log-prob of a sampled choice to go on or to exit, before the step or the exit that follows it."""
+        self._choices.append(logprob)
 
     def exit_span(self, reason: ExitReason = "anchor") -> None:
         self._rewrite_span()
