@@ -22,17 +22,22 @@ from rollout.transcript import transcript
 
 
 def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Measure accuracy and cost. Models, tasks and methods each take a list with commas."""
-    parser.add_argument("--model", required=True, type=_names, help="folders or Hub ids")
+    """Measure accuracy and cost. Models, tasks and methods each take a list with commas, or several flags."""
+    parser.add_argument("--model", required=True, action="extend", type=_names, help="folders or Hub ids")
     named = {"benchmarks": [GENERATED, *BENCHMARKS], "suites": [*SUITES, LOCAL], "scorers, with --data": SCORER_TASKS}
     known = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items())
-    parser.add_argument("--task", required=True, type=_names, help=known)
+    parser.add_argument("--task", required=True, action="extend", type=_names, help=known)
     parser.add_argument("--data", help="the task's file or Hub id, or a folder with TASK/SPLIT.jsonl for each task")
-    parser.add_argument("--columns", metavar="OURS=YOURS,...", default="", help="such as question=task,answer=a.b")
+    parser.add_argument(
+        "--columns", metavar="OURS=YOURS,...", action="append", default=[], help="such as question=task,answer=a.b"
+    )
     parser.add_argument("--config", help="of a Hub data set")
     parser.add_argument("--split", help="of a Hub data set or a folder (default: the benchmark's own)")
     parser.add_argument(
-        "--method", type=_names, help=f"{', '.join(METHODS)} (default: what each model was trained for)"
+        "--method",
+        action="extend",
+        type=_names,
+        help=f"{', '.join(METHODS)} (default: as the model was trained)",
     )
     parser.add_argument("--instruction", help="what `baseline` adds to each question (default: to box the answer)")
     parser.add_argument("--max-samples", type=positive, help="the first N problems only")
@@ -44,12 +49,13 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     argv, original = latentmas.translate(parser, argv)
     args, options = parse_options(parser, argv)
-    check_team(args.method or (), options, options.backend)
-    for method in args.method or ():
+    models, names, methods = (list(dict.fromkeys(given or ())) for given in (args.model, args.task, args.method))
+    check_team(methods, options, options.backend)
+    for method in methods:
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-    part = Selection(args.config, args.split, parse_pairs(args.columns, "--columns") or None)
-    tasks = load_tasks(args.task, args.data, args.max_samples, args.instruction, part)
+    part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None)
+    tasks = load_tasks(names, args.data, args.max_samples, args.instruction, part)
 
     from eval.runner.evaluation import Evaluation
 
@@ -57,7 +63,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     with ExitStack() as stack:
         out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybridlink-")))
         folder = stack.enter_context(open_folder(out, settings, args.overwrite))
-        evaluation = Evaluation(args.model, args.method or [None], tasks, options, folder)
+        evaluation = Evaluation(models, methods or [None], tasks, options, folder)
         results, runs = zip(*evaluation.results(), strict=True)
     shown = (
         [run.episodes[key] for run in runs for key in sorted(run.episodes)] if args.log else [runs[-1].episodes[0, 0]]
@@ -99,5 +105,5 @@ def _example(record: Record) -> str:
 
 def _names(text: str) -> list[str]:
     if names := [name.strip() for name in text.split(",") if name.strip()]:
-        return list(dict.fromkeys(names))
+        return names
     raise argparse.ArgumentTypeError("expected at least one name")

@@ -17,7 +17,7 @@ _FOR_VLLM = {
     "--tensor-parallel-size": "--vllm.tensor-parallel",
     "--gpu-memory-utilization": "--vllm.gpu-memory-utilization",
 }
-_DEFAULTS = ["--task=gsm8k", "--seed=42", "--temperature=0.6", "--top-p=0.95", "--log"]
+_DEFAULTS = ["--seed=42", "--temperature=0.6", "--top-p=0.95", "--log"]
 
 
 def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[str], bool]:
@@ -33,6 +33,8 @@ def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[st
     names = _RENAMED | (_FOR_VLLM if given["--use-vllm"] else {})
     ours = [f"{names[flag]}={given[flag]}" for flag in names if given[flag] not in (None, "-1")]  # -1: no limit
     original = given["--model-name"] is not None
+    if original and not any(word.partition("=")[0] == "--task" for word in rest):
+        ours.append("--task=gsm8k")
     return [*_DEFAULTS * original, *["--backend=vllm"] * given["--use-vllm"], *ours, *rest], original
 
 

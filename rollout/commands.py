@@ -11,6 +11,7 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log, printable
 from rollout.options import Generation, parse_with_generation
+from rollout.teams.roster import TeamOptions
 from rollout.transcript import transcript
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 def chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """A conversation on one working memory. Each line is a turn; end with Ctrl-D."""
     parser.add_argument("--model", required=True, help="folder or Hub id")
-    args, options = parse_with_generation(parser, argv)
+    args, options = parse_with_generation(parser, argv, hidden=TeamOptions.model_fields)
     if options.team:
         parser.error("a --team answers single questions; use `hybridlink ask`")
     conversation = _open(args.model, options)

@@ -26,7 +26,7 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _add_arguments(parser, samples=20)
     parser.add_argument("--search", default="", help="show only episodes whose text, thoughts or flags hold this")
     parser.add_argument("--html", type=Path, help="write a page in place of the terminal view")
-    args, options = parse_with_generation(parser, argv)
+    args, options = parse_with_generation(parser, argv, hidden=["text_only"])
     if bool(args.question) == bool(args.task):
         parser.error("give either questions or --task")
     asked = Task("questions", "qa", [Problem(str(index), text, ("",)) for index, text in enumerate(args.question)])
@@ -54,7 +54,7 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Test whether a model's thoughts matter, by replacing them and measuring the accuracy that is left."""
     _add_arguments(parser, samples=None)
     parser.add_argument("--out", type=Path, help="folder for audit.json")
-    args, options = parse_with_generation(parser, argv)
+    args, options = parse_with_generation(parser, argv, hidden=["text_only"])
     if not args.task:
         parser.error("--task is required")
     task = load_task(args.task, args.data, args.max_samples)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybridlink.config.loader import differences
+from eval.runner.options import EvalOptions
+from hybridlink.config.loader import differences, validate
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.utils.files import locked, read_json, write_json, write_jsonl, write_text
+from hybridlink.utils.files import append_jsonl, locked, read_json, write_json, write_jsonl, write_text
 from hybridlink.utils.results import FORMAT_VERSION, Record, read_results, results_page
 
 EPISODES, SUMMARY, PAGE, PROGRESS = "episodes.jsonl", "summary.json", "results.md", "progress.json"
@@ -58,6 +59,13 @@ def read_episodes(path: Path) -> dict[Label, dict[tuple[int, int], Record]]:
     return runs
 
 
+def _deciding(settings: Record, where: Path) -> Record:
+    """The settings that decide the episodes. A key that an earlier release did not have counts as its default."""
+    keys = settings.keys() & EvalOptions.model_fields.keys() - _FREE_KEYS
+    options = validate(EvalOptions, {key: settings[key] for key in keys}, str(where))
+    return options.model_dump(mode="json")
+
+
 @contextmanager
 def open_folder(path: Path, settings: Record, overwrite: bool) -> Iterator["Folder"]:
     with locked(path, "evaluating"):
@@ -87,7 +95,7 @@ class Folder:
         """Add to what is known of a run, unless its episodes were made in another way."""
         how = json.loads(json.dumps(how))  # as it will be read back
         known = {key: value for key, value in run.how.items() if key in how and key not in _FREE_KEYS}
-        if run.episodes and (changed := next(differences(known, how), None)):
+        if run.episodes and (changed := next(differences(known, {key: how[key] for key in known}), None)):
             raise self.refusal(f"{run.label} with another {changed}")
         run.how |= how
 
@@ -95,8 +103,7 @@ class Folder:
         if not run.episodes or time.monotonic() - self._noted > _NOTE_SECONDS:
             self.note_progress()
         run.episodes[record["index"], record["sample"]] = record
-        with (self._path / EPISODES).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        append_jsonl(self._path / EPISODES, [record])
 
     def note_progress(self) -> None:
         while self._outdated:
@@ -126,14 +133,15 @@ class Folder:
         check_format_version(progress.get("format_version"), FORMAT_VERSION, self._path / PROGRESS)
         episodes = read_episodes(self._path / EPISODES) if (self._path / EPISODES).exists() else {}
         try:
-            settings = {key: value for key, value in progress["settings"].items() if key not in _FREE_KEYS}
+            settings = dict(progress["settings"].items())
             stored = {Label.of(run): (run["how"], run["seconds"], run["device_seconds"]) for run in progress["runs"]}
             self._runs = {label: Run(label, *stored[label], records) for label, records in episodes.items()}
         except (KeyError, TypeError, AttributeError):
             raise self.refusal(f"a {PROGRESS} that is not that of its episodes") from None
         if (self._path / SUMMARY).exists():
             self._results = {Label.of(result): result for result in read_results(self._path / SUMMARY)}
-        if (episodes or self._results) and (changed := next(differences(settings, self._settings), None)):
+        before, now = (_deciding(one, self._path / PROGRESS) for one in (settings, self._settings))
+        if (episodes or self._results) and (changed := next(differences(before, now), None)):
             raise self.refusal(f"an evaluation with another {changed}")
         if (self._path / EPISODES).exists():
             self._tidy_episodes()  # or the next line would be joined to one that was cut short

@@ -5,10 +5,11 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from hybridlink.errors import InputError, suggest
 from hybridlink.utils.installation import RECIPES, or_shipped, shipped_recipes
@@ -54,7 +55,7 @@ def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -
             f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"
         )
     values = read_yaml(or_shipped(path)) if path else {}
-    return validate(schema, _merge(values, _parse_flags(flags)), str(path or "options"))
+    return validate(schema, _merge(values, _parse_flags(schema, flags)), str(path or "options"))
 
 
 def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -96,23 +97,41 @@ def validate(schema: type[M], values: Any, where: str) -> M:
     raise InputError(f"{where}: {key + ': ' if key else ''}{message}{found}")
 
 
-def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
-    """Keys that a later release adds are not in `stored`, and so do not count."""
+class Difference(NamedTuple):
+    key: str
+    stored: Any
+    current: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.stored}, now {self.current})"
+
+
+def differences(stored: Any, current: Any, key: str = "") -> Iterator[Difference]:
     if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
         stored, current = dict(enumerate(stored)), dict(enumerate(current))
     if isinstance(stored, dict) and isinstance(current, dict):
-        for name, value in stored.items():
-            yield from differences(value, current.get(name), f"{key}.{name}")
+        for name in stored | current:
+            yield from differences(stored.get(name), current.get(name), f"{key}.{name}")
     elif stored != current:
-        yield f"{key[1:]} ({stored}, now {current})"
+        yield Difference(key[1:], stored, current)
+
+
+def nested_schema(field: FieldInfo) -> type[BaseModel] | None:
+    """The settings that a field holds, be they optional or in a list."""
+    return next((kind for kind in _parts(field) if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def is_list(field: FieldInfo) -> bool:
+    return any(typing.get_origin(kind) is tuple for kind in _parts(field))
 
 
 def training_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `sft` and `rl` share."""
-    parser.epilog = "Any key of the config is also an option, such as --model NAME or --data.0.path FILE."
     parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
     parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
-    parser.add_argument("--dry-run", action="store_true", help="check config and data, and estimate memory")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check config and data, and estimate memory, disk and hours"
+    )
 
 
 def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
@@ -124,18 +143,25 @@ def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
     return None
 
 
+def _parts(field: FieldInfo) -> list[Any]:
+    """A field's type and validators, with all that they are made of."""
+    parts = [field.annotation, *field.metadata]
+    for part in parts:
+        parts.extend(typing.get_args(part))
+    return parts
+
+
 def _schema_at(schema: type[BaseModel], location: Sequence[int | str]) -> type[BaseModel]:
     for part in location:
-        if part in schema.model_fields:
-            options = [schema.model_fields[str(part)].annotation]
-            for option in options:
-                options.extend(typing.get_args(option))
-            schema = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
+        if field := schema.model_fields.get(str(part)):
+            schema = nested_schema(field) or schema
     return schema
 
 
-def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> dict[str, Any]:
+    """A list's flags add up, and together replace the file's list."""
     values: dict[str, Any] = {}
+    lists: dict[tuple[str, ...], list[Any]] = {}
     words = list(flags)
     while words:
         flag = words.pop(0)
@@ -144,11 +170,22 @@ def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
         key, equals, text = flag[2:].partition("=")
         if not equals:
             text = words.pop(0) if words and not words[0].startswith("--") else "true"
-        value = _flag_value(text)
-        for part in reversed(key.replace("-", "_").split(".")):
+        path, value = tuple(key.replace("-", "_").split(".")), _flag_value(text)
+        field = _schema_at(schema, path[:-1]).model_fields.get(path[-1])
+        if field and is_list(field) and value is not None and path[-1] != "command":  # a command line is one value
+            value = lists[path] = [*lists.get(path, ()), *_items(field, value)]
+        for part in reversed(path):
             value = {part: value}
         values = _merge(values, value)
     return values
+
+
+def _items(field: FieldInfo, value: Any) -> list[Any]:
+    """One flag's share of a list. Some lists take names with commas between, which their validator splits."""
+    for part in _parts(field):
+        if isinstance(part, BeforeValidator):
+            value = part.func(value)  # type: ignore[call-arg]
+    return value if isinstance(value, list) else [value]
 
 
 def _flag_value(text: str) -> Any:

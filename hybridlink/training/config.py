@@ -14,14 +14,20 @@ from tools.settings import ToolSettings
 
 class Validation(Settings):
     data: Source
+    """The held-out rows."""
     every: PositiveInt = 50
-    generate: bool = True  # SFT: also answer the questions, which needs an `answer` in each row
+    """Steps between validations."""
+    generate: bool = True
+    """In SFT, also answer the questions, which needs an `answer` in each row."""
     rules: Rules = Rules()
+    """The limits and guards of those episodes."""
 
 
 class TrainingConfig(RunSettings, ToolSettings):
     validation: Validation | None = None
+    """Measure held-out loss and accuracy, and keep the most accurate weights in `best/`."""
     report_to: tuple[str, ...] = ()
+    """Experiment trackers: `tensorboard`, `wandb`, `trackio`."""
 
     def recipe(self, kind: str) -> dict[str, Any]:
         """The settings that a checkpoint remembers. Those of the machine stay out, and paths keep their last part."""

@@ -6,27 +6,34 @@ import socket
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from hybridlink.config.flags import parse_with
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 from hybridlink.utils.installation import install_command
 from rollout.loading import load_engine
-from rollout.options import BackendOptions, Generation, parse_with
+from rollout.options import BackendOptions, Generation
+from rollout.teams.roster import TeamOptions
 
 KEY_VARIABLE = "HYBRIDLINK_API_KEY"
 
 
 class ServeOptions(Generation, BackendOptions):
     host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key in HYBRIDLINK_API_KEY."""
     port: int = Field(default=8000, ge=0, le=65535)
-    max_requests: PositiveInt = 256  # running or waiting
+    """The port to listen on; 0 takes a free one."""
+    max_requests: PositiveInt = 256
+    """Requests that may run or wait at once. More are refused."""
     max_body: PositiveInt = 1 << 20
-    conversations: NonNegativeInt = 64  # that are remembered between turns
+    """Bytes in a request."""
+    conversations: NonNegativeInt = 64
+    """Conversations whose latent memory is kept between turns."""
 
 
 def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Serve OpenAI-compatible chat completions. Any address but loopback needs a key in HYBRIDLINK_API_KEY."""
     parser.add_argument("--model", required=True, help="folder or Hub id")
-    args, options = parse_with(ServeOptions, parser, argv)
+    args, options = parse_with(ServeOptions, parser, argv, hidden=TeamOptions.model_fields)
     if options.team:
         parser.error("a --team answers single questions; use `hybridlink ask`")
     try:

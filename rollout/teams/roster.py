@@ -15,14 +15,22 @@ _PLACEHOLDER = re.compile(r"\{(question|instruction|notes)\}")
 
 
 class TeamOptions(Settings):
-    team: str | None = None  # a built-in one, or a YAML file
-    latent_steps: int = Field(default=10, ge=0, le=80)  # of each silent member
+    team: str | None = None
+    """A LatentMAS team: `sequential`, `hierarchical` or a YAML file."""
+    latent_steps: int = Field(default=10, ge=0, le=80)
+    """Of each member of a team that thinks latently."""
     latent_space_realign: bool = False
-    soft_tokens: bool = False  # a step is the expected embedding of the next token
+    """Map a team's hidden states to the embeddings' space by ridge regression."""
+    soft_tokens: bool = False
+    """A team's latent step is the expected embedding of the next token."""
     hand_on: Literal["all", "last", "latents", "text"] = "all"
-    independent: bool = False  # the members before the last work side by side, unaware of each other
-    think: bool = False  # each member's prompt ends by opening a think block
-    notes_chars: NonNegativeInt | None = None  # of the text that is handed on; the rest is cut
+    """What the next member gets: `all` of the KV cache, the `last` member's part, the `latents` alone, or `text`."""
+    independent: bool = False
+    """The members before the last work side by side, unaware of each other."""
+    think: bool = False
+    """Each member's prompt ends by opening a think block."""
+    notes_chars: NonNegativeInt | None = None
+    """Characters of the text that members hand on; the rest is cut."""
 
     @property
     def cuts(self) -> bool:

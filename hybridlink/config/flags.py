@@ -1,0 +1,75 @@
+"""Command-line flags and `--help` from typed settings."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Collection, Iterator
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from hybridlink.config.loader import M, is_list, load_config, nested_schema
+
+
+def keys_of(schema: type[BaseModel], prefix: str = "", lists: bool = True) -> Iterator[tuple[str, FieldInfo]]:
+    """Each dotted key, a section before its own keys. With `lists`, those of a list's items too, under `N`."""
+    for name, field in schema.model_fields.items():
+        yield prefix + name, field
+        if (nested := nested_schema(field)) and (lists or not is_list(field)):
+            yield from keys_of(nested, f"{prefix}{name}.{'N.' * is_list(field)}", lists)
+
+
+def is_section(field: FieldInfo) -> bool:
+    return isinstance(field.default, BaseModel)
+
+
+def shown_default(field: FieldInfo) -> str:
+    """As it would be typed. Empty where there is none, or where the description says what takes its place."""
+    if field.is_required() or field.default_factory or is_section(field) or field.default in (None, ()):
+        return ""
+    return field.default if isinstance(field.default, str) else json.dumps(to_jsonable_python(field.default))
+
+
+def parse_with(
+    schema: type[M], parser: argparse.ArgumentParser, argv: list[str], hidden: Collection[str] = ()
+) -> tuple[argparse.Namespace, M]:
+    """Add a flag for every key of `schema`, such as `--top-p` and `--span.max-steps`, and parse.
+
+    `hidden` names the keys and sections that the command cannot use. They are still accepted, but not shown.
+    """
+    keys = {key: field for key, field in keys_of(schema, lists=False) if is_list(field) or not nested_schema(field)}
+    own = (action for action in parser._actions if action.required or not action.option_strings)
+    parser.usage = " ".join(["%(prog)s", *map(_usage, own), "[options]"])
+    group = parser.add_argument_group("settings")
+    for key, field in keys.items():
+        switch = field.annotation is bool
+        group.add_argument(
+            f"--{key.replace('_', '-')}",
+            dest=key,
+            action="append",
+            metavar="BOOL" if switch else "X",
+            nargs="?" if switch else None,
+            const="true" if switch else None,
+            help=argparse.SUPPRESS if {key, key.partition(".")[0]} & {*hidden} else _help(field).replace("%", "%%"),
+        )
+    args = parser.parse_args(argv)
+    return args, load_config(schema, None, [f"--{key}={value}" for key in keys for value in getattr(args, key) or ()])
+
+
+def list_keys(parser: argparse.ArgumentParser, schema: type[BaseModel]) -> None:
+    """End `--help` with the keys of a config. `load_config` reads them as flags."""
+    lines = ["keys of the config, each also an option, such as --model NAME or --data.0.path FILE:"]
+    for key, field in keys_of(schema):
+        lines += [f"  {key}", textwrap.indent(textwrap.fill(_help(field), 110), " " * 6)]
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, "\n".join(lines)
+
+
+def _help(field: FieldInfo) -> str:
+    default = shown_default(field)
+    return " ".join([*(field.description or "").split(), *([f"(default: {default})"] if default else [])])
+
+
+def _usage(action: argparse.Action) -> str:
+    word = " ".join([*action.option_strings[:1], action.dest.upper()])
+    return f"[{word}]" if action.nargs in ("?", "*") else word
