@@ -34,6 +34,7 @@ COMMANDS = {
     "tool search": ("hybridlink.commands.tool:search", "print what the model would get for a query"),
     "tool call": ("hybridlink.commands.tool:call", "print what the model would get from one of your own tools"),
 }
+_PRINTING = ("ask", "chat", "compare", "score", "doctor", "data", "tool")  # their result goes to stdout, or to --out
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -42,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         length = len(name.split())
         if words[:length] == name.split():
             module, function = target.split(":")
-            run_command(getattr(importlib.import_module(module), function), f"hybridlink {name}", words[length:])
+            command = getattr(importlib.import_module(module), function)
+            only_prints = words[0] in _PRINTING and not any(word.startswith("--out") for word in words)
+            run_command(command, f"hybridlink {name}", words[length:], only_prints or "--help" in words)
     if words == ["--version"]:
         print(__version__)
     elif not words or words[-1] in ("-h", "--help"):

@@ -24,7 +24,8 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
-def run_command(command: Command, name: str, argv: Sequence[str]) -> NoReturn:
+def run_command(command: Command, name: str, argv: Sequence[str], only_prints: bool = False) -> NoReturn:
+    """A command that `only_prints` has done its work when its reader leaves, as `head` does. Any other has not."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -36,7 +37,9 @@ def run_command(command: Command, name: str, argv: Sequence[str]) -> NoReturn:
     try:
         command(_Parser(prog=name, description=command.__doc__, allow_abbrev=False), [*map(_dashed, argv)])
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        if not only_prints:
+            sys.exit(f"error: {name} stopped before its end, as the reader of its output had left")
     except (InputError, RunStopped, ToolUnavailable, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,9 +21,13 @@ def partial_name(path: Path) -> Path:
 def publish(partial: Path, path: Path) -> None:
     """Flush a finished file or folder to disk, then give it its name."""
     for part in (partial, *partial.rglob("*")):
+        if part.suffix == ".safetensors":  # written as 0600, whatever the umask; the folder's mode follows it
+            with suppress(PermissionError):  # a mounted bucket has no modes
+                part.chmod(part.parent.stat().st_mode & 0o666)
         descriptor = os.open(part, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            with naming(path):
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)
     if path.is_dir():
@@ -45,7 +49,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        yield partial
+        with naming(path):
+            yield partial
         publish(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -71,10 +76,22 @@ def lock(file: IO, refusal: str) -> None:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, raises an error without the file's name."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def writing_tensors(folder: Path) -> Iterator[None]:
     """torch and safetensors report a full disk with errors of their own."""
     try:
-        yield
+        with naming(folder):
+            yield
     except (RuntimeError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(
@@ -88,7 +105,7 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_name(path)
     try:
-        with partial.open("w", encoding="utf-8") as file:
+        with naming(path), partial.open("w", encoding="utf-8") as file:
             file.writelines(pieces)
         publish(partial, path)
     finally:
@@ -101,6 +118,11 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_jsonl(path: Path, records: Iterable[Any]) -> None:
     write_text(path, (json.dumps(record) + "\n" for record in records))
+
+
+def append_jsonl(path: Path, records: Iterable[Any]) -> None:
+    with naming(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def read_json(path: Path) -> dict[str, Any]:

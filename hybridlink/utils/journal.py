@@ -10,7 +10,7 @@ from typing import IO, Any, TypeVar
 
 from hybridlink import __version__
 from hybridlink.utils.console import log
-from hybridlink.utils.files import lock
+from hybridlink.utils.files import lock, naming
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def journal_of(out: Path | None, settings: Any) -> Iterator[Journal]:
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     path = out.with_name(f".{out.name}.journal")
-    with path.open("a+b") as file:
+    with naming(path), path.open("a+b") as file:
         lock(file, f"{out}: another process is writing it")
         try:
             yield Journal(file, settings)
