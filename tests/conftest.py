@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from hypothesis import settings
 
 from hybridlink.cli import main
 from hybridlink.training.sft.config import SFTConfig
+from hybridlink.utils.console import log
 from tests.support.tiny import EIGHT, make_base, make_model, write_rows
 from train_sft import train
 
@@ -101,3 +103,11 @@ def local_ray():
     ray.init("local", include_dashboard=False)
     yield
     ray.shutdown()
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    monkeypatch.setattr(log, "propagate", False)
+    caplog.set_level(logging.INFO, log.name)
+    return caplog

@@ -13,17 +13,27 @@ from typing import Any
 
 import yaml
 
-from hybridlink.config.loader import differences, read_yaml
+from hybridlink.config.loader import read_yaml
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.training.config import TrainingConfig
-from hybridlink.utils.files import discard, locked, read_json, write_json, write_jsonl, write_text
+from hybridlink.training.integrity import STATE as STATE
+from hybridlink.training.integrity import damage
+from hybridlink.training.resuming import changed_setting, input_digests
+from hybridlink.utils.console import log
+from hybridlink.utils.files import (
+    append_jsonl,
+    discard,
+    locked,
+    publish,
+    read_json,
+    write_json,
+    write_jsonl,
+    write_text,
+)
 
 FORMAT_VERSION = 1
-STATE = "state"  # the folder of a checkpoint that holds what resuming needs
 _PACKAGES = ("hybridlink", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "ray", "vllm")
 _CONTENTS = ("final", "best", "stages", "checkpoints", "logs", "metrics.jsonl", "samples.jsonl", "config.yaml")
-# Keys that may differ when a run is resumed, as they do not alter what it learns.
-_FREE_KEYS = {"output", "save_every", "keep_last", "report_to", "ray_address", "gradient_checkpointing"}
 
 
 class RunFolder:
@@ -34,15 +44,18 @@ class RunFolder:
 
     @contextmanager
     def claim(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> Iterator[None]:
-        """Start the run, or check that `config` continues the one that is here. One process at a time may."""
+        """Start the run, or check that `config` continues the one that is here. One process at a time may.
+
+        Inside, `checkpoints` lists whole ones only.
+        """
         with locked(self.path, "training"):
             self._open(kind, config, overwrite, sandbox)
             for unfinished in (self.path / "checkpoints").glob(".*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
+            self._set_aside_damaged(kind)
             yield
 
     def _open(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> None:
-        values = config.model_dump(mode="json")
         present = [self.path / name for name in _CONTENTS if (self.path / name).exists()]
         if not (self.path / "run.json").exists():
             if present:
@@ -53,27 +66,56 @@ class RunFolder:
             for part in present:
                 discard(part) if part.is_dir() else part.unlink()
         else:
-            self._check_same_run(values)
+            self._continue(config)
             return
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
         record = {"format_version": FORMAT_VERSION, "kind": kind, "sandbox": sandbox, "versions": versions}
-        write_json(self.path / "run.json", record)
-        write_text(self.path / "config.yaml", [yaml.safe_dump(values, sort_keys=False)])
+        write_json(self.path / "run.json", record | {"inputs": input_digests(config)})
+        self._write_config(config)
 
-    def _check_same_run(self, values: dict[str, Any]) -> None:
-        check_format_version(read_json(self.path / "run.json").get("format_version"), FORMAT_VERSION, self.path)
-        stored = read_yaml(self.path / "config.yaml")
-        if changed := next(differences({k: v for k, v in stored.items() if k not in _FREE_KEYS}, values), None):
-            raise InputError(f"{self.path} holds a run with another {changed}; choose another output, or --overwrite")
+    def _continue(self, config: TrainingConfig) -> None:
+        record, stored = read_json(self.path / "run.json"), read_yaml(self.path / "config.yaml")
+        check_format_version(record.get("format_version"), FORMAT_VERSION, self.path)
+        advice = "choose another output, or --overwrite"
+        if changed := changed_setting(stored, config, str(self.path / "config.yaml")):
+            raise InputError(f"{self.path} holds a run with another {changed}; {advice}")
+        digests = input_digests(config)
+        for name, digest in record.get("inputs", {}).items():
+            if digests.get(name) != digest:
+                raise InputError(f"{name} has changed since the run in {self.path} began; restore it, {advice}")
+        if not self.final.exists() or dict(config).get("steps", 0) > stored.get("steps", 0):
+            write_json(self.path / "run.json", record | {"inputs": digests})
+            self._write_config(config)
+
+    def _write_config(self, config: TrainingConfig) -> None:
+        write_text(self.path / "config.yaml", [yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)])
+
+    def _set_aside_damaged(self, kind: str) -> None:
+        """Rename the checkpoints after the last whole one, which the run then resumes from."""
+        for stage in {path.name.rpartition("-")[0] for path in (self.path / "checkpoints").glob("*-*")}:
+            faults: dict[Path, str] = {}
+            for checkpoint in reversed(self.checkpoints(stage)):
+                if not (fault := damage(checkpoint, kind)):
+                    for damaged, fault in faults.items():
+                        publish(damaged, kept := damaged.with_suffix(".damaged"))
+                        log.warning("%s. That checkpoint is now %s, and %s takes its place.", fault, kept, checkpoint)
+                    break
+                faults[checkpoint] = fault
+            else:
+                if faults and not self.final.exists():
+                    raise InputError(
+                        f"{next(iter(faults.values()))}, and no earlier checkpoint is whole. Restore the file, or "
+                        f"remove {self.path / 'checkpoints'} to start {stage if kind == 'sft' else 'the run'} again"
+                    )
 
     def checkpoint(self, step: int, stage: str = "step") -> Path:
         return self.path / "checkpoints" / f"{stage}-{step}"
 
     def checkpoints(self, stage: str = "step") -> list[Path]:
-        """Whole checkpoints, oldest first. One that is being written has another name."""
+        """Oldest first. One that is being written, or was found damaged, has another name."""
         found = (self.path / "checkpoints").glob(f"{stage}-*")
         return sorted((path for path in found if path.name.rpartition("-")[2].isdigit()), key=step_of)
 
@@ -83,8 +125,7 @@ class RunFolder:
             discard(path)
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
+        append_jsonl(self.path / name, records)
 
     def read(self, name: str) -> list[dict[str, Any]]:
         """What was appended, without a last line that is not whole yet, or that a crash cut short."""
