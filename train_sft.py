@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from eval.tasks.task import Task
 from hybridlink.config.loader import load_config, training_arguments
 from hybridlink.data.toolbox import build_tools, sandbox_name
+from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
 from hybridlink.training.run_folder import RunFolder, termination_request
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig
@@ -19,11 +20,13 @@ from hybridlink.utils.console import log, run_command
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Teach a model to think in latent space and act in text. The same command resumes a run that was stopped."""
     training_arguments(parser)
+    add_machine_arguments(parser)
     launch.add_launch_arguments(parser)
     args, flags = parser.parse_known_args(argv)
+    check_machine_arguments(args)
     config = load_config(SFTConfig, args.config, flags)
     if args.dry_run:
-        return _dry_run(config, launch.local_processes(args) * args.nnodes)
+        return _dry_run(config, args.gpus or launch.local_processes(args) * args.nnodes, args.card)
     if config.deepspeed:  # or every rank would say so, under the launcher's traceback
         from hybridlink.training.sharding import require_deepspeed
 
@@ -43,7 +46,8 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     from hybridlink.training.sft.stages import run_stage
     from hybridlink.training.sft.trainer import Job
 
-    data = prepare(config)
+    with launch.rank_zero_first(rank):  # it fills the cache, which the others map
+        data = prepare(config)
     generate = None
     sandbox = sandbox_name(build_tools({"python"} & {*data.agent_config.tools}, config))
     if config.validation and config.validation.generate:
@@ -76,17 +80,15 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     log.info("Saved %s", run.final)
 
 
-def _dry_run(config: SFTConfig, ranks: int) -> None:
-    from hybridlink.training.estimate import training_memory
+def _dry_run(config: SFTConfig, gpus: int, card: str | None) -> None:
+    from hybridlink.training.estimate.sft import plan_sft
     from hybridlink.training.sft.examples import plan_updates, prepare
 
     data = prepare(config)
-    for name in config.schedule():
-        updates = plan_updates(data.for_stage(name).examples, config, name)
-        print(f"{name}: {len(updates)} updates, {sum(one.length for batch in updates for one in batch):,} tokens")
-    longest = max(episode.length for episodes in data.examples for episode in episodes)
-    passes = 1 if config.text_only else 2  # self-conditioning holds the activations of both
-    print(training_memory(config, ranks, passes * longest * min(config.micro_batch_size, config.batch_size)))
+    stages = {name: plan_updates(data.for_stage(name).examples, config, name).lengths() for name in config.schedule()}
+    for name, updates in stages.items():
+        print(f"{name}: {len(updates)} updates, {sum(map(sum, updates)):,} tokens")
+    print(plan_sft(config, stages, gpus, card))
 
 
 if __name__ == "__main__":

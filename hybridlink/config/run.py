@@ -9,19 +9,35 @@ from hybridlink.config.loader import Settings
 
 class Lora(Settings):
     rank: PositiveInt = 16
+    """The rank of the adapters."""
     alpha: PositiveFloat = 32
-    targets: tuple[str, ...] = ()  # module names; none: every linear layer but the head
+    """An adapter's output is scaled by alpha / rank."""
+    targets: tuple[str, ...] = ()
+    """Names of the modules to adapt; none means every linear layer but the head."""
 
 
 class RunSettings(Settings):
-    model: str  # a folder or a Hub id
+    model: str
+    """The model to start from: a folder or a Hub id."""
     output: Path
+    """The run folder."""
     seed: NonNegativeInt = 42
+    """Decides the order of the data, new weights and sampling."""
     lora: Lora | None = None
-    freeze_embeddings: bool = False  # all rows of the embeddings and the head but the anchors'
+    """Train LoRA adapters in place of the backbone's weights; checkpoints hold them merged."""
+    freeze_embeddings: bool = False
+    """Freeze all rows of the embeddings and the head but the anchors'."""
     gradient_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass: far less memory for a third more time."""
+    compile: bool = False
+    """Fuse the backbone's norms and MLPs and the head's loss with torch.compile; the first update takes longer."""
     deepspeed: Path | None = None
+    """A DeepSpeed config, which shards the optimizer (ZeRO-2) or the weights too (ZeRO-3)."""
     max_grad_norm: PositiveFloat = 1.0
+    """The norm to which gradients are clipped."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
     save_every: PositiveInt = 100
+    """Updates between checkpoints."""
     keep_last: PositiveInt = 2
+    """How many checkpoints to keep."""

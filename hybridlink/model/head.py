@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from hybridlink.model.prepacked import linear
 from hybridlink.model.renderer import Renderer
 
 CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
+GPU_CHUNK_LOGITS = 1 << 28  # 1 GiB: with fewer rows, a GPU would wait for the weights rather than multiply
 _RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest
 
 
@@ -32,15 +32,20 @@ class Head(nn.Module):
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        # Indexing with a list would copy it to the device, and wait for that, at every call.
+        self.anchor_ids: Tensor
+        self.register_buffer(
+            "anchor_ids", torch.tensor(self.anchors, device=self.weight.device).long(), persistent=False
+        )
+        self.target_logprobs = target_logprobs  # `compile_model` puts the compiled function here
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
-        logits = linear(hidden, self.weight, self.bias)[:, : self.size].float()
-        if self.anchor_shift is not None:
-            logits[:, self.anchors] += F.linear(hidden.float(), self.anchor_shift.float())
-        if self.scale != 1:
-            logits = logits * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        products = linear(hidden, self.weight, self.bias)
+        return _logits(products, self._shifts(hidden), self.anchor_ids, self.size, self.scale, self.softcap)
+
+    def _shifts(self, hidden: Tensor) -> Tensor | None:
+        return None if self.anchor_shift is None else F.linear(hidden.float(), self.anchor_shift.float())
 
     def rules_out(self, hidden: Tensor, token: int) -> list[bool]:
         """The rows in which a few rivals already show that `token` is not the best. The others need `logits`."""
@@ -55,20 +60,105 @@ class Head(nn.Module):
 
     def mask_logits(self, logits: Tensor, logit_mask: Tensor) -> Tensor:
         """Rule out, in place, the anchors that each row's bit set names."""
-        if self.anchors:
-            bits = 1 << torch.arange(len(self.anchors), device=logit_mask.device)
-            logits[:, self.anchors] = logits[:, self.anchors].masked_fill(logit_mask[:, None] & bits > 0, -torch.inf)
-        return logits
+        return _masked(logits, logit_mask, self.anchor_ids)
 
     def forward(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's log-prob. Long inputs go in chunks, whose logits the backward pass computes again."""
-        rows = max(1, CHUNK_LOGITS // self.size)
-        if len(hidden) <= rows:
-            return self._logprobs(hidden, targets, logit_mask, temperature)
-        chunks = zip(hidden.split(rows), targets.split(rows), logit_mask.split(rows), strict=True)
-        return torch.cat([checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in chunks])
+        hidden = hidden.to(self.weight.dtype)
+        settings = (self.anchor_ids, self.size, self.scale, self.softcap, temperature)
 
-    def _logprobs(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float) -> Tensor:
-        return -F.cross_entropy(
-            self.mask_logits(self.logits(hidden) / temperature, logit_mask), targets, reduction="none"
-        )
+        def logprobs(products: Tensor, shifts: Tensor | None, part: slice) -> Tensor:
+            return self.target_logprobs(products, shifts, targets[part], logit_mask[part], *settings)
+
+        rows = max(1, (CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // self.size)
+        if len(hidden) <= rows:
+            return logprobs(linear(hidden, self.weight, self.bias), self._shifts(hidden), slice(None))
+        return _Chunked.apply(hidden, self.weight, self.bias, self._shifts(hidden), logprobs, rows)
+
+
+def target_logprobs(
+    products: Tensor,
+    shifts: Tensor | None,
+    targets: Tensor,
+    logit_mask: Tensor,
+    anchors: Tensor,
+    size: int,
+    scale: float,
+    softcap: float | None,
+    temperature: float,
+) -> Tensor:
+    """All that follows the head's matrix product."""
+    logits = _logits(products, shifts, anchors, size, scale, softcap)
+    if temperature != 1:
+        logits = logits / temperature
+    return -F.cross_entropy(_masked(logits, logit_mask, anchors), targets, reduction="none")
+
+
+def _logits(
+    products: Tensor, shifts: Tensor | None, anchors: Tensor, size: int, scale: float, softcap: float | None
+) -> Tensor:
+    logits = products[:, :size].float()
+    if shifts is not None:
+        logits[:, anchors] += shifts
+    if scale != 1:
+        logits = logits * scale
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+
+def _masked(logits: Tensor, logit_mask: Tensor, anchors: Tensor) -> Tensor:
+    if len(anchors):
+        bits = 1 << torch.arange(len(anchors), device=logit_mask.device)
+        logits[:, anchors] = logits[:, anchors].masked_fill(logit_mask[:, None] & bits > 0, -torch.inf)
+    return logits
+
+
+class _Chunked(torch.autograd.Function):
+    """The head over chunks of rows. The weights are cast once, and their gradient is summed in one buffer.
+
+    Checkpointing each chunk would instead write, cast and add a gradient of the weights' size for every one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, shifts: Tensor | None, logprobs: Any, rows: int
+    ) -> Tensor:
+        device = hidden.device.type
+        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        ctx.logprobs, ctx.parts = logprobs, [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+        ctx.save_for_backward(hidden, weight, bias, shifts)
+        hidden, weight, bias = (None if value is None else value.to(ctx.dtype) for value in (hidden, weight, bias))  # type: ignore[assignment]
+        with torch.autocast(device, enabled=False):
+            return torch.cat(
+                [
+                    logprobs(F.linear(hidden[part], weight, bias), None if shifts is None else shifts[part], part)
+                    for part in ctx.parts
+                ]
+            )
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        *linears, shifts = ctx.saved_tensors
+        hidden, weight, bias = inputs = [None if value is None else value.to(ctx.dtype) for value in linears]
+        of_hidden, of_weight, of_bias, of_shifts = gradients = [
+            torch.zeros_like(value) if wanted else None
+            for value, wanted in zip([*inputs, shifts], ctx.needs_input_grad, strict=False)
+        ]
+        for part in ctx.parts:
+            products = F.linear(hidden[part], weight, bias).requires_grad_()  # type: ignore[index, arg-type]
+            own = None if shifts is None else shifts[part].detach().requires_grad_()
+            with torch.enable_grad():
+                # A copy, if nothing else makes one: the masks are written in place, which a leaf forbids.
+                values = ctx.logprobs(products.clone() if ctx.dtype == torch.float32 else products, own, part)
+            of_products, *of_own = torch.autograd.grad(
+                values, [products, *([] if own is None else [own])], upstream[part]
+            )
+            if of_hidden is not None:
+                of_hidden[part] = of_products @ weight
+            if of_weight is not None:
+                of_weight.addmm_(of_products.T, hidden[part])  # type: ignore[index]
+            if of_bias is not None:
+                of_bias += of_products.sum(0)
+            if of_shifts is not None:
+                of_shifts[part] = of_own[0]
+        return *gradients, None, None

@@ -32,10 +32,18 @@ class Layout:
     latents: Tensor | None  # the recorded vectors, in order
     chunks: list[list[int]]  # the gold tokens of each step, in order
     lengths: list[int]
+    host_slots: np.ndarray  # `slots` again: finding positions there does not make the host wait for the device
 
     def where(self, *kinds: Slot) -> Tensor:
         """Positions of these kinds. The state that predicts position p is at p - 1: no episode starts with one."""
-        return torch.isin(self.slots, torch.tensor(kinds, device=self.slots.device)).nonzero().squeeze(1)
+        return self.upload(np.flatnonzero(np.isin(self.host_slots, kinds)))
+
+    def in_spans(self, kind: Slot) -> Tensor:
+        """Which entries of `where(THOUGHT, EXIT)` are of this kind."""
+        return self.upload(np.flatnonzero(self.host_slots[self.host_slots >= Slot.THOUGHT] == kind))
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.ids.device, non_blocking=True)
 
     def first_occurrences(self) -> Tensor:
         """For each position, the first one that follows the same tokens, and so has the same state."""
@@ -81,6 +89,7 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
             logit_mask += [0] * (len(ids) - len(logit_mask))
             sampled += [False] * (len(ids) - len(sampled))
         lengths.append(len(ids) - start)
-    columns = torch.from_numpy(np.array([ids, slots, logit_mask, sampled], dtype=np.int64)).to(device)
+    table = np.array([ids, slots, logit_mask, sampled], dtype=np.int64)
+    columns = torch.from_numpy(table).to(device, non_blocking=True)
     vectors = torch.cat(latents).to(device) if latents else None
-    return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths)
+    return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths, table[1])

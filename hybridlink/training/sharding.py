@@ -30,6 +30,11 @@ def read_deepspeed_config(path: Path | None) -> dict[str, Any]:
     return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, **config}
 
 
+def shards_weights(path: Path | None) -> bool:
+    """Whether a run's `deepspeed` names ZeRO-3."""
+    return path is not None and read_deepspeed_config(path).get("zero_optimization", {}).get("stage") == 3
+
+
 def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, accumulation: int) -> dict[str, Any]:
     """The config as DeepSpeed takes it. Call this in the training process, whose environment it prepares."""
     require_deepspeed()

@@ -4,6 +4,8 @@ import torch
 
 from hybridlink.model.weights import trainable
 from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.throughput import METRICS
+from tests.support.tiny import read_lines
 
 STAGES = ("format_activation", "hybridlink_activation", "self_conditioned")
 NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
@@ -13,6 +15,11 @@ def settings(base, data, output, **changes):
     stages = {name: {"epochs": 2, "lr": 1e-3} for name in STAGES}
     values = {"model": str(base), "data": str(data), "output": output, "batch_size": 4, "micro_batch_size": 4}
     return SFTConfig(**values | {"stages": stages, "system_prompt": "Be brief.", "span": {"min_steps": 2}} | changes)
+
+
+def seeded_metrics(run):
+    """A run's metrics, without those of speed and memory."""
+    return [{key: row[key] for key in row if key not in METRICS} for row in read_lines(run / "metrics.jsonl")]
 
 
 def total(loss, model, episodes):

@@ -17,6 +17,7 @@ from hybridlink.errors import InputError
 from hybridlink.training.rl.setup import prepare
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.examples import describe
+from hybridlink.training.sft.token_cache import Survey
 from rollout import Agent, Sampling
 from tests.support.mock_search import KEY, replies, serve
 from tests.support.tiny import ROOT, read_lines, rl_settings, write_rows
@@ -188,7 +189,7 @@ def test_sft_describes_the_plugins_that_its_data_calls(agent, base):
         model=str(base), output=agent, data=str(agent / "rows.jsonl"), text_only=True, plugins={"functions": TO_METRES}
     )
     trajectories = config.data[0].trajectories(config.python)
-    prompt = describe(trajectories, config).system_prompt
+    prompt = describe([Survey.of(trajectories)], config).system_prompt
     assert "<search>...</search> looks a phrase up" in prompt and "Converts a length to metres. Arguments" in prompt
 
 

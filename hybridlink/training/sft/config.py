@@ -13,38 +13,60 @@ StageName = Literal["format_activation", "hybridlink_activation", "self_conditio
 
 
 class Stage(Settings):
-    epochs: NonNegativeFloat = 1  # may be a fraction; 0 skips the stage
+    epochs: NonNegativeFloat = 1
+    """Passes over the data. It may be a fraction, and 0 skips the stage."""
     lr: PositiveFloat = 7e-6
-    batch_size: PositiveInt | None = None  # replaces the run's
-    limit: PositiveInt | None = None  # train on this many of the examples only
+    """The peak learning rate of the cosine schedule."""
+    batch_size: PositiveInt | None = None
+    """Replaces the run's `batch_size` in this stage."""
+    limit: PositiveInt | None = None
+    """Train on this many of the examples only."""
 
 
 class LinkStage(Stage):
     lr: PositiveFloat = 2e-4
+    """The peak learning rate of the cosine schedule."""
 
 
 class SelfConditionedStage(Stage):
     link_lr: PositiveFloat = 5e-5
+    """The link's peak learning rate; `lr` is the backbone's."""
 
 
 class Stages(Settings):
     format_activation: Stage = Stage()
+    """Stage 1: the backbone learns the format, with spans as text."""
     hybridlink_activation: LinkStage = LinkStage()
+    """Stage 2: the link learns to predict the next gold embedding."""
     self_conditioned: SelfConditionedStage = SelfConditionedStage()
+    """Stage 3: backbone and link train together, on the link's own outputs."""
 
 
 class SFTConfig(TrainingConfig):
     data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
-    text_only: bool = False  # the baseline: spans are plain text, and the backbone's two stages use the text loss
-    tokens_per_thought: PositiveInt = 1  # the most gold tokens that a latent step stands for; 1 is the paper's method
-    text_share: float = Field(default=0, ge=0, lt=1)  # of the rows, which are trained with their spans as plain text
-    system_prompt: str | None = None  # default: the records' own, or one that describes the tools in the data
+    """The trajectories: one source, or a list to mix."""
+    text_only: bool = False
+    """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
+    tokens_per_thought: PositiveInt = 1
+    """The most gold tokens that a latent step stands for; 1 is the paper's method."""
+    text_share: float = Field(default=0, ge=0, lt=1)
+    """The share of the rows that are trained with their spans as plain text."""
+    system_prompt: str | None = None
+    """By default the records' own, or one that describes the tools in the data."""
     span: Span = Span()
+    """The bounds and the exit rule of latent spans, which the checkpoint keeps for generation."""
     max_length: PositiveInt = 16888
-    batch_size: PositiveInt = 16  # examples in an update, over all ranks
-    micro_batch_size: PositiveInt = 1  # examples in a rank's forward pass, on average
+    """Rows of more tokens are dropped and counted."""
+    batch_size: PositiveInt = 16
+    """Examples in an update, over all ranks."""
+    micro_batch_size: PositiveInt = 1
+    """Examples in a rank's forward pass, on average."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Pack a rank's forward passes up to this many tokens, in place of `micro_batch_size`."""
     warmup: float = Field(default=0.1, ge=0, lt=1)
+    """The share of each stage's updates in which the learning rate rises."""
     stages: Stages = Stages()
+    """The epochs and learning rates of the three stages."""
 
     @model_validator(mode="after")
     def _something_to_do(self) -> Self:

@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from hybridlink.errors import InputError
 from hybridlink.utils.console import positive
 
 _SAVE_SECONDS = "600"  # that torchrun lets the ranks save after SIGTERM
+# Ranks wait this long for one that tokenises, saves or validates. NCCL's own ten minutes are too few for a slow disk.
+COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +58,18 @@ def process_group() -> Iterator[tuple[int, int]]:
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=COLLECTIVE_TIMEOUT)
     yield dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
+
+
+@contextmanager
+def rank_zero_first(rank: int) -> Iterator[None]:
+    if rank:
+        barrier()
+    yield
+    if not rank:
+        barrier()
 
 
 def barrier() -> None:

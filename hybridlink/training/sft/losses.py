@@ -4,11 +4,11 @@ Each returns sums. The trainer divides them by the counts of the whole update, o
 so the result does not depend on how a batch is split.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from hybridlink.episode import Episode, Thought
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.layout import Layout, Slot
+from hybridlink.training.throughput import FlopCounter
 
 EXIT_WEIGHT = 2.0
 MSE_WEIGHT = 0.2
@@ -37,6 +38,10 @@ class TextLoss:
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         return Terms(text=sum(episode.forward_passes for episode in episodes))
 
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        """Of the forward passes. So for every loss."""
+        return counter.forward([episode.length for episode in episodes], int(self.counts(episodes).text))
+
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
         hidden = model.hidden(model.embed(layout.ids), layout.lengths)
@@ -50,22 +55,25 @@ class LinkLoss:
     """
 
     def __init__(self, remember: bool = False) -> None:
-        self._states: dict[int, Tensor] | None = {} if remember else None
+        self._states: dict[object, Tensor] | None = {} if remember else None
 
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         return _span_counts(episodes)
 
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        return counter.forward([_span_reach(one) for one in episodes if _key(one) not in (self._states or ())])
+
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
         states = {} if self._states is None else self._states
-        if new := [episode for episode in episodes if id(episode) not in states]:
+        if new := [episode for episode in episodes if _key(episode) not in states]:
             sizes = [int(_span_counts([episode]).link) for episode in new]
             unseen = model.lay_out(new)
             with torch.no_grad():
                 states |= zip(
-                    map(id, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True
+                    map(_key, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True
                 )
-        return _link_terms(model, torch.cat([states[id(episode)] for episode in episodes]), layout)
+        return _link_terms(model, torch.cat([states[_key(episode)] for episode in episodes]), layout)
 
 
 @dataclass(frozen=True)
@@ -76,12 +84,16 @@ class SelfConditionedLoss:
         spans = _span_counts(episodes)
         return spans._replace(text=sum(episode.sampled_tokens for episode in episodes) + EXIT_WEIGHT * spans.exit)
 
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        lengths = [length for episode in episodes for length in (_span_reach(episode), episode.length)]
+        return counter.forward(lengths, sum(episode.text_tokens for episode in episodes))
+
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
         gold = model.embed(layout.ids)
         spans = layout.where(Slot.THOUGHT, Slot.EXIT)
         # `</latent>` keeps its own embedding, as it does in generation; the original replaces that too.
-        is_step = layout.slots[spans] == Slot.THOUGHT
+        is_step = layout.in_spans(Slot.THOUGHT)
         latents = model.think(_span_states(model, layout, gold)[is_step])
         hidden = model.hidden(gold.detach().index_put((spans[is_step],), latents.to(gold.dtype)), layout.lengths)
         text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.EXIT))
@@ -104,11 +116,15 @@ class DenseLoss:
         sizes = (size for episode in episodes for thought in episode.of_type(Thought) for size in thought.chunks)
         return spans._replace(text=text, decoder=sum(min(size + 1, self.tokens_per_thought) for size in sizes))
 
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        first = counter.forward([*map(_span_reach, episodes)]) if self.self_conditioned else 0
+        return first + TextLoss().flops(counter, episodes) + counter.forward([], int(self.counts(episodes).decoder))
+
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         assert model.link is not None and model.link.reader is not None
         layout = model.lay_out(episodes)
         steps, spans = layout.where(Slot.THOUGHT), layout.where(Slot.THOUGHT, Slot.EXIT)
-        is_step = layout.slots[spans] == Slot.THOUGHT
+        is_step = layout.in_spans(Slot.THOUGHT)
         gold = model.embed(layout.ids).index_put((steps,), model.embed_chunks(layout.chunks))
         inputs = gold
         if self.self_conditioned:
@@ -119,10 +135,13 @@ class DenseLoss:
         latents = model.link(hidden[spans - 1])
         errors = link_error(latents, gold[spans].detach())
         # `</latent>` tells the reader where a short chunk ends.
-        labels = model.padded([[*chunk, model.renderer.end_latent] for chunk in layout.chunks], self.tokens_per_thought)
-        states, labels = model.link.reader(latents[is_step])[labels >= 0], labels[labels >= 0]
+        size = self.tokens_per_thought
+        readings = [[*chunk, model.renderer.end_latent][:size] for chunk in layout.chunks]
+        places = [step * size + offset for step, reading in enumerate(readings) for offset in range(len(reading))]
+        labels = layout.upload(np.array([token for reading in readings for token in reading], dtype=np.int64))
+        states = model.link.reader(latents[is_step]).flatten(0, 1)[layout.upload(np.array(places, dtype=np.int64))]
         decoder = -model.head(states, labels, torch.zeros_like(labels)).sum()
-        return Terms(text, errors.sum(), errors[~is_step].sum(), decoder)
+        return Terms(text, errors.sum(), errors[layout.in_spans(Slot.EXIT)].sum(), decoder)
 
 
 Loss = TextLoss | LinkLoss | SelfConditionedLoss | DenseLoss
@@ -159,12 +178,23 @@ def _span_counts(episodes: Sequence[Episode]) -> Terms:
 
 def _span_states(model: HybridModel, layout: Layout, embeddings: Tensor) -> Tensor:
     """The states that predict each span's tokens and its exit. Nothing after an episode's last span is computed."""
-    predicts_span = (layout.slots >= Slot.THOUGHT).roll(-1).cpu()
+    predicts_span = np.roll(layout.host_slots >= Slot.THOUGHT, -1)
+    ends = np.cumsum(layout.lengths)
     # An episode without a span keeps one position, so that every rank runs the backbone.
-    kept = [int(part.nonzero().max()) + 1 if part.any() else 1 for part in predicts_span.split(layout.lengths)]
-    starts = itertools.accumulate(layout.lengths, initial=0)
-    index = torch.cat([torch.arange(start, start + size) for size, start in zip(kept, starts, strict=False)])
-    return model.hidden(embeddings[index], kept)[predicts_span[index]]
+    kept = [int(np.flatnonzero(part).max(initial=0)) + 1 for part in np.split(predicts_span, ends[:-1])]
+    index = np.concatenate([start + np.arange(size) for start, size in zip(ends - layout.lengths, kept, strict=True)])
+    return model.hidden(embeddings[layout.upload(index)], kept)[layout.upload(np.flatnonzero(predicts_span[index]))]
+
+
+def _span_reach(episode: Episode) -> int:
+    """The positions that `_span_states` computes."""
+    spans = [index for index, segment in enumerate(episode.segments) if isinstance(segment, Thought)]
+    return Episode(episode.segments[: spans[-1] + 1]).length - 1 if spans else 1
+
+
+def _key(episode: Episode) -> object:
+    """An example is a new object each time that it is read from the cache."""
+    return getattr(episode, "key", id(episode))
 
 
 def _link_terms(model: HybridModel, states: Tensor, layout: Layout) -> Terms:
@@ -173,4 +203,4 @@ def _link_terms(model: HybridModel, states: Tensor, layout: Layout) -> Terms:
         targets = model.embedder(layout.ids[spans])
     assert model.link is not None
     errors = link_error(model.link(states), targets)
-    return Terms(link=errors.sum(), exit=errors[layout.slots[spans] == Slot.EXIT].sum())
+    return Terms(link=errors.sum(), exit=errors[layout.in_spans(Slot.EXIT)].sum())

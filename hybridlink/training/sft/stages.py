@@ -5,12 +5,13 @@ from pathlib import Path
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
+from hybridlink.training.compiling import compile_model
 from hybridlink.training.run_folder import STATE, step_of
 from hybridlink.training.sft.config import StageName
 from hybridlink.training.sft.examples import Data, plan_updates
 from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
 from hybridlink.training.sft.trainer import Job, StageTrainer
-from hybridlink.training.sharding import check_shards
+from hybridlink.training.sharding import check_shards, shards_weights
 from hybridlink.utils.console import log
 
 _REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
@@ -24,9 +25,11 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
     loss = _loss(model, name, data, sharded=config.deepspeed is not None)
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
+    if config.compile:
+        compile_model(model, shards_weights(config.deepspeed))
 
     updates = plan_updates(data.examples, config, name)
-    trainer = StageTrainer(model, loss, updates, data.heldout, name, job)
+    trainer = StageTrainer(model, loss, updates, data.heldout or [], name, job)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:
@@ -49,6 +52,6 @@ def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Los
         return last_stage_loss(data.agent_config)
     if (tokens := data.agent_config.tokens_per_thought) > 1:
         return DenseLoss(tokens, self_conditioned=False)
-    values = sum(episode.latent_steps for episodes in data.examples for episode in episodes) * model.head.weight.size(1)
+    values = sum(sum(part.latent_steps) for part in data.examples) * model.head.weight.size(1)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
     return LinkLoss(remember=not sharded and values < _REMEMBERED_VALUES)

@@ -3,7 +3,8 @@
 import math
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ from hybridlink.model.weights import load_trainable, save_trainable, trainable, 
 from hybridlink.training import sharding
 from hybridlink.training.run_folder import STATE, RunFolder
 from hybridlink.training.sft.config import SelfConditionedStage, SFTConfig, StageName
-from hybridlink.training.sft.examples import MicroBatch, batched, split_micro_batches
-from hybridlink.training.sft.losses import Loss, Terms
+from hybridlink.training.sft.examples import split_update
+from hybridlink.training.sft.losses import LinkLoss, Loss, Terms
+from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.console import progress
 from hybridlink.utils.files import partial_name, publish, writing_tensors
 
@@ -43,8 +45,17 @@ class Job:
     ranks: int
 
 
+@dataclass(frozen=True)
+class MicroBatch:
+    """One rank's part of one forward pass."""
+
+    episodes: list[Episode]
+    counts: Terms  # of the whole update
+    filler: bool  # the rank has no work, and runs these episodes only to stay in step with the others
+
+
 class StageTrainer(trl.SFTTrainer):
-    """A row of its data set is one rank's share of one forward pass. The loader deals rows to ranks in turn."""
+    """A batch of its loader is the number of an update, which `training_step` runs in as many passes as it needs."""
 
     loss_is_scaled_for_ga = True
 
@@ -52,27 +63,28 @@ class StageTrainer(trl.SFTTrainer):
         self,
         model: HybridModel,
         loss: Loss,
-        updates: list[list[Episode]],
-        heldout: list[Episode],
+        updates: Sequence[Sequence[Episode]],
+        heldout: Sequence[Episode],
         name: StageName,
         job: Job,
     ) -> None:
         self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
         self.dtype = pick_dtype(model.device)
-        passes = math.ceil(len(updates[0]) / (job.config.micro_batch_size * job.ranks))
-        shares = [share for update in updates for share in split_micro_batches(update, loss, passes * job.ranks)]
+        self.updates, self.batch_size = updates, len(updates[0])
         super().__init__(
             model=model,
-            args=self._arguments(passes, model.device),
-            train_dataset=Dataset.from_dict({"share": range(len(shares))}),
-            data_collator=lambda rows: {"share": shares[rows[0]["share"]]},
+            args=self._arguments(model.device),
+            train_dataset=Dataset.from_dict({"update": [row // job.ranks for row in range(len(updates) * job.ranks)]}),
+            data_collator=lambda rows: rows[0],
             processing_class=model.renderer.tokenizer,
             callbacks=[_Steering(self)],
         )
         self.remove_callback(PrinterCallback)
         self.terms = torch.zeros(len(Terms._fields), device=model.device)  # this rank's part of the current update
+        self.counter, self.throughput = FlopCounter.of(model), Throughput(model.device, job.ranks)
+        self.tokens, self.flops = 0, 0.0  # of the current update; the FLOPs are this rank's
 
-    def _arguments(self, passes: int, device: torch.device) -> Any:
+    def _arguments(self, device: torch.device) -> Any:
         config = self.job.config
         deepspeed = sharding.read_deepspeed_config(config.deepspeed) if config.deepspeed else None
         return trl.SFTConfig(
@@ -80,7 +92,6 @@ class StageTrainer(trl.SFTTrainer):
             run_name=f"{self.job.run.path.name}-{self.stage}",
             num_train_epochs=1,
             per_device_train_batch_size=1,
-            gradient_accumulation_steps=passes,
             train_sampling_strategy="sequential",
             learning_rate=config.schedule()[self.stage].lr,
             lr_scheduler_type="cosine",
@@ -91,7 +102,7 @@ class StageTrainer(trl.SFTTrainer):
             use_cpu=device.type == "cpu",
             ddp_backend="gloo" if device.type == "cpu" and self.job.ranks > 1 else None,
             ddp_find_unused_parameters=False,
-            deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm, passes),
+            deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm, 1),
             gradient_checkpointing=False,  # set on the backbone already
             dataset_kwargs={"skip_prepare_dataset": True},
             remove_unused_columns=False,
@@ -119,24 +130,50 @@ class StageTrainer(trl.SFTTrainer):
             )
         return self.optimizer
 
+    def training_step(self, model: Any, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
+        self.throughput.start()
+        update = self.updates[inputs["update"]]
+        batches = self._micro_batches(update, self.batch_size)
+        # The backward pass costs two forward passes, and one where the weights are frozen.
+        passes = 1 if isinstance(self.loss, LinkLoss) else 2 if self.job.config.lora else 3
+        self.tokens = sum(episode.length for episode in update)
+        self.flops = passes * sum(self.loss.flops(self.counter, one.episodes) for one in batches if not one.filler)
+        total = torch.zeros((), device=self.terms.device)
+        for batch in batches:
+            self.accelerator.sync_gradients = last = batch is batches[-1]  # DeepSpeed steps after that one
+            with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+                total += super().training_step(model, {"batch": batch})
+        return total
+
+    def _micro_batches(self, episodes: Sequence[Episode], batch_size: int) -> list[MicroBatch]:
+        """This rank's. Every rank has as many."""
+        counts, lengths = self.loss.counts(episodes), [episode.length for episode in episodes]
+        shortest = episodes[lengths.index(min(lengths))]
+        parts = split_update(lengths, self.job.config, self.job.ranks, batch_size)[self.args.process_index]
+        return [MicroBatch([episodes[index] for index in part] or [shortest], counts, not part) for part in parts]
+
     def compute_loss(self, model: Any, inputs: dict[str, MicroBatch], *_: Any, **__: Any) -> Tensor:
-        terms = self._normalised(model, inputs["share"])
+        terms = self._normalised(model, inputs["batch"])
         self.terms += terms.detach()
         return terms.sum() * self.job.ranks  # gradients are averaged over ranks, and we want their sum
 
-    def _normalised(self, model: Any, share: MicroBatch) -> Tensor:
-        sums = model(self.loss, share.episodes)
-        terms = [total / max(count, 1) for total, count in zip(sums, share.counts, strict=True)]
-        return torch.stack([torch.as_tensor(term, device=self.terms.device) for term in terms]) * (not share.filler)
+    def _normalised(self, model: Any, batch: MicroBatch) -> Tensor:
+        sums = model(self.loss, batch.episodes)
+        terms = [total / max(count, 1) for total, count in zip(sums, batch.counts, strict=True)]
+        tensors = [term if isinstance(term, Tensor) else self.terms.new_full((), term) for term in terms]
+        return torch.stack(tensors) * (not batch.filler)
 
     def over_ranks(self, values: Tensor) -> list[float]:
         return self.accelerator.reduce(values, "sum").tolist()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            text, link, exit_, decoder = self.over_ranks(self.terms)
+            text, link, exit_, decoder, flops = self.over_ranks(
+                torch.cat([self.terms, self.terms.new_full((1,), self.flops)])
+            )
             self.terms.zero_()
             logs |= {"text_loss": text, "link_loss": link + exit_} | ({"decoder_loss": decoder} if decoder else {})
+            logs |= self.throughput.measure(self.tokens, flops)
             if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
                 raise RunStopped(
                     f"{self.stage}, step {self.state.global_step}: the loss or its gradient is not finite. "
@@ -149,12 +186,9 @@ class StageTrainer(trl.SFTTrainer):
     def _evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
         self.model_wrapped.eval()
-        passes = len(batched(self.heldout, self.job.config.micro_batch_size * self.job.ranks))
-        shares = split_micro_batches(self.heldout, self.loss, passes * self.job.ranks)[
-            self.args.process_index :: self.job.ranks
-        ]
+        batches = self._micro_batches([*self.heldout], len(self.heldout))
         with torch.no_grad():
-            loss = torch.stack([self._normalised(self.model_wrapped, share) for share in shares]).sum(0)
+            loss = torch.stack([self._normalised(self.model_wrapped, batch) for batch in batches]).sum(0)
         metrics = {"eval_loss": sum(self.over_ranks(loss))}
         if self.job.generate and self.stage == list(self.job.config.schedule())[-1]:
             run = self.job.run

@@ -33,6 +33,7 @@ class _HostedHead(Head):
         self._logits, self.size = logits, renderer.size
         self.weight = nn.Parameter(torch.empty(0).to(like))  # it tells the model's device and dtype
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
+        self.anchor_ids = torch.tensor(self.anchors, device=like.device).long()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden.to(self.weight.dtype))[:, : self.size].float()

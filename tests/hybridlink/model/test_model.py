@@ -112,8 +112,10 @@ def test_the_head_never_holds_all_logits_and_chunks_change_nothing(model, monkey
 
     whole = run()
     monkeypatch.setattr(head, "CHUNK_LOGITS", 8 * model.renderer.size)
-    rows, logits = [], model.head.logits
-    monkeypatch.setattr(model.head, "logits", lambda states: (rows.append(len(states)), logits(states))[1])
+    rows = []
+    model.head.target_logprobs = lambda products, *rest: (
+        rows.append(len(products)) or head.target_logprobs(products, *rest)
+    )
     chunked = run()
     torch.testing.assert_close(chunked[:2], whole[:2], atol=1e-5, rtol=1e-5)
     assert whole[2] and not chunked[2] and max(rows) == 8

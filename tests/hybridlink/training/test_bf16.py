@@ -19,7 +19,7 @@ WAYS = pytest.mark.parametrize(
 
 
 def use_bf16(monkeypatch):
-    for module in ("model.checkpoint", "sft.trainer", "rl.learner", "rl.optimizer"):
+    for module in ("model.checkpoint", "training.sft.trainer", "training.rl.learner", "training.rl.optimizer"):
         monkeypatch.setattr(f"hybridlink.{module}.pick_dtype", lambda device: torch.bfloat16)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that what the trainer sets is undone afterwards
 

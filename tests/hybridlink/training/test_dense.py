@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hybridlink.config.generation import Rules, Sampling
 from hybridlink.data.chunks import chunk_sizes, condense
 from hybridlink.episode import Text, Thought
-from hybridlink.model.checkpoint import load_model
+from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.link import offset_signs
 from hybridlink.model.reading import ThoughtReader
@@ -108,7 +108,9 @@ def test_a_share_of_rows_is_text_and_spans_out_of_bounds_are_reported(base, eigh
     warnings = []
     monkeypatch.setattr("hybridlink.utils.console.log.warning", lambda text, *values: warnings.append(text % values))
     (episodes,) = prepare(settings(base, eight, tmp_path, tokens_per_thought=3, text_share=0.25)).examples
-    assert sum("Plan: add" in episode.output and not episode.latent_steps for episode in episodes) == 2
+    renderer, _ = load_renderer(base)
+    spoken = [renderer.decode([token for text in one.of_type(Text) for token in text.ids]) for one in episodes]
+    assert sum("Plan: add" in text and not one.latent_steps for text, one in zip(spoken, episodes, strict=True)) == 2
     assert warnings == ["6 of 12 spans could not be generated within `span` (2 to 200 steps); the data's take 1 to 2."]
 
 

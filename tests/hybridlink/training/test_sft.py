@@ -15,7 +15,7 @@ from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.losses import LinkLoss, SelfConditionedLoss, Terms, TextLoss
 from rollout import Agent
-from tests.support.sft import NO_SPAN, STAGES, gradients, settings, total
+from tests.support.sft import NO_SPAN, STAGES, gradients, seeded_metrics, settings, total
 from tests.support.tiny import (
     EIGHT,
     assert_same_weights,
@@ -165,7 +165,7 @@ def test_each_stage_resumes_exactly_after_a_full_disk(base, eight, tmp_path, mon
     assert sorted(path.name for path in (config.output / "checkpoints").glob("[!.]*")) == [f"{stage}-1", f"{stage}-2"]
     load_model(config.output / "checkpoints" / f"{stage}-2")
     train(config)
-    assert read_lines(config.output / "metrics.jsonl") == read_lines(tmp_path / "straight" / "metrics.jsonl")
+    assert seeded_metrics(config.output) == seeded_metrics(tmp_path / "straight")
     assert_same_weights(config.output, tmp_path / "straight", tolerance=0)
 
 

@@ -1,0 +1,114 @@
+"""The token cache, and micro-batches packed to a token budget."""
+
+import logging
+
+import datasets
+import pytest
+
+from hybridlink.data.chunks import condense
+from hybridlink.data.sources import Source
+from hybridlink.data.trajectories import gold_episode
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_renderer
+from hybridlink.model.layout import lay_out
+from hybridlink.training.sft import token_cache
+from hybridlink.training.sft.examples import prepare
+from hybridlink.training.sft.trainer import StageTrainer
+from hybridlink.utils.console import log
+from tests.support.sft import NO_SPAN, STAGES, settings
+from tests.support.tiny import EIGHT, make_base, read_lines, write_rows
+from train_sft import train
+
+ROWS = [*EIGHT, NO_SPAN, {"turns": EIGHT[:2]}, NO_SPAN | {"question": "half \ud83d a pair"}]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return tmp_path / "cache" / "hybridlink"
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The sources that have been read."""
+    paths, read = [], Source.trajectories
+    monkeypatch.setattr(Source, "trajectories", lambda self, python: paths.append(self.path) or read(self, python))
+    return paths
+
+
+def laid_out(episodes):
+    layout = lay_out(episodes, 0)
+    return layout.ids.tolist(), layout.slots.tolist(), layout.chunks, layout.lengths
+
+
+@pytest.mark.parametrize("rows_per_process", [2000, 3], ids=["one process", "several"])
+def test_cached_examples_equal_gold_episodes(base, tmp_path, monkeypatch, rows_per_process):
+    monkeypatch.setattr(token_cache, "_ROWS_PER_PROCESS", rows_per_process)
+    config = settings(base, write_rows(tmp_path / "a.jsonl", ROWS[:-1]), tmp_path, tokens_per_thought=3)
+    renderer, _ = load_renderer(base)
+    gold = [gold_episode(row, renderer, "Be brief.", False) for row in config.data[0].trajectories(config.python)]
+    data = prepare(config)
+    for stage, expected in [(STAGES[0], gold), (STAGES[1], condense(gold, renderer, 3))]:
+        (examples,) = data.for_stage(stage).examples
+        assert laid_out([*examples]) == laid_out(expected)
+        assert examples.lengths == [one.length for one in expected]
+        assert examples.latent_steps == [one.latent_steps for one in expected]
+
+
+def test_a_restart_reads_no_row_and_any_change_is_noticed(base, tmp_path, parsed, cache):
+    data = write_rows(tmp_path / "a.jsonl", ROWS)
+
+    def ids(model=base, **changes):
+        return laid_out([*prepare(settings(model, data, tmp_path, **changes)).examples[0]])
+
+    first = ids()
+    assert ids(seed=1, batch_size=2) == first and len(parsed) == 1
+    assert len(ids(max_length=max(first[3]) - 1)[3]) == len(first[3]) - 1 and len(parsed) == 1
+    for path in cache.rglob("*.arrow"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert ids() == first and len(parsed) == 2
+    other = make_base(tmp_path / "other", "qwen3", template=None)
+    changed = [
+        ids(system_prompt="No."),
+        ids(text_only=True),
+        ids(text_share=0.5),
+        ids(text_share=0.5, seed=1),
+        ids(other),
+    ]
+    data.write_text(data.read_text().replace("Plan", "Plus"))
+    assert len({str(result) for result in [first, *changed, ids()]}) == 7
+
+
+def test_the_odd_unusable_row_is_dropped_and_named_at_every_start(base, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
+    unclosed = {"question": "Q", "rounds": [{"assistant": "<think><latent>1"}]}
+    data = write_rows(tmp_path / "a.jsonl", [*EIGHT, unclosed, *EIGHT])
+    for _ in range(2):
+        caplog.clear()
+        with caplog.at_level(logging.WARNING, log.name):
+            assert len(prepare(settings(base, data, tmp_path)).examples[0]) == 16
+        (warning,) = [message for message in caplog.messages if "unusable" in message]
+        assert "1 of 17 rows" in warning and "line 9" in warning and "never closed" in warning
+    config = settings(base, data, tmp_path)
+    with pytest.raises(InputError, match=r"line 9.*max_unusable"):
+        prepare(config.model_copy(update={"data": (Source(path=str(data), max_unusable=0.01),)}))
+
+
+def test_micro_batches_keep_to_the_token_budget_and_change_no_loss(base, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "a.jsonl", ROWS[:-1])
+    train(settings(base, data, tmp_path / "whole"))
+    passes, compute = [], StageTrainer.compute_loss
+
+    def noting(self, model, inputs, **more):
+        passes.append([one.length for one in inputs["batch"].episodes])
+        return compute(self, model, inputs, **more)
+
+    monkeypatch.setattr(StageTrainer, "compute_loss", noting)
+    budget = 2 * max(prepare(settings(base, data, tmp_path)).examples[0].lengths[:8])
+    train(settings(base, data, tmp_path / "packed", micro_batch_size=1, micro_batch_tokens=budget))
+    whole, packed = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("whole", "packed"))
+    assert all(sum(lengths) <= budget for lengths in passes) and sum(map(len, passes)) == 3 * 2 * 10
+    assert len(packed) < len(passes) < 3 * 2 * 10
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in packed] == pytest.approx([row[key] for row in whole], rel=1e-3)
+    assert all(row["tokens_per_second"] > 0 and row["peak_memory_gib"] > 0 and "mfu" not in row for row in packed)
