@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, BadRow, Row, make_row, or_fault, too_deep, too_long
+from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, BadRow, Row, too_deep, too_long
 from hybridlink.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` keep their byte-order marks
@@ -20,8 +20,8 @@ _CUT_TOKEN = 16  # an error this near the end of the text may come of a cut, as 
 class _Cursor:
     """The standard parser on a window of the text. It knows the line, which a streaming parser does not."""
 
-    def __init__(self, pieces: Iterator[str], path: str) -> None:
-        self._pieces, self._path = pieces, path
+    def __init__(self, pieces: Iterator[str], path: str, window: int) -> None:
+        self._pieces, self._path, self._window = pieces, path, window
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
 
@@ -46,7 +46,7 @@ class _Cursor:
             self._advance(match.end())
         return bool(match)
 
-    def value(self) -> Any:
+    def row(self) -> Row:
         self.peek()
         while True:
             try:
@@ -68,8 +68,9 @@ class _Cursor:
                 continue
             if end - self._at > MAX_ROW_CHARS:
                 raise too_long(self.where)
+            row = Row(value, self.where)
             self._advance(end)
-            return value
+            return row
 
     def skip_row(self) -> None:
         """Go on to the next line that opens an object."""
@@ -100,7 +101,7 @@ class _Cursor:
 
     def _extend(self) -> bool:
         """Double the window, so that a long row is parsed only a few times."""
-        parts, wanted = [], len(self._text) - self._at
+        parts, wanted = [], max(len(self._text) - self._at, self._window)
         for piece in self._pieces:
             parts.append(piece)
             if (wanted := wanted - len(piece)) < 0:
@@ -110,18 +111,18 @@ class _Cursor:
         return bool(parts)
 
 
-def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row | BadRow]:
-    cursor = _Cursor(pieces, path)
+def json_rows(pieces: Iterator[str], path: str, window: int = 1 << 16) -> Iterator[Row | BadRow]:
+    cursor = _Cursor(pieces, path, window)
     if cursor.peek() and ".jsonl" not in path.lower() and cursor.skip(_WRAPPER):
         yield from _array(cursor)
-        while cursor.take(",") and cursor.value() and cursor.take(":"):
-            if isinstance(cursor.value(), list):
+        while cursor.take(",") and cursor.row() and cursor.take(":"):
+            if isinstance(cursor.row().values, list):
                 raise InputError(f"{path}: holds several lists; save the one with the rows by itself")
         if not cursor.take("}") or cursor.peek():
             raise InputError(f"{cursor.where}: expected the file to end here; if each line is a row, name it .jsonl")
     while start := cursor.peek():
         try:
-            yield from _array(cursor) if start == "[" else [_row(cursor)]
+            yield from _array(cursor) if start == "[" else [cursor.row()]
         except BadRow as fault:
             if start == "[":  # nothing shows where its next item starts
                 raise
@@ -130,16 +131,11 @@ def json_rows(pieces: Iterator[str], path: str) -> Iterator[Row | BadRow]:
         cursor.take(",")
 
 
-def _array(cursor: _Cursor) -> Iterator[Row | BadRow]:
+def _array(cursor: _Cursor) -> Iterator[Row]:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
             raise InputError(f"{cursor.where}: not valid JSON (the file ends inside an array)")
-        yield _row(cursor)
+        yield cursor.row()
         if not cursor.take(",") and cursor.peek() not in ("]", ""):
             raise InputError(f"{cursor.where}: not valid JSON (expected a comma)")
-
-
-def _row(cursor: _Cursor) -> Row | BadRow:
-    where = cursor.where
-    return or_fault(make_row, cursor.value(), where)

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 from hybridlink.data.io import hub
 from hybridlink.data.io.json_rows import json_rows
-from hybridlink.data.io.rows import BadRow, Decimals, Row, column_name, make_row, or_fault
+from hybridlink.data.io.rows import BadRow, Decimals, Row, column_name, make_row
 from hybridlink.data.io.table_rows import table_rows
 from hybridlink.errors import InputError
-from hybridlink.utils.text import text_pieces
+from hybridlink.utils.text import text_lines
 
 __all__ = ["Row", "make_row", "parse_pairs", "read_rows", "scan_rows"]
 
@@ -45,14 +45,23 @@ def scan_rows(
             raise InputError(f"the column mapping has {name!r} on its left side; did you mean {meant[0]!r}?")
     empty = True
     try:
-        for row in _read(path, config, split, columns, decimals):
-            if isinstance(row, BadRow) or row.first(*row.values) is not None:
+        for raw in _read(path, config, split, columns, decimals):
+            if row := _checked(raw, columns) if isinstance(raw, Row) else raw:
                 empty = False
-                yield or_fault(row.renamed, columns) if columns and isinstance(row, Row) else row
+                yield row
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if empty:
         raise InputError(f"{path}: no rows")
+
+
+def _checked(raw: Row, columns: Mapping[str, str]) -> Row | BadRow | None:
+    """With our column names, or None if it is blank."""
+    try:
+        row = make_row(raw.values, raw.where, raw.decimal_mark)
+        return None if row.first(*row.values) is None else row.renamed(columns)
+    except BadRow as fault:
+        return fault
 
 
 def parse_pairs(text: str, option: str) -> dict[str, str]:
@@ -79,19 +88,19 @@ def _read(
             return
         if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{path}: a workbook or a zip archive; save the table as CSV, or unpack the archive")
-        pieces = text_pieces(stream, path)
-        start = next(pieces)
-        text, suffix = itertools.chain([start], pieces), Path(path.lower().removesuffix(".gz")).suffix
+        lines = text_lines(stream, path)
+        start = [*itertools.islice(lines, 10)]
+        text, suffix = itertools.chain(start, lines), Path(path.lower().removesuffix(".gz")).suffix
         # Excel saves its UTF-16 tables as `.txt`, which may also be JSON.
-        if suffix in (".csv", ".tsv") or (suffix == ".txt" and start.lstrip()[:1] not in "{["):
+        if suffix in (".csv", ".tsv") or (suffix == ".txt" and "".join(start).lstrip()[:1] not in "{["):
             named = {column_name(part) for name in columns.values() for part in (name, name.partition(".")[0])}
             yield from table_rows(text, path, named, decimals)
         else:
             yield from json_rows(text, path)
 
 
-def _numbered(records: Iterator[dict[str, Any]], path: str) -> Iterator[Row | BadRow]:
-    return (or_fault(make_row, values, f"{path}, row {number}") for number, values in enumerate(records, 1))
+def _numbered(records: Iterator[dict[str, Any]], path: str) -> Iterator[Row]:
+    return (Row(values, f"{path}, row {number}") for number, values in enumerate(records, 1))
 
 
 def _parquet(stream: IO[bytes], path: str) -> Iterator[dict[str, Any]]:

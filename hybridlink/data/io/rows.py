@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from hybridlink.utils.console import log
 
 MAX_ROW_CHARS = 16 << 20
 MAX_DEPTH = 64  # lists and objects inside one another
+MAX_UNUSABLE = 0.1  # the share of bad rows above which the file itself is taken to be wrong
 
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt", "instruction")
 
@@ -70,7 +71,7 @@ class Row:
         return value
 
 
-def make_row(values: Any, where: str) -> Row:
+def make_row(values: Any, where: str, decimal_mark: DecimalMark | None = None) -> Row:
     if not isinstance(values, Mapping):
         raise BadRow(f"{where}: expected an object with named fields, found {type(values).__name__}")
     for text in _texts(values, where):
@@ -81,7 +82,7 @@ def make_row(values: Any, where: str) -> Row:
         if _filled(named.get(name)) and _filled(value) and named[name] != value:
             raise BadRow(f"{where}: two columns are called {name!r}")
         named[name] = value if _filled(value) else named.get(name, value)
-    return Row(named, where)
+    return Row(named, where, decimal_mark=decimal_mark)
 
 
 def column_name(name: object) -> str:
@@ -99,13 +100,6 @@ def unpack(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
-
-
-def or_fault(make: Callable[..., Row], *arguments: Any) -> Row | BadRow:
-    try:
-        return make(*arguments)
-    except BadRow as fault:
-        return fault
 
 
 def notice(where: str, doubt: str) -> None:

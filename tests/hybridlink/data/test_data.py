@@ -65,7 +65,7 @@ def test_parquet_with_verls_columns(tmp_path):
         ("a.jsonl", b'{"question": "a", "answer": 1}\n\n{"question": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"question": "a", "answer": 1}\n{"question": "b"}\n', "a.jsonl, line 2: no answer"),
         ("a.jsonl", b'{"question": "a", "answer": NaN}\n', "line 1: an answer should be text or a number"),
-        ("a.jsonl", b'{"question": "a", "answer": 1}\n{"question": "\x81"}', "a.jsonl: not text in UTF-8"),
+        ("a.jsonl", b'{"question": "a", "answer": 1}\n{"question": "\x81"}', "a.jsonl, line 2: not text in utf-8"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"\n", "no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "a.jsonl.gz: Compressed file ended"),

@@ -174,8 +174,8 @@ def test_trajectories_and_tables_are_read_with_the_same_tolerance(tmp_path, logg
 
 
 def test_a_damaged_file_is_never_taken_for_one_bad_row(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(('{"question": "é", "answer": 7}\n' * 10_000).encode() + b"\xff")
+    (tmp_path / "a.jsonl").write_bytes(('{"question": "é", "answer": 7}\n' * 10_000).encode() * 4 + b"\xff")
     (tmp_path / "a.json").write_text(json.dumps([GOOD] * 50).replace("}]", "},{oops}]"))
-    for name, message in [("a.jsonl", "line 10001: not text"), ("a.json", "not valid JSON")]:
+    for name, message in [("a.jsonl", "line 40001: not text"), ("a.json", "not valid JSON")]:
         with pytest.raises(InputError, match=message):
             Source(path=str(tmp_path / name)).problems()

@@ -49,7 +49,7 @@ def test_json_is_read_the_same_wherever_it_is_cut(values, layout, indented, size
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
     if layout == "wrapped":  # its opening has to lie in the first piece
         pieces = ["".join(pieces[:50]), *pieces[50:]]
-    assert [row.values for row in json_rows(iter(filter(None, pieces)), "here")] == rows
+    assert [row.values for row in json_rows(iter(filter(None, pieces)), "here", 0)] == rows
 
 
 @pytest.mark.parametrize(
