@@ -9,9 +9,9 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from tqdm import tqdm
 
@@ -21,8 +21,8 @@ from hybridlink.data import generator
 from hybridlink.data.conversion import Record
 from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows
 from hybridlink.data.convert.report import reported
-from hybridlink.data.io.readers import Row, parse_pairs, read_rows
-from hybridlink.data.io.rows import Decimals
+from hybridlink.data.io.readers import parse_pairs, read_rows, scan_rows
+from hybridlink.data.io.rows import MAX_UNUSABLE, Decimals
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
@@ -47,9 +47,11 @@ def show(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Write generated word problems. Each row is both a trajectory for SFT and a problem for RL or evaluation."""
-    parser.add_argument("--count", "-n", type=positive, default=1000)
-    parser.add_argument("--split", choices=["train", "test"], default="train")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", "-n", type=positive, default=1000, help="of problems (default: 1000)")
+    parser.add_argument(
+        "--split", choices=["train", "test"], default="train", help="they share no question (default: train)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the problems (default: 0)")
     parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     args = parser.parse_args(argv)
     solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
@@ -66,23 +68,31 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
     )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="of the draw for --holdout (default: 0)")
     parser.add_argument("--keep-unsupported", action="store_true", help="multihop: keep rows without their evidence")
     parser.add_argument(
         "--tool-names", metavar="OLD=NEW,...", action="append", default=[], help="chats: such as run_code=python"
+    )
+    parser.add_argument(
+        "--max-unusable",
+        type=float,
+        default=MAX_UNUSABLE,
+        metavar="SHARE",
+        help="of the rows, that may be malformed; they are dropped and counted (default: %(default)s)",
     )
     parser.epilog = "The tools take their usual options, such as --search.corpus FILE and --search.top-k 3."
     args, tools = _parse(parser, argv, ToolSettings)
     if args.holdout and not args.out:
         parser.error("--holdout needs --out")
+    if not 0 <= args.max_unusable < 1:
+        parser.error("--max-unusable must be at least 0 and below 1")
     heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
     _protect([args.file, tools.search.corpus], [args.out, heldout])
     options = Options(tools, parse_pairs(",".join(args.tool_names), "--tool-names"), args.keep_unsupported)
     work = functools.partial(convert_rows, layout=args.layout, options=options)
     with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus)]) as journal:
-        records = reported(
-            _ticking("converting", journal.results(enumerate(_rows(args)), work)), args.file, args.holdout or 0
-        )
+        results = _ticking("converting", journal.results(enumerate(_rows(args, scan_rows)), work))
+        records = reported(results, args.file, args.holdout or 0, args.max_unusable)
         if heldout:
             _write_apart(records, args.out, heldout, args.holdout, args.seed)
         else:
@@ -104,7 +114,9 @@ def _changed(file: str | None) -> int | None:
 
 class _Labelling(Settings):
     judge: JudgeSettings | None = None
+    """An LLM that returns to text the steps that a reader needs."""
     span: Span = Span()
+    """The bounds of a span, in tokens."""
 
 
 def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -116,7 +128,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     level.add_argument("--share", type=float, default=0.5, help="of the routine steps, to make latent (default: 0.5)")
     level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
     parser.add_argument("--max-length", type=positive, default=16384, help="drop rows with more tokens")
-    parser.add_argument("--device")
+    parser.add_argument("--device", help="such as cuda:1 or cpu (default: a GPU, if there is one)")
     parser.epilog = "Also --span.min-steps, --span.max-steps, and for a judge --judge.url URL --judge.model NAME."
     args, settings = _parse(parser, argv, _Labelling)
     if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
@@ -155,11 +167,9 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, help="read the first rows only")
 
 
-def _rows(args: argparse.Namespace) -> Iterator[Row]:
-    rows = read_rows(
-        args.file, args.config, args.split, parse_pairs(",".join(args.columns), "--columns"), args.decimals
-    )
-    return itertools.islice(rows, args.limit)
+def _rows(args: argparse.Namespace, read: Callable[..., Iterator[Any]] = read_rows) -> Iterator[Any]:
+    columns = parse_pairs(",".join(args.columns), "--columns")
+    return itertools.islice(read(args.file, args.config, args.split, columns, args.decimals), args.limit)
 
 
 def _parse(parser: argparse.ArgumentParser, argv: list[str], schema: type[M]) -> tuple[argparse.Namespace, M]:

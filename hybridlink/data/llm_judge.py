@@ -9,11 +9,16 @@ from hybridlink.errors import InputError, RunStopped
 
 
 class JudgeSettings(Settings):
-    url: str | None = Field(default=None, pattern=r"^https?://[^\s@?]+$")  # what comes before /chat/completions
+    url: str | None = Field(default=None, pattern=r"^https?://[^\s@?]+$")
+    """The judge's OpenAI-compatible endpoint, up to `/chat/completions`."""
     model: str | None = None
-    key_env: str = "JUDGE_API_KEY"  # the variable that holds the key, if the endpoint wants one
+    """The judge's name at that endpoint."""
+    key_env: str = "JUDGE_API_KEY"
+    """The environment variable that holds the key, if the endpoint wants one."""
     timeout: PositiveFloat = 60.0
+    """Seconds for one verdict."""
     retries: NonNegativeInt = 3
+    """Further tries after a time-out, a rate limit or a server error."""
 
 
 class JudgeFailed(RunStopped):

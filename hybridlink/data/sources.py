@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from hybridlink.config.loader import Settings
 from hybridlink.data.generator import generate
 from hybridlink.data.io.readers import Row, make_row, scan_rows
-from hybridlink.data.io.rows import BadRow, Decimals
+from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals
 from hybridlink.data.problems import Problem, parse_problem
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
@@ -45,7 +45,7 @@ class Source(Settings):
     """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
     """How answers to its problems are scored."""
-    max_unusable: float = Field(0.1, ge=0, lt=1)
+    max_unusable: float = Field(MAX_UNUSABLE, ge=0, lt=1)
     """The share of rows that may be unusable. They are dropped and counted, and more of them stop the run."""
 
     @model_validator(mode="before")

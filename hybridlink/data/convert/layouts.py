@@ -1,6 +1,8 @@
 """Which converter takes a row, and running them over a file."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from hybridlink.data.convert import arithmetic, chats
 from hybridlink.data.convert.alpaca import from_alpaca
 from hybridlink.data.convert.multihop import from_multihop
 from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_solution
-from hybridlink.data.io.readers import Row
+from hybridlink.data.io.rows import BadRow, Row
 from hybridlink.data.toolbox import build_tools
 from hybridlink.data.trajectories import is_trajectory
 from hybridlink.errors import InputError
@@ -31,6 +33,7 @@ class Options:
 class Dropped(NamedTuple):
     reason: str
     where: str
+    malformed: bool = False  # then `reason` is the whole error, with its place
 
 
 def _renaming(convert: Callable[..., Record]) -> Callable[[Options], Converter]:
@@ -65,15 +68,30 @@ def detect_layout(row: Row) -> str:
     return "alpaca" if row.first("instruction") else "solution"
 
 
-def convert_rows(rows: Iterable[tuple[int, Row]], layout: str | None, options: Options) -> Iterator[Record | Dropped]:
+def convert_rows(
+    rows: Iterable[tuple[int, Row | BadRow]], layout: str | None, options: Options
+) -> Iterator[Record | Dropped]:
     """Takes each row with its number in the file."""
     converter = functools.cache(lambda name: LAYOUTS[name](options))  # so only the tools that are needed start
 
-    def run(job: tuple[Converter, Row, int]) -> Record | Dropped:
-        convert, row, index = job
+    def prepare(index: int, row: Row | BadRow) -> Callable[[], Record | Dropped]:
         try:
-            return convert(row, index)
-        except Unusable as reason:
-            return Dropped(str(reason), row.where)
+            if isinstance(row, BadRow):
+                raise row
+            name = layout or detect_layout(row)
+        except InputError as error:
+            return functools.partial(Dropped, str(error), "", malformed=True)
+        return functools.partial(_convert, converter(name), row, index)
 
-    return in_order(run, ((converter(layout or detect_layout(row)), row, index) for index, row in rows))
+    return in_order(operator.call, itertools.starmap(prepare, rows))
+
+
+def _convert(convert: Converter, row: Row, index: int) -> Record | Dropped:
+    try:
+        return convert(row, index)
+    except Unusable as reason:
+        return Dropped(str(reason), row.where)
+    except InputError as error:
+        if not str(error).startswith(row.where):  # a tool's or a setting's fault, which no other row will escape
+            raise
+        return Dropped(str(error), row.where, malformed=True)

@@ -21,11 +21,12 @@ _FOREIGN_TAG = "|".join(
         *map(re.escape, [*MARKERS, *MARKERS.values()]),
     ]
 )
+_MALFORMED = "malformed"
 _IN_PROMPT = re.compile(_FOREIGN_TAG)
 _IN_REPLY = re.compile(rf"{_FOREIGN_TAG}|&lt;/?(?:think|result|{'|'.join(markup.CALL_TAGS)})>")
 
 
-def reported(results: Iterable[Record | Dropped], file: str, holdout: int) -> Iterator[Record]:
+def reported(results: Iterable[Record | Dropped], file: str, holdout: int, max_unusable: float) -> Iterator[Record]:
     """The records, and after them the report."""
     made: Counter[str] = Counter()
     dropped: Counter[str] = Counter()
@@ -33,9 +34,9 @@ def reported(results: Iterable[Record | Dropped], file: str, holdout: int) -> It
     first: dict[str, str] = {}  # where each reason or place came up first
     for result in results:
         if not isinstance(result, dict):
-            reason, where = result
-            dropped[reason] += 1
-            first.setdefault(reason, where.removeprefix(f"{file}, "))
+            reason, where, malformed = Dropped(*result)  # the journal gives a list
+            dropped[kind := _MALFORMED if malformed else reason] += 1
+            first.setdefault(kind, (reason if malformed else where).removeprefix(f"{file}, "))
             continue
         trajectory = parse_trajectory(Row(result, f"{file}, the trajectory with id {result['id']}"))
         made.update(_counts(trajectory), unsupported=result.get(EVIDENCE) is False)
@@ -43,9 +44,16 @@ def reported(results: Iterable[Record | Dropped], file: str, holdout: int) -> It
             tagged[place] += 1
             first.setdefault(place, f"{tag} in the one with id {result['id']}")
         yield result
-    report = f"{made['rows']} of {made['rows'] + dropped.total()} rows converted"
+    total, broken = made["rows"] + dropped.total(), dropped.pop(_MALFORMED, 0)
+    if broken and broken / total > max_unusable:
+        raise InputError(
+            f"{file}, {first[_MALFORMED]} ({broken} of {total} rows are malformed, "
+            f"and --max-unusable allows a share of {max_unusable:g})"
+        )
+    report = f"{made['rows']} of {total} rows converted"
     report += f", {made['unsupported']} of them without their evidence" if made["unsupported"] else ""
     report += "".join(f"; {count} dropped, first at {first[why]}: {why}" for why, count in dropped.most_common())
+    report += f"; {broken} dropped as malformed, first at {first[_MALFORMED]}" if broken else ""
     if made["rows"] <= holdout:
         raise InputError(f"{file}: no rows left to train on: {report}")
     for place, count in tagged.items():

@@ -228,3 +228,21 @@ def test_any_tags_in_a_reply_give_a_valid_trajectory_that_is_not_trained_on_resu
     except Unusable:
         return
     assert not any("SECRET" in text for text, _ in rounds(record))
+
+
+@pytest.mark.parametrize(
+    ("bad", "fault"),
+    [
+        ('{"messages": [{"role": "user", "cont', "line 3: not valid JSON"),
+        (json.dumps(chat(("narrator", "So."))), "line 3, message 2: unknown role"),
+        ('{"question": "Q?"}', "line 3: no trace to convert"),
+    ],
+)
+def test_the_odd_malformed_row_is_dropped_and_more_of_them_stop_the_conversion(cli, tmp_path, logged, bad, fault):
+    good, path, out = json.dumps(chat("<think>Go.</think>So.")), tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    path.write_text("\n".join([good] * 2 + [bad] + [good] * 7))
+    message = cli("data", "convert", path, "--out", out, "--max-unusable", 0.09, ok=False)
+    assert f"{path}, {fault}" in message and "1 of 10 rows are malformed" in message and not out.exists()
+    cli("data", "convert", path, "--out", out)
+    assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == [*"013456789"]
+    assert f"9 of 10 rows converted; 1 dropped as malformed, first at {fault}" in logged.messages[-1]
