@@ -10,3 +10,4 @@ micro_batch_tokens: 800
 lr: 5.0e-6
 freeze_embeddings: true
 rules: {budget: 128, max_context: 512}
+learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

@@ -10,3 +10,4 @@ micro_batch_tokens: 1500
 lr: 5.0e-6
 freeze_embeddings: true
 rules: {budget: 200, count_tool_tokens: false, max_context: 2048}
+learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

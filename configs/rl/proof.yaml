@@ -12,3 +12,4 @@ reward: {cost: {}}
 rules: {budget: 80}
 rollout: {engine: {max_batch: 128}}
 save_every: 100
+learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

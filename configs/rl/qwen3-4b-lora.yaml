@@ -12,4 +12,4 @@ deepspeed: null
 learners: 1
 rollout:
   backend: hf
-  engine: {cache_tokens: 30000}
+  engine: {cache_tokens: 20000}
