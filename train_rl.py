@@ -5,36 +5,43 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from hybridlink.config.loader import load_config, training_arguments
-from hybridlink.errors import RunStopped
+from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
 from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.losses import policy_loss
+from hybridlink.training.rl.progress import Checkpointer, Progress, finished_steps, starting_point, updates_made
 from hybridlink.training.rl.prompts import PromptStream
-from hybridlink.training.run_folder import STATE, RunFolder, step_of, termination_request
+from hybridlink.training.run_folder import RunFolder, termination_request
 from hybridlink.training.tracking import trackers
 from hybridlink.utils.console import log, progress, run_command
-from hybridlink.utils.files import new_folder, read_json, write_json
-from rewards.groups import Group, score_group, step_metrics
+from hybridlink.utils.files import new_folder
+from rewards.group_queue import GroupQueue
+from rewards.groups import FailureWatch, check_scorers, step_metrics
 from rewards.plugins import check_functions
+from rewards.pool import RewardPool, check_stop, wait_for
 
 if TYPE_CHECKING:  # these need torch, and `--help` and a faulty config should be answered at once
+    from hybridlink.model.hybrid import AgentConfig
     from hybridlink.training.rl.setup import Setup
     from rollout.distributed.cluster import Cluster
 
-_PROGRESS = "progress.json"
-
 
 def rl(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Improve a HybridSFT checkpoint with GRPO. The same command resumes a run that was stopped."""
+    """Improve a HybridSFT checkpoint with GRPO. The same command resumes a run, and more --steps extend it."""
     training_arguments(parser)
+    add_machine_arguments(parser)
     args, flags = parser.parse_known_args(argv)
+    check_machine_arguments(args)
     config = load_config(RLConfig, args.config, flags)
     if args.dry_run:
-        return _dry_run(config)
+        return _dry_run(config, args.gpus, args.card)
     train(config, args.overwrite)
 
 
@@ -46,116 +53,128 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
 
     run = RunFolder(config.output)
     with run.claim("rl", config, overwrite, setup.sandbox):
-        if run.final.exists():
-            log.info("%s is finished. Pass --overwrite to train it again.", run.path)
+        if finished_steps(run) == config.steps:
+            log.info("%s is finished. Pass more --steps to extend it, or --overwrite to train it again.", run.path)
             return
-        latest = next(reversed(run.checkpoints()), None)
-        done, drawn = (step_of(latest), read_json(latest / STATE / _PROGRESS)["prompts"]) if latest else (0, 0)
-        if latest:
-            log.info("Resuming from %s", latest)
-        run.rewind(done)
-        with connect(config, setup.folder, setup.agent_config, latest) as cluster:
-            _loop(config, setup, run, cluster, PromptStream(config, setup.problems, drawn), done)
+        checkpoint, start = starting_point(run, config.steps)
+        with (
+            connect(config, setup.folder, setup.agent_config, checkpoint) as cluster,
+            closing(RewardPool(setup.reward, setup.reward_functions, policy_loss(config))) as rewards,
+            termination_request() as stop,
+        ):
+            prompts = PromptStream(config, setup.problems, start.prompts)
+            queue = GroupQueue(config, prompts, cluster.roll_out, rewards, stop)
+            _loop(config, setup, run, cluster, queue, Checkpointer(config, run, cluster.save, start, stop), stop)
             with new_folder(run.final) as folder:
                 cluster.save(folder)
     log.info("Saved %s", run.final)
+    if not updates_made(run):
+        log.warning("This run made no update, so those are the weights it began with: no group's rewards differed.")
 
 
-def _loop(config: RLConfig, setup: Setup, run: RunFolder, cluster: Cluster, prompts: PromptStream, done: int) -> None:
-    with (
-        termination_request() as terminate,
-        trackers(config.report_to, run.path) as report,
-        ThreadPoolExecutor(1) as background,
-        progress("rl", config.steps, done=done) as bar,
-    ):
-        ahead = None
+def _loop(
+    config: RLConfig,
+    setup: Setup,
+    run: RunFolder,
+    cluster: Cluster,
+    queue: GroupQueue,
+    checkpointer: Checkpointer,
+    stop: threading.Event,
+) -> None:
+    done, watch = checkpointer.done.step, FailureWatch(config.steps)
+    with trackers(config.report_to, run.path) as report, progress("rl", config.steps, done=done) as bar:
         for step in range(done + 1, config.steps + 1):
             started, last = time.perf_counter(), step == config.steps
+            metrics: dict[str, float] = {}
 
-            groups = ahead.result() if ahead else _collect(config, setup, cluster, prompts)
-            drawn, rolled_out = prompts.drawn, time.perf_counter()
-            if not any(group.judged for group in groups):
-                log.warning("Step %d: every group was dropped; metrics.jsonl counts the causes.", step)
-            if config.rollout.overlap and not last:
-                ahead = background.submit(_collect, config, setup, cluster, prompts)
+            # Workers generate and rewards are computed in the background. This waits for the step's share.
+            with checkpointer.saving_if_interrupted(), _timed(metrics, "wait_seconds"):
+                groups, seconds = queue.take_step(step)
+                watch.check(groups, step)
+            metrics |= step_metrics(groups, step) | seconds
 
-            cluster.sleep_workers()
-            used = [group.samples() for group in groups if (group.has_advantage if config.refill else group.judged)]
-            metrics = step_metrics(groups) | cluster.on_learners("update", used)
-            if ahead:
-                wait([ahead])  # no episode is to span two sets of weights
-            cluster.sync_weights()
-            metrics |= {"rollout_seconds": rolled_out - started, "seconds": time.perf_counter() - started}
-            metrics["replaced_workers"] = cluster.replaced_workers
+            with _timed(metrics, "update_seconds"):
+                used = [group for group in groups if (group.has_advantage if config.refill else group.samples)]
+                metrics |= cluster.update([group.samples for group in used], step)
+
+            with _abandoned_on(stop), _timed(metrics, "sync_seconds"):
+                queue.before_sync()
+                cluster.sync_weights()
+            metrics |= {"seconds": time.perf_counter() - started} | cluster.health()
 
             if config.validation and (last or step % config.validation.every == 0):
-                metrics |= _validate(setup, run, cluster, step)
+                with _abandoned_on(stop, f"Step {step} is not validated."), _timed(metrics, "validation_seconds"):
+                    metrics |= _validate(setup, run, cluster, step, stop)
+
             run.append("metrics.jsonl", [{"step": step, **metrics}])
             run.append("samples.jsonl", ({"step": step, **record} for record in groups[0].records()))
             report(step, metrics)
             bar.set_postfix({key: f"{metrics[key]:.3g}" for key in ("reward", "logprob_gap") if key in metrics}, False)
             bar.update()
-
-            stop = terminate.is_set() and not last
-            if stop or (step % config.save_every == 0 and not last):
-                with new_folder(run.checkpoint(step)) as folder:
-                    cluster.save(folder, with_state=True)
-                    write_json(folder / STATE / _PROGRESS, {"prompts": drawn})
-                run.prune(config.keep_last)
-            if stop:
-                raise RunStopped(f"stopped on request after step {step}; the same command resumes")
+            checkpointer.after_step(Progress(step, queue.taken))
 
 
-def _collect(config: RLConfig, setup: Setup, cluster: Cluster, prompts: PromptStream) -> list[Group]:
-    """A step's scored groups. With `refill`, new prompts stand in for the groups that teach nothing."""
-    groups: list[Group] = []
-    for _ in range(1 + config.refill):
-        if assignments := prompts.draw(config.prompts_per_step - sum(group.has_advantage for group in groups)):
-            rollouts = zip(assignments, cluster.roll_out(assignments, config.temperature), strict=True)
-            groups += [
-                score_group(assignment, episodes, setup.reward, setup.reward_functions)
-                for assignment, episodes in rollouts
-            ]
-    return groups
-
-
-def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int) -> dict[str, float]:
+def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int, stop: threading.Event) -> dict[str, float]:
     from eval.runner.in_memory import judge
 
-    rollouts = zip(setup.heldout_problems, cluster.roll_out(setup.heldout_problems, temperature=0), strict=True)
-    accuracy = fmean(judge(one.problem, episode, one.scorer).score for one, (episode,) in rollouts)
-    metrics = {"eval_accuracy": accuracy}
+    check_stop(stop)
+    scores = []
+    for request, (episode,) in zip(setup.heldout_problems, cluster.roll_out(setup.heldout_problems, 0), strict=True):
+        wait_for(episode, stop)
+        scores.append(judge(request.problem, episode.result(), request.scorer).score)
+    metrics = {"eval_accuracy": fmean(scores)}
     if setup.heldout_episodes:
-        metrics["eval_loss"] = cluster.on_learners("heldout_loss", setup.heldout_episodes)
-    if run.is_best(accuracy):
+        metrics["eval_loss"] = cluster.heldout_loss(setup.heldout_episodes)
+    if run.is_best(metrics["eval_accuracy"]):
         with new_folder(run.best) as folder:
             cluster.save(folder)
-            run.note_validation(folder, step, accuracy)
+            run.note_validation(folder, step, metrics["eval_accuracy"])
     return metrics
 
 
-def _prepare(config: RLConfig, weights: bool) -> Setup:
+@contextmanager
+def _timed(metrics: dict[str, float], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    metrics[name] = time.perf_counter() - started
+
+
+@contextmanager
+def _abandoned_on(stop: threading.Event, warning: str = "") -> Iterator[None]:
+    """After SIGTERM the save comes first. The signal may also have ended processes that the workers need."""
+    try:
+        yield
+    except Exception:
+        if not stop.is_set():
+            raise
+        if warning:
+            log.warning(warning)
+
+
+def _prepare(config: RLConfig, weights: bool, planned: AgentConfig | None = None) -> Setup:
     from hybridlink.training.rl.setup import prepare
     from rollout.backends.vllm.host import require_vllm
 
     if config.rollout.backend != "hf" and weights:
         require_vllm(config.rollout.backend)
-    setup = prepare(config, weights)
+    setup = prepare(config, weights, planned)
     check_functions(setup.reward_functions)
+    check_scorers(source.scorer for source in config.data)
     return setup
 
 
-def _dry_run(config: RLConfig) -> None:
+def _dry_run(config: RLConfig, gpus: int | None, card: str | None) -> None:
     import torch
 
-    from hybridlink.training.estimate import rl_memory
+    from hybridlink.training.estimate.rl import before_sft, plan_rl
     from rollout.distributed.placement import plan_placement
 
-    setup = _prepare(config, weights=False)
-    shape = plan_placement(config, 0 if config.learners else torch.cuda.device_count())
+    config, planned = before_sft(config)
+    setup = _prepare(config, weights=False, planned=planned)
+    plan = plan_placement(config, gpus or (0 if config.learners else torch.cuda.device_count()))
     print(f"{sum(map(len, setup.problems)):,} problems; {config.steps * config.prompts_per_step:,} will be drawn")
-    print(f"{len(shape.learners)} learners and {len(shape.workers)} rollout workers on {sum(shape.bundles)} devices")
-    print(rl_memory(config, len(shape.learners)))
+    print(f"{len(plan.learners)} learners and {len(plan.workers)} rollout workers on {sum(plan.bundles)} devices")
+    print(plan_rl(config, len(plan.learners), len(plan.workers), card))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ class Text:
     text: str
     logprobs: list[float] = field(default_factory=list)
     logit_mask: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
+    policy_version: int = field(default=0, compare=False)  # in RL, the steps taken by the weights that began it
 
     @property
     def bans(self) -> list[int]:
@@ -68,6 +69,7 @@ class Thought:
     gold_ids: list[int] = field(default_factory=list)
     chunks: list[int] = field(default_factory=list)  # gold tokens in each step; empty: one
     logprobs: list[float] = field(default_factory=list)  # of each sampled choice to go on or to exit
+    policy_version: int = field(default=0, compare=False)  # as in `Text`
 
     @property
     def steps(self) -> int:

@@ -1,15 +1,21 @@
 """Which weights train, and how they turn back into those of a plain model."""
 
+import copy
+import functools
+import itertools
+import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.core_model_loading import revert_weight_conversion
 
 from hybridlink.config.run import RunSettings
 from hybridlink.errors import InputError
@@ -17,9 +23,9 @@ from hybridlink.model.hybrid import HybridModel
 
 LINK_PREFIX = "hybridlink."
 _TRAINABLE = "trainable.safetensors"
-_BUCKET_BYTES = 128 << 20
+_BUCKET_BYTES = 512 << 20
 
-Bucket = dict[str, tuple[str, np.ndarray]]  # name -> dtype, bytes
+Shapes = dict[str, tuple[int, ...]]
 
 
 def make_trainable(model: HybridModel, config: RunSettings, *, backbone: bool, link: bool, sharded: bool) -> None:
@@ -75,56 +81,98 @@ def load_trainable(model: nn.Module, folder: Path) -> None:
 
 
 def plain_parameters(model: HybridModel) -> dict[str, nn.Parameter]:
-    """The parameters under their names in a checkpoint. A tied one appears once."""
+    """The parameters under their names in a model without adapters. A tied one appears once."""
     assert model.link is not None
     own = {name: parameter for name, parameter in model.backbone.named_parameters() if ".lora_" not in name}
     link = {LINK_PREFIX + name: parameter for name, parameter in model.link.named_parameters()}
     return {name.replace(".base_layer.", "."): parameter for name, parameter in own.items()} | link
 
 
-def merged_weights(model: HybridModel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """CPU copies of the plain model's weights, with LoRA and the anchor shifts folded in.
+@dataclass(frozen=True)
+class Bucket:
+    """Some weights, end to end in one tensor, so that one copy or one collective moves them all."""
 
-    Under ZeRO-3 every rank must go through all of them, as each is gathered in turn.
+    shapes: Shapes
+    data: Tensor
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Views of `data`."""
+        parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+
+def weight_buckets(
+    model: HybridModel, dtype: torch.dtype, keep: bool = True, size: int = _BUCKET_BYTES
+) -> Iterator[Bucket]:
+    """The plain model's weights on its device, with LoRA and the anchor shifts folded in, about `size` bytes a time.
+
+    Under ZeRO-3 every rank must go through all buckets, as each is one all-gather. `keep` is false on the ranks that
+    only help to gather: their buckets are empty.
     """
     adapters = {id(m.base_layer.weight): m for m in model.backbone.modules() if hasattr(m, "get_delta_weight")}
     shifts = {
         id(model.embedder.table.weight): model.embedder.anchor_shift,
         id(model.head.weight): model.head.anchor_shift,
     }
-    for name, parameter in plain_parameters(model).items():
-        adapter, shift = adapters.get(id(parameter)), shifts.get(id(parameter))
-        needed = adapter.parameters() if adapter else [parameter] if shift is None else [parameter, shift]
-        with torch.no_grad(), _gathered(needed):
-            value = parameter.to(torch.float32, copy=True)
-            if adapter:
-                value += adapter.get_delta_weight("default")
-            if shift is not None:
-                value[list(model.renderer.anchors)] += shift
-        yield name, value.to("cpu", dtype)
+    anchors = list(model.renderer.anchors)
+
+    @torch.no_grad()
+    def pack(parameters: dict[str, nn.Parameter]) -> Bucket:
+        needed = [*parameters.values()]
+        for key in map(id, parameters.values()):
+            needed += adapters[key].parameters() if key in adapters else ()
+            needed += [shift] if (shift := shifts.get(key)) is not None else ()
+        shapes = {name: _shape(parameter) for name, parameter in parameters.items() if keep}
+        bucket = Bucket(shapes, torch.empty(sum(map(math.prod, shapes.values())), dtype=dtype, device=model.device))
+        with _gathered(needed):
+            for name, target in bucket.tensors().items():
+                parameter = parameters[name]
+                adapter, shift = adapters.get(id(parameter)), shifts.get(id(parameter))
+                # Sums are made in fp32, so that they are rounded once.
+                target.copy_(parameter.float() + adapter.get_delta_weight("default") if adapter else parameter)
+                if shift is not None:
+                    target[anchors] = (parameter[anchors].float() + shift).to(dtype)
+        return bucket
+
+    return map(pack, _batches(plain_parameters(model), size // dtype.itemsize))
+
+
+def _batches(parameters: dict[str, nn.Parameter], elements: int) -> Iterator[dict[str, nn.Parameter]]:
+    """The weights of one block, such as an attention's, stay together: a checkpoint may store them fused."""
+    batch: dict[str, nn.Parameter] = {}
+    for _, block in itertools.groupby(parameters, key=lambda name: name.rsplit(".", 2)[0]):
+        batch |= {name: parameters[name] for name in block}
+        if sum(math.prod(_shape(parameter)) for parameter in batch.values()) >= elements:
+            yield batch
+            batch = {}
+    if batch:
+        yield batch
+
+
+def merged_weights(model: HybridModel, dtype: torch.dtype, keep: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """`weight_buckets`, one weight at a time."""
+    return (item for bucket in weight_buckets(model, dtype, keep) for item in bucket.tensors().items())
 
 
 def weights_to_save(model: HybridModel, dtype: torch.dtype, keep: bool = True) -> dict[str, Tensor]:
-    """`keep` is false on the ranks that only help to gather."""
-    return {name: value for name, value in merged_weights(model, dtype) if keep}
+    return {name: value.to("cpu", copy=True) for name, value in merged_weights(model, dtype, keep)}
 
 
-def weight_buckets(model: HybridModel, dtype: torch.dtype) -> Iterator[Bucket]:
-    """`merged_weights` in pieces to send. They are arrays of bytes: Ray shares those without copying, and bf16 fits."""
-    bucket: Bucket = {}
-    for name, value in merged_weights(model, dtype):
-        bucket[name] = (str(dtype).removeprefix("torch."), value.contiguous().view(torch.uint8).numpy())
-        if sum(data.nbytes for _, data in bucket.values()) >= _BUCKET_BYTES:
-            yield bucket
-            bucket = {}
-    if bucket:
-        yield bucket
+def checkpoint_layout(config: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """From the weights as transformers holds them to those that checkpoints store and vLLM loads.
+
+    A Mixtral's experts, for one, are stacked in memory. A loaded model only knows the conversions that its own file
+    needed, so an empty one is asked.
+    """
+    with torch.device("meta"):
+        empty = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
+    return functools.partial(revert_weight_conversion, empty)
 
 
-def unpack(bucket: Bucket) -> dict[str, Tensor]:
-    return {name: torch.tensor(data).view(getattr(torch, dtype)) for name, (dtype, data) in bucket.items()}
+def _shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves an empty tensor in its place
 
 
 def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
-    sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    sharded = [*{parameter.ds_id: parameter for parameter in parameters if hasattr(parameter, "ds_id")}.values()]
     return sys.modules["deepspeed"].zero.GatheredParameters(sharded) if sharded else nullcontext()

@@ -1,183 +1,171 @@
 """The learner ranks and the rollout workers of a run, as Ray actors behind one object."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import ray
-from ray.exceptions import RayActorError, RayTaskError
+from typing import Concatenate, ParamSpec, TypeVar
 
 from hybridlink.episode import Episode
-from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import AgentConfig
-from hybridlink.training.batching import balance
 from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.prompts import RolloutRequest
-from hybridlink.training.sharding import check_shards, read_deepspeed_config
+from hybridlink.training.run_folder import step_of
+from hybridlink.training.sharding import check_shards, read_deepspeed_config, require_deepspeed
 from hybridlink.utils.console import log
-from rollout.distributed.placement import Bundle, Reservation, plan_placement, ray_session
+from rollout.distributed.handles import Actor, ActorDied, Pending, gather, put
+from rollout.distributed.learner_rank import LearnerRank
+from rollout.distributed.placement import PlacementPlan, Reservation, plan_placement
+from rollout.distributed.session import ray_session
+from rollout.distributed.weight_sync import WeightSync
+from rollout.distributed.worker import RolloutWorker
+from rollout.distributed.worker_pool import WorkerPool
 
-_REPLACEMENTS = 3  # of one worker in a row, before the run gives up
+R = TypeVar("R")
+P = ParamSpec("P")
 
 
 @contextmanager
 def connect(config: RLConfig, folder: Path, agent_config: AgentConfig, resume: Path | None) -> Iterator["Cluster"]:
     lost = "a learner or a node was lost; the same command resumes from the last checkpoint"
-    with ray_session(config.ray_address, lost), ExitStack() as stack:
-        yield Cluster(config, folder, agent_config, resume, stack)
+    with ray_session(config.ray_address, lost) as gpus:
+        plan = plan_placement(config, gpus)
+        with (
+            Reservation(plan.bundles, on_gpus=gpus > 0) as reservation,
+            closing(Cluster(config, folder, agent_config, resume, plan, reservation)) as cluster,
+        ):
+            yield cluster
 
 
 class Cluster:
     def __init__(
-        self, config: RLConfig, folder: Path, agent_config: AgentConfig, resume: Path | None, stack: ExitStack
+        self,
+        config: RLConfig,
+        folder: Path,
+        agent_config: AgentConfig,
+        resume: Path | None,
+        plan: PlacementPlan,
+        reservation: Reservation,
     ) -> None:
         self._config, self._folder, self._agent_config = config, folder, agent_config
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        self._shape = shape = plan_placement(config, gpus)
-        sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or len(shape.learners) > 1 else None
-        if resume:
-            check_shards(resume, len(shape.learners) if sharding else 0)
-        self._reservation = Reservation(shape, on_gpus=gpus > 0)
-        stack.callback(self._reservation.release)
-        self._copies: dict[tuple[str, str], Path] = {}
+        self._plan, self._reservation = plan, reservation
         self._learner_lock = threading.RLock()  # all ranks must get their calls in the same order
-        self.replaced_workers = 0
+        self._version = step_of(resume) if resume else 0  # of the learner's weights
+        self._replaced_workers = 0
 
-        sites = self._reservation.sites
-        self._learner_sites = [sites[bundle] for bundle, _ in shape.learners]
-        self._learners = self._spawn_learners()
-        self._workers = [self._spawn_worker(sites[bundle]) for bundle in shape.workers]
-        starts = []
-        for learner, site in zip(self._learners, self._learner_sites, strict=True):
-            state = resume and self._copy(site, resume, "resume")
-            starts.append(
-                learner.start.remote(config, self._copy(site, folder, "model"), agent_config, sharding, state)
-            )
-        if gpus and config.rollout.colocate:
-            _get(starts)  # workers size their caches by the memory that is left
-        _get(starts + [self._start_worker(index) for index in range(len(self._workers))])
-        log.info("%d learner(s) and %d %s rollout worker(s) on %d node(s)", *self._summary())
+        self._learner_bundles = [reservation.bundles[bundle] for bundle, _ in plan.learners]
+        on_gpus = bool(self._learner_bundles[0].place.gpus)
+        self._learners, starts = self._start_learners(resume)
+        self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
+        if on_gpus and config.rollout.colocate:  # workers size their caches by the memory that is left
+            gather(starts)
+            self._make_room()
+        gather(starts + [self._start_worker(worker, index) for index, worker in enumerate(self._workers)])
+
+        direct = config.rollout.weight_transport == "direct" or (on_gpus and config.rollout.weight_transport == "auto")
+        self._sync = WeightSync(self._learners, self._workers, plan, direct, self._meeting_point)
+        self._pool = WorkerPool(self._workers, self._replace_worker)
+        log.info(
+            "%d learner(s) and %d %s rollout worker(s) on %d node(s); weights go by %s",
+            *(len(self._learners), len(self._workers), config.rollout.backend),
+            len({bundle.place.node for bundle in reservation.bundles}),
+            " and ".join(sorted({route.kind.name for route in self._sync.routes})),
+        )
         if resume:
             self.sync_weights()
 
-    def roll_out(self, assignments: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
-        """A group stays on one worker, which computes its prompt once. A dead worker's groups are done again."""
-        costs = [len(one.seeds) * (len(one.problem.question) + one.rules.budget) for one in assignments]
-        shares = balance(costs, len(self._workers))
-        work = [([assignments[index] for index in share], temperature) for share in shares]
-        pending = [worker.call.remote("generate", *part) for worker, part in zip(self._workers, work, strict=True)]
-        groups: dict[int, list[Episode]] = {}
-        for index, result in enumerate(pending):
-            for attempt in range(_REPLACEMENTS + 1):
-                try:
-                    if attempt:
-                        self._replace_worker(index)
-                        result = self._workers[index].call.remote("generate", *work[index])
-                    groups |= zip(shares[index], ray.get(result), strict=True)
-                    break
-                except RayActorError:
-                    log.warning("Rollout worker %d died.", index)
-            else:
-                raise RunStopped(f"rollout worker {index} keeps dying; see Ray's logs, and check its memory")
-        return [groups[index] for index in range(len(assignments))]
+    def roll_out(self, requests: Sequence[RolloutRequest], temperature: float) -> list[list[Future[Episode]]]:
+        """Returns at once, with the episodes to come of each request."""
+        self._make_room()
+        return self._pool.submit(requests, temperature)
 
-    def on_learners(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `Learner` on every rank. Returns rank 0's result."""
-        shared = [ray.put(argument) for argument in arguments]
-        with self._learner_lock:
-            return _get([learner.call.remote(method, *shared) for learner in self._learners])[0]
-
-    def sleep_workers(self) -> None:
-        """Free shared GPUs for the learner until the next `sync_weights`."""
+    def update(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
+        """Workers on the learners' GPUs sleep from now until the next `sync_weights`."""
         if self._config.rollout.colocate:
-            _survivors([worker.call.remote("sleep") for worker in self._workers])
-
-    def sync_weights(self, workers: Sequence[Any] | None = None) -> None:
-        """Pass the learner's weights to the workers through Ray's object store, a bucket at a time."""
-        workers = workers or self._workers
+            for call in [worker.call(RolloutWorker.sleep) for worker in self._workers]:
+                with suppress(ActorDied):  # it is replaced when it is next given prompts
+                    call.get()
         with self._learner_lock:
-            self.on_learners("start_sync")
-            _survivors([worker.call.remote("start_sync") for worker in workers])
-            more = True
-            while more:
-                bucket, *others = [learner.call.remote("next_bucket") for learner in self._learners]
-                more = any(_survivors([worker.call.remote("load", bucket) for worker in workers]))
-                _get(others)
+            metrics = self._on_learners(LearnerRank.update, put(groups).as_argument(), step)
+            self._version = step
+        return metrics
+
+    def heldout_loss(self, episodes: Sequence[Episode]) -> float:
+        return self._on_learners(LearnerRank.heldout_loss, put(episodes).as_argument())
+
+    def sync_weights(self) -> None:
+        """Workers take the learner's weights between two engine steps, and go on with what they were doing."""
+        with self._learner_lock, self._pool.paused():
+            self._sync.to_all(self._version)
+
+    def health(self) -> dict[str, int]:
+        return {"replaced_workers": self._replaced_workers, "fallback_routes": self._sync.fallback_routes}
 
     def save(self, folder: Path, with_state: bool = False) -> None:
         """Have the learner fill `folder`, which exists, from wherever its ranks are."""
-        nodes = {site.node: site for site in self._learner_sites}
-        away = {node: site for node, site in nodes.items() if not site.shares(folder)}
-        targets = [
-            away[site.node].scratch / "save" if site.node in away else folder.absolute() for site in self._learner_sites
-        ]
+        nodes = {bundle.place.node: bundle for bundle in self._learner_bundles}
+        away = {node: bundle.place.scratch / "save" for node, bundle in nodes.items() if not bundle.shares(folder)}
         with self._learner_lock:
-            _get(
-                [
-                    one.call.remote("save", target, with_state)
-                    for one, target in zip(self._learners, targets, strict=True)
-                ]
+            gather(
+                learner.call(LearnerRank.save, away.get(bundle.place.node, folder.absolute()), with_state)
+                for learner, bundle in zip(self._learners, self._learner_bundles, strict=True)
             )
-        for site in away.values():
-            site.fetch(site.scratch / "save", folder)
+        for node, written in away.items():
+            nodes[node].fetch(written, folder)
 
-    def _spawn_learners(self) -> list[Any]:
-        first = self._learner_sites[0]
-        group = {"MASTER_ADDR": first.address, "MASTER_PORT": str(ray.get(first.host.free_port.remote()))}
-        group |= {"WORLD_SIZE": str(len(self._learner_sites)), "LOCAL_RANK": "0"}  # each sees one GPU, its own
-        return [
-            self._reservation.spawn(
-                site,
-                site.gpus[device : device + 1],
-                "hybridlink.training.rl.learner:Learner",
-                group | {"RANK": str(rank)},
-            )
-            for rank, (site, (_, device)) in enumerate(zip(self._learner_sites, self._shape.learners, strict=True))
-        ]
+    def close(self) -> None:
+        self._pool.close()
 
-    def _spawn_worker(self, site: Bundle) -> Any:
-        return self._reservation.spawn(site, site.gpus, "rollout.distributed.worker:RolloutWorker", {})
+    def _on_learners(
+        self, method: Callable[Concatenate[LearnerRank, P], R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> R:
+        """Call a method on every rank. Returns rank 0's result."""
+        with self._learner_lock:
+            return gather(learner.call(method, *arguments, **keywords) for learner in self._learners)[0]
 
-    def _start_worker(self, index: int) -> Any:
-        site = self._reservation.sites[self._shape.workers[index]]
-        return self._workers[index].start.remote(
-            self._config, self._copy(site, self._folder, "model"), self._agent_config
-        )
+    def _make_room(self) -> None:
+        """What loading, a sync or a save has left in torch's cache would be missing to the workers on those GPUs."""
+        if self._config.rollout.colocate:
+            self._on_learners(LearnerRank.free_memory)
+
+    def _meeting_point(self) -> tuple[str, int]:
+        first = self._learner_bundles[0]
+        return first.place.address, first.free_port()
+
+    def _start_learners(self, resume: Path | None) -> tuple[list[Actor[LearnerRank]], list[Pending[None]]]:
+        config, reservation, ranks = self._config, self._reservation, len(self._learner_bundles)
+        sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or ranks > 1 else None
+        if sharding:
+            require_deepspeed()
+        if resume:
+            check_shards(resume, ranks if sharding else 0)
+        address, port = self._meeting_point()
+        group = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+        group["LOCAL_RANK"] = "0"  # each sees one GPU, its own
+        learners, starts = [], []
+        for rank, (bundle, (_, device)) in enumerate(zip(self._learner_bundles, self._plan.learners, strict=True)):
+            gpu = bundle.place.gpus[device : device + 1]
+            learners.append(reservation.spawn(LearnerRank, bundle, gpu, RANK=str(rank), **group))
+        for learner, bundle in zip(learners, self._learner_bundles, strict=True):
+            folder = reservation.copy(self._folder, "model", bundle)
+            state = resume and reservation.copy(resume, "resume", bundle)
+            starts.append(learner.start(LearnerRank, config, folder, self._agent_config, sharding, state))
+        return learners, starts
+
+    def _spawn_worker(self, index: int) -> Actor[RolloutWorker]:
+        bundle = self._reservation.revive(self._plan.workers[index])
+        return self._reservation.spawn(RolloutWorker, bundle, bundle.place.gpus)
+
+    def _start_worker(self, worker: Actor[RolloutWorker], index: int) -> Pending[None]:
+        folder = self._reservation.copy(self._folder, "model", self._reservation.bundles[self._plan.workers[index]])
+        return worker.start(RolloutWorker, self._config, folder, self._agent_config)
 
     def _replace_worker(self, index: int) -> None:
-        self._workers[index] = self._spawn_worker(self._reservation.revive(self._shape.workers[index]))
-        ray.get(self._start_worker(index))
-        self.sync_weights([self._workers[index]])
-        self.replaced_workers += 1
-
-    def _copy(self, site: Bundle, folder: Path, name: str) -> Path:
-        if (site.node, name) not in self._copies:
-            self._copies[site.node, name] = site.receive(folder, name)
-        return self._copies[site.node, name]
-
-    def _summary(self) -> tuple[int, int, str, int]:
-        nodes = {site.node for site in self._reservation.sites}
-        return len(self._learners), len(self._workers), self._config.rollout.backend, len(nodes)
-
-
-def _get(references: list[Any]) -> list[Any]:
-    """Fails with the first failure: the other ranks may be waiting for that one for ever."""
-    pending = references
-    while pending:
-        done, pending = ray.wait(pending)
-        ray.get(done)
-    return ray.get(references)
-
-
-def _survivors(references: list[Any]) -> list[Any]:
-    """The results of the workers that are alive. A dead one is replaced when it is next given prompts."""
-    results = []
-    for reference in references:
-        try:
-            results.append(ray.get(reference))
-        except RayActorError as error:
-            if isinstance(error, RayTaskError):  # the worker lives, but the learner that owed it a bucket does not
-                raise
-    return results
+        worker = self._spawn_worker(index)
+        self._start_worker(worker, index).get()
+        with self._learner_lock:
+            self._workers[index] = worker
+            self._sync.to_newcomer(index, self._version)
+            self._replaced_workers += 1

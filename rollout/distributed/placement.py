@@ -1,58 +1,22 @@
-"""Reserving devices on a Ray cluster, and moving folders to and from nodes that share no disk with the driver."""
+"""Which devices each process gets, and reserving them on a Ray cluster."""
 
-import logging
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-import psutil
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hybridlink.errors import InputError, RunStopped
+from hybridlink.errors import InputError
 from hybridlink.training.rl.config import RLConfig
-from rollout.distributed import actors
-from rollout.distributed.orphans import ended_with_this_process
-from tools.base import ToolUnavailable
+from rollout.distributed.handles import Actor, ActorDied, settle
+from rollout.distributed.node_agent import Bundle, NodeAgent
 
-# By value: importing `rollout` in a new Ray process would meet the user's folder first on the path.
-ray.cloudpickle.register_pickle_by_value(actors)
+T = TypeVar("T")
 
-_CHUNK = 64 << 20
 _WAIT_SECONDS = 300  # for an autoscaler to bring up nodes, or another job to leave
-
-
-@contextmanager
-def ray_session(address: str | None, lost: str) -> Iterator[None]:
-    """Join the cluster that is named, or start a Ray for this job alone. `lost` is the message if an actor dies."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            address = address or os.environ.get("RAY_ADDRESS")
-            others = {*psutil.Process().children(recursive=True)}
-            try:
-                ray.init(
-                    address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False})
-                )
-            except (ConnectionError, ValueError) as error:
-                raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
-            # After a `kill -9`, Ray's agents would spend a minute on reporting to a head that is gone.
-            started = {*psutil.Process().children(recursive=True)} - others
-            stack.enter_context(ended_with_this_process([process.pid for process in started]))
-            stack.callback(ray.shutdown)
-        try:
-            yield
-        except RayTaskError as error:
-            if isinstance(error.cause, InputError | RunStopped | OSError | ToolUnavailable):
-                raise error.cause from None
-            raise
-        except (RayActorError, GetTimeoutError):
-            raise RunStopped(lost) from None
 
 
 @dataclass(frozen=True)
@@ -71,95 +35,72 @@ def plan_placement(config: RLConfig, gpus: int) -> PlacementPlan:
         learners = config.learners or max(gpus // width * width, 1)
         workers = rollout.workers or max(learners // width, 1)
         bundles = [width] * max(workers, -(-learners // width))
-        shape = PlacementPlan(bundles, [divmod(rank, width) for rank in range(learners)], list(range(workers)))
+        plan = PlacementPlan(bundles, [divmod(rank, width) for rank in range(learners)], list(range(workers)))
     else:
         learners = config.learners or max(gpus - (rollout.workers * width if rollout.workers else gpus // 2), 1)
         workers = rollout.workers or max((gpus - learners) // width, 1)
         places = [(rank, 0) for rank in range(learners)]
-        shape = PlacementPlan([1] * learners + [width] * workers, places, list(range(learners, learners + workers)))
-    if gpus and sum(shape.bundles) > gpus:
-        raise InputError(f"{learners} learners and {workers} workers need {sum(shape.bundles)} GPUs; Ray has {gpus}")
-    return shape
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """A reserved bundle."""
-
-    host: Any
-    strategy: Any
-    node: str
-    address: str
-    gpus: list[str]
-    cores: int
-    scratch: Path
-
-    def receive(self, folder: Path, name: str) -> Path:
-        """Where this node can read the driver's `folder`: in place, or in a copy."""
-        folder = folder.absolute()
-        files = actors.listing(folder)
-        if ray.get(self.host.listing.remote(folder)) == files:
-            return folder
-        for file, (size, _) in files.items():
-            for offset in range(0, max(size, 1), _CHUNK):
-                data = actors.read_chunk(folder / file, offset, _CHUNK)
-                ray.get(self.host.write.remote(self.scratch / name / file, offset, data))
-        return self.scratch / name
-
-    def shares(self, folder: Path) -> bool:
-        """Whether what this node writes to `folder` lands in the driver's."""
-        marker = folder.absolute() / f".{secrets.token_hex(8)}"
-        marker.touch()
-        try:
-            return ray.get(self.host.exists.remote(marker))
-        finally:
-            marker.unlink()
-
-    def fetch(self, source: Path, target: Path) -> None:
-        """Move the files of this node's `source` into the driver's `target`."""
-        for file, (size, _) in ray.get(self.host.listing.remote(source)).items():
-            for offset in range(0, max(size, 1), _CHUNK):
-                actors.write_chunk(target / file, offset, ray.get(self.host.read.remote(source / file, offset, _CHUNK)))
-        ray.get(self.host.remove.remote(source))
+        plan = PlacementPlan([1] * learners + [width] * workers, places, list(range(learners, learners + workers)))
+    if gpus and sum(plan.bundles) > gpus:
+        raise InputError(f"{learners} learners and {workers} workers need {sum(plan.bundles)} GPUs; there are {gpus}")
+    return plan
 
 
 class Reservation:
-    def __init__(self, shape: PlacementPlan, on_gpus: bool) -> None:
-        bundles = [{"CPU": 1, "GPU": size} if on_gpus else {"CPU": 0.125} for size in shape.bundles]
-        self._group = placement_group(bundles, strategy="PACK" if on_gpus else "SPREAD")
+    """Bundles of `sizes` devices, and the processes in them, until the `with` block ends."""
+
+    def __init__(self, sizes: list[int], on_gpus: bool) -> None:
+        resources = [{"CPU": 1, "GPU": size} if on_gpus else {"CPU": 0.125} for size in sizes]
+        self._group = placement_group(resources, strategy="PACK" if on_gpus else "SPREAD")
         if not self._group.wait(_WAIT_SECONDS):
             remove_placement_group(self._group)
-            raise InputError(f"Ray could not reserve {bundles}; free now: {ray.available_resources()}")
-        self._strategies = [PlacementGroupSchedulingStrategy(self._group, index) for index in range(len(bundles))]
-        self._gpus = [bundle.get("GPU", 0) for bundle in bundles]
-        hosts = [self._host(index) for index in range(len(bundles))]
-        self.sites = [self._site(index, host) for index, host in enumerate(hosts)]
+            raise InputError(f"Ray could not reserve {resources}; free now: {ray.available_resources()}")
+        self._gpus = [size * on_gpus for size in sizes]
+        self._actors: list[Actor[Any]] = []
+        self._copies: dict[tuple[str, str], Path] = {}
+        agents = [self._start_agent(index) for index in range(len(sizes))]
+        self.bundles = [self._describe(index, agent) for index, agent in enumerate(agents)]
 
-    def spawn(self, site: Bundle, gpus: list[str], target: str, environment: dict[str, str]) -> Any:
-        """A process at `site` that will hold a `module:Class`."""
-        neighbours = sum(other.node == site.node for other in self.sites)
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, site.cores // neighbours)))
-        environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": threads}
-        process = ray.remote(actors.Process).options(num_cpus=0, scheduling_strategy=site.strategy).remote()
-        process.prepare.remote(environment, target)  # imports begin now, in all processes at once
-        return process
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        settle((bundle.agent.call(NodeAgent.remove, bundle.place.scratch) for bundle in self.bundles), 30)
+        for actor in self._actors:
+            actor.kill()
+        remove_placement_group(self._group)
+
+    def spawn(self, kind: type[T], bundle: Bundle, gpus: list[str], **environment: str) -> Actor[T]:
+        """A process in `bundle` that sees only `gpus`."""
+        neighbours = sum(other.place.node == bundle.place.node for other in self.bundles)
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, bundle.place.cores // neighbours)))
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": threads}
+        return self._actor(kind, bundle.index, environment)
+
+    def copy(self, folder: Path, name: str, bundle: Bundle) -> Path:
+        """Where `bundle` can read the driver's `folder`. It is sent to a node once, if at all."""
+        if (bundle.place.node, name) not in self._copies:
+            self._copies[bundle.place.node, name] = bundle.receive(folder, name)
+        return self._copies[bundle.place.node, name]
 
     def revive(self, index: int) -> Bundle:
-        """The site, with a new host if the old one went down with its node."""
+        """The bundle, with a new agent if the old one went down with its node."""
         try:
-            ray.get(self.sites[index].host.free_port.remote())
-        except RayActorError:
-            self.sites[index] = self._site(index, self._host(index))
-        return self.sites[index]
+            self.bundles[index].free_port()
+        except ActorDied:
+            self.bundles[index] = self._describe(index, self._start_agent(index))
+        return self.bundles[index]
 
-    def release(self) -> None:
-        removals = [site.host.remove.remote(site.scratch) for site in self.sites]
-        ray.wait(removals, num_returns=len(removals), timeout=30)
-        remove_placement_group(self._group)  # which ends every process in it
+    def _actor(self, kind: type[T], index: int, environment: dict[str, str], gpus: int = 0) -> Actor[T]:
+        strategy = PlacementGroupSchedulingStrategy(self._group, index)
+        actor = Actor(kind, environment, num_gpus=gpus, scheduling_strategy=strategy)
+        self._actors.append(actor)
+        return actor
 
-    def _host(self, index: int) -> Any:
-        options = {"num_cpus": 0, "num_gpus": self._gpus[index], "scheduling_strategy": self._strategies[index]}
-        return ray.remote(actors.NodeAgent).options(**options).remote()
+    def _start_agent(self, index: int) -> Actor[NodeAgent]:
+        agent = self._actor(NodeAgent, index, {}, self._gpus[index])
+        agent.start(NodeAgent)
+        return agent
 
-    def _site(self, index: int, host: Any) -> Bundle:
-        return Bundle(host, self._strategies[index], *ray.get(host.describe.remote(), timeout=_WAIT_SECONDS))
+    def _describe(self, index: int, agent: Actor[NodeAgent]) -> Bundle:
+        return Bundle(index, agent, agent.call(NodeAgent.describe).get(_WAIT_SECONDS))

@@ -1,72 +1,154 @@
-"""A rollout worker: an engine whose weights the learner replaces."""
+"""A rollout worker: an engine that streams episodes, and whose weights can be replaced between two of its steps."""
 
-from collections.abc import Sequence
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from hybridlink.config.generation import Sampling
 from hybridlink.data.toolbox import build_tools
-from hybridlink.episode import Episode
+from hybridlink.episode import Episode, Text, Thought
 from hybridlink.model.hybrid import AgentConfig
-from hybridlink.model.weights import LINK_PREFIX, Bucket, plain_parameters, unpack
+from hybridlink.model.weights import LINK_PREFIX, Bucket, Shapes, checkpoint_layout, plain_parameters
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.prompts import RolloutRequest
 from rollout.agent import make_request
 from rollout.backends.load import load_backend
 from rollout.backends.vllm_native.hosted_model import HostedModel
+from rollout.distributed.transports import Endpoint
+from rollout.engine import sequence as generation
 from rollout.engine.engine import Engine
 
 
-class RolloutWorker:
+@dataclass(frozen=True)
+class Job:
+    """One episode to generate. It comes back with its `key`."""
+
+    key: int
+    request: RolloutRequest
+    seed: int
+    temperature: float
+
+
+@dataclass
+class _Running:
+    sequence: generation.Sequence
+    versions: list[int] = field(default_factory=list)  # of the policy under which each segment began
+
+    def note_version(self, version: int) -> None:
+        """`version` began the segments that have none yet, the open one among them."""
+        begun = len(self.sequence.episode().segments) + (self.sequence.mode is generation.Mode.LATENT)
+        self.versions += [version] * (begun - len(self.versions))
+
+    def finish(self, version: int) -> Episode:
+        self.note_version(version)
+        episode = self.sequence.episode()
+        episode.segments = [
+            replace(part, policy_version=began) if isinstance(part, Text | Thought) else part
+            for part, began in zip(episode.segments, self.versions, strict=False)
+        ]
+        return episode
+
+
+class RolloutWorker(Endpoint):
     def __init__(self, config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
         rollout = config.rollout
         self.model, self.vllm = load_backend(
             folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
         )
         self.model.agent_config = agent_config
-        self.device = self.model.device
         self.engine = Engine(self.model, build_tools(agent_config.tools, config), rollout.engine, self.vllm)
+        self.version = 0  # of the policy: the RL steps that its weights have taken
+        self._system_prompt = config.system_prompt
+        self._for_vllm = checkpoint_layout(self.model.config) if self.vllm else dict
+        # With vllm_native the backbone lives in vLLM alone.
+        self._parameters = {} if isinstance(self.model, HostedModel) else plain_parameters(self.model)
+        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self._waiting: deque[Job] = deque()
+        self._running: dict[int, _Running] = {}
         self._asleep = False
 
-    def generate(self, assignments: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
-        sampling = Sampling(temperature=temperature)
-        requests = (
-            make_request(self.model, one.problem.question, one.rules, sampling, seed)
-            for one in assignments
-            for seed in one.seeds
-        )
-        episodes = iter(self.engine.generate(requests))
-        return [[next(episodes) for _ in one.seeds] for one in assignments]
+    def advance(self, jobs: Iterable[Job], seconds: float) -> list[tuple[int, Episode]]:
+        """Take on `jobs`, and generate for about `seconds` or until all is done. Returns the episodes that ended."""
+        self._waiting += jobs
+        finished, end = [], time.monotonic() + seconds
+        while self._waiting or self._running:
+            # Twice the batch, so that it stays full while some sequences wait for their tools.
+            while self._waiting and len(self._running) < 2 * self.engine.settings.max_batch:
+                self._submit(self._waiting.popleft())
+            self.engine.step(patience=max(0, end - time.monotonic()))
+            for key in [key for key, one in self._running.items() if one.sequence.mode is generation.Mode.DONE]:
+                finished.append((key, self._running.pop(key).finish(self.version)))
+            if time.monotonic() >= end:
+                break
+        return finished
+
+    def generate(self, requests: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
+        """Whole groups at once, for a caller in the same process."""
+        keys = itertools.count()
+        groups = [[Job(next(keys), request, seed, temperature) for seed in request.seeds] for request in requests]
+        episodes = dict(self.advance(itertools.chain(*groups), 0))
+        while self._waiting or self._running:
+            episodes.update(self.advance((), 1))
+        return [[episodes[job.key] for job in group] for group in groups]
+
+    def _submit(self, job: Job) -> None:
+        problem, sampling = job.request.problem, Sampling(temperature=job.temperature)
+        system = problem.system_prompt(self._system_prompt)
+        request = make_request(self.model, problem.question, job.request.rules, sampling, job.seed, system)
+        self._running[job.key] = _Running(self.engine.submit(request))
 
     def sleep(self) -> None:
-        """Leave the GPU to the learner."""
-        self.engine.reset_cache()
-        self.model.to("cpu")
+        """Leave the GPU to the learner. The weights are dropped, not moved: the sync that follows brings them all."""
+        self.engine.sleep()
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
         if self.vllm:
             self.vllm.sleep()
         torch.cuda.empty_cache()
         self._asleep = True
 
     def start_sync(self) -> None:
+        self.engine.reset_cache()  # which also ends a forward pass that is under way
+        for running in self._running.values():
+            running.note_version(self.version)
         if self._asleep:
-            self.model.to(self.device)
+            for name, parameter in self._parameters.items():
+                parameter.data = parameter.new_empty(self._shapes[name])
         if self.vllm:
             self.vllm.start_sync(wake=self._asleep)
         self._asleep = False
 
+    def receive(self, transport: str, shapes: Shapes, message: Any) -> None:
+        device = self.model.device
+        self._load(Bucket(shapes, self.transports[transport].receive(message, device)).tensors())
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # the sender may use that memory again
+
+    def finish_sync(self, version: int) -> None:
+        """Unfinished episodes go on, with their KV cache computed again under the new weights."""
+        if self.vllm:
+            self.vllm.finish_sync()
+        self.engine.reset_cache()
+        self.version = version
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """A whole sync, for a caller in the same process. The names are those of `merged_weights`."""
+        self.start_sync()
+        self._load(dict(weights))
+        self.finish_sync(self.version + 1)
+
     @torch.no_grad()
-    def load(self, bucket: Bucket | None) -> bool:
-        """Take the next bucket of weights. None ends the sync; returns whether more are to come."""
-        if bucket is None:
-            self.engine.reset_cache()
-            if self.vllm:
-                self.vllm.finish_sync()
-            return False
-        weights, parameters = unpack(bucket), plain_parameters(self.model)
+    def _load(self, weights: dict[str, Tensor]) -> None:
+        parameters = self._parameters or plain_parameters(self.model)
         for name, value in weights.items():
-            if name.startswith(LINK_PREFIX) or not isinstance(self.model, HostedModel):
+            if self._parameters or name.startswith(LINK_PREFIX):
                 parameters[name].copy_(value)
         if self.vllm:
-            self.vllm.load({name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)})
-        return True
+            self.vllm.load(self._for_vllm({k: v for k, v in weights.items() if not k.startswith(LINK_PREFIX)}))

@@ -13,9 +13,14 @@ import time
 
 import psutil
 import pytest
-import ray
 
-from rollout.distributed.cluster import Cluster
+from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.prompts import PromptStream
+from hybridlink.training.rl.setup import prepare
+from hybridlink.utils.console import log
+from rollout.distributed import weight_sync
+from rollout.distributed.cluster import Cluster, connect
+from rollout.distributed.transports import Ipc
 from tests.support.tiny import (
     ROOT,
     assert_same_training,
@@ -56,7 +61,7 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
     def kill_in_step_three(cluster, *arguments):
         calls.append(1)
         if len(calls) == 3:  # frozen first, so that it dies with prompts in hand
-            pid = ray.get(cluster._workers[1].__ray_call__.remote(lambda _: os.getpid()))
+            pid = cluster._workers[1].call(lambda _: os.getpid()).get()
             os.kill(pid, signal.SIGSTOP)
             threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
         return roll_out(cluster, *arguments)
@@ -67,26 +72,65 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
     assert_same_training(tmp_path, straight, trained)
 
 
-def test_cluster_overlap_is_one_step_stale_at_most(trained, eight, tmp_path, monkeypatch):
-    events = []
+@pytest.mark.parametrize("whom", ["tree", "group"])
+def test_cluster_saves_when_sigterm_reaches_every_process(trained, eight, tmp_path, whom):
+    config = rl_settings(trained, eight, tmp_path / "run", steps=500, save_every=500, python={})
+    command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
+    signalled = {"how": signal.SIGTERM, "whole_tree": whom == "tree", "whole_group": whom == "group"}
+    output = kill_when(config.output / "samples.jsonl", *command, **signalled)
+    steps = len(read_lines(config.output / "metrics.jsonl"))
+    assert f"stopped on request after step {steps};" in output and "Traceback" not in output
+    assert (config.output / "checkpoints" / f"step-{steps}" / "state" / "optimizer.pt").exists()
 
-    def spy(name):
-        method = getattr(Cluster, name)
 
-        def recorded(*arguments):
-            result = method(*arguments)
-            events.append(name)
-            return result
+def test_cluster_runs_ahead_and_broadcasts_again_after_losing_a_worker(trained, eight, tmp_path, monkeypatch):
+    update = Cluster.update
 
-        monkeypatch.setattr(Cluster, name, recorded)
+    def kill_in_step_two(cluster, groups, step):
+        if step == 2:
+            cluster._workers[0].kill()
+        return update(cluster, groups, step)
 
-    spy("roll_out")
-    spy("sync_weights")
-    train(rl_settings(trained, eight, tmp_path, steps=4, rollout={"overlap": True, "colocate": False}, lr=3e-4))
-    # The rollouts of step n end after n - 2 syncs, and none is under way during a sync.
-    assert events == ["roll_out", *["roll_out", "sync_weights"] * 3, "sync_weights"]
-    gaps = [row["logprob_gap"] for row in read_lines(tmp_path / "metrics.jsonl")]
-    assert gaps[0] < 1e-5 < min(gaps[1:])
+    monkeypatch.setattr(Cluster, "update", kill_in_step_two)
+    rollout = {"max_staleness": 2, "workers": 2, "weight_transport": "direct"}
+    config = rl_settings(trained, eight, tmp_path, steps=7, rollout=rollout, lr=3e-4)
+    train(config)
+    rows = read_lines(tmp_path / "metrics.jsonl")
+    assert max(row["max_staleness"] for row in rows) == 2
+    assert (rows[-1]["replaced_workers"], sum(row["fallback_routes"] for row in rows)) == (1, 0)
+    firsts = PromptStream(config, prepare(config).problems).draw(21)[::3]
+    assert [row["id"] for row in read_lines(tmp_path / "samples.jsonl")[::4]] == [one.problem.id for one in firsts]
+
+
+def test_cluster_falls_back_from_a_transport_that_fails(trained, eight, tmp_path, monkeypatch, caplog):
+    class Garbling(Ipc):
+        def receive(self, message, device):
+            return super().receive(message, device) + 1
+
+    class FailingLater(Ipc):
+        def receive(self, message, device):
+            if (data := super().receive(message, device)).is_floating_point():  # the test tensor is not
+                raise RuntimeError("invalid device context")
+            return data
+
+    monkeypatch.setattr(log, "propagate", True)
+    config = rl_settings(trained, eight, tmp_path, lr=1e-3, minibatches=1, rollout={"weight_transport": "direct"})
+    setup = prepare(config)
+    requests = PromptStream(config, setup.problems).draw(1)
+    with connect(config, setup.folder, setup.agent_config, None) as cluster:
+
+        def gap_before_an_update():
+            (episodes,) = cluster.roll_out(requests, config.temperature)
+            metrics = cluster.update([[Sample(one.result(), index - 1.5) for index, one in enumerate(episodes)]], 1)
+            cluster.sync_weights()
+            return metrics["logprob_gap"]
+
+        for kind, at_start, reason in [(Garbling, 1, "other values"), (FailingLater, 0, "invalid device context")]:
+            monkeypatch.setattr(weight_sync, "Ipc", kind)
+            cluster._sync._connect([0])
+            assert cluster.health()["fallback_routes"] == at_start
+            assert max(gap_before_an_update(), gap_before_an_update()) < 1e-4
+            assert cluster.health()["fallback_routes"] == 1 and reason in caplog.text
 
 
 @contextlib.contextmanager

@@ -1,18 +1,16 @@
 """`train_rl.py` with real Ray actors."""
 
 import json
-import os
-import signal
 from statistics import fmean
 
 import pytest
 import ray
 
 import train_sft
-from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import load_model
-from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft.config import SFTConfig
+from rollout.distributed import cluster
+from tests.support import in_process
 from tests.support.tiny import EIGHT, assert_same_training, read_lines, rl_settings, sum_row, write_rows
 from train_rl import train
 
@@ -40,7 +38,7 @@ def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
     assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4  # so every sync arrived
     assert all((row["groups"] > 4) == (row["zero_variance_groups"] + row["dropped_groups"] > 0) for row in rows)
     assert [row["step"] for row in rows if {"eval_accuracy", "eval_loss"} <= row.keys()] == [7, 14]
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-12"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-14"]
     best = json.loads((tmp_path / "best" / "validation.json").read_text())
     assert best["accuracy"] == max(row.get("eval_accuracy", 0) for row in rows)
     assert [stage["stage"] for stage in load_model(tmp_path).agent_config.recipe] == ["sft", "sft", "rl"]
@@ -48,20 +46,12 @@ def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
     assert b"train/logprob_gap" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
 
 
-def test_sigterm_saves_and_four_steps_equal_two_plus_two(trained, eight, tmp_path, monkeypatch):
-    train(rl_settings(trained, eight, tmp_path / "straight", steps=4))
-    config, append = rl_settings(trained, eight, tmp_path / "stopped", steps=4), RunFolder.append
-
-    def signal_in_step_two(run, name, records):
-        append(run, name, records)
-        if len(read_lines(run.path / "metrics.jsonl")) == 2:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    with monkeypatch.context() as patch, pytest.raises(RunStopped, match="after step 2"):
-        patch.setattr(RunFolder, "append", signal_in_step_two)
-        train(config)
-    train(config)
-    assert_same_training(config.output, tmp_path / "straight", trained)
+def test_seeded_steps_on_ray_equal_those_in_one_process(trained, eight, tmp_path, monkeypatch):
+    train(rl_settings(trained, eight, tmp_path / "ray", steps=3, rollout={"weight_transport": "direct"}))
+    assert [row["fallback_routes"] for row in read_lines(tmp_path / "ray" / "metrics.jsonl")] == [0] * 3
+    monkeypatch.setattr(cluster, "connect", in_process.connect)
+    train(rl_settings(trained, eight, tmp_path / "here", steps=3))
+    assert_same_training(tmp_path / "ray", tmp_path / "here", trained)
 
 
 def test_math_verify_works_in_an_actor():

@@ -12,10 +12,8 @@ from hybridlink.config.generation import Rules, Span
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Observation, Prompt, Text, Thought
 from hybridlink.model.layout import Slot, lay_out
-from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
-from rewards.groups import score_group
-from rewards.terms import reward
+from rewards.terms import reward, with_cost
 from rollout.engine.repetition import LoopDetector
 from rollout.engine.sequence import Mode, Request, Sequence
 from tests.support.tiny import CHATML, NO_SYSTEM, REWRITING, calls, gold, make_model, sum_row
@@ -161,10 +159,10 @@ def test_the_cost_reward_favours_cheap_right_episodes_and_never_a_wrong_one(rend
     ]
     episodes = [say(start(renderer), text + "<|im_end|>").episode() for text in texts]
     config = RewardConfig(cost={"weight": 0.5, "tool_call": 30}).for_agent(("python",), text_only=False)
-    group = score_group(RolloutRequest(Problem("0", "Q", ("7",)), "math", Rules(), range(6)), episodes, config)
+    earned = [reward(episode, Problem("0", "Q", ("7",)), "math", config) for episode in episodes]
     latent, text, tool = (episode.forward_passes for episode in episodes[:3])
     expected = [1.5, 1 + 0.5 * latent / text, 1 + 0.5 * latent / (tool + 30), 0, 0, 0]
-    assert latent < text and [one.total for one in group.rewards] == pytest.approx(expected)
+    assert latent < text and [one.total for one in with_cost(earned, episodes, config.cost)] == pytest.approx(expected)
     with pytest.raises(ValueError, match="leave out `tool`"):
         RewardConfig(cost={}, tool=0.1)
 

@@ -214,6 +214,9 @@ def rl_settings(trained, data, output, **changes):
     return RLConfig(**values | {"python": {"sandbox": "monty"}} | changes)
 
 
+_NOT_REPEATED = ("seconds", "per_second", "memory_gib", "mfu", "replaced_workers", "fallback_routes", "clip_fraction")
+
+
 def assert_same_training(run, expected_run, start):
     """Equal metrics at every step, and weights that moved from `start` in the same way.
 
@@ -222,7 +225,7 @@ def assert_same_training(run, expected_run, start):
     """
     for row, expected in zip(*(read_lines(folder / "metrics.jsonl") for folder in (run, expected_run)), strict=True):
         assert row.pop("stage", None) == expected.pop("stage", None)
-        compared = [key for key in expected if not key.endswith(("seconds", "replaced_workers", "clip_fraction"))]
+        compared = [key for key in expected if not key.endswith(_NOT_REPEATED)]
         assert {key: row[key] for key in compared} == pytest.approx(
             {key: expected[key] for key in compared}, 2e-3, 1e-4
         )
@@ -248,10 +251,11 @@ def left_over(processes, patience=30):
     return left
 
 
-def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
+def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, whole_group=False, env=None):
     """Run the command until `path` appears, then signal it. Checks that none of its processes is left."""
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(command_line(*arguments), stdout=log, stderr=log, env=os.environ | (env or {}))
+        env, group = os.environ | (env or {}), 0 if whole_group else None
+        process = psutil.Popen(command_line(*arguments), stdout=log, stderr=log, env=env, process_group=group)
         children, deadline = set(), time.monotonic() + 600
         try:
             while not path.exists() and process.poll() is None and time.monotonic() < deadline:
@@ -262,6 +266,8 @@ def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
                 for target in [*(children if whole_tree else ()), process]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         target.send_signal(how)
+                if whole_group:
+                    os.killpg(process.pid, how)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()
             process.wait(300)

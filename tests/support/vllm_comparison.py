@@ -9,6 +9,7 @@ import torch
 
 from hybridlink.config.loader import load_config
 from hybridlink.episode import Observation, Thought
+from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
@@ -67,10 +68,7 @@ def main(path):
     assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
     for worker in (hf, vllm):
         worker.sleep()
-        learner.start_sync()
-        worker.start_sync()
-        while worker.load(learner.next_bucket()):
-            pass
+        worker.load_weights(merged_weights(learner.model, learner.dtype))
     assert [one.output for one in compare(9 if exact else 0)] != [one.output for one in before]
     print("compared")
 

@@ -116,7 +116,7 @@ class RLConfig(TrainingConfig):
     @property
     def off_policy(self) -> bool:
         """Whether the sampler's log-probs come from other arithmetic or older weights than the learner's."""
-        return self.rollout.backend != "hf" or self.rollout.overlap
+        return self.rollout.backend != "hf" or self.rollout.staleness > 0
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The schedule has no state, so a resumed or extended run is always on it."""

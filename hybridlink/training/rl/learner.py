@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +19,7 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel
-from hybridlink.model.weights import Bucket, make_trainable, weight_buckets, weights_to_save
+from hybridlink.model.weights import make_trainable, weights_to_save
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.distillation import Teacher
@@ -68,7 +68,6 @@ class Learner:
         self.model.eval()
         for module in self.model.modules():
             module.training = config.gradient_checkpointing and isinstance(module, GradientCheckpointingLayer)
-        self._buckets: Iterator[Bucket] = iter(())
         self.release_memory()  # the whole model was on the device before it was sharded
 
     def _load_teacher(self, folder: Path) -> Teacher | None:
@@ -192,16 +191,6 @@ class Learner:
     def release_memory(self) -> None:
         """Hand torch's cached blocks back to the GPU, which a rollout worker may share."""
         torch.cuda.empty_cache()
-
-    def start_sync(self) -> None:
-        self._buckets = weight_buckets(self.model, self.dtype)
-
-    def next_bucket(self) -> Bucket | None:
-        """None after the last. All ranks gather the weights, and rank 0 returns them."""
-        bucket = next(self._buckets, None)
-        if bucket is None:
-            self.release_memory()
-        return bucket if bucket is None or self.rank == 0 else {}
 
     def save(self, folder: Path, with_state: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -28,13 +28,13 @@ class PromptStream:
 
     def draw(self, count: int) -> list[RolloutRequest]:
         config = self._config
-        assignments = []
+        requests = []
         for index, row in itertools.islice(self._order, count):
             source = config.data[index]
             first = (config.seed << 40) + self.drawn * config.group_size
             seeds = range(first, first + config.group_size)
-            assignments.append(
+            requests.append(
                 RolloutRequest(self._problems[index][row], source.scorer, source.rules(config.rules), seeds)
             )
             self.drawn += 1
-        return assignments
+        return requests

@@ -2,12 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    NonNegativeFloat,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import as_list
@@ -18,13 +13,20 @@ class Cost(Settings):
     """A bonus for the right episodes of a group: `weight` times the cheapest one's cost over their own."""
 
     weight: PositiveFloat = 0.5
-    tool_call: NonNegativeFloat = 20  # what a call costs, in forward passes
+    """The bonus of the cheapest right episode."""
+    tool_call: NonNegativeFloat = 20
+    """What a tool call costs, in forward passes."""
 
 
 class RewardFunction(Settings):
     function: FunctionReference
+    """FILE.py:NAME."""
     weight: float = 1.0
+    """Times the function's value."""
     timeout: Seconds = 30.0
+    """Seconds for one call."""
+    processes: PositiveInt = 4
+    """Calls that may run at once, each in a process that has loaded the file."""
 
     @model_validator(mode="before")
     @classmethod
@@ -33,13 +35,22 @@ class RewardFunction(Settings):
 
 
 class RewardConfig(Settings):
-    correct: NonNegativeFloat = 1.0  # times the score
-    format: NonNegativeFloat = 1.0  # taken off a malformed episode
-    tool: NonNegativeFloat | None = None  # added to a right episode that used all of `bonus_tools`; default: 0.1
-    bonus_tools: ToolNames | None = None  # default: all that the agent has
-    require_latent: bool | None = None  # is an episode without a span malformed? Default: unless text only
+    correct: NonNegativeFloat = 1.0
+    """Times the answer's score."""
+    format: NonNegativeFloat = 1.0
+    """Taken off a malformed episode."""
+    tool: NonNegativeFloat | None = None
+    """Added to a right episode that used all of `bonus_tools`; default: 0.1, or 0 with `cost`."""
+    bonus_tools: ToolNames | None = None
+    """The tools that earn that bonus; default: all that the agent has."""
+    require_latent: bool | None = None
+    """An episode without a latent span is malformed; default: unless the agent is text-only, or with `cost`."""
     cost: Cost | None = None
-    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()  # the user's own terms
+    """A bonus for right episodes that take few forward passes; `{}` takes the defaults."""
+    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
+    """Your own terms."""
+    deadline: Seconds | None = None
+    """Seconds from an episode's end within which it must have its reward, queueing included, or is left out."""
 
     @model_validator(mode="after")
     def _free_choice(self) -> Self:

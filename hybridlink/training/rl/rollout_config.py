@@ -1,14 +1,10 @@
 """The settings of HybridRL's rollouts: rules, sources of problems, and workers."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from hybridlink.config.backend import BackendName, VllmSettings, check_backend
+from hybridlink.config.backend import BackendName, RolloutVllmSettings
 from hybridlink.config.generation import EngineSettings, Rules, SpanChanges
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import Source
@@ -16,19 +12,28 @@ from hybridlink.data.sources import Source
 
 class RolloutRules(Rules):
     budget: PositiveInt = 5000
+    """Positions that an episode may generate: text tokens and latent steps."""
     count_tool_tokens: bool = True
+    """Tool results count against the budget too."""
     max_context: PositiveInt | None = 16888
+    """Positions of a whole episode, with its prompt."""
     max_tool_calls: NonNegativeInt = 3
+    """Tool calls in an episode."""
     think_guard: bool = False
+    """Mask a think tag that would not balance. In RL the format reward teaches that instead."""
     result_guard: bool = False
+    """End an episode in which the model writes a tool's result itself."""
 
 
 class TaskSource(Source):
     """A source of problems, with the rules that differ from the run's."""
 
     budget: PositiveInt | None = None
+    """In place of `rules.budget`, for these problems."""
     max_tool_calls: NonNegativeInt | None = None
+    """In place of `rules.max_tool_calls`, for these problems."""
     span: SpanChanges | None = None
+    """Changes to `rules.span`, for these problems."""
 
     def rules(self, shared: Rules) -> Rules:
         own = {"budget": self.budget, "max_tool_calls": self.max_tool_calls}
@@ -40,19 +45,42 @@ class TaskSource(Source):
 
 class RolloutConfig(Settings):
     backend: BackendName = "hf"
-    workers: PositiveInt | None = None  # default: as many as the GPUs allow, or one
-    colocate: bool = True  # share the learners' GPUs, and sleep during updates
-    overlap: bool = False  # roll out the next step during this one's update, on weights one step old
+    """What generates the episodes."""
+    workers: PositiveInt | None = None
+    """Rollout workers; default: as many as the GPUs allow, or one."""
+    colocate: bool = True
+    """Workers share the learners' GPUs, and sleep during updates. With `max_staleness` the default is false."""
+    max_staleness: NonNegativeInt = 0
+    """Steps that the workers may run ahead of the learner, taking new weights in mid-episode; 0: on-policy."""
+    overlap: bool = False
+    """Roll out the next step during this one's update, and finish it before taking new weights."""
+    weight_transport: Literal["auto", "direct", "object_store"] = "auto"
+    """`direct` is CUDA IPC on a shared GPU and NCCL between GPUs; `auto` takes it on GPUs, else Ray's object store."""
     engine: EngineSettings = EngineSettings()
-    vllm: VllmSettings = VllmSettings()
+    """Each worker's engine."""
+    vllm: RolloutVllmSettings = RolloutVllmSettings()
+    """Each worker's vLLM, with those back ends."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apart_when_ahead(cls, values: Any) -> Any:
+        ahead = isinstance(values, dict) and str(values.get("max_staleness", 0)) != "0"
+        return {"colocate": False} | values if ahead else values
 
     @model_validator(mode="after")
     def _own_devices(self) -> Self:
-        check_backend(self.backend, self.vllm)
-        if self.overlap and self.colocate:
-            raise ValueError("overlap needs `colocate: false`, since workers and learners then run at once")
+        if self.overlap and self.max_staleness:
+            raise ValueError("set either overlap or max_staleness: both have workers generate during updates")
+        if self.staleness and self.colocate:
+            key = "overlap" if self.overlap else "max_staleness"
+            raise ValueError(f"{key} needs `colocate: false`, since workers and learners then run at once")
         return self
 
     @property
+    def staleness(self) -> int:
+        """The most steps by which the weights that began an episode may be older than those that it trains."""
+        return self.max_staleness or int(self.overlap)
+
+    @property
     def gpus_per_worker(self) -> int:
-        return self.vllm.tensor_parallel if self.backend == "vllm" else 1
+        return 1 if self.backend == "hf" else self.vllm.tensor_parallel

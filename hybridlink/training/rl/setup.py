@@ -13,6 +13,7 @@ from hybridlink.markup import tool_line
 from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner_checks import check_learner
 from hybridlink.training.rl.prompts import PromptStream, RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.training.sharding import read_deepspeed_config
@@ -34,18 +35,20 @@ class Setup:
     heldout_episodes: list[Episode]  # if the validation rows are trajectories as well
 
 
-def prepare(config: RLConfig, weights: bool = True) -> Setup:
+def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None = None) -> Setup:
+    """`planned` is the agent that SFT is yet to make of `config.model`, for a dry run."""
     check_trackers(config.report_to)
     if config.deepspeed:
         read_deepspeed_config(config.deepspeed)
     problems = [source.problems() for source in config.data]
     PromptStream(config, problems).draw(1)  # refuses a faulty mixture
     folder = locate(config.model, weights)
-    start = read_agent_config(folder)
+    start = read_agent_config(folder) or planned
     if start is None:
         raise InputError(f"model {config.model} has not been taught the format; run `hybridlink sft` on it first")
     tools = build_tools(start.tools if config.tools is None else config.tools, config, config.tools is None)
     agent_config = _agent_config(config, start, tools)
+    check_learner(config, folder, agent_config)
     for task in config.data:
         task.rules(config.rules).span.applied_to(agent_config.span)
     reward = config.reward.for_agent(agent_config.tools, agent_config.text_only)
@@ -55,22 +58,24 @@ def prepare(config: RLConfig, weights: bool = True) -> Setup:
         log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
     if absent := [name for name in reward.bonus_tools or () if name not in agent_config.tools]:
         log.warning("reward.bonus_tools lists %s, which the agent does not have, so no episode earns it.", absent[0])
-    functions = [HostedFunction(term.function, term.timeout) for term in reward.functions]
+    functions = [HostedFunction(term.function, term.timeout, term.processes) for term in reward.functions]
 
-    assignments, episodes = [], []
+    requests, episodes = [], []
     if validation := config.validation:
         source = validation.data
-        assignments = [
-            RolloutRequest(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()
-        ]
+        requests = [RolloutRequest(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()]
         if source.has_trajectories():
             renderer, context = load_renderer(folder)
             rows = (row for row in source.trajectories(config.python) if not row.has_empty_span)
-            gold = (gold_episode(row, renderer, agent_config.system_prompt, agent_config.text_only) for row in rows)
+            own_prompts, system = config.system_prompt is None, agent_config.system_prompt
+            gold = (
+                gold_episode(row, renderer, (own_prompts and row.system) or system, agent_config.text_only)
+                for row in rows
+            )
             episodes = [
                 episode for episode in gold if episode.length <= min(context, config.rules.max_context or context)
             ]
-    return Setup(folder, agent_config, reward, functions, sandbox_name(tools), problems, assignments, episodes)
+    return Setup(folder, agent_config, reward, functions, sandbox_name(tools), problems, requests, episodes)
 
 
 def _agent_config(config: RLConfig, agent_config: AgentConfig, tools: Sequence[Tool]) -> AgentConfig:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hybridlink.model.checkpoint import load_model
+from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
 from hybridlink.training.rl.prompts import PromptStream
@@ -51,7 +52,5 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
         groups = worker.generate(assignments, 1)
         metrics = learner.update([[Sample(one, index - 1) for index, one in enumerate(group)] for group in groups])
         assert metrics["logprob_gap"] < 0.02 and metrics["grad_norm"] > 0
-        learner.start_sync()
-        while worker.load(learner.next_bucket()):
-            pass
+        worker.load_weights(merged_weights(learner.model, learner.dtype))
     assert worker.model.head.weight.dtype == torch.bfloat16 and learner.heldout_loss([gold(model, EIGHT[0])]) < 5

@@ -96,10 +96,6 @@ def test_torchs_cache_is_emptied_after_all_that_fills_it(trained, episodes, tmp_
     assert len(emptied) == 3
     learner.save(tmp_path, with_state=False)
     assert len(emptied) == 4
-    learner.start_sync()
-    while learner.next_bucket() is not None:
-        assert len(emptied) == 4
-    assert len(emptied) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+"""A learner rank as a Ray actor holds it: one that can send its weights."""
+
+from typing import Any
+
+import torch
+
+from hybridlink.model.weights import Bucket, Shapes, weight_buckets
+from hybridlink.training.rl.learner import Learner
+from rollout.distributed.transports import Endpoint
+
+
+class LearnerRank(Learner, Endpoint):
+    _bucket: Bucket | None = None
+
+    def start_sending(self, sends: bool) -> None:
+        """All ranks go through the buckets, as ZeRO-3 gathers each. Only those that send keep a copy."""
+        self._outgoing = weight_buckets(self.model, self.dtype, keep=sends)
+
+    def pack_next(self) -> Shapes | None:
+        """None after the last bucket."""
+        self._bucket = None  # so that the next one can take its memory
+        self._bucket = next(self._outgoing, None)
+        return self._bucket.shapes if self._bucket else None
+
+    def send(self, transport: str) -> Any:
+        assert self._bucket is not None
+        return self.transports[transport].send(self._bucket.data)
+
+    def free_memory(self) -> None:
+        """Give back what torch has cached, the buckets that were shared included, for a worker on the same GPU."""
+        if self.model.device.type == "cuda":
+            torch.cuda.ipc_collect()
+        self.release_memory()

@@ -1,0 +1,103 @@
+"""The way to a node's disk, for nodes that share none with the driver."""
+
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from rollout.distributed.handles import Actor
+
+_CHUNK = 64 << 20
+
+Listing = dict[str, tuple[int, int]]  # relative path -> size, time of change
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a bundle lies."""
+
+    node: str
+    address: str
+    gpus: list[str]
+    cores: int
+    scratch: Path
+
+
+class Disk:
+    def listing(self, folder: Path) -> Listing:
+        files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        return {str(path.relative_to(folder)): (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def read(self, path: Path, offset: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(_CHUNK)
+
+    def write(self, path: Path, offset: int, data: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab" if offset else "wb") as file:
+            file.write(data)
+
+    def remove(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class NodeAgent(Disk):
+    """Holds one bundle's GPUs for the processes placed beside it."""
+
+    def describe(self) -> Place:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        node, gpus = ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+        return Place(node, ray.util.get_node_ip_address(), gpus, cores, Path(tempfile.mkdtemp(prefix="hybridlink-")))
+
+    def free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind((ray.util.get_node_ip_address(), 0))
+            return probe.getsockname()[1]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A reserved bundle, as the driver sees it."""
+
+    index: int
+    agent: Actor[NodeAgent]
+    place: Place
+
+    def free_port(self) -> int:
+        return self.agent.call(NodeAgent.free_port).get()
+
+    def receive(self, folder: Path, name: str) -> Path:
+        """Where this node can read the driver's `folder`: in place, or in a copy."""
+        folder, copy = folder.absolute(), self.place.scratch / name
+        files = Disk().listing(folder)
+        if self.agent.call(Disk.listing, folder).get() == files:
+            return folder
+        for file, (size, _) in files.items():
+            for offset in range(0, max(size, 1), _CHUNK):
+                self.agent.call(Disk.write, copy / file, offset, Disk().read(folder / file, offset)).get()
+        return copy
+
+    def shares(self, folder: Path) -> bool:
+        """Whether what this node writes to `folder` lands in the driver's."""
+        marker = folder.absolute() / f".{secrets.token_hex(8)}"
+        marker.touch()
+        try:
+            return self.agent.call(Disk.exists, marker).get()
+        finally:
+            marker.unlink()
+
+    def fetch(self, source: Path, target: Path) -> None:
+        """Move the files of this node's `source` into the driver's `target`."""
+        for file, (size, _) in self.agent.call(Disk.listing, source).get().items():
+            for offset in range(0, max(size, 1), _CHUNK):
+                Disk().write(target / file, offset, self.agent.call(Disk.read, source / file, offset).get())
+        self.agent.call(Disk.remove, source).get()

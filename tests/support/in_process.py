@@ -1,0 +1,44 @@
+"""A learner and a rollout worker in the test's own process, for tests of the RL loop that need no Ray."""
+
+import contextlib
+from concurrent.futures import Future
+
+from hybridlink.model.weights import merged_weights
+from hybridlink.training.rl.learner import Learner
+from hybridlink.training.run_folder import step_of
+from rollout.distributed.worker import RolloutWorker
+
+
+class InProcessCluster:
+    """It has `Cluster`'s methods. An episode is finished as soon as it is asked for."""
+
+    def __init__(self, config, folder, agent_config, resume):
+        self.learner = Learner(config, folder, agent_config, None, resume)
+        self.worker = RolloutWorker(config, folder, agent_config)
+        self.update, self.heldout_loss = self.learner.update, self.learner.heldout_loss
+        if resume:
+            self.worker.version = step_of(resume) - 1
+            self.sync_weights()
+
+    def roll_out(self, requests, temperature):
+        return [[*map(_finished, group)] for group in self.worker.generate(requests, temperature)]
+
+    def sync_weights(self):
+        self.worker.load_weights(merged_weights(self.learner.model, self.learner.dtype))
+
+    def health(self):
+        return {"replaced_workers": 0, "fallback_routes": 0}
+
+    def save(self, folder, with_state=False):
+        self.learner.save(folder, with_state)
+
+
+@contextlib.contextmanager
+def connect(*arguments):
+    yield InProcessCluster(*arguments)
+
+
+def _finished(episode):
+    future = Future()
+    future.set_result(episode)
+    return future
