@@ -6,6 +6,7 @@ import shlex
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
 import psutil
 import pytest
@@ -18,10 +19,12 @@ from hybridlink.training.rl.setup import prepare
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.examples import describe
 from hybridlink.training.sft.token_cache import Survey
+from rewards.plugins import Attempt, evaluate
 from rollout import Agent, Sampling
 from tests.support.mock_search import KEY, replies, serve
 from tests.support.tiny import ROOT, read_lines, rl_settings, write_rows
 from tools.base import ToolResult, ToolUnavailable
+from tools.plugins.hosted import HostedFunction
 from tools.settings import ToolSettings
 
 TO_METRES = f"{ROOT}/examples/unit_tool.py:to_metres"
@@ -260,3 +263,11 @@ def test_rl_adds_a_new_tool_to_the_agent_and_to_its_prompt(agent, tmp_path):
     assert agent_config.system_prompt.startswith(
         'Be brief.\n<tool>{"name": "clock", "arguments": ...}</tool> Tells the time.'
     )
+
+
+@pytest.mark.parametrize("parameters", ["**given", "id, **given", "*args, **given"])
+def test_a_reward_with_kwargs_gets_every_argument(tmp_path, parameters):
+    source = f"def mine({parameters}): return len(given) + ('id' not in given)"
+    names = [field.name for field in fields(Attempt)]
+    function = HostedFunction(f"{write(tmp_path / 'mine.py', source)}:mine", timeout=30)
+    assert evaluate(function, Attempt(*names)) == len(names)

@@ -31,7 +31,7 @@ class PluginTool:
 
 def local_tool(function: Callable[..., Any], limit: int) -> PluginTool:
     """A function that runs in this process, and so without a time limit."""
-    from tools.plugins.function_host import Function
+    from tools.function_host import Function
 
     if not getattr(function, "__name__", "").isidentifier():
         raise ToolUnavailable(f"{function!r} has no name that a model could call it by")

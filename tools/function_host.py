@@ -1,4 +1,4 @@
-"""Calls a user's function with JSON arguments. As a script, it serves one function of a file over stdin and stdout.
+"""Calls a function with JSON arguments. As a script, it serves one function of a file over stdin and stdout.
 
 It imports nothing of ours, so that the user's folder may come first on the path, whatever its files are called.
 """
@@ -12,12 +12,19 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
 _MAX_REPLY_CHARS = 1 << 20
+
+
+class _KeywordSchema(GenerateJsonSchema):
+    def arguments_schema(self, schema: Any) -> dict[str, Any]:
+        """Arguments come by name, so `*args` stays empty. pydantic's own schema does not show a bare `**kwargs`."""
+        named = self.kw_arguments_schema(schema["arguments_schema"], None)
+        return named | {"additionalProperties": "var_kwargs_schema" in schema}
 
 
 class Function:
@@ -25,7 +32,7 @@ class Function:
         config = ConfigDict(coerce_numbers_to_str=True)
         self._checked: TypeAdapter = TypeAdapter(function, config=config)  # type: ignore[arg-type]
         self.doc = inspect.getdoc(function) or ""
-        self.schema = self._checked.json_schema()
+        self.schema = self._checked.json_schema(schema_generator=_KeywordSchema)
 
     def __call__(self, arguments: dict[str, Any]) -> tuple[str, Literal["ok", "error", "failed"]]:
         """Text and status. Wrong arguments and a ValueError are the caller's doing; anything else is a failure."""
@@ -46,7 +53,6 @@ def _plain(value: Any) -> Any:
 
 
 def _load(file: str, name: str) -> Function:
-    sys.path.insert(0, str(Path(file).parent))
     spec = importlib.util.spec_from_file_location("_hybridlink_plugin", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -79,4 +85,5 @@ def _serve(file: str, name: str, patience: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    sys.path.insert(0, sys.argv[3])
+    _serve(sys.argv[1], sys.argv[2], int(sys.argv[4]))
