@@ -5,13 +5,19 @@ from fractions import Fraction
 
 _DECORATION = re.compile(r"\\?[$€£]|\*\*(?!\w)|^\*\*|\\[!,; ]|\\(?:text|textbf|mathrm|mathbf)(?=\{)")
 _PLAIN = re.compile(
-    r"(?P<number>[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?|[-+]?\d+/0*[1-9]\d*)"
+    r"(?P<number>[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?|[-+]?\d+/0*[1-9]\d*)"
     r"(?P<unit>(?: +\(?[a-z]{3,}\)?){0,3})"
 )
-_NOT_UNITS = re.compile(
-    r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halves|squared|cubed|factorial|percent"
+_SPACED = re.compile(r"(?<![\w.^])[1-9]\d{0,2}(?:(?:[ ~\u00a0\u2009\u202f]|\\[,;: ] ?)\d{3})+(?!\d)")
+NOT_UNITS = re.compile(
+    r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halves|squared|cubed|factorial|percent|or"
     r"|plus|minus|sqrt|sin|cos|tan|log|exp)s?\b"
 )
+
+
+def join_thousands(text: str) -> str:
+    """`36 000` becomes `36000`, which a parser would otherwise take for a product."""
+    return _SPACED.sub(lambda number: re.sub(r"\D", "", number[0]), text)
 
 
 def plain_number(text: str) -> Fraction | None:
@@ -19,7 +25,7 @@ def plain_number(text: str) -> Fraction | None:
     text = _DECORATION.sub("", text.replace("{,}", ",").replace("−", "-"))
     text = re.sub(r"(?<![\^_])\{([^{}]*)\}", r" \1", text) if "\\" not in text else text
     match = _PLAIN.fullmatch(text.strip().rstrip(".").strip().lower())
-    if not match or _NOT_UNITS.search(match["unit"]):
+    if not match or NOT_UNITS.search(match["unit"]):
         return None
     return Fraction(match["number"].replace(",", ""))
 

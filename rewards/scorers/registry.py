@@ -5,27 +5,38 @@ import string
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from hybridlink.markup import last_boxed
+from rewards.scorers.boxes import find_boxes
 from rewards.scorers.exact import exact_score
-from rewards.scorers.extraction import choice_letter
-from rewards.scorers.math_verifier import MathJudge
-from rewards.scorers.numbers import close, plain_number
+from rewards.scorers.extraction import choice_letter, stated_math
+from rewards.scorers.math_verifier import MathVerifier
+from rewards.scorers.numbers import NOT_UNITS, close, join_thousands, plain_number
 
 _MAX_CHARS = 1024
+_DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 _SPACING = re.compile(r"(?:\\[,;!]){1,9}$")  # after a unit, it would keep Math-Verify from dropping that
-_judge = MathJudge()
+_LAST_TEXT = re.compile(r"\\(?:text|mbox|mathrm)\{([^{}]*)\}$")
+_verifier = MathVerifier()
 
 
 def math_score(answer: str, gold: str) -> float:
-    answer, gold = (_SPACING.sub("", text.strip()) for text in (answer, last_boxed(gold) or gold))
-    if answer == gold:
+    if answer.strip() == gold.strip():
         return 1.0
+    boxed = ", ".join(dict.fromkeys(box.content for box in find_boxes(gold)))
+    answer, gold = _bare_latex(answer), _bare_latex(boxed or stated_math(gold) or gold)
+    if answer == gold:
+        return float(bool(answer))
     if max(len(answer), len(gold)) > _MAX_CHARS:  # cutting it short could turn a wrong answer into a right one
         return 0.0
     first, second = plain_number(answer), plain_number(gold)
     if first is not None and second is not None:
         return float(close(first, second))
-    return float(_judge.equivalent(*(text.rstrip(".").strip("$") for text in (answer, gold))))
+    return float(_verifier.equivalent(answer, gold))
+
+
+def _bare_latex(text: str) -> str:
+    text = _SPACING.sub("", _DELIMITERS.sub("", join_thousands(text)).strip().rstrip(".").strip())
+    # Math-Verify drops a last \text{} as a unit, even "million" or "or 4".
+    return _LAST_TEXT.sub(lambda last: f" {last[1]}" if NOT_UNITS.search(last[1]) else last[0], text)
 
 
 def choice_score(answer: str, gold: str) -> float:

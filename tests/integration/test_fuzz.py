@@ -97,7 +97,7 @@ def test_any_output_gives_an_answer_or_none(output):
     for kind in ("math", "choice", "qa", "exact", "code"):
         answer = prediction(output, kind)
         assert answer is None or answer.strip()
-    assert strict_prediction(output) is None or strict_prediction(output) in output
+    assert all(part in output for part in (strict_prediction(output) or "").split(", "))
 
 
 @given(soup(BITS), st.integers(0, 999))
