@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError
+from hybridlink.utils.console import log
 from rollout.server.protocol import Chat
 from rollout.server.reply import CONTENT, REASONING
 from rollout.server.service import Done, Event, Job, Service
@@ -103,12 +104,12 @@ class Server:
                 yield event
         finally:
             leaving.cancel()
+        if isinstance(event, InputError):
+            raise HTTPException(400, str(event))
         if isinstance(event, Exception):
-            raise (
-                HTTPException(400, str(event))
-                if isinstance(event, InputError)
-                else HTTPException(500, "the turn failed")
-            )
+            if not job.abandoned:
+                log.error("A turn failed: %r", event)
+            raise HTTPException(500, "the turn failed")
         yield event
 
 

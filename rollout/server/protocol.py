@@ -15,6 +15,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
+    # vLLM's extensions
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    "stop_token_ids": ([],),
+    "bad_words": ([],),
+    "use_beam_search": (False,),
+    "structured_outputs": ({},),
+    "continue_final_message": (False,),
+    "chat_template_kwargs": ({},),
 }
 
 
@@ -42,6 +52,8 @@ class Chat(BaseModel):
     stream_options: StreamOptions | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)  # as in vLLM, -1 and 0 turn it off
+    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     seed: int | None = None
     max_completion_tokens: PositiveInt | None = None  # forward passes
     max_tokens: PositiveInt | None = None  # its older name
@@ -60,6 +72,12 @@ class Chat(BaseModel):
         if roles != ["user", *["assistant", "user"] * (len(roles) // 2)]:
             raise ValueError("after an optional system message, messages go user, assistant, ..., user")
         return self
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """The settings that replace the server's."""
+        asked = self.model_dump(include={"temperature", "top_p", "repetition_penalty"}, exclude_none=True)
+        return asked if self.top_k is None else asked | {"top_k": max(self.top_k, 0)}
 
     @property
     def system(self) -> str | None:

@@ -6,7 +6,9 @@ import queue
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from hybridlink.episode import Episode, Segment
@@ -21,6 +23,7 @@ from rollout.server.protocol import Chat
 from rollout.server.reply import CONTENT, Reply
 
 _PATIENCE = 0.02  # seconds for which tools may keep new chats waiting
+_LONG_CHAT = 20_000  # characters, which take about as long to tokenise as a decode step takes
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ class Service:
         self._engine, self._options, self._capacity = engine, options, conversations
         self._reader = ThoughtReader(engine.model)
         self._places = threading.BoundedSemaphore(max_requests)
-        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[tuple[Job, Request]] = queue.SimpleQueue()
+        # Tokenising happens beside the engine, and long chats queue apart, so that they delay only each other.
+        self._short_chats, self._long_chats = ThreadPoolExecutor(1, "short"), ThreadPoolExecutor(1, "long")
         self._turns: dict[Job, _Turn] = {}
         self._conversations: OrderedDict[bytes, Sequence] = OrderedDict()  # least recently used first
         threading.Thread(target=self._work, name="engine", daemon=True).start()
@@ -61,59 +66,79 @@ class Service:
     def offer(self, job: Job) -> bool:
         """False if there is no place for it."""
         if taken := self._places.acquire(blocking=False):
-            self._arrivals.put(job)
+            is_long = sum(len(message.content) for message in job.chat.messages) > _LONG_CHAT
+            (self._long_chats if is_long else self._short_chats).submit(self._tokenise, job)
         return taken
 
     def load(self) -> dict[str, int]:
         requests, rows = len(self._turns) + self._arrivals.qsize(), len(self._engine.memory.lengths)
         return {"requests": requests, "rows": rows, "conversations": len(self._conversations)}
 
-    def _work(self) -> None:
-        while True:
-            while not (self._turns and self._arrivals.empty()):
-                job = self._arrivals.get()
-                try:
-                    self._turns[job] = self._start(job.chat)
-                except Exception as error:
-                    self._end(job, error)
-            try:
-                self._engine.step(_PATIENCE)
-                for job in list(self._turns):
-                    self._report(job)
-            except Exception as error:  # the batch is lost, but the next one may be served
-                log.exception("The engine failed.")
-                for job in list(self._turns):
-                    self._end(job, error)
-                self._engine.reset_cache()
+    def _tokenise(self, job: Job) -> None:
+        try:
+            if job.abandoned:
+                raise ConnectionAbortedError
+            request = self._request(job.chat)
+            length = Episode([*request.history, request.prompt]).length
+            if length >= min(self._engine.model.max_context, self._options.max_context or length + 1):
+                raise _too_long(length)
+            self._arrivals.put((job, request))
+        except Exception as error:
+            self._places.release()
+            job.emit(error)
 
-    def _start(self, chat: Chat) -> _Turn:
-        before = self._conversations.get(key := _key(chat.system, chat.turns[:-1]))
-        if before:
-            self._conversations.move_to_end(key)
-        cached = self._engine.memory.lengths.get(before, 0)
-        sequence = self._engine.submit(self._request(chat, before), keep=True, after=before)
-        if sequence.end:
-            raise InputError(f"the messages take {len(sequence.ids)} positions, which is more than the context holds")
-        return _Turn(sequence, Reply(sequence, self._reader, self._engine.tools), len(sequence.ids), cached)
-
-    def _request(self, chat: Chat, before: Sequence | None) -> Request:
+    def _request(self, chat: Chat) -> Request:
+        """From the text alone, as is needed when the earlier thoughts are lost, or were never ours."""
         options, renderer = self._options, self._engine.model.renderer
-        asked = chat.model_dump(include={"temperature", "top_p"}, exclude_none=True)
         budget = min(options.budget, chat.max_completion_tokens or chat.max_tokens or options.budget)
-        rules, sampling = options.rules.model_copy(update={"budget": budget}), options.sampling.model_copy(update=asked)
+        rules = options.rules.model_copy(update={"budget": budget})
+        sampling = options.sampling.model_copy(update=chat.sampling)
         seed = secrets.randbits(62) if chat.seed is None else chat.seed
         system = options.system_prompt if chat.system is None else chat.system
         request = make_request(self._engine.model, chat.turns[0], rules, sampling, seed, system)
-        if before:
-            return replace(
-                request, history=(*before.segments,), prompt=renderer.follow_up(chat.turns[-1], before.ids[-1])
-            )
-        history: list[Segment] = []  # from the text alone: the earlier thoughts are lost, or were never ours
+        history: list[Segment] = []
         prompt = request.prompt
         for reply, question in zip(chat.turns[1::2], chat.turns[2::2], strict=True):
             history += [prompt, renderer.earlier_reply(reply, prompt.opens_think)]
             prompt = renderer.follow_up(question, renderer.end_of_turn)
         return replace(request, history=(*history,), prompt=prompt)
+
+    def _work(self) -> None:
+        while True:
+            while not (self._turns and self._arrivals.empty()):
+                job, request = self._arrivals.get()
+                with self._alone(job):
+                    self._turns[job] = self._start(job.chat, request)
+            try:
+                self._engine.step(_PATIENCE)
+            except Exception as error:  # the batch is lost, but the next one may be served
+                log.exception("The engine failed.")
+                for job in list(self._turns):
+                    self._end(job, error)
+                self._engine.reset_cache()
+            for job in list(self._turns):
+                with self._alone(job):
+                    self._report(job)
+
+    @contextmanager
+    def _alone(self, job: Job) -> Iterator[None]:
+        """An error here ends this job and no other."""
+        try:
+            yield
+        except Exception as error:
+            self._end(job, error)
+
+    def _start(self, chat: Chat, request: Request) -> _Turn:
+        before = self._conversations.get(key := _key(chat.system, chat.turns[:-1]))
+        if before:
+            self._conversations.move_to_end(key)
+            prompt = self._engine.model.renderer.follow_up(chat.turns[-1], before.ids[-1])
+            request = replace(request, history=(*before.segments,), prompt=prompt)
+        cached = self._engine.memory.lengths.get(before, 0)
+        sequence = self._engine.submit(request, keep=True, after=before)
+        if sequence.end:
+            raise _too_long(len(sequence.ids))
+        return _Turn(sequence, Reply(sequence, self._reader, self._engine.tools), len(sequence.ids), cached)
 
     def _report(self, job: Job) -> None:
         turn = self._turns[job]
@@ -122,6 +147,8 @@ class Service:
         if delta := turn.reply.advance():
             turn.content += delta.get(CONTENT, "")
             job.emit(delta)
+        if turn.sequence.error:
+            raise turn.sequence.error
         if turn.sequence.end:
             self._remember(_key(job.chat.system, [*job.chat.turns, turn.content]), turn.sequence)
             self._end(job, Done(turn.sequence.episode().last_turn(), turn.prompt_tokens, turn.cached_tokens))
@@ -138,6 +165,10 @@ class Service:
             self._engine.drop(turn.sequence)
         self._places.release()
         job.emit(outcome)
+
+
+def _too_long(positions: int) -> InputError:
+    return InputError(f"the messages take {positions} positions, which is more than the context holds")
 
 
 def _key(system: str | None, turns: list[str]) -> bytes:

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import queue
 import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -22,7 +24,9 @@ from rollout import Agent, Rules
 from rollout.agent import make_request
 from rollout.engine.engine import Engine
 from rollout.options import Generation
+from rollout.server.protocol import Chat
 from rollout.server.reply import Reply
+from rollout.server.service import Job, Service
 from tests.support.tiny import EIGHT, Adder, make_base
 from tests.support.vllm import CPU_BUILD, needs_vllm
 from tools.base import ToolResult
@@ -171,6 +175,8 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_row(rambler, st
         (["Q", "A"], {}, 400, "messages go user, assistant"),
         (["Q"], {"n": 2}, 400, "`n` is not supported"),
         (["Q"], {"tools": [{"type": "function"}]}, 400, "tools run on the server"),
+        (["Q"], {"extra_body": {"min_p": 0.1}}, 400, "`min_p` is not supported"),
+        (["Q"], {"extra_body": {"repetition_penalty": 0}}, 400, "repetition_penalty"),
         (["Q"], {"temperature": -1}, 400, "temperature"),
         ([[{"type": "image_url"}]], {}, 400, "only text"),
         (["Q"], {"extra_headers": {"Host": "example.test"}}, 403, "localhost"),
@@ -182,6 +188,46 @@ def test_a_bad_request_gets_its_reason(agent, turns, options, status, message):
         agent.chat(*turns, **options)
     assert refusal.value.status_code == status
     agent.wait_for(requests=0)
+
+
+def test_top_k_and_the_repetition_penalty_are_heeded(rambler):
+    def reply(**extra):
+        return rambler.chat("Add", max_tokens=30, seed=1, extra_body=extra).choices[0].message
+
+    assert reply(temperature=2, top_k=1) == reply() != reply(temperature=2, top_k=-1)
+    assert reply(repetition_penalty=50) != reply()
+
+
+def test_a_lone_surrogate_is_served_in_any_message(agent):
+    messages = [{"role": role, "content": "a\ud83d"} for role in ("system", "user", "assistant", "user")]
+    body = json.dumps({"messages": messages, "max_tokens": 2}).encode()
+    request = urllib.request.Request(f"{agent.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    assert json.load(urllib.request.urlopen(request))["choices"]
+
+
+def test_extreme_sampling_values_fail_no_request(agent):
+    extremes = [{"temperature": 1e-38}, {"temperature": 1e-320}, {"temperature": 1, "top_p": 1e-60}, {}]
+    extremes += [{"temperature": 1, "top_k": 10**30}, {"temperature": 1, "repetition_penalty": 1e-300}]
+    with ThreadPoolExecutor(24) as pool:
+        replies = [*pool.map(lambda extra: agent.chat("What is 3 plus 4?", extra_body=extra), extremes * 4)]
+    greedy = [reply.choices[0].message.content for index, reply in enumerate(replies) if index % 6 < 4]
+    assert set(greedy) == {"<answer>\\boxed{7}</answer>"}
+
+
+def test_a_short_request_is_answered_while_a_long_one_is_still_being_refused(trained):
+    service = Service(Engine(load_model(trained)), Generation(budget=3), max_requests=4, conversations=0)
+    refusals, events, released = queue.Queue(), queue.Queue(), threading.Event()
+
+    def offer(text, emit):
+        assert service.offer(Job(Chat(messages=[{"role": "user", "content": text}]), emit))
+
+    try:
+        offer("x " * 20_000, lambda event: (refusals.put(event), released.wait()))
+        assert "more than the context holds" in str(refusals.get(timeout=120))
+        offer("Q", lambda event: isinstance(event, dict) or events.put(event))
+        assert events.get(timeout=120).turn.forward_passes == 3
+    finally:
+        released.set()
 
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"[" * 4000, b"\xff"])
