@@ -5,6 +5,7 @@ import json
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_args
 
 from eval import latentmas
 from eval.reports.comparison import compare_runs, comparison_table
@@ -14,6 +15,7 @@ from eval.runner.options import parse_options
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from eval.tasks.task import LOCAL, Selection, load_tasks
 from hybridlink.data.io.readers import parse_pairs
+from hybridlink.data.io.rows import Decimals
 from hybridlink.data.sources import GENERATED
 from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.utils.console import log, positive, printable
@@ -31,6 +33,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--columns", metavar="OURS=YOURS,...", action="append", default=[], help="such as question=task,answer=a.b"
     )
+    parser.add_argument("--decimals", choices=get_args(Decimals), default="auto", help="the decimal mark of a table")
     parser.add_argument("--config", help="of a Hub data set")
     parser.add_argument("--split", help="of a Hub data set or a folder (default: the benchmark's own)")
     parser.add_argument(
@@ -54,7 +57,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for method in methods:
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-    part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None)
+    part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None, args.decimals)
     tasks = load_tasks(names, args.data, args.max_samples, args.instruction, part)
 
     from eval.runner.evaluation import Evaluation

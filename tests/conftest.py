@@ -1,6 +1,7 @@
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests start many processes
@@ -14,6 +15,7 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any other work on t
 # Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_DATASETS_CACHE"] = (_DATASETS := tempfile.TemporaryDirectory(prefix="hybridlink-tests-")).name
 
 import pytest
 import ray

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 from hybridlink.config.loader import load_config, training_arguments
+from hybridlink.training.estimate.options import add_machine_arguments
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.launch import add_launch_arguments
@@ -29,6 +30,7 @@ def _missing(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("stage", choices=["sft", "rl"])
     training_arguments(parser)
     add_launch_arguments(parser)
+    add_machine_arguments(parser)
     args, flags = parser.parse_known_args(argv)
     config = (
         load_config(SFTConfig, args.config, flags) if args.stage == "sft" else load_config(RLConfig, args.config, flags)
