@@ -20,6 +20,7 @@ from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.weights import make_trainable, weights_to_save
+from hybridlink.training.compiling import compile_model
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.distillation import Teacher
@@ -31,6 +32,7 @@ from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
 from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
 from hybridlink.training.run_folder import STATE
 from hybridlink.training.sft.losses import last_stage_loss
+from hybridlink.training.sharding import shards_weights
 from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.files import writing_tensors
 
@@ -58,6 +60,8 @@ class Learner:
         make_trainable(self.model, config, backbone=True, link=config.latent_rounds > 0, sharded=sharding is not None)
         if self.model.link and self.model.link.reader and not self._readability:
             self.model.link.reader.requires_grad_(False)
+        if config.compile:
+            compile_model(self.model, shards_weights(config.deepspeed))
         self.optimizer = (
             ShardedOptimizer(self.model, config, sharding) if sharding else LocalOptimizer(self.model, config)
         )
@@ -110,10 +114,10 @@ class Learner:
         config, metrics = self.config, {}
         if logprobs := [value for sample in samples for value in sample.episode.logprobs]:
             metrics["entropy"] = -fmean(logprobs)  # unbiased, as the tokens were drawn from the policy
-        if config.off_policy:
+        if replays := config.off_policy or self._loss.narrow_clip:
             for batch in batches:
                 batch.old = self._logprobs(batch, config.latent_rounds)
-        if config.off_policy and batches and not config.latent_rounds:
+        if replays and batches and not config.latent_rounds:
             metrics["logprob_gap"] = self._gap([(batch, batch.old) for batch in batches])
         elif probes := self._plan(samples[:_GAP_EPISODES]):
             metrics["logprob_gap"] = self._gap([(batch, self._logprobs(batch, rounds=0)) for batch in probes])
@@ -174,7 +178,8 @@ class Learner:
     def _count_flops(self, episodes: Sequence[Episode]) -> float:
         last = self._flops.forward([one.length for one in episodes], sum(len(one.logprobs) for one in episodes))
         each_round = self._flops.forward([part.length for part in thinking_parts(episodes)])
-        return (3 + (self.reference is not None)) * (last + self.config.latent_rounds * each_round)
+        passes = 2 if self.config.lora else 3  # the backward pass costs two forward passes, or one for frozen weights
+        return (passes + (self.reference is not None)) * (last + self.config.latent_rounds * each_round)
 
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:

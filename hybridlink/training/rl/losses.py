@@ -91,6 +91,7 @@ class PolicyLoss:
     advantages: Callable[[Sequence[float]], list[float]] = advantages
     overlong_buffer: float = 0.0
     mask_truncated: bool = False
+    narrow_clip: bool = False  # bf16's rounding alone would pass it, so ratios never use the sampler's log-probs
 
     def samples(self, episodes: Sequence[Episode], rewards: Sequence[float], rules: Rules) -> list[Sample]:
         """The episodes of one group that train, each measured against the whole group."""
@@ -125,7 +126,8 @@ def dr_grpo(config: RLConfig) -> PolicyLoss:
 
 
 def gspo(config: RLConfig) -> PolicyLoss:
-    return PolicyLoss(partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high), by_episode)
+    objective = partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high)
+    return PolicyLoss(objective, by_episode, narrow_clip=True)
 
 
 def cispo(config: RLConfig) -> PolicyLoss:

@@ -1,6 +1,7 @@
 """Gradient through the thoughts, and the term that keeps them readable."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -72,6 +73,21 @@ def test_checkpointing_and_micro_batches_leave_the_gradient_as_it_is(dense, epis
     assert gradient["link.proj1.weight"].any() and gradient["link.reader.weight"].any()
     assert distance(gradient, expected) < 1e-3
     assert split["readability_loss"] == pytest.approx(plain["readability_loss"], 1e-4)
+
+
+def test_a_compiled_learner_has_the_same_gradient(dense, episodes, monkeypatch):
+    """The graphs are traced as they are in a run, but not lowered to kernels, which takes minutes."""
+    graphs = []
+    compiled = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", compiled)
+    gradients = []
+    for wanted in (False, True):
+        learner = make_learner(dense, latent_rounds=1, gradient_checkpointing=True, compile=wanted)
+        graphs.clear()
+        gradients.append(gradient_of_update(learner, group(episodes))[1])
+        assert any("cross_entropy" in graph.code for graph in graphs) == wanted
+    torch.compiler.reset()
+    assert distance(*gradients) < 1e-4
 
 
 def test_a_micro_batch_without_a_latent_step_still_gives_the_link_a_gradient_of_zero(dense, episodes):

@@ -41,6 +41,14 @@ def test_a_token_counts_as_clipped_only_if_it_moved_the_way_of_its_advantage(
     assert metrics["clip_fraction"] == share and (metrics["grad_norm"] == 0) == share
 
 
+@pytest.mark.parametrize("advantage", [1, -1])
+def test_gspo_does_not_clip_an_episode_for_the_samplers_rounding(trained, episodes, advantage):
+    rounded = with_ratio(episodes[0], 1 + 0.002 * advantage)  # as in bf16, and several times GSPO's bounds
+    metrics = make_learner(trained, loss="gspo").update([[Sample(rounded, advantage)]])
+    assert metrics["clip_fraction"] == 0 and metrics["grad_norm"] > 0
+    assert metrics["logprob_gap"] == pytest.approx(0.002, 0.05)
+
+
 def test_the_entropy_estimate_agrees_with_the_whole_distribution(model, tmp_path):
     learner = make_learner(save(model, tmp_path / "start"), temperature=0.3)
     sampled = roll_out(model, 8, 0.3, text_only=True, loop_window=0)
@@ -57,9 +65,10 @@ def test_throughput_counts_the_episodes_that_train(trained, episodes, monkeypatc
     metrics = learner.update([[Sample(episodes[0], 1)]])
     assert metrics["tokens_per_second"] > 0 and metrics["peak_memory_gib"] > 0 and "mfu" not in metrics
     monkeypatch.setattr("hybridlink.training.throughput.Throughput.measure", lambda _, *work: seen.append(work) or {})
-    for one in (learner, make_learner(trained, latent_rounds=2)):
+    for one in (learner, make_learner(trained, latent_rounds=2), make_learner(trained, lora={"rank": 2})):
         one.update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
-    (tokens, flops), (tokens_with_rounds, flops_with_rounds) = seen
+    (tokens, flops), (tokens_with_rounds, flops_with_rounds), (_, flops_with_lora) = seen
+    assert flops_with_lora == pytest.approx(flops * 2 / 3)
     weights = sum(one.numel() for one in learner.model.backbone.model.layers.parameters())
     assert tokens == tokens_with_rounds == episodes[0].length
     assert 6 * weights * tokens < flops < 2 * 6 * weights * tokens and 1.5 * flops < flops_with_rounds < 3 * flops

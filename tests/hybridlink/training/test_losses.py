@@ -79,7 +79,7 @@ def test_the_learners_loss_and_gradient_equal_trls(trained, base, tmp_path, ours
         return torch.cat([logprobs[one.segments[0].ids[0], : one.sampled_tokens] for one in batch.episodes]), None
 
     learner = make_learner(trained, rules={"budget": BUDGET}, micro_batch_tokens=20, **ours)
-    learner._forward = given
+    learner._forward, learner._logprobs = given, lambda batch, rounds: batch.sampled
     metrics = learner.update([[Sample(*pair) for pair in zip(episodes, ADVANTAGES, strict=True)]])
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-6) and gradient.any()
     torch.testing.assert_close(logprobs.grad, gradient)
