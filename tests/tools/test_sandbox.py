@@ -9,21 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.sandbox import needs_bubblewrap, tool
 from tests.support.tiny import hybridlink
 from tools.base import ToolResult, ToolUnavailable
-from tools.sandbox.process import Bubblewrap
 from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
-HAS_BUBBLEWRAP = Bubblewrap(PythonSettings()).run("1").status == "ok"
-needs_bubblewrap = pytest.mark.skipif(
-    not HAS_BUBBLEWRAP and not os.environ.get("CI"), reason="bubblewrap does not work here"
-)
 BOTH = pytest.mark.parametrize("sandbox", [pytest.param("bubblewrap", marks=needs_bubblewrap), "monty"])
-
-
-def tool(sandbox="bubblewrap", **settings):
-    return PythonTool(PythonSettings(sandbox=sandbox, **settings))
 
 
 @BOTH
@@ -41,18 +33,17 @@ def test_output_last_expression_and_errors(sandbox):
 
 
 @BOTH
-def test_a_hang_times_out_and_the_next_call_works(sandbox):
-    python = tool(sandbox, timeout=1)
-    assert python("while True: pass") == ToolResult("TimeoutError: no result within 1 s", "timeout")
+def test_a_hang_times_out_with_what_it_printed_and_the_next_call_works(sandbox):
+    hang = tool(sandbox, timeout=1)("print('so far')\nwhile True: pass")
+    assert hang == ToolResult("so far\nTimeoutError: no result within 1 s", "timeout")
     assert tool(sandbox)("1 + 1").text == "2"
 
 
 @BOTH
 def test_floods_and_memory_are_bounded(sandbox):
-    python = tool(sandbox, max_output_chars=100, memory_mb=256)
-    flood = python("while True: print('x' * 9999)")
+    flood = tool(sandbox, max_output_chars=100, timeout=2)("while True: print('x' * 9999)")
     assert flood.status != "ok" and len(flood.text) < 120 and "[output cut]" in flood.text
-    assert "MemoryError" in python("x = 'a' * 600_000_000").text
+    assert "MemoryError" in tool(sandbox, memory_mb=512)("x = 'a' * 600_000_000").text
 
 
 @BOTH
@@ -89,7 +80,7 @@ def test_no_network():
 @needs_bubblewrap
 def test_the_number_of_processes_is_bounded():
     code = "import os, time\nn = 0\ntry:\n  while n < 40:\n    os.fork() or (time.sleep(30), os._exit(0)); n += 1\n"
-    assert 1 <= int(tool(max_processes=5)(code + "except OSError: pass\nn").text) < 5
+    assert int(tool(max_processes=5)(code + "except OSError: pass\nn").text) in (3, 4)
 
 
 @needs_bubblewrap
@@ -104,7 +95,7 @@ def test_the_whole_process_tree_is_gone_afterwards(ending, status):
 
 def test_without_bubblewrap_it_falls_back_and_says_so_once(tmp_path):
     script = (
-        "from tools.python import *\n"
+        "from tools.sandbox.python import *\n"
         "tools = [PythonTool(PythonSettings(timeout=n)) for n in (5, 6)]\n"
         "print(tools[0].sandbox.name, tools[1]('6 * 7').text)"
     )

@@ -3,6 +3,7 @@
 from pydantic_monty import CollectString, Monty, MontyCrashedError, MontyError, ResourceLimits
 
 from tools.base import ToolResult
+from tools.sandbox.call import timed_out
 from tools.settings import PythonSettings
 
 
@@ -14,7 +15,6 @@ class MontySandbox:
 
     def run(self, code: str) -> ToolResult:
         seconds = self._settings.timeout
-        timed_out = ToolResult(f"TimeoutError: no result within {seconds:g} s", "timeout")
         limits = ResourceLimits(
             max_feed_duration_secs=seconds, max_total_sleep_secs=seconds, max_memory=self._settings.memory_mb << 20
         )
@@ -25,10 +25,10 @@ class MontySandbox:
         except FileNotFoundError as error:  # its program is not installed
             return ToolResult(str(error), "failed")
         except MontyCrashedError as error:
-            return timed_out if error.timed_out else ToolResult(f"stopped: {error}", "error")
+            return timed_out(printed.output, seconds) if error.timed_out else ToolResult(f"stopped: {error}", "error")
         except MontyError as error:
             cause = error.exception()
             if isinstance(cause, TimeoutError):
-                return timed_out
+                return timed_out(printed.output, seconds)
             return ToolResult(f"{printed.output}{type(cause).__name__}: {cause}".strip(), "error")
         return ToolResult((printed.output + ("" if value is None else str(value))).strip())

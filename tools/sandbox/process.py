@@ -1,29 +1,29 @@
 """CPython in a confined process: under bubblewrap, or under a command that the user names."""
 
-import contextlib
-import json
+import functools
+import logging
 import math
 import os
 import secrets
-import selectors
 import shutil
-import signal
 import site
-import subprocess
 import sys
-import tempfile
-import time
+import threading
 from pathlib import Path
 
 from tools.base import ToolResult
+from tools.sandbox.call import Start, run_call
+from tools.sandbox.launch import ForkServer, NewProcess
 from tools.settings import PythonSettings
 
-_RUNNER = Path(__file__).with_name("runner.py").read_text()
-_STARTED = "\x02"
-_MAX_OUTPUT_BYTES = 4 << 20
+log = logging.getLogger("hybridlink.tools")
+
 _SCRATCH_BYTES = 64 << 20
 _SYSTEM_PATHS = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 _LAUNCHER_VARIABLES = ("PATH", "HOME", "DOCKER_HOST", "XDG_RUNTIME_DIR")
+_PRELOADED = ("numpy", "sympy")  # slow to import, and often wanted
+_MIN_WARM_MB = 512  # what the warm interpreter has imported counts against each call's memory limit
+_server_lock = threading.Lock()
 
 
 class Bubblewrap:
@@ -32,38 +32,18 @@ class Bubblewrap:
     name = "bubblewrap"
 
     def __init__(self, settings: PythonSettings) -> None:
-        self._settings = settings
-        self._root = os.geteuid() == 0
-        self._packages = site.getsitepackages()
-        self._command = self._build_command()
-
-    def _build_command(self) -> list[str]:
-        python = os.path.realpath(sys.executable)
-        command = [shutil.which("bwrap") or "bwrap", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        if self._root:
-            # The kernel exempts root from the process limit even in a user namespace, so the runner changes uid.
-            command += ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
-            command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-        else:
-            command += ["--unshare-all"]
-        command += ["--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev"]
-        command += ["--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
-        libraries = os.path.realpath(Path(sys.base_prefix, "lib"))
-        for path in (*_SYSTEM_PATHS, libraries, python, *self._packages):
-            if os.path.exists(path):
-                for parent in reversed(Path(path).parents[:-1]):
-                    command += ["--dir", str(parent)]  # made here so that the changed uid may enter it
-                command += ["--ro-bind", path, path]
-        command += ["--remount-ro", "/", "--setenv", "LD_LIBRARY_PATH", libraries]
-        return [*command, python, "-I", "-S"]
+        self._settings, self._bwrap = settings, shutil.which("bwrap")
 
     def run(self, code: str) -> ToolResult:
-        if not os.path.isabs(self._command[0]):
+        if not self._bwrap:
             return ToolResult("bwrap is not on the PATH", "failed")
-        # The process limit counts per uid, so each call takes one that nothing else has.
-        uid = (1 << 30) + secrets.randbelow(1 << 29) if self._root else 0
-        limits = {"uid": uid, "processes": self._settings.max_processes, "path": self._packages}
-        return _run(self._command, {}, limits, code, self._settings)
+        limits = _bubblewrap_limits(self._settings)
+        with _server_lock:
+            warm = self._settings.memory_mb >= _MIN_WARM_MB and _can_fork(self._bwrap)
+            # Each set of modules has a server of its own, so that what a call finds imported depends on no other call.
+            server = _fork_server(self._bwrap, tuple(name for name in _PRELOADED if name in code)) if warm else None
+        start = functools.partial(server.fork, limits) if server else _cold_start(self._bwrap, limits)
+        return run_call(start, code, self._settings.timeout)
 
 
 class CommandSandbox:
@@ -76,63 +56,64 @@ class CommandSandbox:
 
     def run(self, code: str) -> ToolResult:
         environment = {name: os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ}
-        limits = {"uid": 0, "processes": 0, "path": []}
-        return _run(list(self._settings.command), environment, limits, code, self._settings)
+        start = functools.partial(NewProcess, self._settings.command, environment, _limits(self._settings))
+        return run_call(start, code, self._settings.timeout)
 
 
-def _run(
-    python: list[str], environment: dict[str, str], limits: dict, code: str, settings: PythonSettings
-) -> ToolResult:
-    limits = {**limits, "memory": settings.memory_mb << 20, "seconds": math.ceil(settings.timeout) + 1}
-    with tempfile.TemporaryFile() as source:
-        source.write(code.encode(errors="replace"))
-        source.seek(0)
-        try:
-            process = subprocess.Popen(
-                [*python, "-X", "utf8", "-u", "-c", _RUNNER, json.dumps(limits)],
-                stdin=source,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return ToolResult(f"cannot start {python[0]}: {error.strerror}", "failed")
-    with process:
-        try:
-            out, err = _collect(process, time.monotonic() + settings.timeout)
-        except subprocess.TimeoutExpired:
-            return ToolResult(f"TimeoutError: no result within {settings.timeout:g} s", "timeout")
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if _STARTED not in out:
-        return ToolResult(f"the sandbox did not start: {err.strip()}", "failed")
-    out = out.partition(_STARTED)[2].strip()
-    if process.returncode == 0:
-        return ToolResult(out)
-    reason = err.strip() or f"stopped with status {process.returncode}"
-    return ToolResult(f"{out}\n{reason}".strip(), "error")
+def _limits(settings: PythonSettings) -> dict:
+    bounds = {"memory": settings.memory_mb << 20, "seconds": math.ceil(settings.timeout) + 1, "processes": 0}
+    return bounds | {"uid": 0, "path": [], "script": None}
 
 
-def _collect(process: subprocess.Popen[bytes], deadline: float) -> tuple[str, str]:
-    """Read stdout and stderr until the process ends, or floods them."""
-    assert process.stdout and process.stderr
-    streams = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
-    with selectors.DefaultSelector() as selector:
-        for descriptor in streams:
-            selector.register(descriptor, selectors.EVENT_READ)
-        while selector.get_map() and sum(map(len, streams.values())) < _MAX_OUTPUT_BYTES:
-            if time.monotonic() >= deadline:
-                raise subprocess.TimeoutExpired(process.args, 0)
-            for key, _ in selector.select(deadline - time.monotonic()):
-                if data := os.read(key.fd, 1 << 16):
-                    streams[key.fd] += data
-                else:
-                    selector.unregister(key.fd)
-        flooded = bool(selector.get_map())
-    out, err = (stream.decode(errors="replace") for stream in streams.values())
-    if flooded:
-        return out, "stopped: too much output"
-    process.wait(max(deadline - time.monotonic(), 0.1))
-    return out, err
+def _bubblewrap_limits(settings: PythonSettings) -> dict:
+    return _limits(settings) | {
+        # The process limit counts per uid, and the kernel exempts root, so each call takes a uid that nothing else has.
+        "uid": (1 << 30) + secrets.randbelow(1 << 29) if os.geteuid() == 0 else 0,
+        "processes": settings.max_processes,
+        "path": site.getsitepackages(),
+        "script": "/tmp/main.py",
+        "scratch": _SCRATCH_BYTES,
+    }
+
+
+def _cold_start(bwrap: str, limits: dict) -> Start:
+    command = _bubblewrap_command(bwrap, ["--die-with-parent"], ["SETUID", "SETGID"])
+    return functools.partial(NewProcess, command, {}, limits)
+
+
+@functools.cache
+def _fork_server(bwrap: str, preload: tuple[str, ...]) -> ForkServer:
+    capabilities = ["SETUID", "SETGID", "SETPCAP", "SYS_ADMIN", "NET_ADMIN", "KILL"]
+    command = _bubblewrap_command(bwrap, ["--remount-ro", "/tmp"], capabilities)
+    return ForkServer(command, site.getsitepackages(), preload)
+
+
+@functools.cache
+def _can_fork(bwrap: str) -> bool:
+    """Some systems allow no namespaces inside bubblewrap's own."""
+    limits = _bubblewrap_limits(PythonSettings(timeout=60))
+    probe = run_call(functools.partial(_fork_server(bwrap, ()).fork, limits), "6 * 7", 60)
+    if probe.text != "42" and run_call(_cold_start(bwrap, limits), "6 * 7", 60).text == "42":
+        log.warning("The sandbox cannot start calls warm (%s), so each starts a new interpreter.", probe.text)
+    return probe.text == "42"
+
+
+def _bubblewrap_command(bwrap: str, options: list[str], root_capabilities: list[str]) -> list[str]:
+    python = os.path.realpath(sys.executable)
+    command = [bwrap, "--new-session", "--cap-drop", "ALL"]
+    if os.geteuid() == 0:  # no user namespace, in which the uid could not be changed
+        command += ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
+        command += [word for name in root_capabilities for word in ("--cap-add", f"CAP_{name}")]
+    else:
+        command += ["--unshare-all"]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    for scratch in ("/tmp", "/dev/shm"):  # multiprocessing keeps its locks in the second
+        command += ["--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", scratch]
+    libraries = os.path.realpath(Path(sys.base_prefix, "lib"))
+    for path in (*_SYSTEM_PATHS, libraries, python, *site.getsitepackages()):
+        if os.path.exists(path):
+            for parent in reversed(Path(path).parents[:-1]):
+                command += ["--dir", str(parent)]  # made here so that the changed uid may enter it
+            command += ["--ro-bind", path, path]
+    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", *options]
+    return [*command, "--setenv", "LD_LIBRARY_PATH", libraries, python, "-I", "-S"]

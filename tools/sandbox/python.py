@@ -5,7 +5,9 @@ import logging
 from typing import Protocol
 
 from tools.base import ToolResult, ToolUnavailable
+from tools.locks import lock_folder
 from tools.output import cut_middle
+from tools.sandbox.cores import free_core
 from tools.sandbox.monty import MontySandbox
 from tools.sandbox.process import Bubblewrap, CommandSandbox
 from tools.settings import PythonSettings
@@ -25,10 +27,12 @@ class PythonTool:
 
     def __init__(self, settings: PythonSettings | None = None) -> None:
         self.settings = settings or PythonSettings()
+        lock_folder()  # if it cannot be used, the job is refused now
         self.sandbox = _working_sandbox(self.settings)
 
     def __call__(self, argument: str) -> ToolResult:
-        result = self.sandbox.run(argument)
+        with free_core():
+            result = self.sandbox.run(argument)
         return ToolResult(cut_middle(result.text, self.settings.max_output_chars), result.status)
 
 

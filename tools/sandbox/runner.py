@@ -1,21 +1,42 @@
-"""The program that runs inside a sandbox: it lowers its limits, then executes the code on stdin.
+"""The program that runs inside a sandbox: it lowers its limits, then executes the code on stdin as `__main__`.
 
 Its source is passed to `python -c`, so it may use the standard library only.
 """
 
 import ast
+import atexit
 import json
+import linecache
 import os
 import resource
 import signal
 import sys
+import types
+import warnings
+from contextlib import suppress
+from typing import NoReturn
+
+_FILE_NAME = "<python>"
+_VISIBLE_CORES = 2
+
+
+def change_user(uid: int) -> None:
+    if uid and uid != os.getuid():
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+
+
+def set_up(path: list[str]) -> None:
+    """What has to come before the first import of a package."""
+    sys.path.extend(folder for folder in path if folder not in sys.path)
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # threads count as processes
+    # A pool starts a process for each core of the machine, which the process limit would refuse.
+    vars(os).update(dict.fromkeys(vars(os).keys() & {"cpu_count", "process_cpu_count"}, lambda: _VISIBLE_CORES))
 
 
 def confine(limits: dict) -> None:
-    if limits["uid"]:
-        os.setgroups([])
-        os.setgid(limits["uid"])
-        os.setuid(limits["uid"])
+    change_user(limits["uid"])
     bounds = {
         resource.RLIMIT_AS: limits["memory"],
         resource.RLIMIT_FSIZE: limits["memory"],
@@ -29,32 +50,62 @@ def confine(limits: dict) -> None:
         if ceiling == resource.RLIM_INFINITY or bound < ceiling:
             resource.setrlimit(kind, (bound, bound))
     signal.alarm(limits["seconds"])  # a container can outlive the client that the caller kills
-    sys.path.extend(limits["path"])
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # threads count as processes
 
 
-def execute(code: str) -> None:
-    """Run `code`, printing the value of a last bare expression as a notebook would."""
-    tree = ast.parse(code, "<python>")
-    scope = {"__name__": "__main__", "exit": sys.exit, "quit": sys.exit}
+def execute(code: str, script: str | None) -> None:
+    """Run `code` as a script would be run, but print the value of a last bare expression, as a notebook would."""
+    tree = ast.parse(code, _FILE_NAME)
+    # doctest, unittest and pickle look the program up in sys.modules, and inspect looks for its source in linecache.
+    scope = vars(main := types.ModuleType("__main__"))
+    scope.update(exit=sys.exit, quit=sys.exit, __file__=script or _FILE_NAME)
+    sys.modules["__main__"], sys.argv = main, ["main.py"]
+    linecache.cache[_FILE_NAME] = (len(code), None, code.splitlines(keepends=True), _FILE_NAME)
+    if script:  # multiprocessing's spawn and forkserver methods import it again
+        with open(script, "w") as file:
+            file.write(code)
     last = tree.body[-1] if tree.body else None
     if isinstance(last, ast.Expr):
         tree.body.pop()
-    exec(compile(tree, "<python>", "exec"), scope)
+    exec(compile(tree, _FILE_NAME, "exec"), scope)
     if isinstance(last, ast.Expr):
-        value = eval(compile(ast.Expression(last.value), "<python>", "eval"), scope)
+        value = eval(compile(ast.Expression(last.value), _FILE_NAME, "eval"), scope)
         if value is not None:
             print(value)
 
 
-def main() -> None:
-    confine(json.loads(sys.argv[1]))
-    os.write(1, b"\x02")  # tells the caller that the sandbox started, so any failure from here on is the code's
+def run(limits: dict) -> NoReturn:
+    set_up(limits["path"])
+    confine(limits)
+    with open(0, closefd=False) as source:
+        code = json.load(source)
+    # The program's stderr, where unittest reports, joins its output. The real one is left for why the program failed.
+    report = os.dup(2)
+    os.dup2(1, 2)
+    warnings.showwarning = lambda *args, **kwargs: None
+    os.write(1, b"\x02")  # the sandbox has started: the time limit runs, and any failure from here on is the code's
+    outcome: object = None
     try:
-        execute(sys.stdin.buffer.read().decode(errors="replace"))
-    except Exception as error:
-        sys.exit(f"{type(error).__name__}: {error}".rstrip(": "))
+        execute(code, limits["script"])
+    except SystemExit as stop:
+        outcome = stop.code
+    except BaseException as error:
+        outcome = f"{type(error).__name__}: {error}".rstrip(": ")
+    _exit(outcome, report)
+
+
+def _exit(outcome: object, report: int) -> NoReturn:
+    """As `sys.exit`, without tearing down the modules, which takes longer than most calls."""
+    status = (outcome or 0) if isinstance(outcome, int | None) else 1
+    if not isinstance(outcome, int | None):
+        with suppress(OSError), open(report, "w", errors="backslashreplace") as stream:  # as Python's own stderr
+            stream.write(str(outcome))
+    with suppress(Exception):
+        if threading := sys.modules.get("threading"):
+            threading._shutdown()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    os._exit(status & 255)
 
 
 if __name__ == "__main__":
-    main()
+    run(json.loads(sys.argv[1]))
