@@ -1,11 +1,13 @@
 """A language model on any OpenAI-compatible endpoint, asked for a verdict."""
 
 import os
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from hybridlink.config.loader import Settings
 from hybridlink.errors import InputError, RunStopped
+from hybridlink.utils.console import log
 
 
 class JudgeSettings(Settings):
@@ -34,6 +36,7 @@ class Judge:
         if not (settings.url and settings.model):
             raise InputError("a judge needs both --judge.url and --judge.model")
         self.url, self.model = settings.url, settings.model
+        self._takes_temperature = True
         self._key = os.environ.get(settings.key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{settings.key_env} holds characters that a key cannot have")
@@ -47,15 +50,29 @@ class Judge:
         from openai import OpenAIError
 
         try:
-            completion = self._client.chat.completions.create(
-                model=self.model, messages=[{"role": "user", "content": prompt}], temperature=0
-            )
+            completion = self._complete(prompt)
             return self._without_key(completion.choices[0].message.content or "").rpartition("</think>")[2].strip()
         except OpenAIError as error:
             reason = " ".join(self._without_key(str(error)).split())[:300]
         except (AttributeError, IndexError, TypeError, ValueError):
             reason = "its reply is not a chat completion"
         raise JudgeFailed(f"the judge at {self.url} failed: {reason}")
+
+    def _complete(self, prompt: str) -> Any:
+        """Greedy, unless the model refuses that, as OpenAI's reasoning models do."""
+        from openai import BadRequestError
+
+        messages: Any = [{"role": "user", "content": prompt}]
+        if self._takes_temperature:
+            try:
+                return self._client.chat.completions.create(model=self.model, messages=messages, temperature=0)
+            except BadRequestError as error:
+                if "temperature" not in f"{error.param} {error}".lower():  # a proxy names it in the message only
+                    raise
+            if self._takes_temperature:
+                self._takes_temperature = False
+                log.warning("The judge %s refuses temperature 0, so its verdicts may vary between runs.", self.model)
+        return self._client.chat.completions.create(model=self.model, messages=messages)
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "***") if self._key else text

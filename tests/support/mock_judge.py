@@ -12,8 +12,11 @@ class Handler(mock_hub.Handler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"path": self.path, "key": self.headers["Authorization"]})
-        answer = self.server.answer(request["messages"][-1]["content"])
         headers = {"Content-Type": "application/json", "Retry-After-Ms": 1}
+        if request["model"] == "reasoner" and "temperature" in request:
+            error = {"message": "Not supported with this model.", "param": "temperature", "code": "unsupported_value"}
+            return self.reply({"error": error}, 400, headers)
+        answer = self.server.answer(request["messages"][-1]["content"])
         if isinstance(answer, int):
             return self.reply({"error": {"message": f"refused {self.headers['Authorization']}"}}, answer, headers)
         choices = [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer}}]

@@ -21,9 +21,17 @@ def test_another_services_key_is_not_sent(monkeypatch):
     assert "sesame" not in server.requests[0]["key"]
 
 
-@pytest.mark.parametrize(("reply", "requests"), [(500, 2), (401, 1), (b"{}", 1), (b"<html>", 1)])
+@pytest.mark.parametrize(("reply", "requests"), [(500, 2), (400, 1), (401, 1), (b"{}", 1), (b"<html>", 1)])
 def test_a_failure_is_bounded_and_hides_the_key(monkeypatch, reply, requests):
     monkeypatch.setenv("JUDGE_API_KEY", "sesame")
     with mock_judge(lambda _: reply) as server, pytest.raises(JudgeFailed, match=server.url) as failure:
         Judge(JudgeSettings(url=server.url, model="m", retries=1))("Well?")
     assert len(server.requests) == requests and "sesame" not in str(failure.value)
+
+
+@pytest.mark.parametrize(("model", "temperatures"), [("m", [0, 0]), ("reasoner", [0, None, None])])
+def test_temperature_is_sent_until_the_model_refuses_it(model, temperatures):
+    with mock_judge(str.upper) as server:
+        judge = Judge(JudgeSettings(url=server.url, model=model))
+        assert [judge("yes"), judge("no")] == ["YES", "NO"]
+    assert [request.get("temperature") for request in server.requests] == temperatures
