@@ -142,6 +142,27 @@ def test_a_server_gets_only_the_variables_named_and_is_replaced_when_it_hangs_or
         assert tools["moody"]({"mood": mood}).status == "failed" and not psutil.pid_exists(process)
 
 
+def test_the_text_of_an_embedded_resource_reaches_the_model(tmp_path):
+    source = """
+        from mcp import types
+        from mcp.server.mcpserver import MCPServer
+        server = MCPServer("files")
+
+        @server.tool()
+        def read():
+            return [
+                types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///a.txt", text="Oslo")),
+                types.EmbeddedResource(resource=types.BlobResourceContents(uri="file:///b.bin", blob="AA==")),
+                types.ResourceLink(uri="file:///c.txt", name="c"),
+                types.ImageContent(data="AA==", mime_type="image/png"),
+            ]
+
+        server.run()
+    """
+    tools = plugins(mcp={"command": [sys.executable, str(write(tmp_path / "server.py", source))]})
+    assert tools["read"]({}) == ToolResult("Oslo\n[resource: file:///b.bin]\n[resource_link: file:///c.txt]\n[image]")
+
+
 @pytest.mark.parametrize(
     ("server", "message"),
     [

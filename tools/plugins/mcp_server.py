@@ -60,7 +60,7 @@ class _Connection:
             cwd=server.cwd,
         )
         self._timeout = timeout
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with tempfile.TemporaryFile("w+", errors="replace") as log:  # whatever it wrote is quoted if it fails
             try:
                 with ExitStack() as stack:
                     self._portal = stack.enter_context(start_blocking_portal())
@@ -80,7 +80,7 @@ class _Connection:
             if error.error.code != mcp.types.INVALID_PARAMS:
                 raise
             return ToolResult(error.error.message, "error")
-        parts = [part.text if isinstance(part, mcp.types.TextContent) else f"[{part.type}]" for part in result.content]
+        parts = [_as_text(part) for part in result.content]
         if not parts and result.structured_content is not None:
             parts = [json.dumps(result.structured_content, ensure_ascii=False)]
         return ToolResult("\n".join(parts), "error" if result.is_error else "ok")
@@ -90,6 +90,21 @@ class _Connection:
         while pages[-1].next_cursor:
             pages.append(await self._client.list_tools(cursor=pages[-1].next_cursor))
         return [tool for page in pages for tool in page.tools]
+
+
+def _as_text(part: mcp.types.ContentBlock) -> str:
+    match part:
+        case (
+            mcp.types.TextContent(text=text)
+            | mcp.types.EmbeddedResource(resource=mcp.types.TextResourceContents(text=text))
+        ):
+            return text
+        case (
+            mcp.types.ResourceLink(uri=uri)
+            | mcp.types.EmbeddedResource(resource=mcp.types.BlobResourceContents(uri=uri))
+        ):
+            return f"[{part.type}: {uri}]"
+    return f"[{part.type}]"
 
 
 def _innermost(error: BaseException) -> str:
