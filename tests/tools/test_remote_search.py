@@ -1,5 +1,8 @@
 """The Tavily and Search-R1 clients, against mocks."""
 
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,10 +84,34 @@ def test_retries_are_bounded_and_a_failure_is_not_cached(server, clock):
     assert len(server.requests) == 3 and search("oslo") == FOUND
 
 
-def test_requests_keep_to_the_rate_limit(server, clock):
-    search = client(server, requests_per_minute=30)
-    assert [search(query) for query in "abcda"] == [FOUND] * 5
-    assert clock.now == 6
+def test_processes_with_one_key_share_its_rate_limit(server, tmp_path, monkeypatch):
+    script = f"""if True:
+        from tools.search.remote import SearchSettings, Tavily
+        search = Tavily(SearchSettings(backend="tavily", url="{server.url}/search", requests_per_minute=400))
+        input("ready\\n")
+        [search(query, 1) for query in ("oslo", "bergen", "fjord", "oslo")]
+    """
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    arrivals = []
+    server.script = [lambda handler: (arrivals.append(time.time()), handler.reply(200, {"results": []}))] * 9
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(3)]
+    assert [worker.stdout.readline() for worker in workers] == ["ready\n"] * 3
+    start = time.time()
+    for worker in workers:
+        print(file=worker.stdin, flush=True)
+    assert [worker.wait() for worker in workers] == [0] * 3 and len(server.requests) == 9
+    # A busy machine can only make a request later.
+    assert all(arrival - start >= 0.149 * turn for turn, arrival in enumerate(sorted(arrivals)))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_another_key_has_a_rate_limit_of_its_own(server, monkeypatch):
+    limiters = []
+    for key in (KEY, "tvly-another", KEY):
+        monkeypatch.setenv("TAVILY_API_KEY", key)
+        limiters.append(client(server, "tavily")._retriever._limiter)
+    assert limiters[0] is limiters[2] is not limiters[1]
 
 
 def trickle(handler):

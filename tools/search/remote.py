@@ -1,6 +1,9 @@
 """Retrievers behind HTTP: Tavily, and the retrieval server of Search-R1."""
 
+import functools
+import hashlib
 import json
+import math
 import os
 import re
 import threading
@@ -10,15 +13,38 @@ from concurrent.futures import Future
 from typing import Any
 
 import httpx2
+import tenacity
+from pyrate_limiter import Limiter
+from pyrate_limiter.limiter_factory import create_sqlite_limiter
 
 from tools.base import CallFailed, ToolUnavailable
+from tools.locks import lock_folder
 from tools.output import hide_secrets
 from tools.search.tool import Passage, split_contents
 from tools.settings import SearchSettings
 
 _CACHED_QUERIES = 10_000
-_MAX_REPLY_BYTES = 8 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds between attempts
+_MAX_REPLY_CHARS = 8 << 20
+_LONGEST_PAUSE = 60.0  # seconds between attempts
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_LONGEST_PAUSE)
+
+
+class _Transient(CallFailed):
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def _pause(attempt: Any) -> float:
+    asked = attempt.outcome.exception().retry_after
+    return min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else _BACKOFF(attempt)
+
+
+@functools.cache
+def _limiter(account: str, per_minute: int) -> Limiter:
+    """Spaces requests evenly, over all of this user's processes on the node."""
+    database = lock_folder() / f"rate-{hashlib.sha256(account.encode()).hexdigest()[:16]}.sqlite"
+    return create_sqlite_limiter(1, math.ceil(60_000 / per_minute), str(database), buffer_ms=1, use_file_lock=True)
 
 
 class _Service:
@@ -29,9 +55,15 @@ class _Service:
     def __init__(self, settings: SearchSettings, url: str, headers: dict[str, str], per_minute: int | None) -> None:
         self._settings, self._url = settings, url
         self._client = httpx2.Client(headers=headers, timeout=settings.timeout)
-        self._interval = 60 / per_minute if per_minute else 0
-        self._next_turn = 0.0
-        self._lock = threading.Lock()
+        self._limiter = _limiter(headers.get("Authorization", url), per_minute) if per_minute else None
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            stop=tenacity.stop_after_attempt(settings.retries + 1),
+            wait=_pause,
+            sleep=time.sleep,
+            reraise=True,
+        )
+        self._lock, self._turn = threading.Lock(), threading.Lock()
         self._answers: OrderedDict[tuple[str, int], Future[list[Passage]]] = OrderedDict()
 
     def request(self, query: str, count: int) -> dict[str, Any]:
@@ -51,7 +83,7 @@ class _Service:
                 self._answers.popitem(last=False)
         if answer is mine:
             try:
-                mine.set_result(self._fetch(query, count))
+                mine.set_result(self._retrying(self._fetch, query, count))
             except BaseException as error:
                 with self._lock:
                     self._answers.pop(key, None)
@@ -59,47 +91,36 @@ class _Service:
         return answer.result()
 
     def _fetch(self, query: str, count: int) -> list[Passage]:
-        pause = 0.0
-        for attempt in range(self._settings.retries + 1):
-            self._wait_for_turn(pause)
-            pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE)
+        if self._limiter:
+            with self._turn:  # one thread of a process polls the limiter's database
+                self._limiter.try_acquire()
+        try:
+            response, body = self._post(self.request(query, count))
+        except httpx2.HTTPError as error:
+            raise _Transient(f"{self._url} gave no reply ({type(error).__name__})") from None
+        if response.is_success:
             try:
-                response, body = self._post(self.request(query, count))
-            except httpx2.HTTPError as error:
-                problem = f"gave no reply ({type(error).__name__})"
-                continue
-            if response.is_success:
-                try:
-                    return self.passages(json.loads(body))[:count]
-                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                    raise CallFailed(f"{self._url} did not reply as {self._settings.backend} does") from None
-            problem = f"replied {response.status_code}: {' '.join(body.split())[:200]}"
-            if response.status_code == 400 and self.refuses_queries:
-                raise CallFailed(f"The search service {problem}", "error")
-            if response.status_code not in (408, 429) and not response.is_server_error:
-                break
-            if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                pause = min(float(asked), _LONGEST_PAUSE)
+                return self.passages(json.loads(body))[:count]
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                raise CallFailed(f"{self._url} did not reply as {self._settings.backend} does") from None
+        problem = f"replied {response.status_code}: {' '.join(body.split())[:200]}"
+        if response.status_code == 400 and self.refuses_queries:
+            raise CallFailed(f"The search service {problem}", "error")
+        if response.status_code in (408, 429) or response.is_server_error:
+            raise _Transient(f"{self._url} {problem}", response.headers.get("Retry-After", ""))
         raise CallFailed(f"{self._url} {problem}")
-
-    def _wait_for_turn(self, pause: float) -> None:
-        time.sleep(pause)
-        with self._lock:
-            wait = max(self._next_turn - time.monotonic(), 0)
-            self._next_turn = time.monotonic() + wait + self._interval
-        time.sleep(wait)
 
     def _post(self, request: dict[str, Any]) -> tuple[httpx2.Response, str]:
         """The client's own limit is on each read, so it would let a reply trickle in for ever."""
-        deadline, body = time.monotonic() + self._settings.timeout, bytearray()
+        deadline, body = time.monotonic() + self._settings.timeout, ""
         with self._client.stream("POST", self._url, json=request) as response:
-            for piece in response.iter_bytes():
+            for piece in response.iter_text():
                 body += piece
                 if time.monotonic() > deadline:
                     raise httpx2.ReadTimeout("too slow")
-                if len(body) > _MAX_REPLY_BYTES:
-                    raise CallFailed(f"{self._url} sent more than {_MAX_REPLY_BYTES >> 20} MB")
-        return response, hide_secrets(body.decode(errors="replace"))
+                if len(body) > _MAX_REPLY_CHARS:
+                    raise CallFailed(f"{self._url} sent more than {_MAX_REPLY_CHARS >> 20} MB")
+        return response, hide_secrets(body)
 
 
 class Tavily(_Service):
