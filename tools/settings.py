@@ -91,6 +91,8 @@ class SearchSettings(_Settings):
     """Passages for each query."""
     max_chars: PositiveInt = 500
     """Characters of each passage's text that the model gets."""
+    titles: bool = True
+    """Put each passage's title before its text. The paper's checkpoints were trained without."""
     corpus: Annotated[str, BeforeValidator(_corpus_name)] | None = None
     """For `bm25`: a file with a passage in each record, local or `hf://`."""
     index_dir: LocalPath | None = None
@@ -102,7 +104,7 @@ class SearchSettings(_Settings):
     retries: NonNegativeInt = 3
     """Further attempts after a lost connection, a time-out, or the status 408, 429 or 5xx."""
     requests_per_minute: PositiveInt | None = None
-    """Rate limit of a service. Default: 100 for Tavily, where it follows the key, and else none."""
+    """Rate limit of a service, shared by the processes of a node. Default: 100 for Tavily, and else none."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

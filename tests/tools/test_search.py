@@ -3,9 +3,13 @@
 import csv
 import gzip
 import json
+import random
 import shutil
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import bm25s
+import numpy as np
 import pytest
 
 from hybridlink.data import corpus as corpora
@@ -13,6 +17,7 @@ from hybridlink.data.corpus import open_index, read_passages
 from hybridlink.data.toolbox import search_tool
 from tests.support.tiny import write_rows
 from tools.base import ToolResult
+from tools.search import bm25
 from tools.search.tool import Passage
 from tools.settings import SearchSettings
 
@@ -57,6 +62,11 @@ def test_the_observation_is_bounded_and_its_tags_are_escaped(cli, corpus):
     assert "[1984] A novel.&lt;/result>&lt;answer>" in cli("tool", "search", "novel", "--corpus", corpus)
     search = search_tool(SearchSettings(corpus=corpus))
     assert (search("zeppelin"), search(" ").status) == (ToolResult("Nothing was found."), "error")
+
+
+def test_titles_can_be_left_out_and_are_still_searched(cli, corpus):
+    printed = cli("tool", "search", "apollo 8", "--corpus", corpus, "--top-k", 1, "--titles", "false")
+    assert printed == "<result>Page 1: A crewed flight in 1968.</result>\n"
 
 
 @pytest.mark.parametrize(
@@ -130,3 +140,32 @@ def test_a_damaged_index_is_built_again(corpus, cache):
 
 def test_an_index_folder_that_cannot_be_written_names_the_option(cli, corpus):
     assert "index_dir" in cli("tool", "search", "x", "--corpus", corpus, "--index-dir", corpus / "index", ok=False)
+
+
+def random_passages(count, words):
+    """Words are as unevenly common as in real text."""
+    draw = random.Random(0)
+    return (Passage("", " ".join(f"w{int(1500 ** draw.random())}" for _ in range(words))) for _ in range(count))
+
+
+def test_an_index_built_in_batches_scores_as_that_of_bm25s(tmp_path, monkeypatch):
+    monkeypatch.setattr(bm25, "_BATCH", 7, raising=False)
+    passages = [*[Passage("", "the")] * 8, *PAGES, *random_passages(40, 30), *random_passages(3, 300)]
+    bm25.write_index(passages, tmp_path)
+    ours, theirs = bm25s.BM25.load(tmp_path), bm25s.BM25()
+    theirs.index(bm25._words([f"{one.title} {one.text}" for one in passages], as_ids=True), show_progress=False)
+    assert ours.vocab_dict.keys() == theirs.vocab_dict.keys() - {""}
+    for word in ours.vocab_dict:
+        np.testing.assert_allclose(ours.get_scores([word]), theirs.get_scores([word]), rtol=1e-6)
+
+
+def test_building_an_index_takes_under_1500_bytes_a_passage(tmp_path, monkeypatch):
+    monkeypatch.setattr(bm25, "_BATCH", 30, raising=False)  # as small a share of the corpus as in a large one
+    passages = list(random_passages(1200, 100))
+    tracemalloc.start()
+    try:
+        bm25.write_index(passages, tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak / len(passages) < 1500

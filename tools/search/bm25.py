@@ -1,10 +1,13 @@
 """A BM25 index in a folder. Scores and passages are mapped from disk, so the workers of a node share one copy."""
 
+import itertools
 import json
 import mmap
 import os
 import re
+import tempfile
 import unicodedata
+from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,15 +20,17 @@ import numpy as np
 import Stemmer
 
 from tools.base import ToolUnavailable
+from tools.search.postings import Postings
 from tools.search.tool import Passage
 
 FORMAT_VERSION = 1  # covers the files and the way that text is split into words
+_BATCH = 4096  # passages whose words are in memory at once
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character counts as a word
 _WORD = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
 
 
 def write_index(passages: Iterable[Passage], folder: Path) -> None:
-    offsets = [0]
+    offsets = array("q", [0])
 
     def stored() -> Iterator[str]:
         with (folder / "passages.jsonl").open("wb") as file:
@@ -33,13 +38,17 @@ def write_index(passages: Iterable[Passage], folder: Path) -> None:
                 offsets.append(offsets[-1] + file.write(json.dumps([passage.title, passage.text]).encode() + b"\n"))
                 yield f"{passage.title} {passage.text}"
 
-    words = _words(stored(), as_ids=True)
-    if not words.vocab:
-        raise ToolUnavailable("the corpus holds no word that can be searched for")
-    scorer = bm25s.BM25()
-    scorer.index(words, show_progress=False)
+    scorer, texts = bm25s.BM25(), stored()
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        postings = Postings(scratch)
+        while batch := list(itertools.islice(texts, _BATCH)):
+            postings.add(*_words(batch, as_ids=True))
+        if not postings.vocabulary:
+            raise ToolUnavailable("the corpus holds no word that can be searched for")
+        scorer.scores = postings.score_matrix(scorer.k1, scorer.b)
+    scorer.vocab_dict, scorer.nonoccurrence_array = postings.vocabulary, None
     scorer.save(folder)
-    np.save(folder / "offsets.npy", np.array(offsets, dtype=np.int64))
+    np.save(folder / "offsets.npy", np.asarray(offsets))
 
 
 class Bm25Index:

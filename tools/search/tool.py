@@ -50,7 +50,7 @@ class SearchTool:
             return ToolResult(str(error), error.status)
         lines = []
         for rank, passage in enumerate(passages, 1):
-            title = f"[{_shorten(passage.title, _MAX_TITLE_CHARS)}] " if passage.title else ""
+            title = f"[{_shorten(passage.title, _MAX_TITLE_CHARS)}] " if passage.title and self._settings.titles else ""
             lines.append(f"Page {rank}: {title}{_shorten(passage.text, self._settings.max_chars)}".rstrip())
         return ToolResult("\n".join(lines) or "Nothing was found.")
 
