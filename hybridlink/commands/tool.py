@@ -4,44 +4,41 @@ import argparse
 import json
 import sys
 from contextlib import suppress
+from itertools import takewhile
 
-from hybridlink.config.loader import load_config, validate
+from hybridlink.config.flags import parse_with
+from hybridlink.config.loader import load_config
 from hybridlink.data.toolbox import build_tools, search_tool
 from hybridlink.errors import InputError
 from hybridlink.markup import tool_line, wrap_result
 from hybridlink.utils.console import printable
+from hybridlink.utils.text import read_text
 from tools.base import PLAIN_TOOLS, ToolResult
 from tools.sandbox.python import PythonTool
-from tools.settings import PluginSettings, PythonSettings, SearchSettings, ToolSettings
+from tools.settings import PythonSettings, SearchSettings, ToolSettings
 
 
 def python(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Run the code on stdin in the sandbox, and print the observation that the model would get."""
-    parser.epilog = "Options: " + ", ".join(f"--{key}" for key in PythonSettings.model_fields)
-    tool = PythonTool(load_config(PythonSettings, None, parser.parse_known_args(argv)[1]))
-    print(wrap_result(tool(sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")).text))
+    tool = PythonTool(parse_with(PythonSettings, parser, argv)[1])
+    print(wrap_result(tool(read_text(sys.stdin.buffer, "stdin")).text))
 
 
 def search(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Look a query up, and print the observation that the model would get."""
-    parser.add_argument("query")
-    for key, field in SearchSettings.model_fields.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", metavar="X", help=f"default: {field.default}")
-    args = vars(parser.parse_args(argv))
-    query = args.pop("query")
-    settings = validate(SearchSettings, {key: value for key, value in args.items() if value is not None}, "options")
-    _show(search_tool(settings)(query))
+    parser.add_argument("query", help="what the model would put between the search tags")
+    args, settings = parse_with(SearchSettings, parser, argv)
+    _show(search_tool(settings)(args.query))
 
 
 def call(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Call a plug-in, and print the observation that the model would get. Without a name, describe the plug-ins."""
-    parser.epilog = "Options, after these: " + ", ".join(f"--plugins.{key}" for key in PluginSettings.model_fields)
-    parser.add_argument("name", nargs="?")
+    parser.add_argument("name", nargs="?", help="the tool to call")
     parser.add_argument("arguments", nargs="?", default="{}", help="a JSON object; for python and search, text")
-    first_flag = next(
-        (index for index, word in enumerate(argv) if word.startswith("--") and word != "--help"), len(argv)
-    )
-    args, settings = parser.parse_args(argv[:first_flag]), load_config(ToolSettings, None, argv[first_flag:])
+    # The loader reads the flags, since they may reach into a list's item, as --plugins.mcp.command does.
+    words = list(takewhile(lambda word: not word.startswith("--"), argv))
+    args, _ = parse_with(ToolSettings, parser, argv if "--help" in argv else words, hidden=["python", "search"])
+    settings = load_config(ToolSettings, None, argv[len(words) :])
     if not args.name:
         if not (tools := build_tools((), settings, all_plugins=True)):
             parser.error("give --plugins.functions FILE.py:FUNCTION or --plugins.mcp COMMAND")

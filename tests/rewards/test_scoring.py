@@ -289,3 +289,8 @@ def test_the_score_command(cli, tmp_path):
     printed = cli("score", "--kind", "math", write_rows(tmp_path / "rows.jsonl", rows))
     assert [json.loads(line) for line in printed.splitlines()] == [{"score": 1}, {"score": 0}, {"score": 1}]
     assert "line 1: no answer" in cli("score", write_rows(tmp_path / "bad.jsonl", [{"output": "2"}]), ok=False)
+
+
+def test_the_score_command_can_keep_a_tables_cells_as_typed(cli, tmp_path):
+    (table := tmp_path / "rows.csv").write_text("output;answer\n\\boxed{5, 3};3,5\n")
+    assert [json.loads(cli("score", table, "--decimals", mark))["score"] for mark in ("point", "comma")] == [1, 0]
