@@ -29,7 +29,7 @@ TASK ?= generated
 # Stops unless DATA names a folder of benchmarks.
 NEEDS_DATA = @test -d "$(DATA)" || { echo "error: name a folder that holds NAME/SPLIT.jsonl.gz: make $@ DATA=DIR" >&2; exit 1; }
 
-.PHONY: help install lint test test-all check-cuda demo sft rl eval export
+.PHONY: help install reference lint test test-all check-cuda demo sft rl eval export
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -58,6 +58,9 @@ export: $(CORE)  ## Write a Hub folder: MODEL=M [OUT=DIR] [PUSH=you/name] [ARGS=
 	$(HYBRIDLINK) export --model "$(MODEL)" --out "$(or $(OUT),runs/export)" $(if $(PUSH),--push "$(PUSH)") $(ARGS)
 
 include $(sort $(wildcard benchmarks/*/targets.mk))
+
+reference: $(CORE)  ## Write docs/reference.md from the settings
+	$(RUN) docs/write_reference.py
 
 lint: $(DEV)  ## ruff, mypy and the import rules
 	$(RUN) -m ruff check .

@@ -1,4 +1,7 @@
-"""The public surface is what surface.txt lists. Names may be added to that file; none of a release may go."""
+"""The public surface is what surface.txt lists. Names may be added to that file; none of a release may go.
+
+`python -m tests.integration.test_surface` adds the new ones, and removes none.
+"""
 
 import argparse
 import dataclasses
@@ -21,6 +24,7 @@ from rollout.server.app import Server
 from tools.base import ToolResult
 from tools.settings import PythonSettings
 
+LISTED = Path(__file__).parents[1] / "surface.txt"
 EPISODE = ("output", "end", "text_tokens", "latent_steps", "forward_passes", "tool_calls", "record")
 
 
@@ -61,12 +65,13 @@ def surface():
     }
 
 
-def lines():
-    return sorted(f"{owner}: {' '.join(sorted(names))}".strip() for owner, names in surface().items())
+def listed():
+    pairs = (line.split(":") for line in LISTED.read_text().splitlines())
+    return {owner: {*names.split()} for owner, names in pairs}
 
 
 def test_the_public_surface_is_the_listed_one():
-    assert lines() == (Path(__file__).parents[1] / "surface.txt").read_text().splitlines()
+    assert {owner: {*names} for owner, names in surface().items()} == listed()
 
 
 def test_doctor_reports_devices_and_sandboxes(cli, monkeypatch):
@@ -74,3 +79,11 @@ def test_doctor_reports_devices_and_sandboxes(cli, monkeypatch):
     assert report["monty"] == "runs code" and {"torch", "cpu", "bubblewrap", "vllm", "deepspeed"} < report.keys()
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     assert re.search(r"not installed \(pip install .*\[vllm\]", cli("doctor"))
+
+
+if __name__ == "__main__":
+    owners = listed()
+    for owner, names in surface().items():
+        owners.setdefault(owner, set()).update(names)
+    lines = (f"{owner}: {' '.join(sorted(names))}".strip() for owner, names in owners.items())
+    LISTED.write_text("\n".join(sorted(lines)) + "\n")
