@@ -15,8 +15,9 @@ from typing import Any, get_args
 
 from tqdm import tqdm
 
+from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import Span
-from hybridlink.config.loader import M, Settings, load_config
+from hybridlink.config.loader import Settings
 from hybridlink.data import generator
 from hybridlink.data.conversion import Record
 from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows
@@ -80,8 +81,7 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         metavar="SHARE",
         help="of the rows, that may be malformed; they are dropped and counted (default: %(default)s)",
     )
-    parser.epilog = "The tools take their usual options, such as --search.corpus FILE and --search.top-k 3."
-    args, tools = _parse(parser, argv, ToolSettings)
+    args, tools = parse_with(ToolSettings, parser, argv, hidden=["plugins"])
     if args.holdout and not args.out:
         parser.error("--holdout needs --out")
     if not 0 <= args.max_unusable < 1:
@@ -129,8 +129,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
     parser.add_argument("--max-length", type=positive, default=16384, help="drop rows with more tokens")
     parser.add_argument("--device", help="such as cuda:1 or cpu (default: a GPU, if there is one)")
-    parser.epilog = "Also --span.min-steps, --span.max-steps, and for a judge --judge.url URL --judge.model NAME."
-    args, settings = _parse(parser, argv, _Labelling)
+    args, settings = parse_with(_Labelling, parser, argv, hidden=["span.exit_rule"])
     if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
         parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
     if "exit_rule" in settings.span.model_fields_set:
@@ -170,15 +169,6 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
 def _rows(args: argparse.Namespace, read: Callable[..., Iterator[Any]] = read_rows) -> Iterator[Any]:
     columns = parse_pairs(",".join(args.columns), "--columns")
     return itertools.islice(read(args.file, args.config, args.split, columns, args.decimals), args.limit)
-
-
-def _parse(parser: argparse.ArgumentParser, argv: list[str], schema: type[M]) -> tuple[argparse.Namespace, M]:
-    """Options with a dot in their name are keys of `schema`."""
-    dotted = {name for word in argv if word.startswith("--") and "." in (name := word.partition("=")[0])}
-    for name in dotted:
-        parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
-    args = parser.parse_args(argv)
-    return args, load_config(schema, None, [f"{name}={getattr(args, name)}" for name in sorted(dotted)])
 
 
 def _output(text: str) -> Path:

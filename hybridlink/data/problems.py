@@ -87,6 +87,8 @@ def parse_answers(row: Row, scorer: str | None = None) -> tuple[str, ...]:
     answer = row.require("answer", *ANSWER_COLUMNS)
     if row.decimal_mark and isinstance(answer, str):
         answer = plain_answer(answer, row)
+        if _TOTAL.fullmatch(str(next(iter(row.values.values()))).strip()) or answer in ("-", "–", "—"):
+            notice(row.where, "this looks like a spreadsheet's row of sums or of units; if it is one, delete it")
     listed = _listed(_lettered(answer, row)) + _listed(row.first("answer_aliases") or [])
     if not (answers := tuple(_answer_text(value, row) for value in listed)):
         raise InputError(f"{row.where}: the list of answers is empty")

@@ -1,9 +1,7 @@
 import json
-import logging
 
 import pytest
 
-from hybridlink.utils.console import log
 from tests.support.tiny import write_rows
 
 
@@ -14,11 +12,3 @@ def convert(cli, tmp_path):
         return [json.loads(line) for line in printed.splitlines()] if ok else printed
 
     return run
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    monkeypatch.setattr(log, "propagate", False)
-    caplog.set_level(logging.INFO, log.name)
-    return caplog

@@ -212,3 +212,25 @@ def test_threads_keep_the_order_and_read_only_a_little_ahead():
     results = in_order(lambda number: -number, source)
     assert [next(results) for _ in range(50)] == [-number for number in range(50)]
     assert next(source) < 100
+
+
+@pytest.mark.parametrize(
+    ("command", "shown", "unusable"),
+    [
+        ("convert", "--search.top-k", "--plugins"),
+        ("annotate", "--judge.url", "exit-rule"),
+        ("show", "--decimals", "--out"),
+        ("generate", "--seed", "--columns"),
+    ],
+)
+def test_help_shows_no_flag_that_the_command_cannot_use(cli, command, shown, unusable):
+    text = cli("data", command, "--help")
+    assert shown in text and unusable not in text
+
+
+def test_repeated_mappings_add_up_and_a_hidden_flag_is_still_taken(convert):
+    reply = '<tool_call>[{"name": "a"}, {"name": "b"}]</tool_call><result>1</result><result>2</result>So.'
+    flags = "--columns question=q --columns response=r --tool-names a=first --tool-names b=second --plugins.timeout 5"
+    (record,) = convert([{"q": "Q?", "r": reply}], *flags.split())
+    assert record["question"] == "Q?"
+    assert '"first"' in record["rounds"][0]["assistant"] and '"second"' in record["rounds"][1]["assistant"]

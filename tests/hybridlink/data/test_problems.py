@@ -115,6 +115,13 @@ def test_what_a_spreadsheet_may_have_added_is_pointed_out(show, logged):
     assert "line 3: 'Total' is a spreadsheet's sum" in show("question,answer\nQ?,1\nTotal,1\n", ok=False)
 
 
+@pytest.mark.parametrize("row", ["Total,7", ",-"])
+def test_a_row_of_sums_or_units_is_not_scored_in_silence(cli, tmp_path, logged, row):
+    (tmp_path / "a.csv").write_text(f"output,answer\nSeven,7\n{row}\n")
+    cli("score", "--kind", "qa", tmp_path / "a.csv")
+    assert "line 3: this looks like a spreadsheet's row" in logged.text
+
+
 def test_rows_between_two_stray_quotes_are_not_merged_in_silence(show, logged):
     assert show('question,answer\n"A=(1,2)\nB=(3,4)\nAB?",1\n"If a, b\nand c, d\nthen?",2\n') == ["1", "2"]
     assert not logged.messages
