@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -30,6 +31,9 @@ _OPTION_LETTER = re.compile(
     r"(?i)\W*(?:(?:option|choice|boxed|text|textbf|mathrm|mathbf)\W+)*[A-J](?:\W.*)?", re.DOTALL
 )
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
+_FULL_WIDTH_NUMBER = re.compile(
+    r"[-\uff0d]?[\uff10-\uff19][\uff10-\uff19.,\uff0e\uff0c]*"
+)  # from a Chinese or Japanese keyboard
 _SYSTEM_ROLES = ("system", "developer")
 _PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 
@@ -151,6 +155,8 @@ def _answer_text(value: Any, row: Row) -> str:
         return format(Decimal(str(value)).normalize(), "f")
     if not isinstance(value, str | int | datetime.date) or not str(value).strip():
         raise InputError(f"{row.where}: an answer should be text or a number, not {str(value)[:40]!r}")
+    if _FULL_WIDTH_NUMBER.fullmatch(str(value).strip()):
+        value = unicodedata.normalize("NFKC", str(value))
     check_backslashes(str(value), row.where)  # a list in a table's cell is parsed only now
     return re.split(r"(?m)^#### ", str(value))[-1].strip()  # GSM8K's answers follow their solutions
 

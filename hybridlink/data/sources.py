@@ -45,7 +45,7 @@ class Source(Settings):
     """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
     """How answers to its problems are scored."""
-    max_unusable: float = Field(MAX_UNUSABLE, ge=0, lt=1)
+    max_unusable: float = Field(default=MAX_UNUSABLE, ge=0, lt=1)
     """The share of rows that may be unusable. They are dropped and counted, and more of them stop the run."""
 
     @model_validator(mode="before")

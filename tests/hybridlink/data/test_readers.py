@@ -149,6 +149,7 @@ def test_a_column_mapping_beats_the_usual_names(cli, tmp_path):
         ({"answer": '["a", "b"]'}, ("a", "b")),
         ({"answer": "['a', \"b's\"]"}, ("a", "b's")),
         ({"answer": "['a' 'b c'\n \"d' 'e\"]"}, ("a", "b c", "d' 'e")),
+        ({"answer": ["－１２．５", "１２.５", "2²"]}, ("-12.5", "12.5", "2²")),
         ({"answer": "[1, 2]"}, ("[1, 2]",)),
         ({"answer": [1, 2.0, "03", Decimal("4.50")]}, ("1", "2", "03", "4.5")),
         ({"answer": "a", "answer_aliases": "['bc']"}, ("a", "bc")),
@@ -197,6 +198,17 @@ def test_a_number_that_could_be_read_either_way_earns_a_warning(tmp_path, caplog
     (tmp_path / "a.csv").write_text("question;answer\nQ;1,250\n")
     assert Source(path=str(tmp_path / "a.csv")).problems()[0].answers == ("1,250",)
     assert "a.csv, line 2: nothing shows whether" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "a.csv"), ("utf-16", "a.txt"), ("utf-8-sig", "a.csv")])
+def test_a_table_as_excel_saves_it(cli, tmp_path, logged, encoding, name):
+    (tmp_path / name).write_bytes("question;answer\r\n“Café” for 3 €?;Müller\r\n".encode(encoding))
+    assert json.loads(cli("data", "show", tmp_path / name)) == {
+        "id": "0",
+        "question": "“Café” for 3 €?",
+        "answer": "Müller",
+    }
+    assert ("read as Windows-1252" in logged.text) == (encoding == "cp1252")
 
 
 def test_verls_layouts(tmp_path):
