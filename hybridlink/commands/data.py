@@ -15,9 +15,9 @@ from typing import Any, get_args
 
 from tqdm import tqdm
 
-from hybridlink.config.flags import keys_of, parse_with
+from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import Span
-from hybridlink.config.loader import M, Settings, load_config
+from hybridlink.config.loader import Settings
 from hybridlink.data import generator
 from hybridlink.data.conversion import Record
 from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows
@@ -81,7 +81,7 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         metavar="SHARE",
         help="of the rows, that may be malformed; they are dropped and counted (default: %(default)s)",
     )
-    args, tools = _parse(ToolSettings, parser, argv, hidden=["plugins"])
+    args, tools = parse_with(ToolSettings, parser, argv, hidden=["plugins"])
     if args.holdout and not args.out:
         parser.error("--holdout needs --out")
     if not 0 <= args.max_unusable < 1:
@@ -129,7 +129,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     level.add_argument("--threshold", type=float, help="or the highest mean entropy of a latent step, in nats")
     parser.add_argument("--max-length", type=positive, default=16384, help="drop rows with more tokens")
     parser.add_argument("--device", help="such as cuda:1 or cpu (default: a GPU, if there is one)")
-    args, settings = _parse(_Labelling, parser, argv, hidden=["span.exit_rule"])
+    args, settings = parse_with(_Labelling, parser, argv, hidden=["span.exit_rule"])
     if not (0 < args.share <= 1 and 0 <= (args.threshold or 0) < math.inf):
         parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
     if "exit_rule" in settings.span.model_fields_set:
@@ -169,17 +169,6 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
 def _rows(args: argparse.Namespace, read: Callable[..., Iterator[Any]] = read_rows) -> Iterator[Any]:
     columns = parse_pairs(",".join(args.columns), "--columns")
     return itertools.islice(read(args.file, args.config, args.split, columns, args.decimals), args.limit)
-
-
-def _parse(
-    schema: type[M], parser: argparse.ArgumentParser, argv: list[str], hidden: list[str]
-) -> tuple[argparse.Namespace, M]:
-    """A misspelt dotted flag goes to the config loader first, whose error names the nearest key."""
-    names = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
-    for name in sorted(names - dict(keys_of(schema)).keys()):
-        if "." in name:
-            load_config(schema, None, [f"--{name}"])
-    return parse_with(schema, parser, argv, hidden)
 
 
 def _output(text: str) -> Path:

@@ -53,6 +53,9 @@ def parse_with(
             const="true" if switch else None,
             help=argparse.SUPPRESS if {key, key.partition(".")[0]} & {*hidden} else _help(field).replace("%", "%%"),
         )
+    for name in (word[2:].partition("=")[0] for word in argv if word.startswith("--")):
+        if "." in name and name.replace("-", "_") not in keys:
+            load_config(schema, None, [f"--{name}"])  # whose error names the nearest key
     args = parser.parse_args(argv)
     return args, load_config(schema, None, [f"--{key}={value}" for key in keys for value in getattr(args, key) or ()])
 
