@@ -8,6 +8,7 @@ import sys
 from contextlib import nullcontext
 
 from eval.tasks.task import Task
+from hybridlink.config.flags import list_keys
 from hybridlink.config.loader import load_config, training_arguments
 from hybridlink.data.toolbox import build_tools, sandbox_name
 from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
@@ -20,6 +21,7 @@ from hybridlink.utils.console import log, run_command
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Teach a model to think in latent space and act in text. The same command resumes a run that was stopped."""
     training_arguments(parser)
+    list_keys(parser, SFTConfig)
     add_machine_arguments(parser)
     launch.add_launch_arguments(parser)
     args, flags = parser.parse_known_args(argv)

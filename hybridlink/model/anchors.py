@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from transformers import AddedToken
 
 from hybridlink.markup import ANCHORS
+from hybridlink.utils.console import log
 
 
 def add_anchor_tokens(tokenizer: Any) -> dict[str, list[int]]:
@@ -17,6 +18,23 @@ def add_anchor_tokens(tokenizer: Any) -> dict[str, list[int]]:
         [AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True
     )
     return spellings
+
+
+@torch.no_grad()
+def add_missing_rows(backbone: Any, tokenizer: Any) -> None:
+    """Give the mean row, which is never the best token, to added tokens beyond the table.
+
+    Gemma 3 1B shares its tokenizer with the larger models, and has no row for their image token.
+    """
+    rows = len(backbone.get_input_embeddings().weight)
+    beyond = [token for token, index in tokenizer.get_added_vocab().items() if index >= rows]
+    if not beyond or len(beyond) != len(tokenizer) - rows:  # ordinary tokens among them: it is another's tokenizer
+        return
+    log.info("The model has no embedding for %d added token(s), such as %s; they get the mean.", len(beyond), beyond[0])
+    backbone.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    head = backbone.get_output_embeddings()
+    for table in (backbone.get_input_embeddings().weight, head.weight, *[head.bias] * (head.bias is not None)):
+        table[rows:] = table[:rows].mean(0, dtype=torch.float32)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The model card of an export."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +8,54 @@ from typing import Any
 
 import yaml
 
+from hybridlink import markup
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.utils.results import read_results, results_table
 
 _LIMIT = """\
 Latent thinking needs the link in `hybridlink.safetensors` and a runtime that feeds it back. Runtimes without it, such
-as llama.cpp, Ollama or `transformers.generate`, load the backbone but **cannot think latently**: they write text in
-spans that were trained to hold vectors, so the results here do not apply to them."""
+as llama.cpp, Ollama or transformers without `trust_remote_code=True`, load the backbone but **cannot think latently**:
+they write text in spans that were trained to hold vectors, so the results here do not apply to them."""
+_PLAIN = """\
+`trust_remote_code=True` replaces `generate` with [`custom_generate/generate.py`](custom_generate/generate.py). In the
+ids that it returns, each `<latent>` that follows another is one latent step. The chat template supplies the trained
+system prompt, unless the messages start with one."""
+_PROTOCOL = """\
+The agent calls a tool in its text, and `generate` stops after the closing tag. Append `<result>OUTPUT</result>` to the
+ids, with no role marker or line break, and generate again. In OUTPUT, write the `<` of the format's own tags as `&lt;`.
+**Run code that the model writes only in a sandbox.**"""
+_LOADING = """\
+import re
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+name = {name!r}
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
+messages = [{{"role": "user", "content": {question!r}}}]
+ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+start, cache = ids.size(1), DynamicCache(config=model.config)
+"""
+_ONE_ROUND = """\
+ids = model.generate(ids, past_key_values=cache, do_sample=False)
+"""
+_TOOL_LOOP = """\
+for _ in range(6):
+    seen = ids.size(1)
+    ids = model.generate(ids, past_key_values=cache, do_sample=False)
+    call = re.search(r"<({calls})>(.*)</\\1>", tokenizer.decode(ids[0, seen:]), re.DOTALL)
+    if not call:
+        break
+    output = input(f"{{call[0]}} gives: ")  # put your tools here
+    output = re.sub(r"<(?=/?(?:{tags})>)", "&lt;", output)
+    result = tokenizer.encode(f"<result>{{output}}</result>", add_special_tokens=False, split_special_tokens=True)
+    ids = torch.cat([ids, torch.tensor([result])], dim=1)
+"""
+_PRINTING = """\
+print(re.sub("(<latent>)+", "<latent>", tokenizer.decode(ids[0, start:])))
+"""
+_QUESTION = "What is 37 * 43?"
 _TEXT_ONLY = "This is a text-only agent. Its link is untrained, and it cannot think latently in any runtime."
 
 
@@ -33,11 +75,18 @@ def model_card(agent_config: AgentConfig, name: str, results: Sequence[dict[str,
         f"---\n{yaml.safe_dump(header)}---",
         f"# {name}",
         f"A HybridLink agent that {thinks} and acts in text. Tools: {', '.join(agent_config.tools) or 'none'}.",
-        "## How to run",
+        "## With transformers",
+        _fenced("sh", "pip install torch 'transformers>=5'"),
+        _fenced("python", _snippet(agent_config, name)),
+        _PLAIN,
+        *(["## Tool protocol", _PROTOCOL, _calls(agent_config.tools)] if agent_config.tools else []),
+        "## With HybridLink",
+        "HybridLink adds the sandbox, search, batching, vLLM and an OpenAI-compatible server. In its checkout:",
+        _fenced("sh", "pip install ."),
         _fenced(
-            "python",
-            f"from rollout import Agent\n\nprint(Agent.from_pretrained({name!r}).run('What is 37 * 43?').output)",
+            "python", f"from rollout import Agent\n\nprint(Agent.from_pretrained({name!r}).run({_QUESTION!r}).output)"
         ),
+        "## Limits",
         _TEXT_ONLY if agent_config.text_only else _LIMIT,
         "## Results",
         table if results else "These weights have not been evaluated.",
@@ -49,6 +98,21 @@ def model_card(agent_config: AgentConfig, name: str, results: Sequence[dict[str,
         "The licence of the base model applies.",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _snippet(agent_config: AgentConfig, name: str) -> str:
+    loop = _TOOL_LOOP.format(
+        calls="|".join(markup.CALL_TAGS), tags="|".join(["think", "latent", "result", "answer", *markup.CALL_TAGS])
+    )
+    return _LOADING.format(name=name, question=_QUESTION) + (loop if agent_config.tools else _ONE_ROUND) + _PRINTING
+
+
+def _calls(tools: Sequence[str]) -> str:
+    def usage(name: str) -> str:
+        named = f'<tool>{{"name": {json.dumps(name)}, "arguments": {{...}}}}</tool>'
+        return named if markup.call_tag(name) == "tool" else f"<{name}>...</{name}>"
+
+    return _fenced("text", "\n".join(map(usage, tools)))
 
 
 def _fenced(language: str, text: str) -> str:

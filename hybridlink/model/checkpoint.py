@@ -21,18 +21,25 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import ANCHORS
-from hybridlink.model.anchors import add_anchor_tokens, add_anchors
+from hybridlink.model.anchors import add_anchor_tokens, add_anchors, add_missing_rows
+from hybridlink.model.chat_template import without_system_prompt
 from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel, context_length
 from hybridlink.model.link import HybridLink
 from hybridlink.model.renderer import Renderer, configured_stops
-from hybridlink.model.weights import LINK_PREFIX
+from hybridlink.model.weights import LINK_PREFIX, checkpoint_layout
+from hybridlink.utils.console import log
 from hybridlink.utils.files import read_json, write_json, writing_tensors
 
 FORMAT_VERSION = 1
 PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"
 LINK_TYPE = "ln_res_adapter"
 _UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
+_UPSTREAM_NOTE = (
+    "%s is in the layout of the paper's release, which stores no system prompt and no tools; the default is none, and "
+    "Python alone. Those agents were trained to search too. Unless you have, pass --system-prompt (the `system` of "
+    "their SFT data), --tools python,search and --search.titles false. `hybridlink export` can store the first two."
+)
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
@@ -72,6 +79,7 @@ def load_description(folder: Path) -> tuple[Any, Any]:
     """A model's config and tokenizer, without its weights."""
     with backbone_folder(folder) as visible, _reported(folder):
         tokenizer = AutoTokenizer.from_pretrained(visible, trust_remote_code=False)
+        tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
         return AutoConfig.from_pretrained(visible, trust_remote_code=False), tokenizer
 
 
@@ -113,6 +121,8 @@ def load_model(
         raise InputError(
             f"{folder}: the model of config.json has no place for {len(spare)} tensors, such as {spare[0]}"
         )
+    if not agent_config:
+        add_missing_rows(backbone, tokenizer)
     table = backbone.get_input_embeddings()
     if len(tokenizer) > len(table.weight):
         raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")
@@ -134,6 +144,11 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     assert model.agent_config is not None
     link = {name.removeprefix(LINK_PREFIX): value for name, value in weights.items() if name.startswith(LINK_PREFIX)}
     rest = {name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)}
+    stored = checkpoint_layout(model.config)(rest)  # single experts are views of their stack, which a file cannot hold
+    rest = {
+        name: value.clone() if value.untyped_storage().nbytes() > value.nbytes else value
+        for name, value in stored.items()
+    }
     config = copy.deepcopy(model.config)
     config.dtype = next(iter(rest.values())).dtype
     config.tie_word_embeddings = model.tied
@@ -190,6 +205,8 @@ def load_link(folder: Path, tokenizer: Any, width: int, agent_config: AgentConfi
     link = HybridLink(width, tokens_per_thought=agent_config.tokens_per_thought)
     with _reported(path):
         link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
+    if not ours:
+        log.warning(_UPSTREAM_NOTE, folder)
     return link
 
 

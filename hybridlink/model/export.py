@@ -2,13 +2,19 @@
 
 import argparse
 import re
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from hybridlink import markup
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
-from hybridlink.utils.files import new_folder
+from hybridlink.utils.files import new_folder, write_json
+
+if TYPE_CHECKING:
+    from hybridlink.model.hybrid import HybridModel
 
 
 def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -18,7 +24,9 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--push", metavar="REPO", help="upload to this repository, such as you/my-agent")
     parser.add_argument("--public", action="store_true", help="the repository is private unless this is given")
     parser.add_argument("--results", type=Path, help="summary.json for the card (default: RUN/eval/summary.json)")
-    parser.add_argument("--max-shard-size", default="5GB")
+    parser.add_argument("--system-prompt", help="store this one, for a checkpoint that has none or another")
+    parser.add_argument("--tools", action="append", metavar="NAME,...", help="store these in place of the checkpoint's")
+    parser.add_argument("--max-shard-size", default="5GB", help="of a weight file (default: 5GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in --out")
     args = parser.parse_args(argv)
     if not (args.out or args.push):
@@ -30,17 +38,24 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
             raise InputError(f"--out {args.out} exists and is not an earlier export; name a new folder")
         if not args.overwrite:
             raise InputError(f"--out {args.out} holds an earlier export; pass --overwrite to replace it")
+    changes: dict[str, Any] = {} if args.system_prompt is None else {"system_prompt": args.system_prompt}
+    if args.tools:
+        changes["tools"] = tuple(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(args.tools))))
     with ExitStack() as stack:
         out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-        write_export(args.model, out, args.push, args.results, args.max_shard_size)
+        write_export(args.model, out, args.push, args.results, args.max_shard_size, changes)
         if args.out:
             log.info("Wrote %s", out)
         if args.push:
             push(out, args.push, args.public)
 
 
-def write_export(name: str, out: Path, repository: str | None, results: Path | None, shard_size: str) -> None:
+def write_export(
+    name: str, out: Path, repository: str | None, results: Path | None, shard_size: str, changes: dict[str, Any]
+) -> None:
+    """`changes` replace fields of the agent config."""
     from hybridlink.model.card import model_card, results_for
+    from hybridlink.model.chat_template import with_system_prompt
     from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_agent_config, save_model
     from hybridlink.model.weights import plain_parameters
 
@@ -53,9 +68,30 @@ def write_export(name: str, out: Path, repository: str | None, results: Path | N
     if results and not rows:
         raise InputError(f"--results {results} has no result for these weights; evaluate {name} first")
     model = load_model(folder, "cpu", dtype="auto")
+    model.agent_config = agent_config = agent_config.model_copy(update=changes)
     with new_folder(out) as partial:
+        _write_custom_generate(model, partial / "custom_generate")
+        model.renderer.tokenizer.chat_template = with_system_prompt(model.renderer, agent_config.system_prompt)
         save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
         (partial / "README.md").write_text(model_card(agent_config, repository or out.name, rows), encoding="utf-8")
+
+
+def _write_custom_generate(model: "HybridModel", folder: Path) -> None:
+    renderer, agent_config = model.renderer, model.agent_config
+    assert agent_config is not None
+    tags = [*(f"</{tag}>" for tag in markup.CALL_TAGS), markup.RESULT]
+    settings = {
+        "anchors": renderer.anchors,
+        "vocabulary": renderer.size,
+        "context": model.max_context,
+        "stop_ids": sorted(renderer.stop_ids),
+        "stop_tags": tags if agent_config.tools else [],
+        "reply_opening": renderer.reply_opening() or "\n",
+        "span": agent_config.span.model_dump(),
+        "text_only": agent_config.text_only,
+    }
+    write_json(folder / "settings.json", settings)
+    shutil.copyfile(Path(__file__).with_name("custom_generate.py"), folder / "generate.py")
 
 
 def push(folder: Path, repository: str, public: bool) -> None:

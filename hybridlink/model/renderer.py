@@ -14,11 +14,16 @@ from tools.base import Status
 
 # Stand-ins for the messages, to find what a chat template puts around them.
 _USER, _REPLY = "\ue000user\ue000", "\ue000reply\ue000"
+_CUT = "\ue000cut\ue000"  # where the text is tokenised in two parts
 
 
 def configured_stops(config: Any, generation_config: Any) -> list[int]:
     stops = [getattr(source, "eos_token_id", None) for source in (config.get_text_config(), generation_config)]
     return [token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])]
+
+
+def _cut(token: str) -> str:
+    return token[:1] + _CUT + token[1:]
 
 
 class Renderer:
@@ -38,11 +43,17 @@ class Renderer:
 
         exchange = [("user", "?"), ("assistant", _REPLY), ("user", _USER)]
         self._next_turn = self._render(None, exchange).partition(_REPLY)[2]
+        marks = {
+            *self._control.findall(self._render(None, exchange)),
+            *tokenizer.convert_ids_to_tokens([*self.stop_ids]),
+        }
+        self._turn_marks = marks - {*markup.ANCHORS}
         closing = self.encode(self._next_turn)[:1]
         default_end = min(self.stop_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.end_of_turn: int = closing[0] if closing and closing[0] in self.stop_ids else default_end
 
     def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # the tokenizer refuses a lone surrogate
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, ids: list[int]) -> str:
@@ -50,6 +61,9 @@ class Renderer:
         return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
 
     def prompt(self, question: str, system: str | None) -> Prompt:
+        """A system prompt may name anchors and other added tokens, but it cannot end its turn or start another."""
+        if system:
+            system = self._control.sub(lambda mark: _cut(mark[0]) if mark[0] in self._turn_marks else mark[0], system)
         return self._fill(self._render(system, [("user", _USER)]), question)
 
     def follow_up(self, question: str, last_id: int) -> Prompt:
@@ -73,25 +87,40 @@ class Renderer:
     def encode_data(self, text: str) -> list[int]:
         """Ids that spell `text` and hold no control token: each is cut after its first character."""
         ids: list[int] = []
-        for index, piece in enumerate(self._control.split(text.encode(errors="replace").decode())):
+        for index, piece in enumerate(self._control.split(text)):
             for part in (piece[:1], piece[1:]) if index % 2 else (piece,):
                 ids += self.encode(part)
         return ids
 
+    def reply_opening(self) -> str:
+        """What stands between a user's words and the reply, short of a think block that the template opens."""
+        return self._render(None, [("user", _USER)]).rpartition(_USER)[2].partition(markup.THINK)[0]
+
+    def starts_with_bos(self) -> bool:
+        return self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
+
+    def has_system_role(self) -> bool:
+        try:
+            self._apply([{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}])
+        except TemplateError:
+            return False
+        return True
+
     def _fill(self, frame: str, question: str) -> Prompt:
         before, _, after = frame.rpartition(_USER)
+        *earlier, before = before.split(_CUT)
+        ids = [token for part in earlier for token in self.encode(part)]
         if self._control.search(question):
-            ids = self.encode(before) + self.encode_data(question) + self.encode(after)
+            ids += self.encode(before) + self.encode_data(question) + self.encode(after)
         else:
-            ids = self.encode(before + question.encode(errors="replace").decode() + after)
+            ids += self.encode(before + question + after)
         return Prompt(ids, question, opens_think=after.rstrip().endswith(markup.THINK))
 
     def _render(self, system: str | None, turns: list[tuple[str, str]]) -> str:
         if not self.tokenizer.chat_template:
-            starts_with_bos = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
             lines = [system] if system else []
             lines += [f"{role.title()}: {words}" for role, words in turns]
-            return (self.tokenizer.bos_token if starts_with_bos else "") + "\n".join(lines) + "\nAssistant:\n"
+            return (self.tokenizer.bos_token if self.starts_with_bos() else "") + "\n".join(lines) + "\nAssistant:\n"
         messages = [{"role": role, "content": words} for role, words in turns]
         if not system:
             return self._apply(messages)

@@ -75,9 +75,10 @@ class FlopCounter:
         table = backbone.get_input_embeddings().weight
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
         active = (getattr(config, "num_experts_per_tok", None) or experts) / experts
+        decoder = backbone.base_model if config is backbone.config else backbone.get_decoder()  # not a vision tower
         weights = sum(
             _size(weight) * (active if ".experts." in name else 1)
-            for name, weight in backbone.base_model.named_parameters()
+            for name, weight in decoder.named_parameters()
             if weight is not table and len(getattr(weight, "ds_shape", weight.shape)) > 1
         )
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

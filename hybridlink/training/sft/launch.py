@@ -17,10 +17,10 @@ COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=positive, help="processes on this node (default: one per visible GPU)")
-    parser.add_argument("--nnodes", type=positive, default=1)
-    parser.add_argument("--node-rank", type=int, default=0)
+    parser.add_argument("--nnodes", type=positive, default=1, help="nodes; each runs this command (default: 1)")
+    parser.add_argument("--node-rank", type=int, default=0, help="this node's number (default: 0)")
     parser.add_argument("--master-addr", help="address of node 0")
-    parser.add_argument("--master-port", type=positive, default=29500)
+    parser.add_argument("--master-port", type=positive, default=29500, help="port on node 0 (default: 29500)")
 
 
 def local_processes(args: argparse.Namespace) -> int:

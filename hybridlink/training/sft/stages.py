@@ -6,7 +6,8 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.compiling import compile_model
-from hybridlink.training.run_folder import STATE, step_of
+from hybridlink.training.integrity import STATE
+from hybridlink.training.run_folder import step_of
 from hybridlink.training.sft.config import StageName
 from hybridlink.training.sft.examples import Data, plan_updates
 from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
@@ -25,6 +26,7 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
     loss = _loss(model, name, data, sharded=config.deepspeed is not None)
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
+    _freeze_other_modalities(model)
     if config.compile:
         compile_model(model, shards_weights(config.deepspeed))
 
@@ -34,8 +36,10 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:
         log.info("Resuming from %s", latest)
+        validated = {row["step"] for row in run.read("metrics.jsonl") if row["stage"] == name and "eval_loss" in row}
+        trainer.args.eval_on_start = trainer.validates_at(step_of(latest)) and step_of(latest) not in validated
     trainer.train(resume_from_checkpoint=str(latest / STATE) if latest else None)
-    if trainer.state.global_step < len(updates):
+    if trainer.stopped:
         raise RunStopped(f"stopped on request in {name}, step {trainer.state.global_step}; the same command resumes")
     trainer.save_result(result)
     if trainer.is_world_process_zero():
@@ -43,6 +47,17 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.destroy()
     trainer.accelerator.free_memory()
+    if result != run.final and trainer.asked_to_stop():
+        raise RunStopped(f"stopped on request after {name}; the same command resumes")
+
+
+def _freeze_other_modalities(model: HybridModel) -> None:
+    """A vision tower, such as Gemma 3's, gets no gradient from text, and DDP refuses a weight without one."""
+    backbone = model.backbone
+    if backbone.config.get_text_config() is not backbone.config:
+        text = {*backbone.get_decoder().parameters(), *backbone.get_output_embeddings().parameters()}
+        for parameter in {*backbone.parameters()} - text:
+            parameter.requires_grad_(False)
 
 
 def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Loss:

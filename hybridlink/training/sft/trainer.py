@@ -22,7 +22,8 @@ from hybridlink.model.devices import pick_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable, weights_to_save
 from hybridlink.training import sharding
-from hybridlink.training.run_folder import STATE, RunFolder
+from hybridlink.training.integrity import STATE, seal
+from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft.config import SelfConditionedStage, SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
 from hybridlink.training.sft.losses import LinkLoss, Loss, Terms
@@ -54,6 +55,13 @@ class MicroBatch:
     filler: bool  # the rank has no work, and runs these episodes only to stay in step with the others
 
 
+class _Arguments(trl.SFTConfig):
+    @property
+    def n_gpu(self) -> int:
+        """A rank trains on one GPU. Without a launcher the Trainer would count all that are visible."""
+        return min(super().n_gpu, 1)
+
+
 class StageTrainer(trl.SFTTrainer):
     """A batch of its loader is the number of an update, which `training_step` runs in as many passes as it needs."""
 
@@ -82,12 +90,13 @@ class StageTrainer(trl.SFTTrainer):
         self.remove_callback(PrinterCallback)
         self.terms = torch.zeros(len(Terms._fields), device=model.device)  # this rank's part of the current update
         self.counter, self.throughput = FlopCounter.of(model), Throughput(model.device, job.ranks)
+        self.stopped = False  # on request, with a checkpoint to resume from
         self.tokens, self.flops = 0, 0.0  # of the current update; the FLOPs are this rank's
 
     def _arguments(self, device: torch.device) -> Any:
         config = self.job.config
         deepspeed = sharding.read_deepspeed_config(config.deepspeed) if config.deepspeed else None
-        return trl.SFTConfig(
+        return _Arguments(
             output_dir=str(self.job.run.path / "logs" / self.stage),
             run_name=f"{self.job.run.path.name}-{self.stage}",
             num_train_epochs=1,
@@ -126,7 +135,7 @@ class StageTrainer(trl.SFTTrainer):
                 [{"params": parameters, "lr": lr} for lr, parameters in groups.items()],
                 betas=(0.9, 0.95),
                 weight_decay=config.weight_decay,
-                fused=not config.deepspeed,
+                fused=True,
             )
         return self.optimizer
 
@@ -166,6 +175,17 @@ class StageTrainer(trl.SFTTrainer):
     def over_ranks(self, values: Tensor) -> list[float]:
         return self.accelerator.reduce(values, "sum").tolist()
 
+    def asked_to_stop(self) -> bool:
+        """The ranks must agree, whichever of them the signal reached first."""
+        if self.over_ranks(self.terms.new_full((1,), self.job.terminate.is_set()))[0] == 0:
+            return False
+        self.job.terminate.set()
+        return True
+
+    def validates_at(self, step: int) -> bool:
+        validation = self.job.config.validation
+        return validation is not None and (step == len(self.updates) or step % validation.every == 0)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             text, link, exit_, decoder, flops = self.over_ranks(
@@ -194,6 +214,11 @@ class StageTrainer(trl.SFTTrainer):
             run = self.job.run
             candidate = self._write(run.best)
             scores = self.job.generate(candidate, self.args.process_index, self.job.ranks)
+            if self.asked_to_stop():  # the signal may have ended tools too, so the resumed run validates again
+                self.stopped = self.control.should_save = self.control.should_training_stop = True
+                if self.is_world_process_zero():
+                    shutil.rmtree(candidate)
+                return metrics
             right, count = self.over_ranks(torch.tensor([sum(scores), len(scores)], device=self.terms.device).float())
             metrics["eval_accuracy"] = right / count
             if self.is_world_process_zero():
@@ -216,6 +241,9 @@ class StageTrainer(trl.SFTTrainer):
                 self.state.save_to_json(str(state / "trainer_state.json"))
                 if not self.is_deepspeed_enabled:
                     save_trainable(self.model, state)
+        self.accelerator.wait_for_everyone()
+        if self.is_world_process_zero():
+            seal(state.parent)
         self._publish(path)
         if self.is_world_process_zero():
             self.job.run.prune(self.job.config.keep_last, self.stage)
@@ -257,16 +285,13 @@ class _Steering(TrainerCallback):
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        job, step = self.trainer.job, state.global_step
-        last = step == state.max_steps
-        # The ranks must agree, whichever of them the signal reached first.
-        asked = torch.tensor([float(job.terminate.is_set())], device=self.trainer.terms.device)
-        stop = self.trainer.over_ranks(asked)[0] > 0
-        if stop:
-            job.terminate.set()
-        control.should_training_stop = stop or last
-        control.should_save = not last and (stop or step % job.config.save_every == 0)
-        control.should_evaluate = bool(job.config.validation and (last or step % job.config.validation.every == 0))
+        trainer, step = self.trainer, state.global_step
+        last, validates = step == state.max_steps, trainer.validates_at(step)
+        # A scheduler's grace time goes to saving; the validation waits for the resumed run.
+        trainer.stopped = trainer.asked_to_stop() and (validates or not last)
+        control.should_training_stop = trainer.stopped or last
+        control.should_save = trainer.stopped or (not last and step % trainer.job.config.save_every == 0)
+        control.should_evaluate = validates and not trainer.stopped
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:

@@ -11,7 +11,7 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.link import HybridLink
 from rollout import Agent, Rules
-from tests.support.tiny import EIGHT, assert_same_episode, make_tokenizer
+from tests.support.tiny import EIGHT, FAMILIES, assert_same_episode, make_base, make_model, make_tokenizer, save
 
 
 @pytest.fixture
@@ -91,6 +91,38 @@ def test_an_upstream_checkpoint_runs_and_exports(cli, trained, upstream, tmp_pat
     assert expected.latent_steps and not [*(tmp_path / "export").glob("adapter*")]
     for episode in others:
         assert_same_episode(episode, expected, 0)
+
+
+def test_an_upstream_checkpoint_says_what_it_lacks_and_an_export_can_store_that(cli, upstream, tmp_path, logged):
+    load_model(upstream)
+    assert all(option in logged.text for option in ("--system-prompt", "--tools python,search", "--search.titles"))
+    cli("export", "--model", upstream, "--out", tmp_path / "out", "--system-prompt", "S", "--tools", "python,search")
+    logged.clear()
+    stored = load_model(tmp_path / "out").agent_config
+    assert (stored.system_prompt, stored.tools, logged.text) == ("S", ("python", "search"), "")
+
+
+@pytest.mark.parametrize("new_link", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_added_token_beyond_the_table_gets_a_row_and_an_ordinary_one_is_refused(tmp_path, tied, new_link):
+    folder, tokenizer = make_base(tmp_path / "gemma", "gemma3_text", tied=tied), make_tokenizer()
+    ids, stock = torch.arange(5, 12), load_model(folder)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)  # as in Gemma 3 1B
+    tokenizer.save_pretrained(folder)
+    ours, theirs = (
+        one.head.logits(one.hidden(one.embed(ids), [7])) for one in (load_model(folder, new_link=new_link), stock)
+    )
+    torch.testing.assert_close(ours[:, : len(tokenizer)], torch.cat([theirs, theirs.mean(1, keepdim=True)], 1))
+    with pytest.raises(InputError, match="the tokenizer has"):
+        load_model(make_base(tmp_path / "short", spare_rows=-5), new_link=new_link)
+
+
+def test_a_mixture_of_experts_is_saved_under_the_names_of_its_original(tmp_path):
+    sizes = FAMILIES["llama"] | {"num_local_experts": 3}
+    model = make_model(tmp_path / "base", family="mixtral", **sizes)
+    saved = save(model, tmp_path / "saved")
+    assert {*load_file(saved / "model.safetensors")} == {*load_file(tmp_path / "base" / "model.safetensors")}
+    torch.testing.assert_close(load_model(saved).state_dict(), model.state_dict())
 
 
 def test_an_upstream_link_is_read_as_tensors_only(upstream, tmp_path):
