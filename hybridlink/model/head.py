@@ -119,46 +119,44 @@ class _Chunked(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, shifts: Tensor | None, logprobs: Any, rows: int
-    ) -> Tensor:
-        device = hidden.device.type
-        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, shifts: Any, logprobs: Any, rows: int) -> Tensor:
+        ctx.dtype = F.linear(hidden[:0], weight[:0]).dtype  # autocast's, if that is on
         ctx.logprobs, ctx.parts = logprobs, [slice(start, start + rows) for start in range(0, len(hidden), rows)]
         ctx.save_for_backward(hidden, weight, bias, shifts)
-        hidden, weight, bias = (None if value is None else value.to(ctx.dtype) for value in (hidden, weight, bias))  # type: ignore[assignment]
-        with torch.autocast(device, enabled=False):
-            return torch.cat(
-                [
-                    logprobs(F.linear(hidden[part], weight, bias), None if shifts is None else shifts[part], part)
-                    for part in ctx.parts
-                ]
-            )
+        hidden, weight, bias = _cast([hidden, weight, bias], ctx.dtype)
+        chunks = []
+        for part in ctx.parts:
+            own = None if shifts is None else shifts[part].detach()
+            chunks.append(logprobs(F.linear(hidden[part], weight, bias), own, part))
+        return torch.cat(chunks)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *linears, shifts = ctx.saved_tensors
-        hidden, weight, bias = inputs = [None if value is None else value.to(ctx.dtype) for value in linears]
+        hidden, weight, bias = inputs = _cast(linears, ctx.dtype)
         of_hidden, of_weight, of_bias, of_shifts = gradients = [
             torch.zeros_like(value) if wanted else None
             for value, wanted in zip([*inputs, shifts], ctx.needs_input_grad, strict=False)
         ]
         for part in ctx.parts:
-            products = F.linear(hidden[part], weight, bias).requires_grad_()  # type: ignore[index, arg-type]
+            products = F.linear(hidden[part], weight, bias).requires_grad_()
             own = None if shifts is None else shifts[part].detach().requires_grad_()
             with torch.enable_grad():
                 # A copy, if nothing else makes one: the masks are written in place, which a leaf forbids.
                 values = ctx.logprobs(products.clone() if ctx.dtype == torch.float32 else products, own, part)
-            of_products, *of_own = torch.autograd.grad(
-                values, [products, *([] if own is None else [own])], upstream[part]
-            )
+            leaves = [products] if own is None else [products, own]
+            of_products, *of_own = torch.autograd.grad(values, leaves, upstream[part])
             if of_hidden is not None:
                 of_hidden[part] = of_products @ weight
             if of_weight is not None:
-                of_weight.addmm_(of_products.T, hidden[part])  # type: ignore[index]
+                of_weight.addmm_(of_products.T, hidden[part])
             if of_bias is not None:
                 of_bias += of_products.sum(0)
             if of_shifts is not None:
                 of_shifts[part] = of_own[0]
         return *gradients, None, None
+
+
+def _cast(tensors: list[Any], dtype: torch.dtype) -> list[Any]:
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]

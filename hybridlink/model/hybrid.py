@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -47,7 +48,7 @@ def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
 
 
 def _positions(lengths: list[int], device: torch.device) -> Tensor:
-    return torch.cat([torch.arange(length) for length in lengths]).to(device)
+    return torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
 
 
 class Embedder(nn.Module):
@@ -63,7 +64,7 @@ class Embedder(nn.Module):
         embeddings = self.table(ids)
         if self.anchor_shift is None:
             return embeddings
-        is_anchor = ids[:, None] == torch.tensor(self.anchors, device=ids.device)
+        is_anchor = torch.stack([ids == anchor for anchor in self.anchors], dim=1)
         shift = is_anchor.to(self.anchor_shift.dtype) @ self.anchor_shift * getattr(self.table, "embed_scale", 1.0)
         return embeddings + shift.to(embeddings.dtype)
 
@@ -103,20 +104,23 @@ class HybridModel(nn.Module):
     def embed(self, ids: Tensor, latents: Tensor | None = None) -> Tensor:
         """Input embeddings, with `latents` in the places where an id is -1."""
         embeddings = self.embedder(ids.clamp(min=0))
-        return embeddings if latents is None else embeddings.index_put((ids < 0,), latents.to(embeddings))
+        if latents is None:
+            return embeddings
+        places = (ids < 0).nonzero_static(size=len(latents))[:, 0]  # a mask would make the host wait for their number
+        return embeddings.index_put((places,), latents.to(embeddings))
 
     def embed_chunks(self, chunks: Sequence[list[int]]) -> Tensor:
         """A vector for each chunk that keeps its tokens' order: `Σ s_j ⊙ E[x_j] / √n`. One token is its embedding."""
         ids = self.padded(chunks, max(map(len, chunks), default=1))
         vectors = self.embedder(ids.clamp(min=0).flatten()).unflatten(0, ids.shape)
         weights = (ids >= 0) / (ids >= 0).sum(1, keepdim=True).sqrt()
-        signs = offset_signs(ids.size(1), vectors.size(2)).to(self.device)
+        signs = offset_signs(ids.size(1), vectors.size(2)).to(self.device, non_blocking=True)
         return (vectors * signs * weights[..., None]).sum(1).to(vectors.dtype)
 
     def padded(self, chunks: Sequence[list[int]], size: int) -> Tensor:
         """[chunks, size], cut or filled up with -1."""
         rows = [[*chunk, *[-1] * size][:size] for chunk in chunks]
-        return torch.tensor(rows, dtype=torch.long, device=self.device).view(len(rows), size)
+        return torch.tensor(rows, dtype=torch.long).to(self.device, non_blocking=True).view(len(rows), size)
 
     def think(self, hidden: Tensor) -> Tensor:
         """One latent step: the input that follows `hidden`."""
@@ -129,6 +133,11 @@ class HybridModel(nn.Module):
 
     def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
         """The states that the LM head reads, for whole sequences laid end to end."""
+        if not self.packs and hasattr(self.head.weight, "ds_id"):
+            # ZeRO-3 gathers weights at each call, so all ranks make one. Causal attention sees no trailing padding.
+            batch = nn.utils.rnn.pad_sequence([*embeddings.split(lengths)], batch_first=True)
+            states = self.backbone.base_model(inputs_embeds=batch, use_cache=False).last_hidden_state
+            return torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
         if not self.packs:
             outputs = [
                 self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)
@@ -141,7 +150,7 @@ class HybridModel(nn.Module):
         embeddings = self.embed(layout.ids, layout.latents)
         if not self.packs or len(layout.lengths) == 1:
             return self.hidden(embeddings, layout.lengths)
-        kept, source = layout.first_occurrences().unique(return_inverse=True)
+        kept, source = map(layout.upload, np.unique(layout.first_occurrences(), return_inverse=True))
         if len(kept) > _WORTH_SHARING * len(source):
             return self.hidden(embeddings, layout.lengths)
         plan = Shared(Packed(layout.lengths, embeddings.device), source, kept)
@@ -156,7 +165,7 @@ class HybridModel(nn.Module):
     def replay(self, layout: Layout, temperature: float) -> Tensor:
         """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded logit_mask."""
         hidden = self.hidden_of(layout)
-        chosen = layout.sampled.nonzero().squeeze(1)
+        chosen = layout.upload(np.flatnonzero(layout.host_sampled))
         went_on = layout.slots[chosen] == Slot.THOUGHT
         targets = layout.ids[chosen].masked_fill(went_on, self.renderer.end_latent)
         logprobs = self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)

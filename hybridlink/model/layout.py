@@ -32,7 +32,10 @@ class Layout:
     latents: Tensor | None  # the recorded vectors, in order
     chunks: list[list[int]]  # the gold tokens of each step, in order
     lengths: list[int]
-    host_slots: np.ndarray  # `slots` again: finding positions there does not make the host wait for the device
+    # Three of them again: finding positions on the host does not make it wait for the device.
+    host_ids: np.ndarray
+    host_slots: np.ndarray
+    host_sampled: np.ndarray
 
     def where(self, *kinds: Slot) -> Tensor:
         """Positions of these kinds. The state that predicts position p is at p - 1: no episode starts with one."""
@@ -45,16 +48,16 @@ class Layout:
     def upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.ids.device, non_blocking=True)
 
-    def first_occurrences(self) -> Tensor:
+    def first_occurrences(self) -> np.ndarray:
         """For each position, the first one that follows the same tokens, and so has the same state."""
         seen: dict[tuple[int, int], int] = {}  # by the position before and the token
         firsts: list[int] = []
-        for sequence in self.ids.split(self.lengths):
+        for sequence in np.split(self.host_ids, np.cumsum(self.lengths)[:-1]):
             first = -1
             for token in sequence.tolist():
                 first = len(firsts) if token < 0 else seen.setdefault((first, token), len(firsts))
                 firsts.append(first)
-        return torch.tensor(firsts, device=self.ids.device)
+        return np.array(firsts)
 
 
 def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device | str = "cpu") -> Layout:
@@ -91,5 +94,5 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
         lengths.append(len(ids) - start)
     table = np.array([ids, slots, logit_mask, sampled], dtype=np.int64)
     columns = torch.from_numpy(table).to(device, non_blocking=True)
-    vectors = torch.cat(latents).to(device) if latents else None
-    return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths, table[1])
+    vectors = torch.cat(latents).to(device, non_blocking=torch.device(device).type != "cpu") if latents else None
+    return Layout(columns[0], columns[1], columns[2], columns[3].bool(), vectors, chunks, lengths, *table[[0, 1, 3]])

@@ -22,6 +22,7 @@ from tests.support.tiny import (
     gold,
     hybridlink,
     kill_when,
+    make_base,
     read_lines,
     rl_settings,
     write_config,
@@ -59,6 +60,15 @@ def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path):
     config = sft_settings(dense, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
     hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
     assert_same_training(tmp_path / "two", tmp_path / "one", dense)
+
+
+def test_zero3_ranks_stay_in_step_on_a_model_without_packed_attention(eight, tmp_path):
+    """Of an update's three rows, one rank has two in its pass and the other one."""
+    base, more = make_base(tmp_path / "base", "bloom", spare_rows=4), {"micro_batch_size": 2, "validation": None}
+    train_sft.train(sft_settings(base, eight, tmp_path, "one", **more))
+    config = sft_settings(base, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
+    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    assert_same_training(tmp_path / "two", tmp_path / "one", base)
 
 
 def test_deepspeed_sft_resumes_after_sigterm_and_after_kill(trained, eight, tmp_path):

@@ -6,14 +6,17 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
+from hybridlink.data.chunks import condense
+from hybridlink.episode import Episode, Thought
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
+from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.layout import Slot
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
-from hybridlink.training.sft.losses import LinkLoss, SelfConditionedLoss, Terms, TextLoss
+from hybridlink.training.sft.losses import DenseLoss, LinkLoss, SelfConditionedLoss, Terms, TextLoss
 from rollout import Agent
 from tests.support.sft import NO_SPAN, STAGES, gradients, seeded_metrics, settings, total
 from tests.support.tiny import (
@@ -97,6 +100,23 @@ def test_packed_episodes_do_not_see_each_other(model, loss, rows):
     model.requires_grad_(False)
     apart = sum(torch.tensor([*map(float, loss(model, [one]))]) for one in episodes)
     torch.testing.assert_close(torch.tensor([*map(float, loss(model, episodes))]), apart)
+
+
+@pytest.mark.parametrize("objective", ["text", "link", "self-conditioned", "dense", "replay"])
+def test_a_pass_never_reads_a_value_from_the_device(model, monkeypatch, objective):
+    """Meta tensors have no values, so whatever would make the host wait for a GPU raises."""
+    monkeypatch.setattr("hybridlink.model.head.GPU_CHUNK_LOGITS", 8 * model.renderer.size)
+    model.adopt(AgentConfig(tokens_per_thought=3))
+    model.train_only_anchor_rows()
+    episodes = condense([gold(model, row) for row in EIGHT[:3]], model.renderer, 3 if objective == "dense" else 1)
+    model.to("meta")
+    if objective == "replay":
+        episodes = [Episode([*one.segments[:2], Thought(torch.ones(3, 32)), *one.segments[3:]]) for one in episodes]
+        value = model.replay(model.lay_out(episodes), 0.7).sum()
+    else:
+        losses = {"text": TextLoss(), "link": LinkLoss(), "self-conditioned": SelfConditionedLoss()}
+        value = total(losses.get(objective, DenseLoss(3, True)), model, episodes)
+    assert all(gradient.is_meta for gradient in gradients(value, model))
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
