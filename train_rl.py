@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from hybridlink.config.flags import list_keys
 from hybridlink.config.loader import load_config, training_arguments
 from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
 from hybridlink.training.rl.config import RLConfig
@@ -37,6 +38,7 @@ def rl(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Improve a HybridSFT checkpoint with GRPO. The same command resumes a run, and more --steps extend it."""
     training_arguments(parser)
     add_machine_arguments(parser)
+    list_keys(parser, RLConfig)
     args, flags = parser.parse_known_args(argv)
     check_machine_arguments(args)
     config = load_config(RLConfig, args.config, flags)

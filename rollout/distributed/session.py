@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -46,8 +47,10 @@ def _start(address: str | None) -> list[int]:
     others = {*psutil.Process().children(recursive=True)}
     try:
         ray.init(address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False}))
-    except (ConnectionError, ValueError) as error:
-        raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
+    except Exception as error:  # a node that is too slow to start raises nothing narrower
+        if address:
+            raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
+        raise RunStopped(f"Ray did not start ({error}); its logs are in {tempfile.gettempdir()}/ray") from None
     return [process.pid for process in {*psutil.Process().children(recursive=True)} - others]
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hybridlink.errors import InputError, RunStopped
+from hybridlink.training.integrity import STATE, seal
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.run_folder import STATE, RunFolder, step_of
+from hybridlink.training.run_folder import RunFolder, step_of
 from hybridlink.utils.console import log
 from hybridlink.utils.files import new_folder, read_json, write_json
 
@@ -90,5 +91,6 @@ class Checkpointer:
         with new_folder(self._run.checkpoint(self.done.step)) as folder:
             self._save_learner(folder, True)
             write_json(folder / STATE / _FILE, {"prompts": self.done.prompts})
+            seal(folder)
         self._saved = self.done
         self._run.prune(self._config.keep_last)
