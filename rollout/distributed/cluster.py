@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hybridlink.episode import Episode
 from hybridlink.model.hybrid import AgentConfig
+from hybridlink.training.resharding import resumable, saved_shards
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.run_folder import step_of
-from hybridlink.training.sharding import check_shards, read_deepspeed_config, require_deepspeed
+from hybridlink.training.sharding import read_deepspeed_config, require_deepspeed
 from hybridlink.utils.console import log
 from rollout.distributed.handles import Actor, ActorDied, Pending, gather, put
 from rollout.distributed.learner_rank import LearnerRank
@@ -57,12 +58,14 @@ class Cluster:
 
         self._learner_bundles = [reservation.bundles[bundle] for bundle, _ in plan.learners]
         on_gpus = bool(self._learner_bundles[0].place.gpus)
-        self._learners, starts = self._start_learners(resume)
-        self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
-        if on_gpus and config.rollout.colocate:  # workers size their caches by the memory that is left
-            gather(starts)
-            self._make_room()
-        gather(starts + [self._start_worker(worker, index) for index, worker in enumerate(self._workers)])
+        sharding = _sharding(config, len(plan.learners), resume)
+        with resumable(resume, sharding, len(plan.learners)) as (state, sharding):
+            self._learners, starts = self._start_learners(sharding, state)
+            self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
+            if on_gpus and config.rollout.colocate:  # workers size their caches by the memory that is left
+                gather(starts)
+                self._make_room()
+            gather(starts + [self._start_worker(worker, index) for index, worker in enumerate(self._workers)])
 
         direct = config.rollout.weight_transport == "direct" or (on_gpus and config.rollout.weight_transport == "auto")
         self._sync = WeightSync(self._learners, self._workers, plan, direct, self._meeting_point)
@@ -134,13 +137,10 @@ class Cluster:
         first = self._learner_bundles[0]
         return first.place.address, first.free_port()
 
-    def _start_learners(self, resume: Path | None) -> tuple[list[Actor[LearnerRank]], list[Pending[None]]]:
+    def _start_learners(
+        self, sharding: dict[str, Any] | None, resume: Path | None
+    ) -> tuple[list[Actor[LearnerRank]], list[Pending[None]]]:
         config, reservation, ranks = self._config, self._reservation, len(self._learner_bundles)
-        sharding = read_deepspeed_config(config.deepspeed) if config.deepspeed or ranks > 1 else None
-        if sharding:
-            require_deepspeed()
-        if resume:
-            check_shards(resume, ranks if sharding else 0)
         address, port = self._meeting_point()
         group = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
         group["LOCAL_RANK"] = "0"  # each sees one GPU, its own
@@ -169,3 +169,11 @@ class Cluster:
             self._workers[index] = worker
             self._sync.to_newcomer(index, self._version)
             self._replaced_workers += 1
+
+
+def _sharding(config: RLConfig, ranks: int, resume: Path | None) -> dict[str, Any] | None:
+    """One learner needs no DeepSpeed, unless it goes on from the state of several."""
+    if not (config.deepspeed or ranks > 1 or (resume and saved_shards(resume))):
+        return None
+    require_deepspeed()
+    return read_deepspeed_config(config.deepspeed)

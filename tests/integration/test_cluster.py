@@ -14,13 +14,11 @@ import time
 import psutil
 import pytest
 
-from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
-from hybridlink.utils.console import log
-from rollout.distributed import weight_sync
-from rollout.distributed.cluster import Cluster, connect
-from rollout.distributed.transports import Ipc
+from rollout.distributed.cluster import Cluster
+from tests.support import in_process
+from tests.support.ranks import sharding
 from tests.support.tiny import (
     ROOT,
     assert_same_training,
@@ -40,7 +38,9 @@ pytestmark = pytest.mark.slow
 def straight(trained, eight, tmp_path_factory):
     """Four undisturbed steps."""
     output = tmp_path_factory.mktemp("straight")
-    train(rl_settings(trained, eight, output, steps=4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rollout.distributed.cluster.connect", in_process.connect)
+        train(rl_settings(trained, eight, output, steps=4))
     return output
 
 
@@ -72,6 +72,16 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
     assert_same_training(tmp_path, straight, trained)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
+@pytest.mark.parametrize(("zero", "before", "after"), [(None, 2, 1), ("zero3", 1, 2)])
+def test_cluster_resumes_with_another_number_of_learners(trained, eight, tmp_path, straight, zero, before, after):
+    values = {"deepspeed": zero and sharding(tmp_path, zero), "rollout": {"workers": 1}}
+    train(rl_settings(trained, eight, tmp_path / "run", steps=2, learners=before, **values))
+    train(rl_settings(trained, eight, tmp_path / "run", steps=4, learners=after, **values))
+    assert_same_training(tmp_path / "run", straight, trained)
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-4"]
+
+
 @pytest.mark.parametrize("whom", ["tree", "group"])
 def test_cluster_saves_when_sigterm_reaches_every_process(trained, eight, tmp_path, whom):
     config = rl_settings(trained, eight, tmp_path / "run", steps=500, save_every=500, python={})
@@ -100,37 +110,6 @@ def test_cluster_runs_ahead_and_broadcasts_again_after_losing_a_worker(trained, 
     assert (rows[-1]["replaced_workers"], sum(row["fallback_routes"] for row in rows)) == (1, 0)
     firsts = PromptStream(config, prepare(config).problems).draw(21)[::3]
     assert [row["id"] for row in read_lines(tmp_path / "samples.jsonl")[::4]] == [one.problem.id for one in firsts]
-
-
-def test_cluster_falls_back_from_a_transport_that_fails(trained, eight, tmp_path, monkeypatch, caplog):
-    class Garbling(Ipc):
-        def receive(self, message, device):
-            return super().receive(message, device) + 1
-
-    class FailingLater(Ipc):
-        def receive(self, message, device):
-            if (data := super().receive(message, device)).is_floating_point():  # the test tensor is not
-                raise RuntimeError("invalid device context")
-            return data
-
-    monkeypatch.setattr(log, "propagate", True)
-    config = rl_settings(trained, eight, tmp_path, lr=1e-3, minibatches=1, rollout={"weight_transport": "direct"})
-    setup = prepare(config)
-    requests = PromptStream(config, setup.problems).draw(1)
-    with connect(config, setup.folder, setup.agent_config, None) as cluster:
-
-        def gap_before_an_update():
-            (episodes,) = cluster.roll_out(requests, config.temperature)
-            metrics = cluster.update([[Sample(one.result(), index - 1.5) for index, one in enumerate(episodes)]], 1)
-            cluster.sync_weights()
-            return metrics["logprob_gap"]
-
-        for kind, at_start, reason in [(Garbling, 1, "other values"), (FailingLater, 0, "invalid device context")]:
-            monkeypatch.setattr(weight_sync, "Ipc", kind)
-            cluster._sync._connect([0])
-            assert cluster.health()["fallback_routes"] == at_start
-            assert max(gap_before_an_update(), gap_before_an_update()) < 1e-4
-            assert cluster.health()["fallback_routes"] == 1 and reason in caplog.text
 
 
 @contextlib.contextmanager

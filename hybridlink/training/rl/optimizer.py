@@ -94,7 +94,7 @@ class ShardedOptimizer:
         names = [f"{own * engine.zero_optimization_partition_weights()}mp_rank_00_model_states.pt"]
         if engine.zero_optimization():
             names.append(f"{'bf16_' * engine.bfloat16_enabled()}{own}mp_rank_00_optim_states.pt")
-        for name in names:
+        for name in () if engine.load_universal_checkpoint() else names:
             with _resuming_from(folder / _TAG / name):
                 zipfile.ZipFile(folder / _TAG / name).close()
         if engine.load_checkpoint(str(folder), tag=_TAG, load_module_strict=False)[0] is None:
