@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.sandbox import needs_bubblewrap, tool
-from tools.base import ToolResult
+from tools.base import ToolResult, ToolUnavailable
 from tools.sandbox import cores, process
 from tools.sandbox.cores import free_core, usable_cores
 
@@ -131,3 +131,10 @@ def test_a_killed_fork_server_is_replaced(warm):
             one.kill()
     psutil.wait_procs(processes, timeout=1)
     assert python("6 * 7") == ToolResult("42")
+
+
+def test_a_lock_folder_of_another_user_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("os.geteuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(ToolUnavailable, match="belongs to another user; remove it, or set TMPDIR"):
+        tool()
