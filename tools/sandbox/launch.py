@@ -84,7 +84,7 @@ class ForkServer:
         with theirs:
             quiet = subprocess.DEVNULL
             self._process = subprocess.Popen(
-                self._command, stdin=theirs, stdout=quiet, stderr=quiet, env={}, start_new_session=True
+                self._command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, env={}, start_new_session=True
             )
         self._stop = weakref.finalize(self, _stop_server, self._process, self._requests)
 
