@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hybridlink.config.run import RunSettings
 from hybridlink.model.checkpoint import load_description, locate
-from hybridlink.model.head import CHUNK_LOGITS
+from hybridlink.model.head import GPU_CHUNK_LOGITS
 from hybridlink.training.sharding import read_deepspeed_config
 
 GIB = 2**30
@@ -102,8 +102,11 @@ class Rank:
         # The layer that the backward pass is in is whole, and has the gradients that flow through it besides.
         activations = positions * (kept + layer * (3 / 2 if config.lora else 7 / 6))
 
-        table = self.backbone.get_output_embeddings().weight.numel()
-        head = 3 * 4 * CHUNK_LOGITS + 2 * 2 * table * (not (config.lora or config.freeze_embeddings))
+        vocabulary, width = self.backbone.get_output_embeddings().weight.shape
+        table = vocabulary * width
+        # A chunk's log-probs and two gradients in fp32, and its products and their gradient in bf16.
+        head = 16 * min(GPU_CHUNK_LOGITS, positions * vocabulary)
+        head += 2 * table * (not (config.lora or config.freeze_embeddings))
         parts = self.state() | {"activations": activations, "LM head": head}
         if self.zero is None:  # DDP keeps a second copy of the gradients in its buckets
             return parts | {
@@ -111,19 +114,21 @@ class Rank:
                 "weights cast to bf16": 2 * self.trained,
             }
         gathered = min(self.zero.get("stage3_max_live_parameters", 1e9) + table, self.parameters) * (self._stage == 3)
+        # ZeRO-2 holds this micro-batch's gradients beside the sum of the earlier ones.
+        copies = 1 if self._stage < 2 else 0 if self.offloads("optimizer") else 2 if self._stage == 2 else 1
         return parts | {
-            "gradients": 2 * self._share(self.trained, stage=2) * (self._stage < 2 or not self.offloads("optimizer")),
+            "gradients": 2 * copies * self._share(self.trained, stage=2),
             "ZeRO's buffers": 2 * (gathered + 2 * min(self.zero.get("reduce_bucket_size", 5e8), self.trained)),
         }
 
     def step(self) -> Parts:
-        """In the optimizer's step, for which DeepSpeed flattens the bf16 gradients and widens them to fp32."""
+        """In the optimizer's step, for which DeepSpeed copies the bf16 gradients, flattens them and widens them."""
         if self.zero is None:
             return self.state() | {"gradients": 4 * self.trained * min(self.ranks, 2)}
         mine = self._optimized_here
         if self._stage == 3:  # a sub-group at a time
             return self.state() | {"gradients": 2 * mine + 6 * min(mine, self.zero.get("sub_group_size", 1e9))}
-        return self.state() | {"gradients": 2 * self._share(self.trained, stage=2) * bool(mine) + 6 * mine}
+        return self.state() | {"gradients": 2 * self._share(self.trained, stage=2) * bool(mine) + 8 * mine}
 
     def offloaded(self) -> float:
         """In the host's memory: fp32 weights, gradients and moments with a bf16 buffer, and the weights' share."""

@@ -96,7 +96,7 @@ def plan_rl(config: RLConfig, learners: int, workers: int, card_name: str | None
     latents = episodes * passes * _LATENT_SHARE * 2 * rank.backbone.config.get_text_config().hidden_size
     # The driver and Ray's store hold a step's latents too. Rank 0 holds a whole model while it saves.
     ram = (2 * min(gpus, GPUS_PER_NODE) + 1) * PROCESS_RAM + local * rank.offloaded() + (local + 2) * latents + weights
-    saves = min(config.keep_last + 1, (config.steps - 1) // config.save_every)
+    saves = min(config.keep_last + 1, math.ceil(config.steps / config.save_every))
     return Plan(
         card,
         gpus,

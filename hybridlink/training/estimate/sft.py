@@ -16,12 +16,14 @@ from hybridlink.training.estimate.plan import (
     with_overheads,
 )
 from hybridlink.training.sft.config import SFTConfig, StageName
+from hybridlink.training.sft.examples import split_update
 from hybridlink.training.throughput import FlopCounter
 
 Lengths = Sequence[int]  # of the examples in an update
 
 _REMEDIES = (
-    "gradient_checkpointing, a smaller micro-batch or max_length, ZeRO-3 or an -offload config, lora, or more GPUs"
+    "gradient_checkpointing, a smaller micro_batch_tokens or max_length, ZeRO-3 or an -offload config, lora, "
+    "or more GPUs"
 )
 
 
@@ -70,4 +72,5 @@ def _busiest(update: Lengths, parts: int) -> Lengths:
 
 
 def _largest_micro_batch(update: Lengths, config: SFTConfig, gpus: int) -> int:
-    return sum(_busiest(update, gpus * math.ceil(len(update) / (config.micro_batch_size * gpus))))
+    ranks = split_update(update, config, gpus, len(update))
+    return max(sum(update[index] for index in part) for passes in ranks for part in passes)

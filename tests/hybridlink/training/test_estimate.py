@@ -1,39 +1,23 @@
 """The memory formulas of `--dry-run` against what a real model allocates."""
 
-import weakref
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hybridlink.config.run import RunSettings
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.estimate.memory import Rank, saved_per_position, skeleton
-from tests.support.tiny import make_base
+from tests.support.live_bytes import LiveBytes
+from tests.support.tiny import ROOT, make_base
 
 LAYERS = 6
 SIZES = {"hidden_size": 64, "intermediate_size": 224, "head_dim": 24, "num_hidden_layers": LAYERS}
 # Without DeepSpeed, the weights that learn are fp32 and run under autocast.
 KINDS = {"bf16": ({}, True), "autocast": ({}, False), "lora": ({"lora": {"rank": 4}}, False)}
-
-
-class LiveBytes(TorchDispatchMode):
-    """Counts the storages that operators make, for as long as they live."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
-            if storage._cdata not in self.live:
-                self.live[storage._cdata] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, storage._cdata)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
 
 
 def per_position(config, sharded):
@@ -64,3 +48,11 @@ def test_the_activations_are_what_autograd_keeps(tmp_path, family, kind, checkpo
         saved = saved_per_position(skeleton(config.model), config, mixed=kind == "autocast")
         assert LAYERS * saved == pytest.approx(held, rel=0.1)
     assert Rank.of(config, 1, sharded).backward(1)["activations"] == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_peak_of_a_whole_update_is_within_15_percent_with_and_without_deepspeed(tmp_path):
+    pytest.importorskip("deepspeed")
+    subprocess.run([sys.executable, "-m", "tests.support.live_bytes", tmp_path], cwd=ROOT, check=True)
+    ratios = json.loads((tmp_path / "ratios.json").read_text())
+    assert len(ratios) == 6 and ratios == dict.fromkeys(ratios, pytest.approx(1, abs=0.15))

@@ -66,8 +66,6 @@ def test_the_qwen3_recipes_are_estimated_to_fit_their_gpus_with_room_to_spare(tr
     config = recipe(name, "--model", without_weights(trained, tmp_path, name.split("-")[1]))
     gpus, card = (1, "rtx-4090") if "lora" in name else (32 if "4nodes" in name else 8, "h100")
     found = plan(config, gpus, card)
-    if name in ("rl/qwen3-4b-lora", "rl/qwen3-14b-4nodes") and found.peak_gib > 0.95 * found.card.memory_gib:
-        pytest.xfail("its KV caches are too large")
     assert found.fits and found.gpus == gpus and 0.25 < found.peak_gib / found.card.memory_gib < 0.95, str(found)
 
 
