@@ -1,0 +1,180 @@
+"""The parts `sft`, `rl` and `sync`: three real steps of `train_sft.py` and `train_rl.py`, judged by their metrics."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import yaml
+
+from benchmarks.gpu_check import reward
+from benchmarks.gpu_check.part import ROOT, Part
+from benchmarks.gpu_check.scale import Scale, word
+from hybridlink.config.backend import BackendName
+from hybridlink.training.estimate.plan import Plan
+from hybridlink.training.estimate.rl import plan_rl
+from hybridlink.training.estimate.sft import plan_sft
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.sft.config import SFTConfig, Stages
+from hybridlink.utils.files import write_jsonl
+
+STEPS = 3
+_ZERO2 = ROOT / "configs/deepspeed/zero2.json"
+_TEMPLATE_TOKENS = 20  # around a question
+_GROUP = 4
+_RL_PROMPT = 24  # short, as the learner computes a group's prompt once, which would flatter its MFU
+
+Rows = list[dict[str, Any]]
+
+
+def trajectories(scale: Scale) -> Rows:
+    """One update's worth. Text and latent spans take turns, and the last span is near the end."""
+    rng, size = random.Random(0), sum(scale.training.stretch) // 2
+
+    def reply() -> str:
+        count, rest = divmod(scale.reply - 2, 2 * size + 2)
+        spans = (f"{_words(scale, rng, size)}<latent>{_words(scale, rng, size)}</latent>" for _ in range(count))
+        return f"<think>{''.join(spans)}</think>{_words(scale, rng, rest)}"
+
+    return [
+        {"question": _question(scale, rng, scale.prompt), "rounds": [{"assistant": reply()}]}
+        for _ in range(scale.batch)
+    ]
+
+
+def _question(scale: Scale, rng: random.Random, prompt: int) -> str:
+    return "?" + _words(scale, rng, prompt - _TEMPLATE_TOKENS - 1)  # or the first word would lose its space
+
+
+def _words(scale: Scale, rng: random.Random, count: int) -> str:
+    return "".join(word(rng.randrange(len(scale.training.word_ids))) for _ in range(count))
+
+
+def sft(part: Part) -> None:
+    """Each update takes the same examples, as TRL's do."""
+    config = sft_config(part)
+    rows = _train(part, config)
+    stages = {name: [row for row in rows if row["stage"] == name] for name in config.schedule()}
+    first = stages["format_activation"]
+    part.record(compile=part.compile, first_loss=first[0]["loss"], **_speed(first))
+    part.check("three_steps_a_stage", all(len(own) == STEPS for own in stages.values()))
+    part.check("loss_falls", first[-1]["loss"] < first[0]["loss"])
+
+
+def rl(part: Part) -> None:
+    config = rl_config(part)
+    rows = _train(part, config)
+    _check_rl(part, rows)
+    part.record(**_speed(rows))
+    whole = (row["forward_passes"] == config.rules.budget and row["latent_steps"] for row in rows)
+    part.check("episodes_are_whole", all(whole))
+
+
+def sync(part: Part) -> None:
+    part.record(backend=part.backend)
+    _check_rl(part, _train(part, sync_config(part)))
+
+
+def sft_config(part: Part) -> SFTConfig:
+    scale = part.scale
+    values = {"batch_size": scale.batch, "micro_batch_tokens": scale.micro_batch * scale.length, "system_prompt": ""}
+    values |= {"stages": {name: {"epochs": STEPS} for name in Stages.model_fields}}
+    return SFTConfig.model_validate(_settings(part, "training", trajectories(scale)) | values)
+
+
+def rl_config(part: Part) -> RLConfig:
+    return _rl_config(part, "training", "hf", part.scale.batch // _GROUP, part.scale.length - _RL_PROMPT)
+
+
+def sync_config(part: Part) -> RLConfig:
+    """Only with LoRA does a learner of this size fit on one GPU. All weights are sent, after the adapters are merged.
+
+    A sleeping worker drops its weights, so any that did not arrive would show in the log-prob gap.
+    """
+    scale = part.scale
+    values = {"lora": {"rank": 32, "alpha": 64}, "gradient_checkpointing": True}
+    return _rl_config(part, "generating", part.backend, 2, 2 * scale.generating.stretch[1], compile=False, **values)
+
+
+def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budget: int, **more: Any) -> RLConfig:
+    scale, rng = part.scale, random.Random(0)
+    problems = [{"question": _question(scale, rng, _RL_PROMPT), "answer": "0"} for _ in range(STEPS * prompts)]
+    span = {"min_steps": 2, "max_steps": sum(scale.training.stretch) // 2}
+    engine = {"cache_tokens": 5 * scale.batch * scale.length // 4}
+    values = {
+        "steps": STEPS,
+        "prompts_per_step": prompts,
+        "group_size": _GROUP,
+        "minibatches": 1,
+        "micro_batch_tokens": 2 * scale.micro_batch * scale.length,
+        "learners": 1,
+        "rules": {"budget": budget, "max_context": scale.length + 1, "loop_window": 0, "span": span},
+        "reward": {"functions": f"{reward.__file__}:{reward.checksum.__name__}"},
+        "rollout": {"backend": backend, "engine": engine, "weight_transport": "direct"},
+    }
+    return RLConfig.model_validate(_settings(part, model, problems) | values | more)
+
+
+def plan(config: SFTConfig | RLConfig, scale: Scale) -> Plan:
+    """What `--dry-run` says of the run."""
+    if isinstance(config, RLConfig):
+        return plan_rl(config, 1, 1)
+    return plan_sft(config, {name: [[scale.length] * scale.batch] for name in config.schedule()}, 1)
+
+
+def _check_rl(part: Part, rows: Rows) -> None:
+    part.record(sync_seconds=median(row["sync_seconds"] for row in rows))
+    part.check("weights_go_from_device_to_device", not any(row["fallback_routes"] for row in rows))
+    part.check("three_steps", [row["updates"] for row in rows] == [1] * STEPS and all(row["grad_norm"] for row in rows))
+    bound = part.result_of("models")["bounds"]["logprob"]
+    part.check("sampler_agrees_with_learner", all(row["logprob_gap"] <= bound for row in rows))
+
+
+def _settings(part: Part, model: str, records: Rows) -> dict[str, Any]:
+    work = part.folder / part.name
+    shutil.rmtree(work, ignore_errors=True)
+    write_jsonl(work / "data.jsonl", records)
+    paths = {"model": part.model(model), "data": work / "data.jsonl", "output": work / "run", "deepspeed": _ZERO2}
+    return {key: str(path) for key, path in paths.items()} | {"compile": part.compile}
+
+
+def _train(part: Part, config: SFTConfig | RLConfig) -> Rows:
+    """The run's metrics. Its weights are removed, as they would fill a small disk."""
+    file, metrics = config.output.with_suffix(".yaml"), config.output / "metrics.jsonl"
+    file.write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    script, readings = "train_rl.py" if isinstance(config, RLConfig) else "train_sft.py", [_gpu_memory_gib()]
+    try:
+        with subprocess.Popen([sys.executable, str(ROOT / script), "--config", str(file)]) as process:
+            while process.poll() is None:
+                readings.append(_gpu_memory_gib())
+                time.sleep(0.1)
+    finally:
+        rows = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+        part.record(metrics=rows)
+        for folder in filter(Path.is_dir, config.output.glob("*")):
+            shutil.rmtree(folder)
+    if process.returncode:
+        sys.exit(process.returncode)  # the trainer's error stays the log's last line
+    planned = plan(config, part.scale)
+    part.record(estimated_gib=planned.update_tensors / 2**30, estimated_device_gib=planned.peak_gib)
+    if not part.small:  # a CPU's peak is of the whole process, so it is not what was estimated
+        part.record(peak_gib=max(row["peak_memory_gib"] for row in rows), device_peak_gib=max(readings) - readings[0])
+    return rows
+
+
+def _gpu_memory_gib() -> float:
+    """What all processes hold, as `nvidia-smi` shows it."""
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return (total - free) / 2**30
+
+
+def _speed(rows: Rows) -> dict[str, float | None]:
+    """The best step after the first, which warms up. Only a GPU whose peak is known has an MFU."""
+    best = max(rows[1:], key=lambda row: row["tokens_per_second"])
+    return {"tokens_per_second": best["tokens_per_second"], "mfu": best.get("mfu")}

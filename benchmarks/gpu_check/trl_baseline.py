@@ -1,0 +1,85 @@
+"""The part `trl`: TRL's stock `SFTTrainer` on the examples of `sft`, at the best of several micro-batch sizes.
+
+It is set up for speed: no gradient checkpointing, no padding, the fused optimizer and weights in bf16, which spares it
+the fp32 master weights that ours keeps.
+"""
+
+import gc
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from benchmarks.gpu_check.part import Part
+from benchmarks.gpu_check.training import STEPS, trajectories
+from benchmarks.speed.measuring import now
+from hybridlink.model.checkpoint import load_description
+from hybridlink.model.devices import pick_device, pick_dtype
+
+
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(now() - self._started)
+
+
+def trl_baseline(part: Part) -> None:
+    tokenizer, records = load_description(part.model("training"))[1], []
+    for trajectory in trajectories(part.scale):
+        chat = [{"role": "user", "content": trajectory["question"]}]
+        prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        reply = tokenizer.encode(trajectory["rounds"][0]["assistant"].removeprefix("<think>") + tokenizer.eos_token)
+        records.append({"input_ids": prompt + reply, "completion_mask": [0] * len(prompt) + [1] * len(reply)})
+    tokens = sum(len(record["input_ids"]) for record in records)
+    part.check("examples_have_their_length", tokens == len(records) * part.scale.length)
+
+    speeds: dict[int, float] = {}
+    for size in (part.scale.micro_batch * factor for factor in (1, 2, 4)):
+        try:
+            seconds, first_loss = _train(part, tokenizer, Dataset.from_list(records), size)
+        except torch.OutOfMemoryError:
+            if not speeds:
+                raise
+            return part.record(out_of_memory_at=size)
+        speeds[size] = tokens / seconds
+        best = {"tokens_per_second": max(speeds.values()), "first_loss": first_loss, "compile": part.compile}
+        part.record(by_micro_batch=speeds, **best)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _train(part: Part, tokenizer: Any, data: Dataset, micro_batch: int) -> tuple[float, float]:
+    """The seconds of the best step after the first, and the first step's loss."""
+    device, clock = pick_device(), _Clock()
+    with TemporaryDirectory() as output:
+        arguments = trl.SFTConfig(
+            output,
+            num_train_epochs=STEPS,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(data) // micro_batch,
+            learning_rate=7e-6,
+            max_length=None,
+            completion_only_loss=True,
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            torch_compile=part.compile,
+            bf16=pick_dtype(device) == torch.bfloat16,
+            use_cpu=part.small,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+        )
+        model = AutoModelForCausalLM.from_pretrained(part.model("training"), dtype=pick_dtype(device))
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
+        trainer.train()
+    trainer.accelerator.free_memory()
+    return min(clock.seconds[1:]), trainer.state.log_history[0]["loss"]
