@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 ExitReason = Literal["anchor", "max_steps", "cut", "handed_on"]
 EndReason = Literal[
     "eos",
+    "stop",
     "budget",
     "context",
     "loop",

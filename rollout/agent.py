@@ -1,6 +1,7 @@
 """The Python interface: a checkpoint with its prompt and its tools."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +16,21 @@ from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode, Request, Sequence
 from tools.settings import ToolSettings
 
+_CHARACTERS_PER_POSITION = 16  # several times what a token holds in any ordinary text
+
 
 def make_request(
     model: HybridModel, question: str, rules: Rules, sampling: Sampling, seed: int, system: str | None = None
 ) -> Request:
     """A first turn as the checkpoint was trained to see it. One without a trained link stays in text."""
     agent_config = model.agent_config or AgentConfig(text_only=True)
-    prompt = model.renderer.prompt(question, agent_config.system_prompt if system is None else system)
+    system = agent_config.system_prompt if system is None else system
+    context = min(model.max_context, rules.max_context or model.max_context)
+    start = question[: _CHARACTERS_PER_POSITION * context]
+    prompt = model.renderer.prompt(start, system)
+    if len(start) < len(question):  # if its start alone overflows, tokenising the rest would only hold up the batch
+        overflows = len(prompt.ids) > 2 * context
+        prompt = replace(prompt, text=question) if overflows else model.renderer.prompt(question, system)
     return Request(
         prompt, rules.model_copy(update={"text_only": rules.text_only or agent_config.text_only}), sampling, seed
     )
@@ -62,6 +71,8 @@ class Agent:
         self, questions: Iterable[str], *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0
     ) -> list[Episode]:
         """Answer in one batch. Question i gets `seed + i`, and the answer that it would get alone with that seed."""
+        if isinstance(questions, str):
+            raise InputError("run_many takes a list of questions, and got one string; for one question, use run")
         requests = (self._request(question, rules, sampling, seed + index) for index, question in enumerate(questions))
         return self._engine.generate(requests)
 
@@ -90,7 +101,9 @@ class Conversation:
             request = Request(prompt, request.rules, request.sampling, request.seed, tuple(last.episode().segments))
         sequence = self._engine.submit(request, keep=True, after=self._last)
         if sequence.end == "invalid:prompt_overflow":
-            raise InputError(f"the prompt takes {len(sequence.ids)} positions, which is more than the context holds")
+            raise InputError(
+                f"the prompt takes {len(sequence.ids)} positions or more, which is more than the context holds"
+            )
         shown = 0
         try:
             while sequence.mode is not Mode.DONE:
@@ -99,11 +112,12 @@ class Conversation:
                 if on_text and len(text) > shown and (sequence.end or not text.endswith("\ufffd")):  # half a character
                     on_text(text[shown:])
                     shown = len(text)
+            episode = sequence.episode()
         except BaseException:
             self._engine.drop(sequence)
             raise
         self._last, self._turns = sequence, self._turns + 1
-        return sequence.episode()
+        return episode
 
     def close(self) -> None:
         """Free the memory now. Otherwise it goes when the engine needs the room."""

@@ -85,10 +85,17 @@ class EngineSettings(Settings):
 
     max_batch: PositiveInt = 64
     """Sequences in one forward pass."""
-    prefill_chunk: PositiveInt = 1024
-    """Positions of prompts and tool results in one forward pass."""
+    prefill_chunk: PositiveInt | None = None
+    """Positions of prompts and tool results in one forward pass. By default 8,192 on a GPU and 1,024 on a CPU."""
     cache_tokens: PositiveInt | None = None
     """Positions that the KV cache holds, for all sequences together. By default as many as fit in half the free GPU
     memory, or in 2 GiB on a CPU."""
     tool_threads: PositiveInt = 8
     """Tool calls that run at once."""
+    enforce_eager: bool = False
+    """On a GPU, run the decode step without CUDA graphs and without compilation."""
+    compile: bool = True
+    """On a GPU, fuse the decode step's norms, rotary embedding and sampling with `torch.compile`, at its first use."""
+
+    def prefill_positions(self, device_type: str) -> int:
+        return self.prefill_chunk or (1024 if device_type == "cpu" else 8192)

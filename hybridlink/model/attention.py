@@ -4,21 +4,23 @@ Every other layer works position by position, so with this one function a batch 
 prefill, speak and think share a forward pass.
 """
 
-import functools
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
+
+from hybridlink.model.flash import Varlen, flash_works
 
 IMPLEMENTATION = "hybridlink"
 _WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}  # at least so many sequences, and none longer than this
 # Not cuDNN's, which builds a kernel for each new shape: ours change with every pass.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MASKED_QUERIES = 512  # in one call with a mask, whose size is queries x keys
 
 
 @dataclass(frozen=True)
@@ -30,33 +32,35 @@ class Kernel:
     softcap: float | None
     dropout: float
 
-    def visible(self, positions: Tensor, length: int) -> Tensor:
-        """[..., length]: which keys a query at each of `positions` may see."""
-        distance = positions[..., None] - torch.arange(length, device=positions.device)
-        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
-
-    def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """All tensors are [batch, heads, positions, width]; key and value may have fewer heads."""
-        if self.softcap is None:
-            return F.scaled_dot_product_attention(
-                query, key, value, mask, self.dropout, scale=self.scale, enable_gqa=query.size(1) != key.size(1)
-            )
-        key, value = (part.repeat_interleave(query.size(1) // key.size(1), dim=1) for part in (key, value))
-        scores = torch.tanh(query @ key.transpose(2, 3) * (self.scale / self.softcap)) * self.softcap
-        scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        return F.dropout(weights, self.dropout) @ value
-
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The queries are the last positions of the keys' sequence."""
+        """The queries are the last positions of the keys' sequence. Tensors are [batch, heads, positions, width]."""
         new, length = query.size(2), key.size(2)
+        # GQA: on a GPU, `enable_gqa` with a mask or in fp32 would leave SDPA only its slow math kernel.
+        if (group := query.size(1) // key.size(1)) > 1 and (self.softcap or not query.is_cpu):
+            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         if new == length and self.softcap is None and length <= (self.window or length):
-            return F.scaled_dot_product_attention(
-                query, key, value, None, self.dropout, is_causal=True, scale=self.scale, enable_gqa=True
-            )
-        return self.masked(
-            query, key, value, self.visible(torch.arange(length - new, length, device=key.device), length)
-        )
+            return self._attend(query, key, value, None)
+        outputs = []
+        for index, part in enumerate(query.split(_MASKED_QUERIES, dim=2)):
+            start = length - new + index * _MASKED_QUERIES
+            seen = slice(max(0, start + 1 - self.window) if self.window else 0, start + part.size(2))
+            keys = torch.arange(seen.start, seen.stop, device=key.device)
+            distance = keys[start - seen.start :, None] - keys
+            mask = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+            outputs.append(self._attend(part, key[:, :, seen], value[:, :, seen], mask))
+        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Without a mask, it is causal."""
+        if self.softcap is None or mask is None:
+            grouped = query.size(1) != key.size(1)
+            with nullcontext() if query.is_cpu else sdpa_kernel(_BACKENDS):
+                return F.scaled_dot_product_attention(
+                    query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scale, enable_gqa=grouped
+                )
+        scores = torch.tanh(query @ key.transpose(2, 3) * (self.scale / self.softcap)) * self.softcap
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+        return F.dropout(weights, self.dropout) @ value
 
 
 class Plan(Protocol):
@@ -65,17 +69,21 @@ class Plan(Protocol):
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True)
 class Packed:
-    """Whole sequences, with no past."""
+    """Whole sequences; or with `contexts`, the last `lengths` queries of sequences that have so many keys."""
 
-    lengths: list[int]
-    device: torch.device
+    def __init__(self, lengths: list[int], device: torch.device, contexts: list[int] | None = None) -> None:
+        self.lengths, self._contexts = lengths, contexts or lengths
+        self._varlen = Varlen(lengths, self._contexts, device) if flash_works(device) else None
+        self._batch = _padded(lengths, device) if self._contexts == lengths else None
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._varlen and not (kernel.softcap or kernel.dropout) and self._varlen.takes(query, value):
+            query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+            return self._varlen.attend(query, key, value, kernel.scale, kernel.window).transpose(0, 1)[None]
         if self._batch is None:
-            sequences = zip(*(part.split(self.lengths, dim=2) for part in (query, key, value)), strict=True)
-            return torch.cat([kernel.causal(*sequence) for sequence in sequences], dim=2)
+            parts = query.split(self.lengths, 2), key.split(self._contexts, 2), value.split(self._contexts, 2)
+            return torch.cat([kernel.causal(*sequence) for sequence in zip(*parts, strict=True)], dim=2)
         rows, real = self._batch
         batch = (
             part[0].transpose(0, 1).index_select(0, rows).unflatten(0, (len(self.lengths), -1)).transpose(1, 2)
@@ -83,19 +91,19 @@ class Packed:
         )
         return kernel.causal(*batch).transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
 
-    @functools.cached_property
-    def _batch(self) -> tuple[Tensor, Tensor] | None:
-        """Where padding costs less than a call for each sequence: the padded batch's positions, and its real ones.
 
-        Rows are filled up with what follows them, which causal attention never looks at.
-        """
-        many, short = _WORTH_PADDING["cpu" if self.device.type == "cpu" else "gpu"]
-        if len(self.lengths) < many or max(self.lengths) > short:
-            return None
-        lengths, offsets = torch.tensor(self.lengths), torch.arange(max(self.lengths))
-        rows = ((lengths.cumsum(0) - lengths)[:, None] + offsets).clamp(max=sum(self.lengths) - 1)
-        real = (offsets < lengths[:, None]).flatten().nonzero().squeeze(1)
-        return rows.flatten().to(self.device), real.to(self.device)
+def _padded(sizes: list[int], device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """Where padding costs less than a call for each sequence: the padded batch's positions, and its real ones.
+
+    Rows are filled up with their last position, which causal attention never looks at there.
+    """
+    many, short = _WORTH_PADDING["cpu" if device.type == "cpu" else "gpu"]
+    if len(sizes) < many or max(sizes) > short:
+        return None
+    lengths, offsets = torch.tensor(sizes)[:, None], torch.arange(max(sizes))
+    rows = lengths.cumsum(0) - lengths + offsets.minimum(lengths - 1)
+    real = (offsets < lengths).flatten().nonzero().squeeze(1)
+    return rows.flatten().to(device, non_blocking=True), real.to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,7 @@ class Shared:
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -126,8 +134,7 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     kernel = Kernel(scaling or query.size(-1) ** -0.5, sliding_window, softcap, dropout)
-    with nullcontext() if query.is_cpu else sdpa_kernel(_BACKENDS):
-        return plan.attend(id(module), kernel, query, key, value).transpose(1, 2), None
+    return plan.attend(module.layer_idx, kernel, query, key, value).transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

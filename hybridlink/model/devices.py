@@ -1,10 +1,13 @@
-"""Device and precision for this machine."""
+"""Device and precision for this machine, and the start-up checks of what only a GPU runs."""
 
 import os
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from hybridlink.errors import InputError
+from hybridlink.utils.console import log
 
 
 def pick_device(asked: torch.device | str | None = None) -> torch.device:
@@ -23,3 +26,26 @@ def pick_dtype(device: torch.device, asked: str | None = None) -> torch.dtype:
         return getattr(torch, asked)
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def passes_check(what: str, otherwise: str, agrees: Callable[[], bool]) -> bool:
+    """Whether a fast path runs and agrees with its reference. If not, the reason is logged with what runs instead."""
+    try:
+        if agrees():
+            return True
+        reason = "its result differs from the reference"
+    except Exception as error:  # compilers and drivers raise all kinds
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    log.warning("%s failed its start-up check (%s); %s.", what, reason, otherwise)
+    return False
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that rounding can explain, through all the layers of a model."""
+    return 2e-3 if dtype == torch.float32 else 0.1
+
+
+def close(ours: Tensor, expected: Tensor) -> bool:
+    """Row by row. A row that is not finite in the reference says nothing about us."""
+    limit = tolerance(ours.dtype) * expected.float().norm(dim=1)
+    return bool((((ours.float() - expected.float()).norm(dim=1) <= limit) | ~limit.isfinite()).all())

@@ -21,8 +21,10 @@ _packed = WeakIdKeyDictionary()  # from a weight to that copy, or to None
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for weights that stay as they are until `clear_prepacked`."""
+    if not inputs.is_cpu or torch.compiler.is_compiling():
+        return F.linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.size(-1)
-    if not (inputs.is_cpu and torch.is_inference_mode_enabled() and rows and _is_large(weight)):
+    if not (torch.is_inference_mode_enabled() and rows and _is_large(weight)):
         return F.linear(inputs, weight, bias)
     library = _packer(weight.dtype)
     if library == "onednn" and (packed := _pack(weight, library)) is not None:

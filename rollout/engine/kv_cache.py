@@ -1,243 +1,208 @@
-"""Working memory: the attention cache of every sequence in an engine."""
+"""The KV cache of all sequences in an engine: paged, with prefixes shared through latent positions too."""
 
 import copy
-import itertools
-import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from array import array
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from hybridlink.model.attention import Kernel
 from hybridlink.model.hybrid import HybridModel, bytes_per_position
+from rollout.engine.kv_store import KVSlice, KVStore
+from rollout.engine.pages import PAGE_SIZE, Page, PagePool, Prefix, common_length, pages_for, same_latent
+from rollout.engine.sequence import Sequence
 
 _CPU_BYTES = 2 << 30
-_CALL_POSITIONS = 150  # on a CPU, one more call of attention takes as long as reading so many positions
+_CPU_CACHED_PAGES = 512  # without users. A CPU's pool takes memory only as it is touched, so old pages are used again
+
+Work = list[tuple[Sequence, int]]  # the positions that each sequence feeds in one forward pass
 
 
-@dataclass(frozen=True)
-class KVSlice:
-    """Keys and values cut out of a working memory. They keep the positions at which they were computed."""
+class KVCache(Protocol):
+    capacity: int
+    lengths: dict[Sequence, int]  # computed positions of each sequence that holds memory, in order of admission
 
-    blocks: dict[tuple[int, str], Tensor]  # [heads, length, width], on the CPU: outside the cache's budget
-    length: int
-    end: int  # the position of what comes next
+    def reusable(self, sequence: Sequence) -> int:
+        """The positions that `open` would find computed. The last is never among them: its state is needed."""
 
-    @staticmethod
-    def join(parts: Sequence["KVSlice"]) -> "KVSlice":
-        """What follows comes after the longest part."""
-        blocks = {key: torch.cat([part.blocks[key] for part in parts], dim=1) for key in parts[0].blocks}
-        return KVSlice(blocks, sum(part.length for part in parts), max(part.end for part in parts))
+    def open(self, sequence: Sequence, headroom: int) -> bool:
+        """Make room for all its ids, if `headroom` positions stay free."""
 
+    def grow(self, sequence: Sequence) -> bool:
+        """Make room for the ids that it has gained."""
 
-class KVCache:
-    """Keys and values in one block per layer, [rows, heads, capacity, width], with the rows in use at the front.
+    def commit(self, work: Work) -> None:
+        """These positions have been computed."""
 
-    A decode step attends over a slice of that block, so nothing is gathered or copied. The price is that every row is
-    as long as the longest: rows x longest is what has to fit in the budget.
-    """
+    def hand_over(self, sequence: Sequence, heir: Sequence) -> None:
+        """`heir` starts with all the ids of `sequence`."""
 
-    def __init__(self, model: HybridModel, budget: int | None) -> None:
-        free = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_BYTES
-        self.budget = budget or free // bytes_per_position(model.config, model.head.weight.dtype)
-        self.model = model
-        self.lengths: dict[Hashable, int] = {}  # positions held for each owner
-        self._owners: list[Hashable] = []  # by row
-        self._shifts: dict[Hashable, int] = {}  # from a place in the row to its position, after an excerpt
-        self._blocks: dict[tuple[int, str], Tensor] = {}
-        self._shape = (0, 0)  # rows, capacity
-
-    @property
-    def positions_allocated(self) -> int:
-        return self._shape[0] * self._shape[1]
-
-    def open(self, owner: Hashable, donor: Hashable | None = None, shared: int = 0) -> None:
-        """Give `owner` a row that starts as a copy of the first `shared` positions of `donor`'s."""
-        self._reserve(len(self._owners) + 1, max([1, *self.lengths.values()]))
-        self._owners.append(owner)
-        self.lengths[owner] = shared
-        if shared:
-            self._copy(self._owners.index(donor), len(self._owners) - 1, shared)
-
-    def open_after(self, owner: Hashable, past: KVSlice) -> None:
-        """Give `owner` a row that starts with `past`."""
-        self._reserve(len(self._owners) + 1, max([1, past.length, *self.lengths.values()]))
-        self._owners.append(owner)
-        self.lengths[owner], self._shifts[owner] = past.length, past.end - past.length
-        for key, part in past.blocks.items():
-            part = part.to(self.model.device)
-            self.block(*key, like=part[None])[len(self._owners) - 1, :, : past.length] = part
-
-    def kv_slice(self, owner: Hashable, start: int) -> KVSlice:
-        """A copy of `owner`'s row from `start` on."""
-        row, length = self._owners.index(owner), self.lengths[owner]
-        blocks = {key: block[row, :, start:length].to("cpu", copy=True) for key, block in self._blocks.items()}
-        return KVSlice(blocks, length - start, length + self._shifts.get(owner, 0))
-
-    def hand_over(self, owner: Hashable, heir: Hashable) -> None:
-        self._owners[self._owners.index(owner)] = heir
-        self.lengths[heir] = self.lengths.pop(owner)
-
-    def release(self, owner: Hashable) -> None:
-        row = self._owners.index(owner)
-        last = self._owners.pop()
-        if last is not owner:
-            self._owners[row] = last
-            self._copy(len(self._owners), row, self.lengths[last])
-        del self.lengths[owner]
-        self._shifts.pop(owner, None)
+    def release(self, sequence: Sequence) -> None: ...
 
     def clear(self) -> None:
-        self.lengths, self._owners, self._shifts, self._blocks, self._shape = {}, [], {}, {}, (0, 0)
-
-    def extend(self, work: Sequence[tuple[Hashable, int]], embeddings: Tensor) -> Tensor:
-        """Feed each owner its count of `embeddings`, single steps first. Returns each one's last hidden state."""
-        row_of = {owner: row for row, owner in enumerate(self._owners)}
-        pieces = [_Piece(row_of[owner], self.lengths[owner], count) for owner, count in work]
-        for owner, count in work:
-            self.lengths[owner] += count
-        self._reserve(len(self._owners), max(self.lengths.values()))
-        step = _Step(self, pieces, embeddings.device)
-        last = [end - 1 for end in itertools.accumulate(count for _, count in work)]
-        positions = step.positions
-        if self._shifts:
-            shifts = [self._shifts.get(owner, 0) for owner, count in work for _ in range(count)]
-            positions = positions + positions.new_tensor(shifts)
-        return self.model.run(embeddings, positions, step)[last]
-
-    def block(self, layer: int, kind: str, like: Tensor) -> Tensor:
-        if (layer, kind) not in self._blocks:
-            self._blocks[layer, kind] = _zeros((self._shape[0], like.size(1), self._shape[1], like.size(3)), like)
-        return self._blocks[layer, kind]
-
-    def _copy(self, source: int, target: int, length: int) -> None:
-        for block in self._blocks.values():
-            block[target, :, :length] = block[source, :, :length]
-
-    def _reserve(self, rows: int, length: int) -> None:
-        old_rows, old_capacity = self._shape
-        if rows <= old_rows and length <= old_capacity:
-            return
-        capacity = min(old_capacity if length <= old_capacity else length * 3 // 2 + 16, self.budget // rows)
-        assert capacity >= length, "the engine makes room before it adds to the memory"
-        rows = min(old_rows if rows <= old_rows else rows * 2, self.budget // capacity)
-        self._shape = (rows, capacity)
-        kept = (slice(min(len(self._owners), old_rows)), slice(None), slice(min(length, old_capacity)))
-        for key in list(self._blocks):  # one at a time, so that the peak is one block above the budget
-            old = self._blocks.pop(key)
-            self.block(*key, like=old)[kept] = old[kept]
+        """Forget all that was computed."""
 
 
-def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Unlike torch, numpy leaves it to the system to fill a page when it is first used, and asks for large pages."""
-    if not like.is_cpu:
-        return like.new_zeros(shape)
-    return torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape)
+def default_capacity(model: HybridModel, max_batch: int) -> int:
+    free = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_BYTES
+    return min(free // bytes_per_position(model.config, model.head.weight.dtype), 2 * max_batch * model.max_context)
 
 
-@dataclass(frozen=True)
-class _Piece:
-    row: int
-    start: int
-    count: int
+@dataclass
+class PageTable:
+    """One sequence's pages."""
+
+    pages: list[Page] = field(default_factory=list)
+    numbers: "array[int]" = field(default_factory=lambda: array("i"))
+
+    def extend(self, pages: list[Page]) -> None:
+        self.pages += pages
+        self.numbers.extend(page.number for page in pages)
+
+    def slots(self, start: int, end: int) -> list[int]:
+        return [self.numbers[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE for place in range(start, end)]
 
 
-class _Step:
-    """The attention plan of one forward pass: single steps attend first, then longer pieces one by one."""
-
-    def __init__(self, memory: KVCache, pieces: list[_Piece], device: torch.device) -> None:
-        self.memory = memory
-        self.rows = torch.tensor([piece.row for piece in pieces for _ in range(piece.count)], device=device)
-        self.positions = torch.tensor([p.start + index for p in pieces for index in range(p.count)], device=device)
-        self.singles = singles = list(itertools.takewhile(lambda piece: piece.count == 1, pieces))
-        self.chunks = pieces[len(singles) :]
-        self.height = max((piece.row + 1 for piece in singles), default=0)
-        self.width = max((piece.start + 1 for piece in singles), default=0)
-        self._in_order = [piece.row for piece in singles] == list(range(self.height))
-        self._level = all(piece.start + 1 == self.width for piece in singles)
-        needed = sum(piece.start + _CALL_POSITIONS for piece in singles)
-        self._apart = device.type == "cpu" and needed < self.height * self.width
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.memory.block(layer, "keys", key), self.memory.block(layer, "values", value)
-        keys[self.rows, :, self.positions] = key[0].transpose(0, 1)
-        values[self.rows, :, self.positions] = value[0].transpose(0, 1)
-        outputs = [self._attend_singles(kernel, query, keys, values)] if self.singles else []
-        offset = len(self.singles)
-        for piece in self.chunks:
-            past = (slice(piece.row, piece.row + 1), slice(None), slice(piece.start + piece.count))
-            outputs.append(kernel.causal(query[:, :, offset : offset + piece.count], keys[past], values[past]))
-            offset += piece.count
-        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
-
-    def _attend_singles(self, kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        # Heads that share a key head pose as its query positions, which spares repeating the keys.
-        queries = query[0, :, : len(self.singles)].transpose(0, 1).unflatten(1, (keys.size(1), -1))
-        output = (self._one_by_one if self._apart else self._as_a_batch)(kernel, queries, keys, values)
-        return output.flatten(1, 2).transpose(0, 1)[None]
-
-    def _one_by_one(self, kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        outputs = []
-        for piece, query in zip(self.singles, queries.split(1), strict=True):
-            end = piece.start + 1
-            past = (slice(piece.row, piece.row + 1), slice(None), slice(max(0, end - (kernel.window or end)), end))
-            outputs.append(kernel.masked(query, keys[past], values[past], None))
-        return torch.cat(outputs)
-
-    def _as_a_batch(self, kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        past = (slice(self.height), slice(None), slice(self.width))
-        if self._in_order:
-            return kernel.masked(queries, keys[past], values[past], self._mask(kernel))
-        rows = self.rows[: len(self.singles)]  # the others sit this step out, with a zero query
-        queries = queries.new_zeros(self.height, *queries.shape[1:]).index_put_((rows,), queries)
-        return kernel.masked(queries, keys[past], values[past], self._mask(kernel))[rows]
-
-    def _mask(self, kernel: Kernel) -> Tensor | None:
-        if self._level and self.width <= (kernel.window or self.width):
-            return None
-        if kernel.window not in self._masks:
-            places = (self.rows[: len(self.singles)],), self.positions[: len(self.singles)]
-            positions = self.positions.new_zeros(self.height).index_put(*places)
-            self._masks[kernel.window] = kernel.visible(positions, self.width)[:, None, None]
-        return self._masks[kernel.window]
-
-
-class PerSequenceCache(KVCache):
-    """For architectures outside transformers' attention interface: a stock cache and a forward pass for each row."""
-
-    def __init__(self, model: HybridModel, budget: int | None) -> None:
-        super().__init__(model, budget)
-        self._caches: dict[Hashable, Any] = {}
-
-    def open(self, owner: Hashable, donor: Hashable | None = None, shared: int = 0) -> None:
-        cache = self._caches.get(donor) if shared else None
-        if cache is None or any(cache.is_sliding):  # a sliding cache has forgotten its start
-            self._caches[owner], self.lengths[owner] = None, 0
-            return
-        self._caches[owner], self.lengths[owner] = copy.deepcopy(cache), shared
-        if surplus := self.lengths[donor] - shared:
-            self._caches[owner].crop(-surplus)
-
-    def hand_over(self, owner: Hashable, heir: Hashable) -> None:
-        self._caches[heir], self.lengths[heir] = self._caches.pop(owner), self.lengths.pop(owner)
-
-    def release(self, owner: Hashable) -> None:
-        del self._caches[owner], self.lengths[owner]
+class PagedKVCache:
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self._on_cpu = capacity, device.type == "cpu"
+        self.store = KVStore(pages_for(capacity) + 1, device)
+        self.clear()
 
     def clear(self) -> None:
-        self._caches, self.lengths = {}, {}
+        count = pages_for(self.capacity)
+        self.pool = PagePool(count, _CPU_CACHED_PAGES if self._on_cpu else count)
+        self.lengths: dict[Sequence, int] = {}
+        self.tables: dict[Sequence, PageTable] = {}
+        self._copies: dict[int, int] = {}  # copy-on-write that is still to be done: from target page to source page
 
-    def extend(self, work: Sequence[tuple[Hashable, int]], embeddings: Tensor) -> Tensor:
-        states = []
-        for (owner, count), piece in zip(work, embeddings.split([count for _, count in work]), strict=True):
-            output = self.model.backbone.base_model(
-                inputs_embeds=piece[None], past_key_values=self._caches[owner], use_cache=True
-            )
-            self._caches[owner] = output.past_key_values
-            self.lengths[owner] += count
-            states.append(output.last_hidden_state[0, -1])
-        return torch.stack(states)
+    def reusable(self, sequence: Sequence) -> int:
+        return self._match(sequence).length
+
+    def open(self, sequence: Sequence, headroom: int) -> bool:
+        prefix = self._match(sequence)
+        in_use = sum(page.users > 0 for page in prefix.pages)
+        if pages_for(len(sequence.ids)) - in_use + pages_for(headroom) > self.pool.available:
+            return False
+        self.pool.share(prefix.pages)
+        table = self.tables[sequence] = PageTable()
+        table.extend(prefix.pages)
+        self.lengths[sequence] = len(prefix.pages) * PAGE_SIZE
+        self.grow(sequence)
+        if past := sequence.request.past:
+            self.flush_copies()
+            self.store.paste(table.slots(0, past.length), past)
+            self.lengths[sequence] = past.length
+        elif prefix.partial:
+            source = prefix.partial.number
+            self._copies[table.numbers[len(prefix.pages)]] = self._copies.get(source, source)
+            self.commit([(sequence, prefix.length % PAGE_SIZE)])
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        table = self.tables[sequence]
+        if len(sequence.ids) <= len(table.pages) * PAGE_SIZE:
+            return True
+        missing = pages_for(len(sequence.ids)) - len(table.pages)
+        if missing > self.pool.available:
+            return False
+        table.extend([self.pool.take() for _ in range(missing)])
+        return True
+
+    def flush_copies(self) -> None:
+        """Call this before anything is written to the store."""
+        if self._copies:
+            self.store.copy_pages(list(self._copies.values()), list(self._copies))
+            self._copies.clear()
+
+    def commit(self, work: Work) -> None:
+        for sequence, count in work:
+            start = self.lengths[sequence]
+            self.lengths[sequence] = start + count
+            if sequence.request.past:  # its ids do not say what its pages hold, so they are not shared
+                continue
+            pages = self.tables[sequence].pages
+            for position in range(start, start + count):
+                index, offset = divmod(position, PAGE_SIZE)
+                page, token = pages[index], sequence.ids[position]
+                page.ids.append(token)
+                if token < 0:
+                    page.latents[offset] = sequence.latents[position]
+                if not offset:
+                    self.pool.publish(page, pages[index - 1] if index else None)
+
+    def kv_slice(self, sequence: Sequence, start: int) -> KVSlice:
+        """A copy of what `sequence` holds from `start` on."""
+        length = self.lengths[sequence]
+        return self.store.cut(self.tables[sequence].slots(start, length), length + sequence.position_shift)
+
+    def hand_over(self, sequence: Sequence, heir: Sequence) -> None:
+        self.tables[heir], self.lengths[heir] = self.tables.pop(sequence), self.lengths.pop(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        # In a prefill a NaN also reaches the positions before it, which other sequences may have in common.
+        self.pool.release(self.tables.pop(sequence).pages, reusable=not sequence.error)
+        del self.lengths[sequence]
+
+    def _match(self, sequence: Sequence) -> Prefix:
+        return self.pool.match(sequence.ids, sequence.latents, 0 if sequence.request.past else len(sequence.ids) - 1)
+
+
+class PerSequenceCache:
+    """For architectures outside transformers' attention interface: a cache of transformers' for each sequence."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self.lengths: dict[Sequence, int] = {}
+        self.caches: dict[Sequence, Any] = {}
+        self._reserved: dict[Sequence, int] = {}
+
+    def reusable(self, sequence: Sequence) -> int:
+        return self._donor(sequence)[1]
+
+    def open(self, sequence: Sequence, headroom: int) -> bool:
+        if sum(self._reserved.values()) + len(sequence.ids) + headroom > self.capacity:
+            return False
+        donor, shared = self._donor(sequence)
+        cache = copy.deepcopy(self.caches[donor]) if donor else None
+        if donor and cache is not None and (surplus := self.lengths[donor] - shared):
+            cache.crop(-surplus)
+        self.caches[sequence], self.lengths[sequence], self._reserved[sequence] = cache, shared, len(sequence.ids)
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        if sum(self._reserved.values()) - self._reserved[sequence] + len(sequence.ids) > self.capacity:
+            return False
+        self._reserved[sequence] = len(sequence.ids)
+        return True
+
+    def commit(self, work: Work) -> None:
+        for sequence, count in work:
+            self.lengths[sequence] += count
+
+    def hand_over(self, sequence: Sequence, heir: Sequence) -> None:
+        for mapping in (self.lengths, self.caches, self._reserved):
+            mapping[heir] = mapping.pop(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        del self.lengths[sequence], self.caches[sequence], self._reserved[sequence]
+
+    def _donor(self, sequence: Sequence) -> tuple[Sequence | None, int]:
+        best: tuple[Sequence | None, int] = None, 0
+        for other, cache in self.caches.items():
+            if cache is None or any(cache.is_sliding):  # a sliding cache has forgotten its start
+                continue
+            length = min(common_length(sequence.ids[:-1], other.ids), self.lengths[other])
+            if length > best[1] and share_prefix(sequence, other, length):
+                best = other, length
+        return best
+
+
+def share_prefix(first: Sequence, second: Sequence, length: int) -> bool:
+    """Whether their first `length` inputs are the same. Equal ids say nothing about latent vectors or KV slices."""
+    if first.request.past or second.request.past or first.ids[:length] != second.ids[:length]:
+        return False
+    return all(same_latent(own, second.latents[place]) for place, own in first.latents.items() if place < length)

@@ -1,6 +1,9 @@
-"""Telling when a row only repeats itself."""
+"""Telling when a sequence only repeats itself. It runs for every sequence at every step, so it has to be cheap."""
+
+from collections import deque
 
 import numpy as np
+from torch import Tensor
 
 _TOKEN_PERIODS = 128
 _LATENT_PERIODS = 16
@@ -13,25 +16,42 @@ class LoopDetector:
 
     def __init__(self, window: int) -> None:
         self._window = window
-        self._tokens = np.full(_TOKEN_PERIODS, -1)  # newest first
-        self._token_runs = np.zeros(_TOKEN_PERIODS, dtype=int)
-        self._latents: list[np.ndarray] = []
-        self._latent_runs = np.zeros(_LATENT_PERIODS, dtype=int)
+        self._tokens = 0
+        self._places: dict[int, list[int]] = {}  # where each token has lately been
+        self._token_runs: dict[int, int] = {}  # by period; those that are not 0
+        self._unchecked: list[Tensor] = []
+        self._directions: deque[np.ndarray] = deque(maxlen=_LATENT_PERIODS)  # newest first
+        self._latent_runs: dict[int, int] = {}
 
     def token(self, token: int) -> bool:
-        self._latents.clear()
-        self._token_runs = (self._token_runs + 1) * (self._tokens == token)
-        self._tokens = np.concatenate([[token], self._tokens[:-1]])
+        if not self._window:
+            return False
+        self._unchecked.clear()
+        self._directions.clear()
+        now = self._tokens = self._tokens + 1
+        places = [place for place in self._places.get(token, ()) if now - place <= _TOKEN_PERIODS]
+        self._token_runs = _extended(self._token_runs, [now - place for place in places])
+        self._places[token] = [*places, now]
         return self._looping(self._token_runs)
 
-    def latent(self, vector: np.ndarray) -> bool:
-        direction = vector / max(float(np.linalg.norm(vector)), 1e-12)
-        same = np.zeros(_LATENT_PERIODS, dtype=bool)
-        same[: len(self._latents)] = [direction @ earlier > _SAME_DIRECTION for earlier in self._latents]
-        self._latent_runs = (self._latent_runs + 1) * same
-        self._latents = [direction, *self._latents[: _LATENT_PERIODS - 1]]
+    def latent(self, vector: Tensor) -> bool:
+        if not self._window:
+            return False
+        self._unchecked.append(vector)
+        if not self._directions and len(self._unchecked) <= self._window:  # most spans end before they could loop
+            return False
+        for latent in self._unchecked:
+            direction = latent.float().numpy()
+            direction = direction / max(float(np.linalg.norm(direction)), 1e-12)
+            periods = [back for back, old in enumerate(self._directions, 1) if direction @ old > _SAME_DIRECTION]
+            self._latent_runs = _extended(self._latent_runs, periods)
+            self._directions.appendleft(direction)
+        self._unchecked.clear()
         return self._looping(self._latent_runs)
 
-    def _looping(self, runs: np.ndarray) -> bool:
-        needed = np.maximum(self._window, _CYCLES * np.arange(1, len(runs) + 1))
-        return bool(self._window and (runs >= needed).any())
+    def _looping(self, runs: dict[int, int]) -> bool:
+        return any(run >= self._window and run >= _CYCLES * period for period, run in runs.items())
+
+
+def _extended(runs: dict[int, int], periods: list[int]) -> dict[int, int]:
+    return {period: runs.get(period, 0) + 1 for period in periods}

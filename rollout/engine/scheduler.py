@@ -1,79 +1,87 @@
-"""Which sequences hold working memory, and what each is fed next."""
+"""Which sequences hold KV cache, and what each is fed next."""
 
-from collections.abc import Iterable
+from hybridlink.errors import InputError
+from rollout.engine.kv_cache import KVCache, Work, share_prefix
+from rollout.engine.sequence import Mode, Sequence
 
-from hybridlink.config.generation import EngineSettings
-from rollout.engine.kv_cache import KVCache
-from rollout.engine.sequence import Sequence
-
-_HEADROOM = 32  # positions that every row must be able to grow by before another is let in
-_WORTH_A_WAIT = 8  # shared positions for which a row lets another compute them first
+_HEADROOM = 4  # positions for each running sequence that must stay free when another is admitted
+_WORTH_A_WAIT = 8  # shared positions for which a sequence lets another compute them first
 
 
 class Scheduler:
-    def __init__(self, memory: KVCache, settings: EngineSettings) -> None:
-        self.memory, self.settings = memory, settings
+    def __init__(self, cache: KVCache, max_batch: int, prefill_chunk: int) -> None:
+        self._cache, self._max_batch, self._prefill_chunk = cache, max_batch, prefill_chunk
         self.evictions = 0
 
-    def plan(self, ready: list[Sequence], others: Iterable[Sequence]) -> list[tuple[Sequence, int]]:
-        """Positions to feed in the next forward pass, single steps first.
+    def plan(self, ready: list[Sequence]) -> Work:
+        """The next forward pass. `ready` wants one, oldest first.
 
-        `ready` wants a pass, oldest first. `others` may hold memory but are elsewhere: with a tool, or between turns.
-        Under pressure those give way first, then the youngest. An evicted row is recomputed from its episode.
+        Under pressure, sequences whose turn is over give way first, then those that are elsewhere (with a tool, or
+        in another back end), then the youngest. An evicted one is computed again from its ids and latent vectors.
         """
-        held = self.memory.lengths
-        running = [sequence for sequence in ready if sequence in held]
-        idle = [sequence for sequence in others if sequence in held]
-        while not self._fits([*running, *idle]):
-            self._evict(idle.pop(0) if idle else running.pop())
-        waiting = [sequence for sequence in ready if sequence not in held]
-        for sequence in waiting[: max(0, self.settings.max_batch - len(running))]:
-            headroom = _HEADROOM if running else 0
-            # A row that is with its tool will be back soon; one whose turn is over may never be.
-            while idle and (idle[0].end or not running) and not self._fits([*running, *idle, sequence], headroom):
-                self._evict(idle.pop(0))
-            present = [*running, *idle]
-            if not self._fits([*present, sequence], headroom):
+        cache, held = self._cache, self._cache.lengths
+        ready = [sequence for sequence in ready if self._could_fit(sequence)]
+        running = [sequence for sequence in ready if sequence in held][: self._max_batch]
+        grown = 0
+        while grown < len(running):
+            if cache.grow(running[grown]):
+                grown += 1
+            else:
+                self._evict(self._idle(running) or running.pop())
+        prefilling = [sequence for sequence in running if len(sequence.ids) - held[sequence] > 1]
+        for sequence in [sequence for sequence in ready if sequence not in held][: self._max_batch - len(running)]:
+            if self._prefix_is_coming(sequence, prefilling):
+                continue
+            if not self._admit(sequence, running):
                 break
-            if self._admit(sequence, present, running):
-                running.append(sequence)
+            running.append(sequence)
+            prefilling.append(sequence)
 
-        work = [(sequence, len(sequence.ids) - held[sequence]) for sequence in running[: self.settings.max_batch]]
-        plan = [(sequence, 1) for sequence, pending in work if pending == 1]
-        allowance = self.settings.prefill_chunk
-        for sequence, pending in work:
-            if pending > 1 and allowance:
-                plan.append((sequence, min(pending, allowance)))
-                allowance -= plan[-1][1]
-        return plan
+        work, allowance = [], self._prefill_chunk
+        for sequence in running:
+            count = len(sequence.ids) - held[sequence]
+            if count > 1:
+                count = min(count, allowance)
+                allowance -= count
+            if count:
+                work.append((sequence, count))
+        return work
 
-    def _fits(self, sequences: list[Sequence], headroom: int = 0) -> bool:
-        longest = max((len(sequence.ids) for sequence in sequences), default=0)
-        return len(sequences) * (longest + headroom) <= self.memory.budget
-
-    def _evict(self, sequence: Sequence) -> None:
-        self.memory.release(sequence)
-        self.evictions += 1
-
-    def _admit(self, sequence: Sequence, present: list[Sequence], running: list[Sequence]) -> bool:
-        """Start from the longest prefix that another row holds, unless a longer one is about to be there."""
-        if sequence.request.past:
-            self.memory.open_after(sequence, sequence.request.past)
+    def _could_fit(self, sequence: Sequence) -> bool:
+        """Ending it as if its context were full would let the cache's size change a result."""
+        if len(sequence.ids) <= self._cache.capacity:
             return True
-        own = sequence.ids[:-1]  # the last position is always fed, for its hidden state
-        own = own[: own.index(-1)] if -1 in own else own  # equal ids say nothing about latent vectors
-        common = {other: common_length(own, other.ids) for other in present}
-        computed = {other: min(length, self.memory.lengths[other]) for other, length in common.items()}
-        donor = max(computed, key=computed.__getitem__, default=None)
-        shared = computed[donor] if donor else 0
-        if any(common[other] >= shared + _WORTH_A_WAIT for other in running):
+        sequence.fail(
+            InputError(
+                f"an episode needs {len(sequence.ids)} positions or more, and the KV cache holds "
+                f"{self._cache.capacity}; raise engine.cache_tokens, or lower max_context or budget"
+            )
+        )
+        return False
+
+    def _prefix_is_coming(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        if not prefilling:
             return False
-        self.memory.open(sequence, donor, shared)
+        length = self._cache.reusable(sequence) + _WORTH_A_WAIT
+        return length < len(sequence.ids) and any(
+            self._cache.lengths[other] < length and share_prefix(sequence, other, length) for other in prefilling
+        )
+
+    def _admit(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        while not self._cache.open(sequence, _HEADROOM * len(running)):
+            idle = self._idle(running)
+            # A sequence that is with its tool will be back soon; one whose turn is over may never be.
+            if idle is None or (running and idle.mode is not Mode.DONE):
+                return False
+            self._evict(idle)
         return True
 
+    def _idle(self, running: list[Sequence]) -> Sequence | None:
+        """The first to give way of those that hold memory and take no part in this pass."""
+        busy = set(running)
+        idle = [sequence for sequence in self._cache.lengths if sequence not in busy]
+        return next((sequence for sequence in idle if sequence.mode is Mode.DONE), idle[-1] if idle else None)
 
-def common_length(first: list[int], second: list[int]) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:  # a group's prompt: the usual case, and compared at C's speed
-        return length
-    return next(index for index in range(length) if first[index] != second[index])
+    def _evict(self, sequence: Sequence) -> None:
+        self._cache.release(sequence)
+        self.evictions += 1

@@ -1,5 +1,6 @@
 """The mode rules. A `Sequence` is one turn being generated; a back end only supplies its tokens and vectors."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -15,7 +16,7 @@ from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
 from hybridlink.model.layout import lay_out
 from hybridlink.model.renderer import Renderer
-from rollout.engine.kv_cache import KVCache, KVSlice
+from rollout.engine.kv_store import KVSlice
 from rollout.engine.repetition import LoopDetector
 from tools.base import ToolResult
 
@@ -54,6 +55,16 @@ class Request:
     past: KVSlice | None = None  # memory that comes before all else, and cannot be computed again
     latent_turn: LatentTurn | None = None
     uses_tools: bool = True
+    stop: tuple[str, ...] = ()  # outside a think block, each ends the turn; the episode keeps it
+    frequency_penalty: float = 0.0  # taken from a token's logit for each time that the turn has sampled it
+    presence_penalty: float = 0.0  # taken from it once
+    top_logprobs: int = 0  # alternatives that `Sequence.top_logprobs` records at each token
+    allowed_tokens: Callable[["Sequence"], Tensor | None] | None = None  # before each token: [vocabulary] of bool
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether it asks for something that only `rollout.engine.sampler` does."""
+        return bool(self.frequency_penalty or self.presence_penalty or self.top_logprobs or self.allowed_tokens)
 
 
 class Sequence:
@@ -62,17 +73,18 @@ class Sequence:
         self.span = span
         self.rng = random.Random(request.seed)
         self.mode = Mode.LATENT if request.latent_turn else Mode.TEXT
-        self.thought_out = bool(
-            request.latent_turn and not request.latent_turn.steps
-        )  # a silent turn has all its steps
+        # A latent-only turn has all its steps, and ends once the last is in the KV cache.
+        self.thought_out = bool(request.latent_turn and not request.latent_turn.steps)
         self.kv_slice: KVSlice | None = None
-        self.stale = False  # the ids have changed where working memory already holds them
+        self.stale = False  # the ids have changed where the KV cache already holds them
         self.end: EndReason | None = None
         self.error: Exception | None = None  # why it is done without an end
         self.call: markup.Call | None = None  # what a waiting sequence waits for
         self._tools = tools if request.uses_tools else ()
-        inherited, skipped = (request.past.length, request.past.end - request.past.length) if request.past else (0, 0)
-        self._context = min(context, self.rules.max_context or context) - max(skipped, 0)
+        inherited = request.past.length if request.past else 0
+        self.position_shift = request.past.end - inherited if request.past else 0  # from an index of `ids`
+        self._context = min(context, self.rules.max_context or context) - max(self.position_shift, 0)
+        self.top_logprobs: list[dict[int, float]] = []  # for each token of the turn, if the request asks for them
         self.segments: list[Segment] = [*request.history, request.prompt]  # those that are complete
 
         # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
@@ -84,11 +96,13 @@ class Sequence:
             {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
         )
 
+        self._turn = len(self.segments)
         self._in_think = request.prompt.opens_think
         self._text = Text([], "")  # the open segment
         self._thought: list[Tensor] = []
         self._choices: list[float] = []  # log-probs of the open span's sampled choices
         self._round: list[int] = []  # words sampled since the last result; anchors are not words
+        self._reply = 0  # where those begin that follow the think block
         self._calls: Counter[str] = Counter()
         self._spent = 0
         self._loops = LoopDetector(self.rules.loop_window)
@@ -131,6 +145,11 @@ class Sequence:
             raise self.error
         return Episode([*self.segments, *self._open_text()], self.end)
 
+    def token_counts(self) -> Counter[int]:
+        """How often this turn has sampled each token."""
+        texts = [*(part for part in self.segments[self._turn :] if isinstance(part, Text)), self._text]
+        return Counter(itertools.chain.from_iterable(text.ids for text in texts))
+
     def fail(self, error: Exception) -> None:
         """End this sequence alone. Whoever asks for its episode gets the error."""
         self.mode, self.error = Mode.DONE, error
@@ -143,7 +162,7 @@ class Sequence:
         if token in self.renderer.stop_ids:
             return self._finish("eos")
         if token in (self.renderer.think, self.renderer.end_think):
-            self._in_think = token == self.renderer.think
+            self._in_think, self._reply = token == self.renderer.think, len(self._round)
         elif token == self.renderer.latent:
             self._close_text()
             self.mode = Mode.LATENT
@@ -151,6 +170,8 @@ class Sequence:
             self._round.append(token)
         if self._loops.token(token):
             return self._finish("loop")
+        if self.request.stop and not self._in_think and self._wrote_a_stop():
+            return self._finish("stop")
         if self._within_limits() and self.mode is Mode.TEXT and self._tools:
             self._watch_for_tags(token)
 
@@ -158,7 +179,7 @@ class Sequence:
         self._thought.append(latent)
         self.latents[len(self.ids)] = latent
         self._take(-1)
-        if self._loops.latent(latent.float().numpy()):
+        if self._loops.latent(latent):
             self._finish("loop")
         elif not self._within_limits():
             return
@@ -169,11 +190,8 @@ class Sequence:
         elif len(self._thought) == self.span.max_steps:
             self.exit_span("max_steps")
 
-    def hand_off(self, memory: KVCache) -> None:
-        """End a silent turn, whose last step is now in `memory`."""
-        assert self.request.latent_turn is not None
-        if (start := self.request.latent_turn.slice_from) is not None:
-            self.kv_slice = memory.kv_slice(self, start)
+    def hand_off(self) -> None:
+        """End a latent-only turn."""
         self._close_thought("handed_on")
         self.mode, self.end = Mode.DONE, "handed_on"
 
@@ -202,8 +220,13 @@ class Sequence:
         self.segments.append(observation)
         self.ids += observation.ids
         self._spent += len(observation.ids) * self.rules.count_tool_tokens
-        self.mode, self.call, self._round, self._in_think = Mode.TEXT, None, [], False
+        self.mode, self.call, self._round, self._reply, self._in_think = Mode.TEXT, None, [], 0, False
         self._within_limits()
+
+    def _wrote_a_stop(self) -> bool:
+        longest = max(len(stop.encode(errors="replace")) for stop in self.request.stop)  # a token has a byte or more
+        tail = self.renderer.decode(self._round[max(self._reply, len(self._round) - longest - 1) :])
+        return any(stop and stop in tail for stop in self.request.stop)
 
     def _watch_for_tags(self, token: int) -> None:
         if ">" not in self.renderer.decode([token]):
@@ -251,7 +274,9 @@ class Sequence:
 
     def _open_text(self) -> list[Text]:
         text = self._text
-        return [Text(text.ids, self.renderer.decode(text.ids), text.logprobs, text.logit_mask)] if text.ids else []
+        if not text.ids:
+            return []
+        return [Text([*text.ids], self.renderer.decode(text.ids), [*text.logprobs], [*text.logit_mask])]
 
     def _close_text(self) -> None:
         self.segments += self._open_text()

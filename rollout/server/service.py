@@ -71,7 +71,7 @@ class Service:
         return taken
 
     def load(self) -> dict[str, int]:
-        requests, rows = len(self._turns) + self._arrivals.qsize(), len(self._engine.memory.lengths)
+        requests, rows = len(self._turns) + self._arrivals.qsize(), len(self._engine.cached)
         return {"requests": requests, "rows": rows, "conversations": len(self._conversations)}
 
     def _tokenise(self, job: Job) -> None:
@@ -134,7 +134,7 @@ class Service:
             self._conversations.move_to_end(key)
             prompt = self._engine.model.renderer.follow_up(chat.turns[-1], before.ids[-1])
             request = replace(request, history=(*before.segments,), prompt=prompt)
-        cached = self._engine.memory.lengths.get(before, 0)
+        cached = self._engine.cached.get(before, 0)
         sequence = self._engine.submit(request, keep=True, after=before)
         if sequence.end:
             raise _too_long(len(sequence.ids))
@@ -168,7 +168,7 @@ class Service:
 
 
 def _too_long(positions: int) -> InputError:
-    return InputError(f"the messages take {positions} positions, which is more than the context holds")
+    return InputError(f"the messages take {positions} positions or more, which is more than the context holds")
 
 
 def _key(system: str | None, turns: list[str]) -> bytes:

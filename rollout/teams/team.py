@@ -10,8 +10,8 @@ from hybridlink.episode import Episode, Segment
 from hybridlink.model.realignment import Realignment, SoftToken
 from rollout.agent import make_request
 from rollout.engine.engine import Engine, RolloutCoroutine
-from rollout.engine.kv_cache import KVSlice
-from rollout.engine.scheduler import common_length
+from rollout.engine.kv_store import KVSlice
+from rollout.engine.pages import common_length
 from rollout.engine.sequence import LatentTurn, Request, Rewrite, Sequence
 from rollout.options import Generation
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster

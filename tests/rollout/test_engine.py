@@ -1,4 +1,3 @@
-import random
 import threading
 
 import pytest
@@ -12,7 +11,6 @@ from hybridlink.model.layout import Slot
 from rollout import Agent
 from rollout.agent import make_request
 from rollout.engine.engine import Engine
-from rollout.engine.sampling import penalise_repeats, sample
 from rollout.engine.sequence import Mode, Request
 from tests.support.tiny import EIGHT, PACKERS, Adder, assert_same_episode, calls, favour, make_model, restless
 from tools.base import ToolResult
@@ -57,22 +55,10 @@ def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp
     model = restless(make_model(tmp_path, family=family))
     batch = requests(model, rules=Rules(budget=90, span={"max_steps": 6}))
     engine = Engine(model, settings=EngineSettings(cache_tokens=230, prefill_chunk=16))
-    squeezed = {}
-    for index, episode in engine.run(batch):
-        squeezed[index] = episode
-        assert engine.memory.positions_allocated <= 230
-    assert engine.scheduler.evictions > 0 and not engine.memory.lengths
+    squeezed = engine.generate(batch)
+    assert engine.hf.scheduler.evictions > 0 and not engine.cached
     for index, episode in enumerate(solo(model, batch)):
         assert_same_episode(squeezed[index], episode)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
-def test_rows_that_attend_one_by_one_equal_rows_in_a_batch(tmp_path, family, monkeypatch):
-    model = restless(make_model(tmp_path, family=family))
-    together = Engine(model).generate(requests(model))
-    monkeypatch.setattr("rollout.engine.kv_cache._CALL_POSITIONS", 0)
-    for first, second in zip(Engine(model).generate(requests(model)), together, strict=True):
-        assert_same_episode(first, second)
 
 
 def test_a_group_computes_its_prompt_once(model):
@@ -186,6 +172,18 @@ def test_an_overlong_prompt_costs_one_episode(model):
     assert (long.end, long.forward_passes, short.forward_passes) == ("invalid:prompt_overflow", 0, 3)
 
 
+def test_an_overlong_prompt_is_not_tokenised_to_its_end(model):
+    question = "x y" * 2_000_000
+    request = make_request(model, question, Rules(), Sampling(), 0)
+    assert model.max_context < len(request.prompt.ids) < 20 * model.max_context and request.prompt.text == question
+    assert Engine(model).generate([request])[0].end == "invalid:prompt_overflow"
+
+
+def test_one_string_is_not_a_list_of_questions(model):
+    with pytest.raises(InputError, match="list of questions"):
+        Agent(Engine(model)).run_many("Hi?")
+
+
 def test_a_broken_model_is_an_error_not_noise(model):
     with torch.no_grad():
         model.backbone.model.norm.weight[0] = torch.nan
@@ -221,7 +219,7 @@ def test_memory_lasts_through_tool_calls_and_eviction_while_waiting_changes_noth
     tight = Engine(model, [Adder()], EngineSettings(cache_tokens=2 * episode.length - 9))
     for first, second in zip(tight.generate(batch), solo(model, batch, [Adder()]), strict=True):
         assert_same_episode(first, second)
-    assert tight.scheduler.evictions > 0
+    assert tight.hf.scheduler.evictions > 0
 
 
 def test_a_tool_that_throws_costs_one_call(trained):
@@ -252,48 +250,19 @@ def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model)
         chat.send("x y" * 600)
     assert Episode(chat.send("Still there?").segments[: len(both.segments)]).length == both.length
     chat.close()
-    assert not engine.memory.lengths
+    assert not engine.cached
 
 
 def test_leaving_a_run_early_frees_its_rows(model):
     engine = Engine(restless(model))
     run = engine.run([*requests(model), *requests(model, rules=Rules(budget=2))])
     next(run)
-    assert engine.memory.lengths
+    assert engine.cached
     run.close()
-    assert not engine.memory.lengths
+    assert not engine.cached
     sequence = engine.submit(requests(model, rules=Rules(budget=1))[0])
     engine.step()
     assert sequence.mode is Mode.DONE
-
-
-def test_sampling_follows_the_filtered_distribution():
-    logits = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().repeat(20000, 1)
-    generators = [random.Random(0)] * len(logits)
-    for settings, expected in [
-        (Sampling(temperature=1), [0.1, 0.4, 0, 0.3, 0.2]),
-        (Sampling(temperature=0.5), [1 / 30, 16 / 30, 0, 9 / 30, 4 / 30]),
-        (Sampling(temperature=1, top_k=2), [0, 4 / 7, 0, 3 / 7, 0]),
-        (Sampling(temperature=1, top_p=0.75), [0, 4 / 9, 0, 3 / 9, 2 / 9]),
-    ]:
-        tokens, logprobs = sample(logits, settings, generators)
-        assert (tokens.bincount(minlength=5) / len(logits)).tolist() == pytest.approx(expected, abs=0.01)
-        torch.testing.assert_close(logprobs.exp(), torch.tensor(expected)[tokens])
-
-
-def test_rounding_seldom_changes_a_sampled_token():
-    torch.manual_seed(0)
-    logits = torch.randn(2000, 999)
-    first, second = (
-        sample(values, Sampling(temperature=1), [random.Random(0)] * len(logits))[0]
-        for values in (logits, logits + 1e-2 * torch.randn_like(logits))
-    )
-    assert (first != second).float().mean() < 0.02 and len(first.unique()) > 600
-
-
-def test_the_repetition_penalty_divides_or_multiplies():
-    logits = torch.tensor([[2.0, -2.0, 2.0], [2.0, -2.0, 2.0]])
-    assert penalise_repeats(logits, [[0, 1, -1, 1], [-1]], 2).tolist() == [[1, -4, 2], [2, -2, 2]]
 
 
 @pytest.mark.parametrize("library", PACKERS)

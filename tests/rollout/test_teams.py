@@ -59,7 +59,7 @@ def solve(model, questions=QUESTIONS, seeds=None, tools=(), **options):
         team.solve(question, "", seed) for question, seed in zip(questions, seeds or itertools.count(), strict=False)
     )
     episodes = dict(engine.run_rollouts(scripts))
-    assert not engine.memory.lengths
+    assert not engine.cached
     return [episodes[index] for index in sorted(episodes)], engine
 
 
@@ -116,7 +116,7 @@ def test_a_teams_output_depends_on_neither_batch_mates_nor_evictions(plain, four
     evictions = 0
     for size in (longest + 1, longest * 3 // 2, longest * 2 - 20):
         cramped, engine = solve(model, engine={"cache_tokens": size, "prefill_chunk": 16}, **settings)
-        evictions += engine.scheduler.evictions
+        evictions += engine.hf.scheduler.evictions
         for pair in zip(together, cramped, strict=True):
             assert_same_episode(*pair, tolerance=1e-3)
     assert evictions

@@ -63,7 +63,7 @@ class NativeVllm(VllmHost):
             async_scheduling=False,  # the next input has to be known before the next pass is planned
             block_size=_BLOCK,
             max_num_seqs=engine.max_batch,
-            max_num_batched_tokens=engine.max_batch + engine.prefill_chunk,
+            max_num_batched_tokens=engine.max_batch + engine.prefill_positions(device.type),
             # vLLM keeps one block for itself.
             num_gpu_blocks_override=engine.cache_tokens and math.ceil(engine.cache_tokens / _BLOCK) + 1,
         )
