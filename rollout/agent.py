@@ -12,8 +12,9 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import AgentConfig, HybridModel
-from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode, Request, Sequence
+from rollout.envs.loop import AgentLoop
+from rollout.envs.rollout import next_turn
 from tools.settings import ToolSettings
 
 _CHARACTERS_PER_POSITION = 16  # several times what a token holds in any ordinary text
@@ -37,7 +38,7 @@ def make_request(
 
 
 class Agent:
-    def __init__(self, engine: Engine, system_prompt: str | None = None) -> None:
+    def __init__(self, engine: AgentLoop, system_prompt: str | None = None) -> None:
         self._engine = engine
         self._system_prompt = system_prompt
 
@@ -59,7 +60,7 @@ class Agent:
         model = load_model(path, device)
         chosen = (model.agent_config or AgentConfig()).tools if tools is None else tools
         return cls(
-            Engine(model, build_tools(chosen, settings, all_plugins=tools is None), EngineSettings()), system_prompt
+            AgentLoop(model, build_tools(chosen, settings, all_plugins=tools is None), EngineSettings()), system_prompt
         )
 
     def run(
@@ -86,9 +87,9 @@ class Agent:
 
 
 class Conversation:
-    """Turns on one working memory: what was thought in earlier turns stays, and is not computed again."""
+    """Turns on one KV cache: what was thought in earlier turns stays, and is not computed again."""
 
-    def __init__(self, engine: Engine, request: Callable[[str, int], Request]) -> None:
+    def __init__(self, engine: AgentLoop, request: Callable[[str, int], Request]) -> None:
         self._engine, self._request = engine, request
         self._last: Sequence | None = None
         self._turns = 0
@@ -96,9 +97,8 @@ class Conversation:
     def send(self, message: str, on_text: Callable[[str], None] | None = None) -> Episode:
         """The whole conversation after the reply. `on_text` gets the reply piece by piece."""
         request = self._request(message, self._turns)
-        if last := self._last:
-            prompt = self._engine.model.renderer.follow_up(message, last.ids[-1])
-            request = Request(prompt, request.rules, request.sampling, request.seed, tuple(last.episode().segments))
+        if self._last:
+            request = next_turn(self._last, message, request)
         sequence = self._engine.submit(request, keep=True, after=self._last)
         if sequence.end == "invalid:prompt_overflow":
             raise InputError(

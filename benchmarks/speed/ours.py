@@ -7,11 +7,11 @@ from benchmarks.speed.jobs import Group, Round, TextJob
 from benchmarks.speed.measuring import Work
 from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import Episode, Prompt, Text
-from rollout.engine.engine import Engine, RolloutCoroutine
 from rollout.engine.sequence import Request
+from rollout.envs.loop import AgentLoop, RolloutCoroutine
 
 
-def text(engine: Engine, jobs: list[TextJob]) -> Work:
+def text(engine: AgentLoop, jobs: list[TextJob]) -> Work:
     stops, engine.model.renderer.stop_ids = engine.model.renderer.stop_ids, frozenset()
     rules = (Rules(budget=job.new_tokens, text_only=True, loop_window=0) for job in jobs)
     requests = (Request(Prompt(job.prompt, ""), own) for job, own in zip(jobs, rules, strict=True))
@@ -23,7 +23,7 @@ def text(engine: Engine, jobs: list[TextJob]) -> Work:
     return Work(sum(map(len, tokens)), tokens=tokens)
 
 
-def thoughts(engine: Engine, jobs: Iterable[TextJob], share: float) -> Work:
+def thoughts(engine: AgentLoop, jobs: Iterable[TextJob], share: float) -> Work:
     """As many passes as `text` takes, with that share of them in a latent span."""
     renderer = engine.model.renderer
 
@@ -36,7 +36,7 @@ def thoughts(engine: Engine, jobs: Iterable[TextJob], share: float) -> Work:
     return _counted(engine.run_rollouts(map(script, jobs)))
 
 
-def rollouts(engine: Engine, groups: list[Group]) -> Work:
+def rollouts(engine: AgentLoop, groups: list[Group]) -> Work:
     rules, sampling = Rules(loop_window=0), Sampling(temperature=1)
     scripts = (
         _scripted(engine, Request(Prompt(group.prompt, ""), rules, sampling, seed), rounds)
@@ -46,7 +46,7 @@ def rollouts(engine: Engine, groups: list[Group]) -> Work:
     return _counted(engine.run_rollouts(scripts))
 
 
-def with_costs(engine: Engine, work: Work) -> Work:
+def with_costs(engine: AgentLoop, work: Work) -> Work:
     """Every position meets the layers' weights, and every generated one the head's too."""
     model = engine.model
     head = model.head.weight.numel()
@@ -55,7 +55,7 @@ def with_costs(engine: Engine, work: Work) -> Work:
     return replace(work, gflop=2 * (engine.positions_computed * layers + work.passes * head) / 1e9, gigabytes=gigabytes)
 
 
-def _scripted(engine: Engine, request: Request, rounds: list[Round]) -> RolloutCoroutine:
+def _scripted(engine: AgentLoop, request: Request, rounds: list[Round]) -> RolloutCoroutine:
     """The engine samples and asks for exits as always; the script's token then takes the sampled one's place."""
     sequence = engine.submit(request)
     tokens = iter([token for one in rounds for token in (*one.before, *one.after)])

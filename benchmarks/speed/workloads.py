@@ -19,7 +19,7 @@ from hybridlink.model.devices import pick_device, pick_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.link import HybridLink
 from rollout.backends.vllm_native.backend import NativeVllm
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 
 Sides = dict[str, Callable[[], Work]]
 
@@ -48,7 +48,10 @@ def single(folder: Path, size: Size) -> Sides:
 def latent_step(folder: Path, size: Size) -> Sides:
     model = load_model(folder)
     batch = jobs.text_jobs(model.renderer, size.rows, (4, 4), (size.new_tokens // 2,) * 2)
-    return {"latent": lambda: ours.thoughts(Engine(model), batch, 1), "text": lambda: ours.text(Engine(model), batch)}
+    return {
+        "latent": lambda: ours.thoughts(AgentLoop(model), batch, 1),
+        "text": lambda: ours.text(AgentLoop(model), batch),
+    }
 
 
 def rl_step(folder: Path, size: Size) -> Sides:
@@ -57,7 +60,7 @@ def rl_step(folder: Path, size: Size) -> Sides:
     assert link is not None
 
     def engine(latency: float) -> Work:
-        return _costed(Engine(model, [jobs.slow_tool(model.renderer, latency)]), ours.rollouts, groups)
+        return _costed(AgentLoop(model, [jobs.slow_tool(model.renderer, latency)]), ours.rollouts, groups)
 
     return {
         "ours": lambda: engine(0.2),
@@ -110,7 +113,7 @@ def native(folder: Path, size: Size) -> Sides:
 
     def hybrid() -> Work:
         backend.reset_cache()
-        return ours.thoughts(Engine(backend.model, (), settings, backend), batch, 0.5)
+        return ours.thoughts(AgentLoop(backend.model, (), settings, backend), batch, 0.5)
 
     return {"native": hybrid, "vllm": lambda: stock.vllm_text(llm, batch)}
 
@@ -125,7 +128,7 @@ def scaling(folder: Path, size: Size) -> Sides:
 
     def run(problems: int, passes: int) -> Callable[[], Work]:
         batch = jobs.text_jobs(renderer, problems, (32, 32), (passes, passes))
-        return lambda: ours.thoughts(Engine(model, (), EngineSettings(max_batch=size.rows // 2)), batch, 0.5)
+        return lambda: ours.thoughts(AgentLoop(model, (), EngineSettings(max_batch=size.rows // 2)), batch, 0.5)
 
     problems, passes = size.rows, size.new_tokens
     return {"base": run(problems, passes), "problems": run(10 * problems, passes), "length": run(problems, 10 * passes)}
@@ -135,13 +138,13 @@ def _text(folder: Path, rows: int, prompt: tuple[int, int], new: tuple[int, int]
     model, backbone = load_model(folder), _stock_model(folder)
     batch = jobs.text_jobs(model.renderer, rows, prompt, new)
     return {
-        "ours": lambda: _costed(Engine(model), ours.text, batch),
+        "ours": lambda: _costed(AgentLoop(model), ours.text, batch),
         "generate": lambda: stock.generate(backbone, batch),
         "continuous_batching": lambda: stock.continuous_batching(backbone, batch),
     }
 
 
-def _costed(engine: Engine, run: Callable[[Engine, Any], Work], job: Any) -> Work:
+def _costed(engine: AgentLoop, run: Callable[[AgentLoop, Any], Work], job: Any) -> Work:
     return ours.with_costs(engine, run(engine, job))
 
 

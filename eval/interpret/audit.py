@@ -18,8 +18,8 @@ from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.journal import Journal
-from rollout.engine.engine import Engine
 from rollout.engine.sequence import Rewrite
+from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 
 FORMAT_VERSION = 1  # of audit.json
@@ -97,7 +97,7 @@ class Interventions:
         return torch.Generator().manual_seed(zlib.crc32(repr((self._seed, *place)).encode()))
 
 
-def run_audit(engine: Engine, task: Task, options: Generation, journal: Journal) -> dict[str, Any]:
+def run_audit(engine: AgentLoop, task: Task, options: Generation, journal: Journal) -> dict[str, Any]:
     """A resumed audit generates the intact episodes again, for their vectors."""
 
     def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:

@@ -17,7 +17,7 @@ from rollout.loading import load_engine
 from rollout.options import Generation, parse_with_generation
 
 if TYPE_CHECKING:
-    from rollout.engine.engine import Engine
+    from rollout.envs.loop import AgentLoop
 
 
 def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -79,7 +79,7 @@ def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None
     parser.add_argument("--max-samples", type=positive, default=samples, help=f"default: {samples or 'all'}")
 
 
-def _engine(name: str, options: Generation) -> Engine:
+def _engine(name: str, options: Generation) -> AgentLoop:
     engine = load_engine(name, options)
     if not options.team and (not engine.model.agent_config or engine.model.agent_config.text_only):
         raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")

@@ -15,8 +15,8 @@ from hybridlink.training.config import TrainingConfig
 from hybridlink.utils.console import progress
 from rewards.scorers.extraction import prediction
 from rewards.scorers.registry import score
-from rollout.engine.engine import Engine
 from rollout.engine.sequence import Rewrite
+from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 
 
@@ -42,7 +42,7 @@ def judge(problem: Problem, episode: Episode, scorer: str) -> Outcome:
 
 
 def run_task(
-    engine: Engine,
+    engine: AgentLoop,
     task: Task,
     method: str,
     options: Generation,
@@ -67,7 +67,7 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     assert config.validation is not None
     model = load_model(checkpoint)
     assert model.agent_config is not None
-    engine = Engine(model, build_tools(model.agent_config.tools, config))
+    engine = AgentLoop(model, build_tools(model.agent_config.tools, config))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
     method = choose_method(None, model.agent_config, str(checkpoint))
     options = Generation(**dict(config.validation.rules), seed=config.seed)

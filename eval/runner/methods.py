@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from eval.tasks.task import Task
     from hybridlink.episode import Episode
     from hybridlink.model.hybrid import AgentConfig
-    from rollout.engine.engine import Engine
     from rollout.engine.sequence import Rewrite
+    from rollout.envs.loop import AgentLoop
     from rollout.options import Generation
 
 TEAM_METHODS = ("text_mas", "latent_mas")
@@ -50,7 +50,7 @@ def uses_tools(method: str) -> bool:
     return method != "baseline"
 
 
-def describe_method(engine: Engine, method: str, task: Task, options: Generation) -> dict[str, Any]:
+def describe_method(engine: AgentLoop, method: str, task: Task, options: Generation) -> dict[str, Any]:
     """What a result records of its method."""
     return {
         "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
@@ -60,7 +60,12 @@ def describe_method(engine: Engine, method: str, task: Task, options: Generation
 
 
 def attempt(
-    engine: Engine, method: str, task: Task, seeds: Sequence[int], options: Generation, rewrites: Sequence[Rewrite] = ()
+    engine: AgentLoop,
+    method: str,
+    task: Task,
+    seeds: Sequence[int],
+    options: Generation,
+    rewrites: Sequence[Rewrite] = (),
 ) -> Iterator[tuple[int, Episode]]:
     """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
     from rollout.agent import make_request

@@ -9,7 +9,7 @@ from eval.runner.options import EvalOptions
 from eval.tasks.task import Task
 from hybridlink.data.toolbox import sandbox_name
 from hybridlink.episode import Episode
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from rollout.loading import load_engine
 
 
@@ -17,6 +17,7 @@ class Worker:
     def __init__(self, folder: Path, options: EvalOptions, with_tools: bool) -> None:
         self._options = options
         self._loaded = load_engine(folder, options, with_tools)
+        self._tools = list(self._loaded.tools.values())
         self._episodes: Iterator[tuple[int, Episode]] = iter(())
 
     def describe(self, method: str, task: Task) -> dict[str, Any]:
@@ -30,6 +31,7 @@ class Worker:
         }
 
     def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
+        self._loaded.reset_cache()  # or a method's seconds would gain from the prompts of the one before
         return attempt(self._engine(method), method, task, seeds, self._options)
 
     def begin(self, method: str, task: Task, seeds: Sequence[int]) -> None:
@@ -39,8 +41,7 @@ class Worker:
     def next_episode(self) -> tuple[int, Episode] | None:
         return next(self._episodes, None)
 
-    def _engine(self, method: str) -> Engine:
-        loaded = self._loaded
-        return Engine(
-            loaded.model, loaded.tools.values() if uses_tools(method) else [], loaded.settings, loaded.backend
-        )
+    def _engine(self, method: str) -> AgentLoop:
+        """One engine serves every task, so that its KV cache and its CUDA graphs are made once."""
+        self._loaded.use_tools(self._tools if uses_tools(method) else [])
+        return self._loaded

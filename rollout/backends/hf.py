@@ -1,6 +1,6 @@
 """Text and latent steps on transformers' model code, with a paged KV cache and CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -30,6 +30,10 @@ class HfBackend:
         self.cache = self.runner.cache
         self.scheduler = Scheduler(self.cache, settings.max_batch, settings.prefill_positions(model.device.type))
         self.positions_computed = self.batches_computed = 0
+
+    @property
+    def cached(self) -> Mapping[Sequence, int]:
+        return self.cache.lengths
 
     def step(self, ready: list[Sequence], meanwhile: Callable[[], None] | None = None) -> None:
         """At most one forward pass. `meanwhile` is called until the device has finished it, and at least once."""

@@ -23,7 +23,7 @@ from rollout.backends.load import load_backend
 from rollout.backends.vllm_native.hosted_model import HostedModel
 from rollout.distributed.transports import Endpoint
 from rollout.engine import sequence as generation
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class RolloutWorker(Endpoint):
             folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
         )
         self.model.agent_config = agent_config
-        self.engine = Engine(self.model, build_tools(agent_config.tools, config), rollout.engine, self.vllm)
+        self.engine = AgentLoop(self.model, build_tools(agent_config.tools, config), rollout.engine, self.vllm)
         self.version = 0  # of the policy: the RL steps that its weights have taken
         self._system_prompt = config.system_prompt
         self._for_vllm = checkpoint_layout(self.model.config) if self.vllm else dict

@@ -44,7 +44,10 @@ class KVCache(Protocol):
 
 
 def default_capacity(model: HybridModel, max_batch: int) -> int:
-    free = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_BYTES
+    free, device = _CPU_BYTES, model.device
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's own cache
+        free = (torch.cuda.mem_get_info(device)[0] + unused) // 2
     return min(free // bytes_per_position(model.config, model.head.weight.dtype), 2 * max_batch * model.max_context)
 
 

@@ -16,8 +16,9 @@ from hybridlink.errors import InputError
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.console import log
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
 from rollout.engine.sequence import Request, Sequence
+from rollout.envs.loop import AgentLoop
+from rollout.envs.rollout import next_turn
 from rollout.options import Generation
 from rollout.server.protocol import Chat
 from rollout.server.reply import CONTENT, Reply
@@ -52,7 +53,7 @@ class _Turn:
 
 
 class Service:
-    def __init__(self, engine: Engine, options: Generation, max_requests: int, conversations: int) -> None:
+    def __init__(self, engine: AgentLoop, options: Generation, max_requests: int, conversations: int) -> None:
         self._engine, self._options, self._capacity = engine, options, conversations
         self._reader = ThoughtReader(engine.model)
         self._places = threading.BoundedSemaphore(max_requests)
@@ -132,8 +133,7 @@ class Service:
         before = self._conversations.get(key := _key(chat.system, chat.turns[:-1]))
         if before:
             self._conversations.move_to_end(key)
-            prompt = self._engine.model.renderer.follow_up(chat.turns[-1], before.ids[-1])
-            request = replace(request, history=(*before.segments,), prompt=prompt)
+            request = next_turn(before, chat.turns[-1], request)
         cached = self._engine.cached.get(before, 0)
         sequence = self._engine.submit(request, keep=True, after=before)
         if sequence.end:

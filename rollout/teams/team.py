@@ -9,16 +9,16 @@ from hybridlink import markup
 from hybridlink.episode import Episode, Segment
 from hybridlink.model.realignment import Realignment, SoftToken
 from rollout.agent import make_request
-from rollout.engine.engine import Engine, RolloutCoroutine
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.pages import common_length
 from rollout.engine.sequence import LatentTurn, Request, Rewrite, Sequence
+from rollout.envs.loop import AgentLoop, RolloutCoroutine
 from rollout.options import Generation
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
 
 
 class Team:
-    def __init__(self, engine: Engine, options: Generation) -> None:
+    def __init__(self, engine: AgentLoop, options: Generation) -> None:
         self._engine, self._options, self._roster = engine, options, load_roster(options.team)
         self._model = model = engine.model
         self._linked = bool(model.agent_config and not model.agent_config.text_only) and options.hand_on != "text"
@@ -107,7 +107,7 @@ class Team:
         return self._engine.submit(request)
 
 
-def _obstacle_to_cuts(engine: Engine) -> str | None:
+def _obstacle_to_cuts(engine: AgentLoop) -> str | None:
     if engine.backend:
         return NO_CUTS_ON_VLLM
     config = engine.model.config.get_text_config()

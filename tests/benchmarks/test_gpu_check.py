@@ -17,7 +17,7 @@ from benchmarks.gpu_check.scale import FULL, SMALL, Workload
 from benchmarks.gpu_check.summary import report
 from hybridlink.episode import Prompt, Text, Thought
 from hybridlink.model.hybrid import AgentConfig, HybridModel
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import ROOT
 
 CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 def generate(shape, dtype, workload, temperature):
     backbone, link = make_model(shape, CPU, dtype)
-    engine = Engine(HybridModel(backbone, make_tokenizer(shape), link, AgentConfig()))
+    engine = AgentLoop(HybridModel(backbone, make_tokenizer(shape), link, AgentConfig()))
     return engine.generate(requests(prompts(workload, shape, 0), workload.passes, shape, temperature))
 
 

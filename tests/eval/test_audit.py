@@ -15,7 +15,7 @@ from hybridlink.episode import Thought
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 from tests.support.tiny import Adder, restless
 
@@ -31,7 +31,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 
     rules = Rules(budget=40, span={"min_steps": 3, "max_steps": 4})
     plain = make_request(restless(model), "Q", rules, Sampling(temperature=1), 1)
-    episode, intact = Engine(model).generate([dataclasses.replace(plain, rewrite=rewrite), plain])
+    episode, intact = AgentLoop(model).generate([dataclasses.replace(plain, rewrite=rewrite), plain])
     closed = [thought for thought in episode.of_type(Thought) if thought.closed]
     assert len(closed) == len(seen) > 1 and {thought.steps for thought in closed} == {length}
     assert_close = lambda *pair: torch.testing.assert_close(*pair, atol=1e-4, rtol=0)  # noqa: E731
@@ -44,7 +44,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 
 def test_each_intervention_does_what_its_name_says(dense, eight):
     model = load_model(dense)
-    intact = run_task(Engine(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
+    intact = run_task(AgentLoop(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
     spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
     interventions, own = Interventions(model, intact, seed=0), spans[7][0]
     new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}

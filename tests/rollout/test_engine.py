@@ -10,8 +10,8 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from rollout import Agent
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode, Request
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import EIGHT, PACKERS, Adder, assert_same_episode, calls, favour, make_model, restless
 from tools.base import ToolResult
 
@@ -30,7 +30,7 @@ def requests(model, sampling=Sampling(temperature=1), rules=RULES):  # noqa: B00
 
 
 def solo(model, batch, tools=()):
-    return [Engine(model, tools).generate([request])[0] for request in batch]
+    return [AgentLoop(model, tools).generate([request])[0] for request in batch]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_batched_equals_solo_whatever_the_batch_mates(model, sampling):
     assert len({thought.steps for thought in spans}) > 2 and {"anchor", "max_steps"} <= {one.exit for one in spans}
     strangers = requests(model, Sampling(temperature=2), Rules(budget=9))
     for settings in (EngineSettings(), EngineSettings(max_batch=2, prefill_chunk=5)):
-        together = Engine(model, settings=settings).generate([*strangers[:2], *reversed(batch), *strangers[2:]])
+        together = AgentLoop(model, settings=settings).generate([*strangers[:2], *reversed(batch), *strangers[2:]])
         for first, second in zip(reversed(together[2:-3]), alone, strict=True):
             assert_same_episode(first, second)
 
@@ -54,7 +54,7 @@ def test_batched_equals_solo_whatever_the_batch_mates(model, sampling):
 def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp_path, family):
     model = restless(make_model(tmp_path, family=family))
     batch = requests(model, rules=Rules(budget=90, span={"max_steps": 6}))
-    engine = Engine(model, settings=EngineSettings(cache_tokens=230, prefill_chunk=16))
+    engine = AgentLoop(model, settings=EngineSettings(cache_tokens=230, prefill_chunk=16))
     squeezed = engine.generate(batch)
     assert engine.hf.scheduler.evictions > 0 and not engine.cached
     for index, episode in enumerate(solo(model, batch)):
@@ -63,7 +63,7 @@ def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp
 
 def test_a_group_computes_its_prompt_once(model):
     group = [make_request(restless(model), QUESTIONS[1], RULES, Sampling(temperature=1), seed) for seed in range(6)]
-    engine = Engine(model)
+    engine = AgentLoop(model)
     episodes = engine.generate(group)
     assert len({episode.output for episode in episodes}) == 6
     # Each row feeds the prompt's last position itself, and its own last position is never fed.
@@ -86,7 +86,7 @@ def test_equal_ids_with_other_latents_share_no_cache(model):
         )
         return Request(renderer.follow_up("And?", 7), Rules(budget=8), history=history)
 
-    warm = Engine(model).generate([request(0), request(1)])
+    warm = AgentLoop(model).generate([request(0), request(1)])
     assert_same_episode(warm[1], solo(model, [request(1)])[0])
     assert warm[0].segments[-1].logprobs != pytest.approx(warm[1].segments[-1].logprobs, abs=1e-3)
 
@@ -95,7 +95,7 @@ def test_equal_ids_with_other_latents_share_no_cache(model):
 @pytest.mark.parametrize("think_guard", [True, False])
 def test_replayed_logprobs_equal_sampled_ones(model, temperature, think_guard):
     rules = RULES.model_copy(update={"think_guard": think_guard})
-    episodes = Engine(restless(model)).generate(requests(model, Sampling(temperature=temperature), rules))
+    episodes = AgentLoop(restless(model)).generate(requests(model, Sampling(temperature=temperature), rules))
     layout = model.lay_out(episodes)
     assert len(layout.latents) > 5
     sampled = torch.tensor([value for episode in episodes for text in episode.of_type(Text) for value in text.logprobs])
@@ -108,7 +108,7 @@ def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, s
     logits, asked = restless(model).head.logits, []
     monkeypatch.setattr(model.head, "logits", lambda hidden: asked.append(len(hidden)) or logits(hidden))
     rules = Rules(budget=60, span={"min_steps": 0, "max_steps": 0})
-    episodes = Engine(model).generate(requests(model, rules=rules))
+    episodes = AgentLoop(model).generate(requests(model, rules=rules))
     layout = model.lay_out(episodes)
     best = logits(model.hidden_of(layout)).argmax(-1)
     exits, steps = (best[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
@@ -121,7 +121,7 @@ def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(mod
     with torch.no_grad():
         model.link.post_ln.bias += 0.45 * model.embedder.table.weight[model.renderer.end_latent]
     rules = Rules(budget=60, span={"exit_rule": "cosine", "min_steps": 0, "max_steps": 0})
-    layout = model.lay_out(Engine(model).generate(requests(model, rules=rules)))
+    layout = model.lay_out(AgentLoop(model).generate(requests(model, rules=rules)))
     upcoming = model.think(model.hidden(model.embed(layout.ids, layout.latents), layout.lengths))
     nearest = torch.cosine_similarity(upcoming[:, None], model.embedder.table.weight, dim=-1).argmax(-1)
     exits, steps = (nearest[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
@@ -151,7 +151,7 @@ def test_spare_vocabulary_rows_are_never_sampled(tmp_path):
     model = make_model(tmp_path, spare_rows=20)
     favour(model, dict.fromkeys(range(model.renderer.size, len(model.head.weight)), 50))
     assert len(model.head.weight) > model.renderer.size
-    layout = model.lay_out(Engine(model).generate(requests(model)))
+    layout = model.lay_out(AgentLoop(model).generate(requests(model)))
     assert layout.ids.max() < model.renderer.size
 
 
@@ -168,7 +168,7 @@ def test_a_repeating_row_ends_as_a_loop(model):
 
 
 def test_an_overlong_prompt_costs_one_episode(model):
-    long, short = Agent(Engine(model)).run_many(["x y" * 600, "x"], rules=Rules(budget=3))
+    long, short = Agent(AgentLoop(model)).run_many(["x y" * 600, "x"], rules=Rules(budget=3))
     assert (long.end, long.forward_passes, short.forward_passes) == ("invalid:prompt_overflow", 0, 3)
 
 
@@ -176,12 +176,12 @@ def test_an_overlong_prompt_is_not_tokenised_to_its_end(model):
     question = "x y" * 2_000_000
     request = make_request(model, question, Rules(), Sampling(), 0)
     assert model.max_context < len(request.prompt.ids) < 20 * model.max_context and request.prompt.text == question
-    assert Engine(model).generate([request])[0].end == "invalid:prompt_overflow"
+    assert AgentLoop(model).generate([request])[0].end == "invalid:prompt_overflow"
 
 
 def test_one_string_is_not_a_list_of_questions(model):
     with pytest.raises(InputError, match="list of questions"):
-        Agent(Engine(model)).run_many("Hi?")
+        Agent(AgentLoop(model)).run_many("Hi?")
 
 
 def test_a_broken_model_is_an_error_not_noise(model):
@@ -200,7 +200,7 @@ def test_other_rows_go_on_while_a_tool_runs(trained):
             return super().__call__(argument)
 
     order = []
-    for index, episode in Engine(model, [Slow()]).run(
+    for index, episode in AgentLoop(model, [Slow()]).run(
         make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT
     ):
         order.append(index)
@@ -213,10 +213,10 @@ def test_other_rows_go_on_while_a_tool_runs(trained):
 def test_memory_lasts_through_tool_calls_and_eviction_while_waiting_changes_nothing(trained):
     model = load_model(trained, "cpu")
     batch = [make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT]
-    engine = Engine(model, [Adder()])
+    engine = AgentLoop(model, [Adder()])
     (episode,) = engine.generate(batch[:1])
     assert episode.tool_calls == 1 and engine.positions_computed == episode.length - 1
-    tight = Engine(model, [Adder()], EngineSettings(cache_tokens=2 * episode.length - 9))
+    tight = AgentLoop(model, [Adder()], EngineSettings(cache_tokens=2 * episode.length - 9))
     for first, second in zip(tight.generate(batch), solo(model, batch, [Adder()]), strict=True):
         assert_same_episode(first, second)
     assert tight.hf.scheduler.evictions > 0
@@ -233,7 +233,7 @@ def test_a_tool_that_throws_costs_one_call(trained):
 
 
 def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model):
-    engine = Engine(restless(model))
+    engine = AgentLoop(restless(model))
     chat = Agent(engine).chat(rules=RULES, sampling=Sampling(temperature=1), seed=3)
     first = chat.send("What is it?")
     pieces = []
@@ -254,7 +254,7 @@ def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model)
 
 
 def test_leaving_a_run_early_frees_its_rows(model):
-    engine = Engine(restless(model))
+    engine = AgentLoop(restless(model))
     run = engine.run([*requests(model), *requests(model, rules=Rules(budget=2))])
     next(run)
     assert engine.cached
@@ -271,7 +271,7 @@ def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, m
     model = make_model(tmp_path, intermediate_size=2048)
     prompts = [model.renderer.prompt(question, None) for question in ("One?", "And two?")]
     requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]
-    engine = Engine(model)
+    engine = AgentLoop(model)
     engine.generate(requests)
     model.backbone.model.layers[0].mlp.up_proj.weight.data *= -1
     engine.reset_cache()

@@ -9,7 +9,7 @@ from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from rollout.agent import make_request
 from rollout.engine import graphs
 from rollout.engine.batch import PADDING
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import assert_same_episode, make_model, restless
 
 SAMPLINGS = [Sampling(), Sampling(temperature=1), Sampling(temperature=0.7, top_k=9, top_p=0.9)]
@@ -24,7 +24,7 @@ def requests(model, samplings=SAMPLINGS, exit_rules=("head", "sampled")):
 
 
 def static_engine(model, compiled=False):
-    engine = Engine(model, settings=EngineSettings(compile=compiled, cache_tokens=2048))
+    engine = AgentLoop(model, settings=EngineSettings(compile=compiled, cache_tokens=2048))
     engine.hf.runner.use_graphs()
     return engine
 
@@ -32,7 +32,7 @@ def static_engine(model, compiled=False):
 def assert_same_as_eager(engine, batch):
     episodes = engine.generate(batch)
     assert sum(episode.latent_steps for episode in episodes) > 5
-    for ours, theirs in zip(episodes, Engine(engine.model).generate(batch), strict=True):
+    for ours, theirs in zip(episodes, AgentLoop(engine.model).generate(batch), strict=True):
         assert_same_episode(ours, theirs)
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
 

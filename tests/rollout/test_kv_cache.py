@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.episode import Prompt, Thought
 from hybridlink.errors import InputError
-from rollout.engine.engine import Engine
 from rollout.engine.pages import PAGE_SIZE
 from rollout.engine.sequence import Mode, Request
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import assert_same_episode, make_model, restless
 from tests.support.uncached import assert_equals_uncached
 
@@ -51,7 +51,7 @@ def fork(rng, episode, seed):
 def test_paged_equals_uncached_under_eviction_and_forking(models, seed, family, static_buffers):
     rng, model = random.Random(seed), models[family]
     sizes = {"cache_tokens": rng.randint(110, 200), "max_batch": rng.randint(2, 6), "prefill_chunk": rng.randint(3, 50)}
-    engine = Engine(model, settings=EngineSettings(**sizes, compile=False))
+    engine = AgentLoop(model, settings=EngineSettings(**sizes, compile=False))
     if static_buffers:
         engine.hf.runner.use_graphs()
     system, sequences = words(rng, rng.randint(0, 40)), []
@@ -73,7 +73,7 @@ def test_paged_equals_uncached_under_eviction_and_forking(models, seed, family, 
 def test_80_000_tokens_hold_one_sequence_of_16_000_beside_63_of_1_000(tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model, rng = restless(make_model(tmp_path, max_position_embeddings=16_384, **sizes)), random.Random(0)
-    engine = Engine(model, settings=EngineSettings(cache_tokens=80_000, prefill_chunk=80_000))
+    engine = AgentLoop(model, settings=EngineSettings(cache_tokens=80_000, prefill_chunk=80_000))
     sequences = [engine.submit(ask(words(rng, length - 3), 4)) for length in [16_000, *[1000] * 63]]
     for _ in range(3):
         engine.step()
@@ -87,12 +87,12 @@ def test_80_000_tokens_hold_one_sequence_of_16_000_beside_63_of_1_000(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_prefix_is_shared_through_latent_positions(tmp_path, family):
     model = restless(make_model(tmp_path, family=family))
-    history = Engine(model).generate([ask([7, 8, 9], 70)])[0]
+    history = AgentLoop(model).generate([ask([7, 8, 9], 70)])[0]
     assert history.latent_steps > 10
     copies = [
         [replace(one, latents=one.latents.clone()) if getattr(one, "steps", 0) else one for one in history.segments]
     ]
-    engine = Engine(model)
+    engine = AgentLoop(model)
     episodes = engine.generate(ask([seed + 10], 5, seed, [history.segments, *copies][seed % 2]) for seed in range(4))
     assert engine.positions_computed == history.length + 4 * 5
     for episode in episodes:
@@ -100,7 +100,7 @@ def test_a_prefix_is_shared_through_latent_positions(tmp_path, family):
 
 
 def test_a_finished_sequences_pages_serve_a_later_one(models):
-    engine, request = Engine(models["qwen3"]), ask(words(random.Random(0), 50), 1)
+    engine, request = AgentLoop(models["qwen3"]), ask(words(random.Random(0), 50), 1)
     first, second = engine.generate([request]), engine.generate([request])
     assert engine.positions_computed == 51
     assert_same_episode(*first, *second)
@@ -109,7 +109,7 @@ def test_a_finished_sequences_pages_serve_a_later_one(models):
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_what_cannot_fit_fails_alone_and_names_the_option(tmp_path, family):
     model = restless(make_model(tmp_path, family=family))
-    engine = Engine(model, settings=EngineSettings(cache_tokens=40))
+    engine = AgentLoop(model, settings=EngineSettings(cache_tokens=40))
     requests = [ask([5] * 50, 3), ask([6] * 30, 30), ask([7] * 30, 11), ask([8] * 9, 9)]
     done = {}
     with pytest.raises(InputError, match=r"KV cache holds 40; raise engine\.cache_tokens"):
@@ -117,17 +117,17 @@ def test_what_cannot_fit_fails_alone_and_names_the_option(tmp_path, family):
             done[index] = episode
     assert sorted(done) == [2, 3] and not engine.cached
     for index, episode in done.items():
-        assert_same_episode(episode, Engine(model).generate([requests[index]])[0])
+        assert_same_episode(episode, AgentLoop(model).generate([requests[index]])[0])
 
 
 def test_a_cache_that_the_device_cannot_hold_names_the_option(models):
     with pytest.raises(InputError, match=r"lower engine\.cache_tokens"):
-        Engine(models["qwen3"], settings=EngineSettings(cache_tokens=10**15)).generate([ask([5], 1)])
+        AgentLoop(models["qwen3"], settings=EngineSettings(cache_tokens=10**15)).generate([ask([5], 1)])
 
 
 def test_sleep_frees_the_cache_and_the_graphs_and_running_sequences_go_on(models):
     model, request = models["qwen3"], ask([5, 6, 7], 20)
-    engine = Engine(model, settings=EngineSettings(compile=False))
+    engine = AgentLoop(model, settings=EngineSettings(compile=False))
     engine.hf.runner.use_graphs()
     sequence = engine.submit(request)
     for _ in range(9):
@@ -139,12 +139,12 @@ def test_sleep_frees_the_cache_and_the_graphs_and_running_sequences_go_on(models
     assert not any(pool() is not None for pool in pools) and not len(engine.hf.runner.graphs)
     while sequence.mode is not Mode.DONE:
         engine.step()
-    assert_same_episode(sequence.episode(), Engine(model).generate([request])[0])
+    assert_same_episode(sequence.episode(), AgentLoop(model).generate([request])[0])
 
 
 def test_a_page_that_held_nan_does_no_harm_to_its_next_owner(models):
     model, request = models["qwen3"], ask([5, 6, 7], 20)
-    engine = Engine(model, settings=EngineSettings(cache_tokens=64))
+    engine = AgentLoop(model, settings=EngineSettings(cache_tokens=64))
     (expected,) = engine.generate([request])
     engine.reset_cache()
     with torch.inference_mode():

@@ -69,6 +69,26 @@ def test_the_triton_kernel_equals_the_reference():
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, cwd=ROOT, check=True)
 
 
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
+    """The interpreter accepts code that the compiler refuses. The sizes are Qwen3's."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from rollout.engine.triton_attention import _attend_split, _merge_splits
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    attend = [*["*bf16"] * 3, "*i32", "*i64", "*i64", "*fp32", "*fp32", "fp32"]
+    for kernel, types, constants in [
+        (_attend_split, attend, [8, 4, 128, 128, 16, 128, 128, PAGE_SIZE, 64, 4, 1024, 50.0]),
+        (_merge_splits, ["*fp32", "*fp32", "*bf16"], [128, 128, 4]),
+    ]:
+        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+        source = triton.compiler.ASTSource(kernel, signature, values)
+        assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
 def test_the_start_up_check_tells_a_wrong_kernel_from_a_right_one(monkeypatch, logged):
     layer = Kernel(0.2, 100, None, 0), 4, (2, 16), 16, torch.float32, torch.device("cpu")
     assert kernel_works.__wrapped__(*layer) and not logged.records

@@ -9,9 +9,9 @@ from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError, RunStopped
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
 from rollout.engine.sampling import distribution, draw, token_controls
 from rollout.engine.sequence import Mode
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import assert_same_episode, favour, make_model, restless
 
 TEXT = Rules(budget=16, text_only=True, loop_window=0)
@@ -73,7 +73,7 @@ def test_rounding_seldom_changes_a_sampled_token():
 
 @pytest.mark.parametrize("static_buffers", [False, True])
 def test_no_sampling_value_and_no_nan_fails_another_sequence(shared, static_buffers):
-    engine = Engine(shared, settings=EngineSettings(compile=False))
+    engine = AgentLoop(shared, settings=EngineSettings(compile=False))
     if static_buffers:
         engine.hf.runner.use_graphs()
     as_greedy = [{"temperature": 1e-38}, {"temperature": 1e-320}, {"top_p": 1e-60}, {"top_k": 1}]
@@ -84,7 +84,7 @@ def test_no_sampling_value_and_no_nan_fails_another_sequence(shared, static_buff
     extremes = [ask(shared, Sampling(**{"temperature": 1} | values)) for values in as_greedy + wild]
     broken, bystander, *others = finish(engine, [poisoned, plain, *extremes])
     assert isinstance(broken.error, RunStopped)
-    alone, greedy = Engine(shared).generate([plain, ask(shared)])
+    alone, greedy = AgentLoop(shared).generate([plain, ask(shared)])
     assert_same_episode(bystander.episode(), alone)
     assert all(tokens_of(one.episode()) == tokens_of(greedy) for one in others[: len(as_greedy)])
     assert all(one.end and all(map(math.isfinite, one.episode().logprobs)) for one in others)
@@ -96,8 +96,8 @@ def test_no_sampling_value_and_no_nan_fails_another_sequence(shared, static_buff
 )
 def test_penalties_follow_their_formulas_for_one_request_alone(shared, sampling, more):
     request = ask(shared, sampling, top_logprobs=3, **more)
-    sequence, mate = finish(Engine(shared), [request, ask(shared)])
-    assert_same_episode(mate.episode(), Engine(shared).generate([ask(shared)])[0])
+    sequence, mate = finish(AgentLoop(shared), [request, ask(shared)])
+    assert_same_episode(mate.episode(), AgentLoop(shared).generate([ask(shared)])[0])
     assert sequence.ids != mate.ids and not mate.top_logprobs
     layout, start = shared.lay_out([sequence.episode()]), len(request.prompt.ids)
     logits = shared.head.mask_logits(shared.head.logits(shared.hidden_of(layout))[:-1], layout.logit_mask[1:]).detach()
@@ -118,7 +118,7 @@ def test_a_logit_mask_hook_steers_its_own_text_and_fails_alone(shared):
 
     counting = ask(shared, Sampling(temperature=1), allowed_tokens=only(lambda one: [20 + len(one.open_ids)]))
     faulty = [ask(shared, allowed_tokens=hook) for hook in (only(lambda _: [-1]), lambda _: 1 / 0)]
-    counted, empty, thrown, mate = finish(Engine(shared), [counting, *faulty, ask(shared)])
+    counted, empty, thrown, mate = finish(AgentLoop(shared), [counting, *faulty, ask(shared)])
     assert tokens_of(counted.episode()) == [*range(20, 36)] and mate.end == "budget"
     assert isinstance(empty.error, InputError) and isinstance(thrown.error, ZeroDivisionError)
 
@@ -126,7 +126,7 @@ def test_a_logit_mask_hook_steers_its_own_text_and_fails_alone(shared):
 def test_a_stop_string_ends_the_turn_but_not_inside_a_think_block(model):
     (letter,), think = model.renderer.encode("x"), model.renderer.think
     favour(model, {letter: 50})
-    stopped, other = Engine(model).generate([ask(model, stop=("never", "xxx")), ask(model)])
+    stopped, other = AgentLoop(model).generate([ask(model, stop=("never", "xxx")), ask(model)])
     assert (stopped.output, stopped.end, other.end) == ("xxx", "stop", "budget")
     favour(model, {letter: 50, think: 60})
-    assert Engine(model).generate([ask(model, stop=("xxx",))])[0].end == "budget"
+    assert AgentLoop(model).generate([ask(model, stop=("xxx",))])[0].end == "budget"

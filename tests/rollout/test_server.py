@@ -22,7 +22,7 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.reading import ThoughtReader
 from rollout import Agent, Rules
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 from rollout.server.protocol import Chat
 from rollout.server.reply import Reply
@@ -215,7 +215,7 @@ def test_extreme_sampling_values_fail_no_request(agent):
 
 
 def test_a_short_request_is_answered_while_a_long_one_is_still_being_refused(trained):
-    service = Service(Engine(load_model(trained)), Generation(budget=3), max_requests=4, conversations=0)
+    service = Service(AgentLoop(load_model(trained)), Generation(budget=3), max_requests=4, conversations=0)
     refusals, events, released = queue.Queue(), queue.Queue(), threading.Event()
 
     def offer(text, emit):
@@ -250,7 +250,7 @@ def test_a_key_is_needed_beyond_loopback_and_checked_where_it_is_set(cli, base, 
 
 def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
     model = load_model(trained)
-    engine, options = Engine(model, [Adder()]), Generation()
+    engine, options = AgentLoop(model, [Adder()]), Generation()
     sequence = engine.submit(make_request(model, "Q", options.rules, options.sampling, 0))
     reply, pieces = Reply(sequence, ThoughtReader(model), engine.tools), []
     for token in model.renderer.encode("1<2 é€ <pyx<<python>3</python>") + model.renderer.encode("so <py"):

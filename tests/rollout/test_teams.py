@@ -16,7 +16,7 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.realignment import RIDGE, Realignment
 from hybridlink.training.sft.config import SFTConfig
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 from rollout.teams.team import Team
 from tests.support.tiny import Adder, assert_same_episode, calls, hybridlink, make_base, read_lines, write_rows
@@ -53,7 +53,7 @@ def four(tmp_path):
 
 def solve(model, questions=QUESTIONS, seeds=None, tools=(), **options):
     options = Generation(**{"budget": 12, "latent_steps": 3, "temperature": 1} | options)
-    engine = Engine(model, tools, options.engine)
+    engine = AgentLoop(model, tools, options.engine)
     team = Team(engine, options)
     scripts = (
         team.solve(question, "", seed) for question, seed in zip(questions, seeds or itertools.count(), strict=False)
@@ -236,7 +236,7 @@ def test_ask_inspect_and_audit_show_every_member(cli, plain, eight, four, tmp_pa
 @pytest.mark.parametrize("handing", [{}, {"hand_on": "latents", "independent": True}], ids=str)
 def test_an_intervention_on_one_member_reaches_the_writer(plain, four, handing):
     model, options = load_model(plain), Generation(team=four, latent_steps=3, budget=6, temperature=1, **handing)
-    engine, other = Engine(model), torch.randn(2, 32, generator=torch.manual_seed(0))
+    engine, other = AgentLoop(model), torch.randn(2, 32, generator=torch.manual_seed(0))
     script = Team(engine, options).solve("Add", "", 0, lambda agent, latents: other if agent == "b" else latents)
     ((_, episode),) = engine.run_rollouts([script])
     assert [thought.steps for thought in episode.of_type(Thought)] == [3, 2, 3]

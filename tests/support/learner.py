@@ -8,7 +8,7 @@ from hybridlink.model.weights import trainable
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.learner import Learner
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import EIGHT, Adder
 
 TEMPERATURE = 1.4
@@ -27,7 +27,7 @@ def roll_out(model, count, temperature=TEMPERATURE, **rules):
     """An episode for each of the first `count` sums."""
     rules, sampling = Rules(**{"budget": 90} | rules), Sampling(temperature=temperature)
     requests = [make_request(model, row["question"], rules, sampling, seed) for seed, row in enumerate(EIGHT[:count])]
-    return Engine(model, [Adder()]).generate(requests)
+    return AgentLoop(model, [Adder()]).generate(requests)
 
 
 def gradient_of_update(learner, groups):

@@ -14,7 +14,7 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.reading import ThoughtReader
 from rollout.agent import Agent, make_request
 from rollout.backends.vllm_native.backend import NativeVllm
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from tests.support.tiny import EIGHT, Adder, assert_same_episode
 
 
@@ -38,7 +38,7 @@ def requests(model):
 def main(folder):
     settings = EngineSettings(cache_tokens=256, prefill_chunk=8, max_batch=8)
     native = NativeVllm(folder, VllmSettings(), settings, None)
-    ours, theirs = Engine(native.model, [Adder()], settings, native), Engine(load_model(folder), [Adder()])
+    ours, theirs = AgentLoop(native.model, [Adder()], settings, native), AgentLoop(load_model(folder), [Adder()])
     assert sum(one.numel() for one in ours.model.parameters()) == sum(p.numel() for p in theirs.model.link.parameters())
 
     scheduler, step, preempted = native._engine.engine_core.engine_core.scheduler, native.step, set()

@@ -20,7 +20,7 @@ from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.losses import DenseLoss, link_error
 from rollout import Agent
 from rollout.agent import make_request
-from rollout.engine.engine import Engine
+from rollout.envs.loop import AgentLoop
 from tests.support.sft import NO_SPAN, gradients, settings, total
 from tests.support.tiny import EIGHT, assert_same_episode, favour, gold, rl_settings, save
 
@@ -119,7 +119,7 @@ SAMPLED = Rules(budget=40, span={"exit_rule": "sampled", "min_steps": 2, "max_st
 
 def sampled_episodes(model, count=24):
     requests = [make_request(model, "Q", SAMPLED, Sampling(temperature=1.4), seed) for seed in range(count)]
-    return requests, Engine(model).generate(requests)
+    return requests, AgentLoop(model).generate(requests)
 
 
 def test_sampled_exits_are_scored_as_they_are_replayed(model):
@@ -130,7 +130,7 @@ def test_sampled_exits_are_scored_as_they_are_replayed(model):
     assert all(len(one.logprobs) == max(one.steps - 2, 0) + (one.exit == "anchor") for one in thoughts)
     expected = torch.tensor([value for episode in episodes for value in episode.logprobs])
     torch.testing.assert_close(model.replay(model.lay_out(episodes), 1.4), expected, atol=1e-4, rtol=0)
-    assert_same_episode(Engine(model).generate(requests[3:4])[0], episodes[3])
+    assert_same_episode(AgentLoop(model).generate(requests[3:4])[0], episodes[3])
     first = [(one.steps == 2, math.exp(one.logprobs[0])) for one in thoughts if one.logprobs]
     assert sum(left for left, _ in first) == pytest.approx(sum(p if left else 1 - p for left, p in first), rel=0.2)
 

@@ -1,0 +1,1 @@
+"""Environments, and the one loop that drives them. The engine below it only generates."""
