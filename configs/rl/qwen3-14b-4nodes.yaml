@@ -3,5 +3,3 @@ extends: qwen3-14b.yaml
 ray_address: auto
 learners: 32
 deepspeed: configs/deepspeed/zero3.json
-rollout:
-  vllm: {gpu_memory_utilization: 0.3}

@@ -15,7 +15,8 @@ gradient_checkpointing: true
 deepspeed: configs/deepspeed/zero3.json
 learners: 8
 rollout:
-  backend: vllm
-  vllm: {gpu_memory_utilization: 0.35}
-  engine: {cache_tokens: 80000}  # stated, since the optimizer takes its memory only at the first update
+  # Chosen by design, with no GPU timing yet: one copy of the weights, and latent steps inside vLLM's batch.
+  # `make gpu-check` times all three back ends on your card.
+  backend: vllm_native
+  vllm: {gpu_memory_utilization: 0.65}
 report_to: [tensorboard]
