@@ -9,7 +9,7 @@ import itertools
 import operator
 import random
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,13 @@ ROWS = {"train": 30000, "validation": 200, "test": 600}
 Row = dict[str, Any]
 
 
-def write_model(folder: Path, seed: int) -> None:
+def write_model(folder: Path, seed: int, tags: Sequence[str] = ()) -> None:
     """Three Llama layers of width 96, with a token for each character and each tag."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
     pieces = ["<end>", "<unknown>", *string.digits, *string.ascii_letters, *string.punctuation, " ", "\n", *_TAGS]
+    pieces += tags
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=_TEMPLATE).save_pretrained(
