@@ -7,6 +7,7 @@ from pathlib import Path
 from eval.runner.methods import attempt, choose_method
 from eval.tasks.grading import Grader
 from eval.tasks.task import Task
+from hybridlink.config.generation import EngineSettings
 from hybridlink.data.problems import Problem
 from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
@@ -67,7 +68,8 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     assert config.validation is not None
     model = load_model(checkpoint)
     assert model.agent_config is not None
-    engine = AgentLoop(model, build_tools(model.agent_config.tools, config))
+    short_lived = EngineSettings(compile=False)  # compiling would take longer than it saves
+    engine = AgentLoop(model, build_tools(model.agent_config.tools, config), short_lived)
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
     method = choose_method(None, model.agent_config, str(checkpoint))
     options = Generation(**dict(config.validation.rules), seed=config.seed)

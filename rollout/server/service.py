@@ -72,8 +72,8 @@ class Service:
         return taken
 
     def load(self) -> dict[str, int]:
-        requests, rows = len(self._turns) + self._arrivals.qsize(), len(self._engine.cached)
-        return {"requests": requests, "rows": rows, "conversations": len(self._conversations)}
+        requests, sequences = len(self._turns) + self._arrivals.qsize(), len(self._engine.cached)
+        return {"requests": requests, "rows": sequences, "conversations": len(self._conversations)}
 
     def _tokenise(self, job: Job) -> None:
         try:

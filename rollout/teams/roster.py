@@ -34,7 +34,7 @@ class TeamOptions(Settings):
 
     @property
     def cuts(self) -> bool:
-        """Whether the memory that is handed on is anything but one whole row."""
+        """Whether the memory that is handed on is anything but one whole sequence."""
         return self.hand_on != "text" and (self.hand_on != "all" or self.independent)
 
     def refuse_cuts(self, obstacle: str | None) -> None:

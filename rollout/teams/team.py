@@ -42,10 +42,10 @@ class Team:
             for stage in [*stages, [writer]]:
                 requests = []
                 for member in stage:
-                    silent = member is not writer and not member.writes and self._options.hand_on != "text"
-                    inherits = bool(thinkers) and (silent or member is writer)
+                    latent_only = member is not writer and not member.writes and self._options.hand_on != "text"
+                    inherits = bool(thinkers) and (latent_only or member is writer)
                     words = member.words(question=question, instruction=instruction, notes=self._notes(notes, inherits))
-                    request = replace(self._request(member, words, seed, silent), rewrite=rewrite)
+                    request = replace(self._request(member, words, seed, latent_only), rewrite=rewrite)
                     requests.append(self._inherit(request, thinkers) if inherits else request)
                 sequences = [self._submit(request, requests, thinkers) for request in requests]
                 thinkers = [sequence for sequence in sequences if sequence.request.latent_turn] or thinkers
@@ -62,25 +62,27 @@ class Team:
             for sequence in thinkers:
                 self._engine.drop(sequence)
 
-    def _request(self, member: Member, words: str, seed: int, silent: bool) -> Request:
+    def _request(self, member: Member, words: str, seed: int, latent_only: bool) -> Request:
         options, renderer = self._options, self._model.renderer
         answers = member is self._roster.members[-1]
         system = options.system_prompt
         if system is None and answers and self._engine.tools and not self._model.agent_config:
             described = [(tool.name, tool.description) for tool in self._engine.tools.values()]
             system = markup.default_system_prompt(described, latent=False)
-        changes = {"budget": options.latent_steps + 1, "loop_window": 0} if silent else {}
+        changes = {"budget": options.latent_steps + 1, "loop_window": 0} if latent_only else {}
         rules = options.rules.model_copy(
             update={"text_only": options.text_only or not (answers and self._linked), **changes}
         )
         seed += self._roster.members.index(member) << 48
         request = make_request(self._model, words, rules, options.sampling, seed, system)
-        prompt, opens_span = replace(request.prompt, agent=member.name), silent and self._opens_span
+        prompt, opens_span = replace(request.prompt, agent=member.name), latent_only and self._opens_span
         if (options.think or opens_span) and not prompt.opens_think:
             prompt = replace(prompt, ids=prompt.ids + renderer.encode(markup.THINK), opens_think=True)
         if opens_span:
             prompt = replace(prompt, ids=[*prompt.ids, renderer.latent])
-        return replace(request, prompt=prompt, latent_turn=self._latent_turn if silent else None, uses_tools=answers)
+        return replace(
+            request, prompt=prompt, latent_turn=self._latent_turn if latent_only else None, uses_tools=answers
+        )
 
     def _notes(self, written: list[str], inherits: bool) -> str:
         parts = [self._roster.latent_notes] if inherits else []
@@ -94,7 +96,7 @@ class Team:
         return replace(request, history=tuple(thinkers[0].episode().segments))
 
     def _submit(self, request: Request, stage: list[Request], thinkers: list[Sequence]) -> Sequence:
-        if not self._options.cuts:  # the row itself goes to the next member
+        if not self._options.cuts:  # the sequence itself goes to the next member
             return self._engine.submit(request, bool(request.latent_turn), thinkers[0] if request.history else None)
         if request.latent_turn:
             prompts = [other.prompt.ids for other in stage if other.latent_turn]
