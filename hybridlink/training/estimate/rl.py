@@ -132,8 +132,11 @@ def _worker(
     rollout, weights, memory = config.rollout, 2 * rank.parameters, card.memory_gib * GIB
     position, width = bytes_per_position(rank.backbone.config, torch.bfloat16), rollout.gpus_per_worker
     parts: Parts = {}
-    caches = {}
-    if rollout.backend != "hf":
+    caches: dict[str, float] = {}  # positions, by the key that decides them
+    if rollout.backend == "vllm_native" and (stated := rollout.engine.cache_tokens):  # in place of vLLM's share
+        parts |= {"worker": weights / width + _DECODING, "KV cache": stated * position / width}
+        caches["rollout.engine.cache_tokens"] = stated
+    elif rollout.backend != "hf":
         share = parts["vLLM's share"] = rollout.vllm.gpu_memory_utilization * memory
         caches["rollout.vllm.gpu_memory_utilization"] = max(0, width * (share - _DECODING) - weights) / position
     if rollout.backend != "vllm_native":

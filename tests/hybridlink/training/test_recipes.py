@@ -118,6 +118,22 @@ def test_a_dry_run_checks_the_data_and_needs_no_weights(cli, trained, eight, tmp
     assert "bad.jsonl, line 9" in cli(*command, "--data", tmp_path / "bad.jsonl", ok=False)
 
 
+def test_a_dry_run_plans_rl_for_the_machine_that_is_named_before_sft_has_run(cli, base, eight, tmp_path):
+    (tmp_path / "sft").mkdir()
+    (tmp_path / "sft/config.yaml").write_text(f"model: {base}")
+    command = ["rl", "--model", tmp_path / "sft/final", "--data", eight, "--output", tmp_path / "rl", "--gpus", "4"]
+    printed = cli(*command, "--card", "a100", "--dry-run")
+    assert "4 learners" in printed and "of 79.2 GiB, on 4 x a100" in printed
+    assert all(part in printed for part in ("Host RAM: ", "Disk: ", " hours", "not been checked on a GPU"))
+    assert "only describe a machine to --dry-run" in cli(*command, ok=False) and not (tmp_path / "rl").exists()
+
+
+def test_a_stated_cache_replaces_vllms_share_under_vllm_native(trained, tmp_path):
+    flags = ["--model", without_weights(trained, tmp_path, "8b"), "--rollout.backend", "vllm_native"]
+    rollouts = plan(recipe("rl/qwen3-8b", *flags, "--rollout.engine.cache-tokens", "50000"), 8).phases["rollouts"]
+    assert rollouts["KV cache"] == 50_000 * 2 * 36 * 8 * 128 * 2 and "vLLM's share" not in rollouts
+
+
 def test_shipped_recipes_are_found_from_any_folder_and_a_file_there_comes_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text("extends: configs/sft/qwen3-14b.yaml\nseed: 1")
