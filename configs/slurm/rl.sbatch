@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # From the checkout: sbatch configs/slurm/rl.sbatch CONFIG [OPTIONS]
-# Half an hour before the time limit the run finishes its step, saves and stops. Submit it again to resume.
+# Half an hour before the time limit the run saves its last finished step and stops. Submit it again to resume.
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:TERM@1800
 set -euo pipefail
