@@ -106,7 +106,7 @@ def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budge
     scale, rng = part.scale, random.Random(0)
     problems = [{"question": _question(scale, rng, _RL_PROMPT), "answer": "0"} for _ in range(STEPS * prompts)]
     span = {"min_steps": 2, "max_steps": sum(scale.training.stretch) // 2}
-    engine = {"cache_tokens": 5 * scale.batch * scale.length // 4}
+    engine = {} if backend == "vllm_native" else {"cache_tokens": 5 * scale.batch * scale.length // 4}
     values = {
         "steps": STEPS,
         "prompts_per_step": prompts,
