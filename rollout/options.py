@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from hybridlink.config.backend import BackendName, VllmSettings, check_backend
+from hybridlink.config.backend import BackendName, VllmSettings
 from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.config.loader import Settings
@@ -64,7 +64,6 @@ class BackendOptions(Settings):
     def _vllm_is_chosen(self) -> Self:
         if self.vllm != VllmSettings() and self.backend == "hf":
             raise ValueError("the --vllm options need --backend vllm")
-        check_backend(self.backend, self.vllm)
         return self
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.speed.jobs import Group, Round, TextJob
 from benchmarks.speed.measuring import Work
-from hybridlink.config.generation import Rules, Sampling, Span
+from hybridlink.config.generation import Rules, Sampling, Span, SpanChanges
 from hybridlink.episode import Episode, Prompt, Text
 from rollout.engine.sequence import Request
 from rollout.envs.loop import AgentLoop, RolloutCoroutine
@@ -34,6 +34,25 @@ def thoughts(engine: AgentLoop, jobs: Iterable[TextJob], share: float) -> Work:
         return _scripted(engine, request, rounds)
 
     return _counted(engine.run_rollouts(map(script, jobs)))
+
+
+def one_span(engine: AgentLoop, jobs: list[TextJob], share: float) -> Work:
+    """The same with no script, for a back end that chooses its tokens on the device: a span, and then free text."""
+    renderer = engine.model.renderer
+
+    def script(job: TextJob) -> RolloutCoroutine:
+        span = SpanChanges(min_steps=0, max_steps=max(1, round(share * (job.new_tokens - 2))))
+        rules = Rules(budget=job.new_tokens + 1, loop_window=0, span=span, text_only=True)  # no second span
+        sequence = engine.submit(Request(Prompt(job.prompt[:-1], "", opens_think=True), rules))
+        sequence.append_token(renderer.latent, 0)  # in place of the prompt's last token
+        yield [sequence]
+        return sequence.episode()
+
+    stops, renderer.stop_ids = renderer.stop_ids, frozenset()
+    try:
+        return Work(_counted(engine.run_rollouts(map(script, jobs))).passes - len(jobs))
+    finally:
+        renderer.stop_ids = stops
 
 
 def rollouts(engine: AgentLoop, groups: list[Group]) -> Work:

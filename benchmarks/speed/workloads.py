@@ -113,7 +113,7 @@ def native(folder: Path, size: Size) -> Sides:
 
     def hybrid() -> Work:
         backend.reset_cache()
-        return ours.thoughts(AgentLoop(backend.model, (), settings, backend), batch, 0.5)
+        return ours.one_span(AgentLoop(backend.model, (), settings, backend), batch, 0.5)
 
     return {"native": hybrid, "vllm": lambda: stock.vllm_text(llm, batch)}
 

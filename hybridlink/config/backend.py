@@ -10,8 +10,8 @@ from hybridlink.config.loader import Settings
 class VllmSettings(Settings):
     tensor_parallel: PositiveInt = 1
     """GPUs over which vLLM spreads one copy of the model."""
-    gpu_memory_utilization: float = Field(default=0.4, gt=0, le=1)
-    """The share of each GPU that vLLM takes."""
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    """The share of each GPU that vLLM takes. By default it is fitted to the memory that is free."""
     enforce_eager: bool = False
     """Run without compilation and CUDA graphs, which starts sooner and generates more slowly."""
 
@@ -25,8 +25,3 @@ class RolloutVllmSettings(VllmSettings):
 
 # `vllm` generates text in vLLM and latent steps in transformers. `vllm_native` does both in vLLM.
 BackendName = Literal["hf", "vllm", "vllm_native"]
-
-
-def check_backend(backend: BackendName, vllm: VllmSettings) -> None:
-    if backend == "vllm_native" and vllm.tensor_parallel > 1:
-        raise ValueError("vllm_native runs on one GPU for each worker; for tensor_parallel use the back end vllm")

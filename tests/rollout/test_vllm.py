@@ -1,26 +1,58 @@
-"""Both back ends on a real, unpatched vLLM, against the HF back end."""
+"""Both back ends on a real, unpatched vLLM, against plain transformers and the HF back end."""
 
+import shutil
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
+from tests.support import vllm_v2
 from tests.support.tiny import hybridlink, read_lines, rl_settings, write_config
 from tests.support.vllm import CPU_BUILD, compare_back_ends, needs_vllm, run_comparison
 
-
-@pytest.mark.slow
-@needs_vllm
-@pytest.mark.parametrize(("backend", "devices"), [("vllm", 1), ("vllm", 2), ("vllm_native", 1)])
-def test_vllm_and_hf_give_the_same_episodes_before_and_after_an_update(trained, eight, tmp_path, backend, devices):
-    rollout = {"backend": backend, "vllm": {"tensor_parallel": devices}}
-    compare_back_ends(rl_settings(trained, eight, tmp_path, rollout=rollout), tmp_path, CPU_BUILD)
+V1, V2 = "V1 model runner, synchronous scheduling", "V2 model runner, asynchronous scheduling"
+FELL_BACK = "failed its check at start-up, so V1 is used"
 
 
 @pytest.mark.slow
 @needs_vllm
-def test_native_vllm_stays_right_under_preemption_and_chunked_prefill(trained):
-    run_comparison("vllm_pressure", trained, CPU_BUILD)
+@pytest.mark.parametrize(
+    ("backend", "runner", "devices"), [("vllm", V2, 2), ("vllm_native", V2, 2), ("vllm", V1, 1), ("vllm_native", V1, 2)]
+)
+def test_vllm_and_hf_give_the_same_episodes_before_and_after_an_update(
+    trained, eight, tmp_path, backend, runner, devices
+):
+    config = rl_settings(trained, eight, tmp_path, rollout={"backend": backend, "vllm": {"tensor_parallel": devices}})
+    printed = compare_back_ends(config, tmp_path, CPU_BUILD | (vllm_v2.install(tmp_path) if runner == V2 else {}))
+    assert runner in printed and "through main memory" not in printed
+
+
+@pytest.fixture(scope="module")
+def padded(trained, tmp_path_factory):
+    """Like gpt-oss, it has more spare rows than vLLM takes logit biases. Each would beat the token that it copies."""
+    folder = shutil.copytree(trained, tmp_path_factory.mktemp("padded") / "model")
+    backbone = AutoModelForCausalLM.from_pretrained(trained)
+    rows = backbone.get_input_embeddings().weight.detach().clone()
+    table = backbone.resize_token_embeddings(5 * len(rows), mean_resizing=False)
+    table.weight.data[len(rows) :] = torch.cat([2 * rows] * 4)
+    assert 4 * len(rows) > 1024
+    backbone.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_native_vllm_stays_right_under_every_setting_and_short_of_memory(padded, tmp_path):
+    assert V2 in run_comparison("vllm_pressure", padded, CPU_BUILD | vllm_v2.install(tmp_path))
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_native_vllm_falls_back_to_the_v1_runner_when_v2_fails(padded, tmp_path):
+    printed = run_comparison("vllm_pressure", padded, CPU_BUILD | vllm_v2.install(tmp_path) | {"LOSE_LATENTS": "1"})
+    assert FELL_BACK in printed and "off that from a prefill" in printed and V1 in printed
 
 
 @pytest.mark.slow
@@ -49,8 +81,6 @@ def test_an_untested_vllm_is_refused_early(cli, trained, eight, tmp_path, monkey
     assert message in error and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"), [(["--vllm.tensor-parallel", "2"], "on one GPU"), (["--method", "latent_mas"], "use vllm")]
-)
-def test_native_vllm_refuses_what_it_cannot_do(cli, trained, flags, message):
-    assert message in cli("eval", "--model", trained, "--task", "generated", "--backend=vllm_native", *flags, ok=False)
+def test_native_vllm_refuses_latent_mas(cli, trained):
+    flags = ["--task", "generated", "--backend=vllm_native", "--method", "latent_mas"]
+    assert "use vllm" in cli("eval", "--model", trained, *flags, ok=False)

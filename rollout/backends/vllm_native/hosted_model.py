@@ -16,27 +16,32 @@ class HostedModel(HybridModel):
     """It embeds, thinks and gives logits. Forward passes are vLLM's to run."""
 
     def __init__(
-        self, hosted: Any, config: Any, renderer: Renderer, link: HybridLink | None, agent_config: AgentConfig | None
+        self,
+        embed: Callable[[Tensor], Tensor],
+        logits: Callable[[Tensor], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        config: Any,
+        renderer: Renderer,
+        link: HybridLink | None,
+        agent_config: AgentConfig | None,
     ) -> None:
         nn.Module.__init__(self)
         self.backbone = nn.Module()
         self.config, self.renderer, self.link, self.agent_config = config, renderer, link, agent_config
-        self.embedder = Embedder(hosted.embed_tokens, renderer.anchors)
-        self.head = _HostedHead(hosted.token_logits, renderer, like=next(hosted.parameters()))
+        self.embedder = Embedder(embed, renderer.anchors)
+        self.head = _HostedHead(logits, renderer, torch.empty(0, device=device, dtype=dtype))
         self.max_context, self.packs = context_length(config), False
         self.requires_grad_(False).eval()
 
 
 class _HostedHead(Head):
-    def __init__(self, logits: Callable[[Tensor], Tensor], renderer: Renderer, like: Tensor) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], renderer: Renderer, empty: Tensor) -> None:
         nn.Module.__init__(self)
         self._logits, self.size = logits, renderer.size
-        self.weight = nn.Parameter(torch.empty(0).to(like))  # it tells the model's device and dtype
+        self.weight = nn.Parameter(empty)  # it tells the model's device and dtype
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
-        self.anchor_ids = torch.tensor(self.anchors, device=like.device).long()
+        self.anchor_ids = torch.tensor(self.anchors, device=empty.device).long()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden.to(self.weight.dtype))[:, : self.size].float()
-
-    def rules_out(self, hidden: Tensor, token: int) -> list[bool]:
-        return [False] * len(hidden)  # vLLM offers its head only as a whole
