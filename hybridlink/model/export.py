@@ -67,6 +67,8 @@ def write_export(
     rows = results_for(results or beside, fingerprint(folder)) if results or beside.exists() else []
     if results and not rows:
         raise InputError(f"--results {results} has no result for these weights; evaluate {name} first")
+    if any(getattr(agent_config, key) != value for key, value in changes.items()) and not results:
+        rows = []  # they may have been measured under the checkpoint's own prompt and tools
     model = load_model(folder, "cpu", dtype="auto")
     model.agent_config = agent_config = agent_config.model_copy(update=changes)
     with new_folder(out) as partial:
