@@ -4,6 +4,7 @@ output: runs/qwen3-4b-lora/sft
 lora: {rank: 32, alpha: 64}
 deepspeed: null
 max_length: 8192
+micro_batch_tokens: 8192
 stages:
   format_activation: {lr: 1.0e-4}
   self_conditioned: {lr: 1.0e-4}

@@ -5,6 +5,7 @@ output: runs/qwen3-8b/sft
 data: data/train.jsonl
 max_length: 16888
 batch_size: 16  # on 32 GPUs, half have no example: pass --batch-size 32 there to use them all
+micro_batch_tokens: 16888  # no more memory than the longest example takes
 span: {min_steps: 4, max_steps: 200}
 stages:
   format_activation: {epochs: 1, lr: 7.0e-6}

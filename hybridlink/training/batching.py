@@ -15,12 +15,12 @@ def balance(lengths: Sequence[int], parts: int) -> list[list[int]]:
     return shares
 
 
-def micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int) -> list[list[list[int]]]:
+def micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int, min_passes: int = 1) -> list[list[list[int]]]:
     """[rank][pass] -> indices. Every rank gets as many passes, since sharded training runs them in lockstep.
 
     A pass exceeds `max_tokens` only if it holds a single sequence.
     """
-    passes = max(1, min(-(-sum(lengths) // (ranks * max_tokens)), -(-len(lengths) // ranks)))
+    passes = max(min_passes, min(-(-sum(lengths) // (ranks * max_tokens)), -(-len(lengths) // ranks)))
     while True:
         shares = balance(lengths, ranks * passes)
         if all(len(share) <= 1 or sum(lengths[index] for index in share) <= max_tokens for share in shares):

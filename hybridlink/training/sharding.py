@@ -50,10 +50,8 @@ def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, a
     }
 
 
-def check_shards(checkpoint: Path, shards: int) -> None:
-    """DeepSpeed's optimizer state opens only on as many ranks as saved it. `shards` is 0 for a run without it."""
-    if (saved := len([*checkpoint.rglob("*optim_states.pt")])) != shards:
-        raise InputError(
-            f"{checkpoint} was saved by {saved or 1} rank(s), so it cannot be resumed by {shards or 1}. "
-            "Use as many devices as before, or start a new run from it with --model"
-        )
+def separate_step_counts(adamw: torch.optim.Optimizer) -> None:
+    """ZeRO-3 loads a universal checkpoint with one `step` tensor for all sub-groups, which each would then advance."""
+    for state in adamw.state.values():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].clone()

@@ -12,6 +12,7 @@ import torch
 
 import train_rl
 import train_sft
+from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from tests.support.ranks import LORA, sft_settings, sharding
 from tests.support.tiny import (
@@ -71,19 +72,22 @@ def test_zero3_ranks_stay_in_step_on_a_model_without_packed_attention(eight, tmp
     assert_same_training(tmp_path / "two", tmp_path / "one", base)
 
 
-def test_deepspeed_sft_resumes_after_sigterm_and_after_kill(trained, eight, tmp_path):
-    train_sft.train(sft_settings(trained, eight, tmp_path, "one", epochs=6, lora=LORA))
-    more = {"lora": LORA, "deepspeed": sharding(tmp_path, "zero3"), "save_every": 2, "keep_last": 99}
+@pytest.mark.parametrize(("name", "lora"), [("zero3", LORA), ("zero2", None)], ids=["zero3-lora", "zero2-full"])
+def test_deepspeed_sft_resumes_after_sigterm_and_after_kill_on_other_ranks(trained, eight, tmp_path, name, lora):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one", epochs=6, lora=lora))
+    more = {"lora": lora, "deepspeed": sharding(tmp_path, name), "save_every": 2, "keep_last": 99}
     config = sft_settings(trained, eight, tmp_path, "two", epochs=6, **more)
-    command = ["sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2]
+    command = ["sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc"]
     checkpoints = config.output / "checkpoints"
-    assert "stopped on request in format_activation" in kill_when(
-        checkpoints / "format_activation-2", *command, how=signal.SIGTERM
-    )
-    assert "cannot be resumed by 1" in hybridlink(*command[:-1], 1, ok=False).stderr
-    assert "Resuming from" in kill_when(checkpoints / "self_conditioned-2", *command, whole_tree=True)
-    assert "Resuming from" in hybridlink(*command).stderr
+    # Slurm signals every process; others signal only the launcher.
+    output = kill_when(checkpoints / "format_activation-2", *command, 2, how=signal.SIGTERM, whole_tree=not lora)
+    assert "stopped on request in format_activation" in output
+    with pytest.raises(InputError, match="cannot be resumed with no DeepSpeed"):
+        train_sft.train(config.model_copy(update={"deepspeed": None}))
+    assert "Resuming from" in kill_when(checkpoints / "self_conditioned-2", *command, 2, whole_tree=True)
+    assert "Converting the optimizer state" in hybridlink(*command, 1, "--micro-batch-tokens", 300).stderr
     assert_same_training(config.output, tmp_path / "one", trained)
+    assert not [*checkpoints.iterdir()]
 
 
 def test_deepspeed_sft_on_two_nodes_through_make(trained, eight, tmp_path):

@@ -59,10 +59,10 @@ class SFTConfig(TrainingConfig):
     """Rows of more tokens are dropped and counted."""
     batch_size: PositiveInt = 16
     """Examples in an update, over all ranks."""
-    micro_batch_size: PositiveInt = 1
-    """Examples in a rank's forward pass, on average."""
+    micro_batch_size: PositiveInt | None = None
+    """Examples in a rank's forward pass, on average. By default 1, or with `micro_batch_tokens` as many as fit."""
     micro_batch_tokens: PositiveInt | None = None
-    """Pack a rank's forward passes up to this many tokens, in place of `micro_batch_size`."""
+    """Pack a rank's forward passes up to this many tokens. A longer example goes alone."""
     warmup: float = Field(default=0.1, ge=0, lt=1)
     """The share of each stage's updates in which the learning rate rises."""
     stages: Stages = Stages()

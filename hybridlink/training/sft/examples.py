@@ -14,7 +14,7 @@ from hybridlink.errors import InputError
 from hybridlink.markup import default_system_prompt
 from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
 from hybridlink.model.hybrid import AgentConfig
-from hybridlink.training.batching import balance, micro_batches
+from hybridlink.training.batching import micro_batches
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.token_cache import CachedSource, Examples, Survey
 from hybridlink.training.sharding import read_deepspeed_config
@@ -115,8 +115,6 @@ def plan_updates(examples: Sequence[Examples], config: SFTConfig, name: StageNam
 
 def split_update(lengths: Sequence[int], config: SFTConfig, ranks: int, batch_size: int) -> list[list[list[int]]]:
     """[rank][pass] -> indices, of which there are none where a rank has no work. `batch_size` is a full update's."""
-    if config.micro_batch_tokens:
-        return micro_batches(lengths, ranks, config.micro_batch_tokens)
-    passes = min(math.ceil(batch_size / (config.micro_batch_size * ranks)), math.ceil(len(lengths) / ranks))
-    parts = balance(lengths, passes * ranks)
-    return [parts[rank::ranks] for rank in range(ranks)]
+    size = config.micro_batch_size or (batch_size if config.micro_batch_tokens else 1)
+    passes = min(math.ceil(batch_size / (size * ranks)), math.ceil(len(lengths) / ranks))
+    return micro_batches(lengths, ranks, config.micro_batch_tokens or sum(lengths), passes)

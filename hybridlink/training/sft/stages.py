@@ -1,18 +1,23 @@
 """Running one stage: what it trains, with which loss, and from where it resumes."""
 
+import shutil
 from pathlib import Path
+
+import torch
 
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.compiling import compile_model
 from hybridlink.training.integrity import STATE
+from hybridlink.training.resharding import load_universal, needs_resharding, to_universal, universal_folder
 from hybridlink.training.run_folder import step_of
+from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import StageName
 from hybridlink.training.sft.examples import Data, plan_updates
 from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
 from hybridlink.training.sft.trainer import Job, StageTrainer
-from hybridlink.training.sharding import check_shards, shards_weights
+from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
 
 _REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
@@ -21,8 +26,13 @@ _REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit 
 def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result: Path) -> None:
     config, run = job.config, job.run
     latest = next(reversed(run.checkpoints(name)), None)
-    if latest:
-        check_shards(latest, job.ranks if config.deepspeed else 0)
+    deepspeed = read_deepspeed_config(config.deepspeed) if config.deepspeed else None
+    state = latest
+    if latest and needs_resharding(latest, deepspeed, job.ranks):
+        assert deepspeed is not None
+        with launch.rank_zero_first(torch.distributed.get_rank()):
+            state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
+        deepspeed = load_universal(deepspeed)
     loss = _loss(model, name, data, sharded=config.deepspeed is not None)
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
@@ -31,14 +41,16 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         compile_model(model, shards_weights(config.deepspeed))
 
     updates = plan_updates(data.examples, config, name)
-    trainer = StageTrainer(model, loss, updates, data.heldout or [], name, job)
+    trainer = StageTrainer(model, loss, updates, data.heldout or [], name, job, deepspeed)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:
         log.info("Resuming from %s", latest)
         validated = {row["step"] for row in run.read("metrics.jsonl") if row["stage"] == name and "eval_loss" in row}
         trainer.args.eval_on_start = trainer.validates_at(step_of(latest)) and step_of(latest) not in validated
-    trainer.train(resume_from_checkpoint=str(latest / STATE) if latest else None)
+    trainer.train(resume_from_checkpoint=str(state / STATE) if state else None)
+    if state and state != latest and trainer.is_world_process_zero():
+        shutil.rmtree(state)
     if trainer.stopped:
         raise RunStopped(f"stopped on request in {name}, step {trainer.state.global_step}; the same command resumes")
     trainer.save_result(result)

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import random
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -158,9 +159,11 @@ class CachedSource:
             "trajectory": [json.dumps(row.model_dump()) for row in whole],
             "text_only": [config.text_only or index in as_text for index in range(len(whole))],
         }
-        processes = min(len(whole) // _ROWS_PER_PROCESS, len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+        processes = min(len(whole) // _ROWS_PER_PROCESS, _cores(), _MOST_PROCESSES)
         if whole:
-            Dataset.from_dict(rows).map(
+            # From a file, which the processes map. Each would be sent a copy of a table in memory.
+            Dataset.from_dict(rows).save_to_disk(folder / "rows")
+            Dataset.load_from_disk(folder / "rows").map(
                 functools.partial(_tokenised, renderer, agent_config, config.system_prompt is None),
                 batched=True,
                 batch_size=250,
@@ -171,7 +174,11 @@ class CachedSource:
                 num_proc=processes if processes > 1 else None,
                 desc=f"Tokenising {self._source.path}",
             )
-        return {"rows": len(self._trajectories), "files": {path.name: path.stat().st_size for path in folder.iterdir()}}
+            shutil.rmtree(folder / "rows", ignore_errors=True)  # NFS keeps a file that is still mapped
+        return {
+            "rows": len(self._trajectories),
+            "files": {path.name: path.stat().st_size for path in folder.glob("*.arrow")},
+        }
 
     @functools.cached_property
     def _trajectories(self) -> list[Trajectory]:
@@ -212,6 +219,10 @@ def _tokenised(renderer: Renderer, agent_config: AgentConfig, own_prompts: bool,
         "latent_tokens": [one.latent_steps for one in episodes],
         "span_steps": [[thought.steps for thought in one.of_type(Thought)] for one in dense],
     }
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:

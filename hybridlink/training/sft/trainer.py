@@ -75,13 +75,15 @@ class StageTrainer(trl.SFTTrainer):
         heldout: Sequence[Episode],
         name: StageName,
         job: Job,
+        deepspeed: dict[str, Any] | None = None,
     ) -> None:
+        """`deepspeed` takes the place of the config's file."""
         self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
         self.dtype = pick_dtype(model.device)
         self.updates, self.batch_size = updates, len(updates[0])
         super().__init__(
             model=model,
-            args=self._arguments(model.device),
+            args=self._arguments(model.device, deepspeed),
             train_dataset=Dataset.from_dict({"update": [row // job.ranks for row in range(len(updates) * job.ranks)]}),
             data_collator=lambda rows: rows[0],
             processing_class=model.renderer.tokenizer,
@@ -93,9 +95,10 @@ class StageTrainer(trl.SFTTrainer):
         self.stopped = False  # on request, with a checkpoint to resume from
         self.tokens, self.flops = 0, 0.0  # of the current update; the FLOPs are this rank's
 
-    def _arguments(self, device: torch.device) -> Any:
+    def _arguments(self, device: torch.device, deepspeed: dict[str, Any] | None) -> Any:
         config = self.job.config
-        deepspeed = sharding.read_deepspeed_config(config.deepspeed) if config.deepspeed else None
+        if config.deepspeed and not deepspeed:
+            deepspeed = sharding.read_deepspeed_config(config.deepspeed)
         return _Arguments(
             output_dir=str(self.job.run.path / "logs" / self.stage),
             run_name=f"{self.job.run.path.name}-{self.stage}",
@@ -250,6 +253,15 @@ class StageTrainer(trl.SFTTrainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         load_trainable(self.model, Path(resume_from_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if self.is_deepspeed_enabled and self.model_wrapped.load_universal_checkpoint():
+            # ZeRO-3's loader gives every group the first one's learning rate.
+            adamw = self.model_wrapped.basic_optimizer
+            for group, lr in zip(adamw.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+                group["lr"] = lr
+            sharding.separate_step_counts(adamw)
 
     def save_result(self, path: Path) -> None:
         self._write(path)

@@ -12,7 +12,7 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_renderer
 from hybridlink.model.layout import lay_out
 from hybridlink.training.sft import token_cache
-from hybridlink.training.sft.examples import prepare
+from hybridlink.training.sft.examples import prepare, split_update
 from hybridlink.training.sft.trainer import StageTrainer
 from hybridlink.utils.console import log
 from tests.support.sft import NO_SPAN, STAGES, settings
@@ -94,6 +94,14 @@ def test_the_odd_unusable_row_is_dropped_and_named_at_every_start(base, tmp_path
         prepare(config.model_copy(update={"data": (Source(path=str(data), max_unusable=0.01),)}))
 
 
+@pytest.mark.parametrize(
+    ("size", "tokens", "passes"), [(None, None, 4), (None, 99, 1), (None, 25, 2), (1, 99, 4), (4, 10, 4), (2, None, 2)]
+)
+def test_both_limits_on_a_micro_batch_hold(tmp_path, size, tokens, passes):
+    config = settings("model", "data", tmp_path, micro_batch_size=size, micro_batch_tokens=tokens)
+    assert [*map(len, split_update([10] * 8, config, ranks=2, batch_size=8))] == [passes] * 2
+
+
 def test_micro_batches_keep_to_the_token_budget_and_change_no_loss(base, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "a.jsonl", ROWS[:-1])
     train(settings(base, data, tmp_path / "whole"))
@@ -105,7 +113,7 @@ def test_micro_batches_keep_to_the_token_budget_and_change_no_loss(base, tmp_pat
 
     monkeypatch.setattr(StageTrainer, "compute_loss", noting)
     budget = 2 * max(prepare(settings(base, data, tmp_path)).examples[0].lengths[:8])
-    train(settings(base, data, tmp_path / "packed", micro_batch_size=1, micro_batch_tokens=budget))
+    train(settings(base, data, tmp_path / "packed", micro_batch_size=None, micro_batch_tokens=budget))
     whole, packed = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("whole", "packed"))
     assert all(sum(lengths) <= budget for lengths in passes) and sum(map(len, passes)) == 3 * 2 * 10
     assert len(packed) < len(passes) < 3 * 2 * 10
