@@ -66,7 +66,9 @@ def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(trained, e
 
 
 @needs("vllm")
-@pytest.mark.parametrize(("backend", "runner"), [("vllm", "V1"), ("vllm", "V2"), ("vllm_native", "V1")])
+@pytest.mark.parametrize("backend", ["vllm", "vllm_native"])
+@pytest.mark.parametrize("runner", ["V1", "V2"])
 def test_gpu_vllm_runners_agree_with_hf_before_and_after_an_update(trained, eight, tmp_path, backend, runner):
     config = rl_settings(trained, eight, tmp_path, rollout={"backend": backend})
-    compare_back_ends(config, tmp_path, GPU | {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))})
+    printed = compare_back_ends(config, tmp_path, GPU | {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))})
+    assert f"{runner} model runner," in printed

@@ -19,6 +19,14 @@ class LatentIds:
     def __init__(self) -> None:
         self.clear()
 
+    def clear(self) -> None:
+        """Only together with the prefix cache, as ids are then given out again."""
+        self._next, self._newest_adopted = _FIRST, 0
+        self._by_identity: dict[int, tuple[Tensor, int]] = {}  # it holds the vector, so that no other takes its `id`
+        self._by_digest: dict[bytes, int] = {}
+        self._undigested: list[int] = []  # hashing waits until a vector turns up that is known by its value alone
+        self._sent: set[int] = set()
+
     def __len__(self) -> int:
         return len(self._by_identity)
 
@@ -60,14 +68,6 @@ class LatentIds:
         self._by_digest, self._undigested = {}, [*self._by_identity]
         self._sent &= {latent_id for _, latent_id in self._by_identity.values()}
         return set(self._sent)
-
-    def clear(self) -> None:
-        """Only together with the prefix cache, as ids are then given out again."""
-        self._next, self._newest_adopted = _FIRST, 0
-        self._by_identity: dict[int, tuple[Tensor, int]] = {}  # it holds the vector, so that no other takes its `id`
-        self._by_digest: dict[bytes, int] = {}
-        self._undigested: list[int] = []  # hashing waits until a vector turns up that is known by its value alone
-        self._sent: set[int] = set()
 
 
 def _digest(vector: Tensor) -> bytes:

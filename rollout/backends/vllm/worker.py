@@ -94,8 +94,10 @@ class Extension:
             if self.rank == 0:
                 own.copy_(pickle.loads(flat))
                 own[:1].cpu()  # waits for the copy, as the sender frees its tensor when this call returns
-            flat = get_tp_group().broadcast(own)
-        parts = zip(shapes.items(), flat.to(self.device).split(sizes), strict=True)
+            get_tp_group().broadcast(own)
+        else:
+            own = flat.to(self.device)
+        parts = zip(shapes.items(), own.split(sizes), strict=True)
         getattr(self, method)({name: part.view(shape) for (name, shape), part in parts})
 
     def start_reloading(self) -> None:
