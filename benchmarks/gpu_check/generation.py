@@ -26,7 +26,7 @@ from rollout.distributed.worker import RolloutWorker
 from rollout.engine.sequence import Request
 
 _VLLM_SHARE = 0.4  # of the GPU's memory, on every side
-_RUNS, _PATIENCE = 4, 20  # of a workload; after two, no more are started once it has taken so many seconds
+_RUNS, _PATIENCE = 4, 20  # of a workload; none is started once those after the first have taken so many seconds
 
 Generate = Callable[[list[list[int]], int], int]  # prompts and the passes for each -> the passes that were made
 
@@ -82,6 +82,8 @@ def _backend(name: BackendName, part: Part) -> None:
     after = worker.engine.generate(greedy)  # the same prompts, which a stale cache would still hold
     part.check("greedy_after_update", agrees("after_update", after, updated))
     part.check("spans_end_by_the_head", _spans(after) == {(2, "anchor")})
+    paths = worker.engine.hf.runner.describe() if worker.engine.hf else {}
+    part.record(paths=paths | ({"vllm": worker.vllm.describe()} if worker.vllm else {}))
 
 
 hf, split, native = (functools.partial(_backend, name) for name in ("hf", "vllm", "vllm_native"))
@@ -156,7 +158,7 @@ def _time(part: Part, generate: Generate) -> None:
 
 def _best(generate: Generate, workload: Workload, shape: Shape) -> float:
     times: list[float] = []
-    while len(times) < 2 or (len(times) < _RUNS and sum(times) < _PATIENCE):
+    while len(times) < _RUNS and sum(times[1:]) < _PATIENCE:
         batch = prompts(workload, shape, 1 + len(times))
         start = now()
         passes = generate(batch, workload.passes)

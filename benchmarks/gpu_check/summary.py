@@ -105,7 +105,8 @@ def report(summary: dict[str, Any]) -> str:
     lines = [f"\nOn {summary['device']}:"]
     for name, result in summary["parts"].items():
         lines.append(f"  {name:<8}{result['status']}" + (f": {result['error']}" if "error" in result else ""))
-        lines += [f"{'':<10}{warning}" for warning in result.get("warnings", ())]
+        notes = [f"{step}: {path}" for step, path in result.get("paths", {}).items()] + result.get("warnings", [])
+        lines += [f"{'':<10}{note}" for note in notes]
     checks = summary["checks"]
     lines.append(f"\n{sum(checks.values())} of {len(checks)} checks passed.")
     lines += [f"  FAILED  {name}" for name, passed in checks.items() if not passed]

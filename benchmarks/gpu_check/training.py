@@ -17,6 +17,8 @@ from benchmarks.gpu_check import reward
 from benchmarks.gpu_check.part import ROOT, Part
 from benchmarks.gpu_check.scale import Scale, word
 from hybridlink.config.backend import BackendName
+from hybridlink.model.devices import pick_device
+from hybridlink.model.flash import flash_works
 from hybridlink.training.estimate.plan import Plan
 from hybridlink.training.estimate.rl import plan_rl
 from hybridlink.training.estimate.sft import plan_sft
@@ -161,6 +163,7 @@ def _train(part: Part, config: SFTConfig | RLConfig) -> Rows:
             shutil.rmtree(folder)
     if process.returncode:
         sys.exit(process.returncode)  # the trainer's error stays the log's last line
+    flash_works(pick_device())  # the trainer made this check in its own process; here a failure is recorded
     planned = plan(config, part.scale)
     part.record(estimated_gib=planned.update_tensors / 2**30, estimated_device_gib=planned.peak_gib)
     if not part.small:  # a CPU's peak is of the whole process, so it is not what was estimated
