@@ -12,7 +12,7 @@ from hybridlink.model.devices import close, passes_check, tolerance
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START, Batch
-from rollout.engine.kv_store import KVStore
+from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
 from rollout.engine.sampler import Sampler
 
@@ -31,7 +31,7 @@ def embed(model: HybridModel, ids: Tensor, latents: Tensor) -> Tensor:
 
 
 def _backbone(model: HybridModel, store: KVStore, inputs: Tensor, latents: Tensor, pages: Tensor) -> Tensor:
-    plan = DecodeAttention(store, inputs[SLOT], PageIndex(pages, inputs[START], inputs[LENGTH]))
+    plan = DecodeAttention(store, locate(inputs[SLOT]), PageIndex(pages, inputs[START], inputs[LENGTH]))
     return model.run(embed(model, inputs[ID], latents), inputs[POSITION], plan)
 
 

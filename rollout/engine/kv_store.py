@@ -12,6 +12,7 @@ from hybridlink.errors import InputError
 from rollout.engine.pages import PAGE_SIZE
 
 KeysValues = tuple[Tensor, Tensor]
+Places = tuple[Tensor, Tensor]  # the page of each slot, and its offset there
 # The order in memory, on a CPU, of [pages, positions, heads, width]: the rows that `embedding_bag` sums come last.
 CPU_KEY_ORDER, CPU_VALUE_ORDER = (0, 2, 3, 1), (0, 2, 1, 3)
 
@@ -34,6 +35,10 @@ class KVSlice:
         return KVSlice(layers, sum(part.length for part in parts), max(part.end for part in parts))
 
 
+def locate(slots: Tensor) -> Places:
+    return slots // PAGE_SIZE, slots % PAGE_SIZE
+
+
 class KVStore:
     """For each layer, keys and values as [pages, PAGE_SIZE, heads, width]. A slot is a position in that pool."""
 
@@ -41,18 +46,17 @@ class KVStore:
         self._pages, self._device = pages, device
         self.layers: dict[int, KeysValues] = {}  # each is allocated at its first write, which shows its shape
 
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> KeysValues:
+    def write(self, layer: int, places: Places, key: Tensor, value: Tensor) -> KeysValues:
         """`key` and `value` are [slots, heads, width]. Returns the layer's pool."""
         if layer not in self.layers:
             self.layers[layer] = self._allocate(key, CPU_KEY_ORDER), self._allocate(value, CPU_VALUE_ORDER)
         keys, values = self.layers[layer]
-        places = slots // PAGE_SIZE, slots % PAGE_SIZE
         keys[places], values[places] = key, value
         return keys, values
 
     def erase(self, slots: Tensor) -> None:
         for pool in self._pools():
-            pool[slots // PAGE_SIZE, slots % PAGE_SIZE] = 0
+            pool[locate(slots)] = 0
 
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:
         """All are read before any is written."""
@@ -61,15 +65,14 @@ class KVStore:
             pool[target] = pool[source]
 
     def cut(self, slots: list[int], end: int) -> KVSlice:
-        index = torch.tensor(slots, dtype=torch.long, device=self._device)
-        places = index // PAGE_SIZE, index % PAGE_SIZE
+        places = locate(torch.tensor(slots, dtype=torch.long, device=self._device))
         layers = {layer: (keys[places].cpu(), values[places].cpu()) for layer, (keys, values) in self.layers.items()}
         return KVSlice(layers, len(slots), end)
 
     def paste(self, slots: list[int], part: KVSlice) -> None:
-        index = torch.tensor(slots, dtype=torch.long, device=self._device)
+        places = locate(torch.tensor(slots, dtype=torch.long, device=self._device))
         for layer, (keys, values) in part.layers.items():
-            self.write(layer, index, keys.to(self._device), values.to(self._device))
+            self.write(layer, places, keys.to(self._device), values.to(self._device))
 
     def _pools(self) -> list[Tensor]:
         return [pool for pair in self.layers.values() for pool in pair]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hybridlink.model.attention import Kernel, Packed
 from hybridlink.model.devices import close, passes_check
-from rollout.engine.kv_store import CPU_KEY_ORDER, CPU_VALUE_ORDER, KVStore
+from rollout.engine.kv_store import CPU_KEY_ORDER, CPU_VALUE_ORDER, KVStore, Places, locate
 from rollout.engine.pages import PAGE_SIZE, pages_for
 
 
@@ -131,11 +131,11 @@ class DecodeAttention:
     """The attention plan of a CUDA graph: every position is a decode query, and shapes are static."""
 
     store: KVStore
-    slots: Tensor
+    places: Places
     index: PageIndex
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.store.write(layer, self.slots, _by_position(key), _by_position(value))
+        keys, values = self.store.write(layer, self.places, _by_position(key), _by_position(value))
         return _by_head(_decode(kernel, _by_position(query), keys, values, self.index))
 
 
@@ -143,13 +143,13 @@ class MixedAttention:
     """The attention plan of an eager pass: the decode queries of `index` come first, and then `prefill`'s."""
 
     def __init__(self, store: KVStore, slots: Tensor, index: PageIndex, prefill: Gathered | None) -> None:
-        self._store, self._slots, self._index, self._prefill = store, slots, index, prefill
+        self._store, self._places, self._index, self._prefill = store, locate(slots), index, prefill
         self._bags: dict[tuple[object, ...], Bags] = {}
         self.gathered_decode = False  # the kernel failed its check
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = map(_by_position, (query, key, value))
-        keys, values = self._store.write(layer, self._slots, key, value)
+        keys, values = self._store.write(layer, self._places, key, value)
         split = len(self._index.lengths)
         outputs = [self._decode(kernel, query[:split], keys, values)] if split else []
         if self._prefill:
@@ -190,7 +190,7 @@ def kernel_works(
         store, slots = KVStore(starts[-1], device), starts[-1] * PAGE_SIZE
         shapes = (len(lengths), heads, key_shape[1]), (slots, *key_shape), (slots, key_shape[0], value_width)
         query, key, value = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-        keys, values = store.write(0, torch.arange(slots, device=device), key, value)
+        keys, values = store.write(0, locate(torch.arange(slots, device=device)), key, value)
         pages = torch.randperm(starts[-1], generator=generator).to(device, torch.int32)
         index = PageIndex(pages, torch.tensor(starts[:-1], device=device), torch.tensor(lengths, device=device))
         expected = reference(index).attend(kernel, query, keys, values)

@@ -56,8 +56,11 @@ def token_controls(sampling: Sampling, logit_mask: int, vocabulary: int, rng: ra
 
 
 def distribution(logits: Tensor, controls: Tensor, candidates: int) -> Distribution:
-    """`candidates`: 0 if no row has top_k or top_p, and otherwise at least the largest top_k of those that have."""
-    scaled = (logits - logits.amax(-1, keepdim=True)).div_(controls[:, TEMPERATURE, None].float())
+    """`candidates` is 0 if no row has top_k or top_p, and otherwise at least the largest top_k of those that have.
+
+    `logits` is overwritten.
+    """
+    scaled = logits.sub_(logits.amax(-1, keepdim=True)).div_(controls[:, TEMPERATURE, None].float())
     if candidates:
         scaled = scaled.masked_fill_(scaled < _threshold(scaled, controls, candidates), -torch.inf)
     weights = scaled.exp()

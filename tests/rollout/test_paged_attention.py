@@ -10,7 +10,7 @@ import torch
 
 from hybridlink.model.attention import Kernel
 from rollout.engine import paged_attention
-from rollout.engine.kv_store import KVStore
+from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import PageIndex, kernel_works, paged_decode, reference
 from rollout.engine.pages import PAGE_SIZE, pages_for
 from tests.support.tiny import ROOT
@@ -25,12 +25,12 @@ def case(heads, kv_heads, key_width, value_width, window, softcap, dtype=torch.f
     torch.manual_seed(0)
     store, pages, starts, expected = KVStore(20, torch.device("cpu")), torch.randperm(20).int(), [0], []
     nan = [torch.full((20 * PAGE_SIZE, kv_heads, width), torch.nan, dtype=dtype) for width in (key_width, value_width)]
-    store.write(0, torch.arange(20 * PAGE_SIZE), *nan)
+    store.write(0, locate(torch.arange(20 * PAGE_SIZE)), *nan)
     query = torch.randn(len(LENGTHS), heads, key_width).to(dtype)
     for own, length in zip(query.float(), LENGTHS, strict=True):
         key, value = (torch.randn(length, kv_heads, width).to(dtype) for width in (key_width, value_width))
         positions = torch.arange(length)
-        store.write(0, pages[starts[-1] + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, key, value)
+        store.write(0, (pages[starts[-1] + positions // PAGE_SIZE], positions % PAGE_SIZE), key, value)
         starts.append(starts[-1] + pages_for(length))
         key, value = (part[-window:].float().repeat_interleave(heads // kv_heads, 1) for part in (key, value))
         scores = 0.3 * torch.einsum("hw,phw->hp", own, key)

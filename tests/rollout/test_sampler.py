@@ -25,7 +25,7 @@ def shared(tmp_path_factory):
 def sample(logits, settings):
     rng, size = random.Random(0), logits.size(1)
     controls = torch.tensor([token_controls(one, 0, size, rng) for one in settings], dtype=torch.float64)
-    odds = distribution(logits, controls, size)
+    odds = distribution(logits.clone(), controls, size)
     tokens = draw(odds.weights, controls)
     return tokens, odds.logprob(tokens)
 
