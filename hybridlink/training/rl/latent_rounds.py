@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hybridlink.episode import Episode, Thought
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.layout import Slot
 
 
 def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +32,7 @@ def _recompute(model: HybridModel, episodes: Sequence[Episode], latents: Tensor,
     # A rank without a latent step runs a prompt instead. Its empty result stays in the graph, so that under ZeRO all
     # ranks gather and reduce the same weights in the same order.
     layout = model.lay_out(thinking_parts(episodes) or [Episode(episodes[0].segments[:1])])
-    before = torch.nonzero_static(layout.ids < 0, size=len(latents)).squeeze(1) - 1
+    before = layout.where(Slot.THOUGHT) - 1
     for _ in range(rounds):
         latents = model.think(model.hidden_of(dataclasses.replace(layout, latents=latents))[before])
     return latents

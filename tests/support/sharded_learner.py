@@ -1,0 +1,68 @@
+"""One of two learner ranks, which checks its updates against those of a single process. See test_sharded_learner.py."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.weights import weights_to_save
+from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.sharding import read_deepspeed_config
+from tests.support.learner import make_learner, roll_out
+from tests.support.ranks import LORA, sharding
+
+COMPARED = ("loss", "kl", "grad_norm", "readability_loss", "teacher_kl", "guided_fraction", "lr", "updates")
+CASES = [
+    ("dense", "zero3", {"gradient_checkpointing": True, "loss": "gspo"}),
+    ("dense", "zero2-offload", {"lora": LORA, "kl": 0.1, "rollout": {"backend": "vllm"}}),
+    ("trained", "zero3", {"lora": LORA, "distillation": {"max_thought_tokens": 8}}),
+]
+
+
+def check(folder, zero, changes, scratch):
+    model = load_model(folder)
+    first, second = roll_out(model, 2, 1, span={"exit_rule": "sampled"})
+    (plain,) = roll_out(model, 1, text_only=True, budget=20)
+    assert first.latent_steps and second.latent_steps
+    # The three updates: one rank has no latent step; neither has one; one has no episode.
+    groups = [[Sample(first, 1), Sample(plain, -1)], [Sample(plain, 0.5), Sample(plain, 0.2)], [Sample(second, -1)]]
+    changes = changes | {"latent_rounds": 2, "minibatches": 3, "warmup_steps": 3}
+    alone, sharded = (make_learner(folder, sharding=one, **changes) for one in (None, zero))
+    before = weights_to_save(alone.model, torch.float32)
+    for step in (1, 2):
+        expected, metrics = (
+            {key: value for key, value in one.update(groups, step).items() if key in COMPARED}
+            for one in (alone, sharded)
+        )
+        assert metrics == pytest.approx(expected, 5e-3, 1e-5), (changes, metrics, expected)
+        if step == 1:
+            sharded.save(scratch, with_state=True)
+            sharded = make_learner(folder, resume=scratch, sharding=zero, **changes)
+    ours, theirs = (weights_to_save(one.model, torch.float32) for one in (sharded, alone))
+    for names in ([*before], [name for name in before if name.startswith("hybridlink.")]):
+        moved, apart = (
+            torch.nn.utils.get_total_norm([other[name] - theirs[name] for name in names]) for other in (before, ours)
+        )
+        assert moved > 1e-3 and apart < 0.02 * moved, (moved, apart)
+
+    dist.barrier()
+    (path,) = scratch.rglob(f"*rank_{sharded.rank}_mp_rank_00_optim_states.pt")
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=re.escape(f"{path} is cut short")):
+        sharded.optimizer.load(scratch / "state")
+    path.unlink()
+    with pytest.raises(InputError, match=re.escape(f"{path} is missing")):
+        sharded.optimizer.load(scratch / "state")
+
+
+if __name__ == "__main__":
+    trained, dense, scratch, own = map(Path, sys.argv[1:])
+    own.mkdir()
+    for number, (name, stage, changes) in enumerate(CASES):
+        zero = read_deepspeed_config(sharding(own, stage))
+        check({"trained": trained, "dense": dense}[name], zero, changes, scratch / f"case-{number}")
