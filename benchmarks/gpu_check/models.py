@@ -1,4 +1,4 @@
-"""Qwen3s with random weights that speak and think in turn, and a tokenizer for them.
+"""Qwen3s with random weights that write text and take latent steps in turn, and a tokenizer for them.
 
 The back ends are timed as they ship, so the script has to be in the weights. A few dimensions of the residual stream
 hold a countdown. Each token has a state, which its embedding marks there. The first MLP reads that mark, and writes a

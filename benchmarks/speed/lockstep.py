@@ -1,7 +1,7 @@
 """The baseline for an RL step: rollouts as the original implementation makes them. Do not tune this file.
 
 One question's samples form a batch on transformers' stock attention and cache. Every row takes one slot in every pass,
-whether it speaks, thinks, reads a token of its result or idles. Tools start when all rows have paused, and run at
+whether it writes, thinks, reads a token of its result or idles. Tools start when all rows have paused, and run at
 once. The original's per-row sampling and its second vocabulary product are left out, which favours the baseline.
 """
 

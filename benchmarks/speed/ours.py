@@ -78,12 +78,12 @@ def _scripted(engine: AgentLoop, request: Request, rounds: list[Round]) -> Rollo
     """The engine samples and asks for exits as always; the script's token then takes the sampled one's place."""
     sequence = engine.submit(request)
     tokens = iter([token for one in rounds for token in (*one.before, *one.after)])
-    lengths, speak = iter([one.steps for one in rounds]), sequence.append_token
+    lengths, append = iter([one.steps for one in rounds]), sequence.append_token
 
     def scripted(_: int, logprob: float) -> None:
         if (token := next(tokens)) == sequence.renderer.latent:
             sequence.span = Span(min_steps=0, max_steps=next(lengths))
-        speak(token, logprob)
+        append(token, logprob)
 
     sequence.append_token = scripted  # type: ignore[assignment,method-assign]
     yield [sequence]

@@ -1,7 +1,7 @@
 """Attention over sequences laid end to end in one row, plugged in through transformers' attention interface.
 
 Every other layer works position by position, so with this one function a batch needs no padding, and rows that
-prefill, speak and think share a forward pass.
+prefill, decode text and take latent steps share a forward pass.
 """
 
 from contextlib import nullcontext

@@ -62,7 +62,7 @@ def _agrees(lengths: list[int], contexts: list[int], window: int | None, device:
     generator = torch.Generator().manual_seed(0)
     shapes = (sum(lengths), 4, 64), (sum(contexts), 2, 64), (sum(contexts), 2, 64)
     inputs = [torch.randn(shape, generator=generator).to(device, torch.bfloat16).requires_grad_() for shape in shapes]
-    ours = Varlen(lengths, contexts, device).attend(*inputs, 0.1, window)  # type: ignore[call-arg]
+    ours = Varlen(lengths, contexts, device).attend(inputs[0], inputs[1], inputs[2], 0.1, window)
     masks = []
     for length, context in zip(lengths, contexts, strict=True):
         past = torch.ones(length, context, device=device).tril(context - length)

@@ -70,7 +70,7 @@ class Sampler:
         """The same table, with the head and the link run only on the rows that need them."""
         table = torch.zeros(len(sequences), LATENT + hidden.size(1), device=hidden.device)
         table[:, TOKEN] = -1
-        speaking = [row for row, one in enumerate(sequences) if one.mode is Mode.TEXT]
+        in_text = [row for row, one in enumerate(sequences) if one.mode is Mode.TEXT]
         thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)
         asking: dict[str, list[int]] = defaultdict(list)  # by exit rule
         for row, one in enumerate(sequences):
@@ -82,7 +82,7 @@ class Sampler:
         if (rows := asking["head"]) and hidden.is_cpu:
             goes_on = self._model.head.rules_out(hidden[rows], self._model.renderer.end_latent)
             asking["head"] = [row for row, sure in zip(rows, goes_on, strict=True) if not sure]
-        if rows := speaking + asking["head"] + asking["sampled"]:
+        if rows := in_text + asking["head"] + asking["sampled"]:
             index = _index(rows, hidden)
             table[index, :FINITE] = self._score_each([sequences[row] for row in rows], hidden[index], controls[rows])
         for step, rows in thinking.items():

@@ -130,7 +130,7 @@ class Sequence:
 
     @property
     def stop_tags(self) -> list[str]:
-        """Text that ends a stretch of speaking."""
+        """Text that ends a text segment."""
         tags = [f"</{tag}>" for tag in markup.CALL_TAGS] if self._tools else []
         return [*tags, markup.RESULT] if self._tools and self.rules.result_guard else tags
 

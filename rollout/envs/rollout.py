@@ -38,6 +38,7 @@ def run_episode(
             if reply == max_replies:
                 episode.end = "max_turns"
             request = next_turn(sequence, message, replace(request, seed=sequence.rng.getrandbits(62)))
+        assert sequence is not None
         loop.drop(sequence)
         return Rollout(episode, (yield from _result(environment.reward(episode))))
     finally:

@@ -134,7 +134,7 @@ class Service:
         if before:
             self._conversations.move_to_end(key)
             request = next_turn(before, chat.turns[-1], request)
-        cached = self._engine.cached.get(before, 0)
+        cached = self._engine.cached.get(before, 0) if before else 0
         sequence = self._engine.submit(request, keep=True, after=before)
         if sequence.end:
             raise _too_long(len(sequence.ids))

@@ -44,22 +44,22 @@ def think_while_vllm_stands_still(worker):
         make_request(worker.model, EIGHT[0]["question"], rules, Sampling(), 0)
         for rules in (long_span, Rules(budget=30, max_context=256, text_only=True))
     ]
-    thinker, speaker = map(worker.engine.submit, asked)
+    thinker, writer = map(worker.engine.submit, asked)
     while thinker.mode is not Mode.LATENT:
         worker.engine.step()
-    processes, spoken = psutil.Process().children(), len(speaker.ids)
+    processes, written = psutil.Process().children(), len(writer.ids)
     for process in processes:
         process.suspend()
     try:
         while len(thinker.latents) < 15:
             worker.engine.step()
-        assert speaker.mode is Mode.TEXT and len(speaker.ids) <= spoken + 1
+        assert writer.mode is Mode.TEXT and len(writer.ids) <= written + 1
     finally:
         for process in processes:
             process.resume()
-    while not (thinker.end and speaker.end):
+    while not (thinker.end and writer.end):
         worker.engine.step()
-    return thinker.episode(), speaker.episode()
+    return thinker.episode(), writer.episode()
 
 
 def main(path):

@@ -165,27 +165,27 @@ class DeviceStep:
     def _choose(self, slots: Tensor, logits: Tensor, needs: _Needs) -> tuple[Tensor, Tensor]:
         """Tokens and their log-probs. In a span the token is `</latent>` if the head ends it, and another if not."""
         row, real = Integers(*self._integers[slots].T), Reals(*self._reals[slots].T)
-        speaks, greedy, end = row.steps < 0, real.temperature == 0, self._vocabulary.anchors[-1]
+        in_text, greedy, end = row.steps < 0, real.temperature == 0, self._vocabulary.anchors[-1]
         if needs.penalty:
             assert self._seen is not None
-            logits = sampling.penalise(logits, self._seen[slots], torch.where(speaks, real.penalty, 1))
-        masked = (row.logit_mask * speaks)[:, None] & self._bits > 0
+            logits = sampling.penalise(logits, self._seen[slots], torch.where(in_text, real.penalty, 1))
+        masked = (row.logit_mask * in_text)[:, None] & self._bits > 0
         logits.index_copy_(1, self._anchors, logits.index_select(1, self._anchors).masked_fill(masked, -torch.inf))
         if needs.draws:
             logits = logits / torch.where(greedy, 1, real.temperature)[:, None]
         if needs.ranks:
-            logits = sampling.truncate(logits, row.top_k * speaks, real.top_p, needs.ranks)
+            logits = sampling.truncate(logits, row.top_k * in_text, real.top_p, needs.ranks)
         probabilities = logits.softmax(-1)
         best, tokens = logits.max(-1)
         normaliser = best - probabilities.gather(1, tokens[:, None])[:, 0].log()
         threshold: Tensor | float = 0.5
         if needs.draws:
             noise = sampling.uniform(row.seed, row.position, 1 + self._columns // sampling.BLOCK + sampling.BLOCK)
-            tokens = torch.where(speaks & ~greedy, sampling.draw(probabilities, noise[:, 1:]), tokens)
+            tokens = torch.where(in_text & ~greedy, sampling.draw(probabilities, noise[:, 1:]), tokens)
             threshold = torch.where(greedy, 0.5, noise[:, 0])
         logprobs = logits.gather(1, tokens[:, None])[:, 0] - normaliser
         if self.link:
-            by_chance, leave = ~speaks & (row.exit_rule == _SAMPLED), logits[:, end] - normaliser
+            by_chance, leave = ~in_text & (row.exit_rule == _SAMPLED), logits[:, end] - normaliser
             leaves = leave.exp() > threshold
             tokens = torch.where(by_chance, torch.where(leaves, end, -1), tokens)
             logprobs = torch.where(by_chance, torch.where(leaves, leave, complement(leave)), logprobs)
@@ -197,23 +197,23 @@ class DeviceStep:
         """Put latent ids where spans go on, and move each slot to the state that `Sequence` will be in."""
         row, moved = Integers(*self._integers[slots].T), slots != self.idle
         think, end_think, latent, end = self._vocabulary.anchors
-        speaks, may_exit, steps = row.steps < 0, row.steps >= row.min_steps, row.steps
-        assumed = row.logit_mask + THINKING * ~speaks + MAY_EXIT * may_exit
-        logit_mask = torch.where(speaks & (tokens == think), row.mask_in_think, row.logit_mask)
-        logit_mask = torch.where(speaks & (tokens == end_think), row.mask_outside, logit_mask)
+        in_text, may_exit, steps = row.steps < 0, row.steps >= row.min_steps, row.steps
+        assumed = row.logit_mask + THINKING * ~in_text + MAY_EXIT * may_exit
+        logit_mask = torch.where(in_text & (tokens == think), row.mask_in_think, row.logit_mask)
+        logit_mask = torch.where(in_text & (tokens == end_think), row.mask_outside, logit_mask)
         ids, vectors = tokens, hidden.new_zeros(len(hidden), 1)
         if self.link:
             vectors = self.link(hidden)
             if needs.cosine:
                 assert self._directions is not None
                 nearest = (vectors @ self._directions.T).argmax(-1)
-                tokens = torch.where(~speaks & (row.exit_rule == _COSINE), nearest, tokens)
+                tokens = torch.where(~in_text & (row.exit_rule == _COSINE), nearest, tokens)
             at_limit = (row.max_steps > 0) & (row.steps >= row.max_steps)
-            thinks = ~speaks & ~at_limit & ~(may_exit & (tokens == end)) & moved
-            ids = torch.where(thinks, self._last_id + thinks.cumsum(0), torch.where(speaks, tokens, end))
+            thinks = ~in_text & ~at_limit & ~(may_exit & (tokens == end)) & moved
+            ids = torch.where(thinks, self._last_id + thinks.cumsum(0), torch.where(in_text, tokens, end))
             self._last_id += thinks.sum()
-            steps = torch.where(thinks | (speaks & (tokens == latent) & moved), row.steps + 1, -1)
-            logprobs = torch.where(speaks | vectors.isfinite().all(-1), logprobs, torch.nan)
+            steps = torch.where(thinks | (in_text & (tokens == latent) & moved), row.steps + 1, -1)
+            logprobs = torch.where(in_text | vectors.isfinite().all(-1), logprobs, torch.nan)
             self.latents[slots] = vectors.nan_to_num(0, 0, 0)  # the next pass may start before the host has seen a NaN
         if needs.penalty:
             assert self._seen is not None
