@@ -49,3 +49,16 @@ class HybridLink(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.proj1.weight.dtype)
         return self.post_ln(hidden + self.proj2(F.gelu(self.proj1(self.pre_ln(hidden)))))
+
+    @property
+    def is_pause(self) -> bool:
+        """Whether it gives the same vector for every state: a pause token, on any back end."""
+        return not self.post_ln.weight.any()
+
+    def train_as_pause(self, start: Tensor) -> None:
+        """Make it one, which begins as `start` unless it is one already, and freeze all but that vector."""
+        if not self.is_pause:
+            self.post_ln.weight.data.zero_()
+            self.post_ln.bias.data.copy_(start)
+        self.requires_grad_(False)
+        self.post_ln.bias.requires_grad_(True)

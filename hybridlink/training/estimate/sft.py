@@ -35,10 +35,11 @@ def plan_sft(
     counter, weights, nccl = FlopCounter.of_backbone(rank.backbone), 2 * rank.parameters, gpus > 1 or bool(rank.zero)
     seconds, loads = 0.0, []
     for name, updates in stages.items():
-        passes = 2 if name == "self_conditioned" and not config.text_only else 1
+        passes = _passes(config) if name == "self_conditioned" else 1
         # The ranks run in lockstep, so an update takes as long as its busiest rank.
         busiest = [_busiest(update, gpus) for update in updates]
-        if name == "hybridlink_activation" and config.tokens_per_thought == 1:  # the backbone is frozen
+        if name == "hybridlink_activation" and config.tokens_per_thought == 1 and not config.pause_tokens:
+            # The backbone is frozen.
             seconds += sum(map(counter.forward, busiest)) / (MFU * card.flops)
             continue
         flops = sum(counter.forward([*lengths] * passes, sum(lengths)) for lengths in busiest)
@@ -50,7 +51,7 @@ def plan_sft(
     local = min(gpus, GPUS_PER_NODE)
     saves = min(config.keep_last + 1, max(len(updates) - 1 for updates in stages.values()) // config.save_every)
     phases = {"loading": {"weights": float(weights)}, **updating}
-    twice = ", which self-conditioning runs twice" * (passes > 1)
+    twice = f", which self-conditioning runs {'twice' if passes == 2 else f'up to {passes} times'}" * (passes > 1)
     return Plan(
         card,
         gpus,
@@ -65,6 +66,14 @@ def plan_sft(
         ],
         remedies=_REMEDIES,
     )
+
+
+def _passes(config: SFTConfig) -> int:
+    """Of the last stage, over an example. Rounds count in full, and the teacher's pass as if its spans were dense."""
+    stage = config.stages.self_conditioned
+    if config.text_only or config.pause_tokens:
+        return 1
+    return 1 + stage.rounds + bool(stage.self_distillation)
 
 
 def _busiest(update: Lengths, parts: int) -> Lengths:

@@ -1,8 +1,7 @@
 """Gradient through the thoughts, in parallel passes instead of step by step.
 
-A round runs the backbone over the present vectors and applies the link to the state before each. The recorded vectors
-are a fixed point of that, so under the sampler's weights a round changes no value. What it adds is one more latent step
-for the gradient to travel back through.
+The recorded vectors are a fixed point of a round (`hybridlink.model.rounds`), so under the sampler's weights it changes
+no value. What it adds is one more latent step for the gradient to travel back through.
 """
 
 import dataclasses
@@ -11,9 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hybridlink.episode import Episode, Thought
+from hybridlink.episode import Episode
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.layout import Slot
+from hybridlink.model.rounds import run_rounds
+from hybridlink.model.rounds import thinking_parts as thinking_parts
 
 
 def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> tuple[Tensor, Tensor]:
@@ -33,15 +34,6 @@ def _recompute(model: HybridModel, episodes: Sequence[Episode], latents: Tensor,
     # ranks gather and reduce the same weights in the same order.
     layout = model.lay_out(thinking_parts(episodes) or [Episode(episodes[0].segments[:1])])
     before = layout.where(Slot.THOUGHT) - 1
-    for _ in range(rounds):
-        latents = model.think(model.hidden_of(dataclasses.replace(layout, latents=latents))[before])
-    return latents
-
-
-def thinking_parts(episodes: Sequence[Episode]) -> list[Episode]:
-    """What a round runs: each episode up to its last latent step, since nothing later can change a thought."""
-    parts = []
-    for episode in episodes:
-        ends = [end for end, part in enumerate(episode.segments, 1) if isinstance(part, Thought) and part.steps]
-        parts += [Episode(episode.segments[: ends[-1]])] if ends else []
-    return parts
+    return run_rounds(
+        model, lambda own: model.hidden_of(dataclasses.replace(layout, latents=own))[before], latents, rounds
+    )

@@ -26,11 +26,17 @@ class Stage(Settings):
 class LinkStage(Stage):
     lr: PositiveFloat = 2e-4
     """The peak learning rate of the cosine schedule."""
+    link_lr: PositiveFloat | None = None
+    """The link's own peak learning rate, for dense thoughts, where the backbone trains too. By default `lr`."""
 
 
 class SelfConditionedStage(Stage):
     link_lr: PositiveFloat = 5e-5
     """The link's peak learning rate; `lr` is the backbone's."""
+    rounds: PositiveInt = 1
+    """Parallel passes that each feed the link's outputs to the next, with the gradient through all; 1 is the paper's."""
+    self_distillation: NonNegativeFloat = 0
+    """The weight of a term that draws the states after a span to those that the span gives as text; 0 is off."""
 
 
 class Stages(Settings):
@@ -49,6 +55,8 @@ class SFTConfig(TrainingConfig):
     """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
     tokens_per_thought: PositiveInt = 1
     """The most gold tokens that a latent step stands for; 1 is the paper's method."""
+    pause_tokens: bool = False
+    """Train the control: spans take as many steps, but every step's input is one learnt vector."""
     text_share: float = Field(default=0, ge=0, lt=1)
     """The share of the rows that are trained with their spans as plain text."""
     system_prompt: str | None = None
@@ -72,6 +80,16 @@ class SFTConfig(TrainingConfig):
     def _something_to_do(self) -> Self:
         if not self.schedule():
             raise ValueError("every stage has 0 epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        last = self.stages.self_conditioned
+        if self.text_only and self.pause_tokens:
+            raise ValueError("text_only and pause_tokens are two controls; choose one")
+        if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):
+            control = "text_only" if self.text_only else "pause_tokens"
+            raise ValueError(f"with {control} there are no thoughts for `rounds` or `self_distillation` to train")
         return self
 
     def schedule(self) -> dict[StageName, Stage]:

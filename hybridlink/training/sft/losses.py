@@ -4,9 +4,10 @@ Each returns sums. The trainer divides them by the counts of the whole update, o
 so the result does not depend on how a batch is split.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from hybridlink.episode import Episode, Thought
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.layout import Layout, Slot
+from hybridlink.model.rounds import self_condition
 from hybridlink.training.throughput import FlopCounter
 
 EXIT_WEIGHT = 2.0
@@ -29,6 +31,17 @@ class Terms(NamedTuple):
     link: Tensor | float = 0.0  # link error at every latent step and exit
     exit: Tensor | float = 0.0  # link error at the exits once more
     decoder: Tensor | float = 0.0  # cross-entropy of a dense thought's reading
+    teacher: Tensor | float = 0.0  # in self-distillation, cross-entropy with the spans as text
+    distillation: Tensor | float = 0.0  # distance from the teacher's states
+
+
+class Loss(Protocol):
+    def counts(self, episodes: Sequence[Episode]) -> Terms: ...
+
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        """Of the forward passes."""
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms: ...
 
 
 @dataclass(frozen=True)
@@ -39,12 +52,13 @@ class TextLoss:
         return Terms(text=sum(episode.forward_passes for episode in episodes))
 
     def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
-        """Of the forward passes. So for every loss."""
         return counter.forward([episode.length for episode in episodes], int(self.counts(episodes).text))
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
-        hidden = model.hidden(model.embed(layout.ids), layout.lengths)
+        return self.terms(model, layout, model.hidden(model.embed(layout.ids), layout.lengths))
+
+    def terms(self, model: HybridModel, layout: Layout, hidden: Tensor) -> Terms:
         return Terms(text=_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)).sum())
 
 
@@ -78,26 +92,37 @@ class LinkLoss:
 
 @dataclass(frozen=True)
 class SelfConditionedLoss:
-    """Stage 3: a second pass reads the link's outputs from the first, and gradients flow through both."""
+    """Stage 3: a second pass reads the link's outputs from the first, and gradients flow through both.
+
+    With more `rounds`, each pass reads those of the one before.
+    """
+
+    rounds: int = 1
 
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         spans = _span_counts(episodes)
         return spans._replace(text=sum(episode.sampled_tokens for episode in episodes) + EXIT_WEIGHT * spans.exit)
 
     def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
-        lengths = [length for episode in episodes for length in (_span_reach(episode), episode.length)]
+        lengths = [*_round_lengths(episodes, self.rounds), *(episode.length for episode in episodes)]
         return counter.forward(lengths, sum(episode.text_tokens for episode in episodes))
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
-        gold = model.embed(layout.ids)
-        spans = layout.where(Slot.THOUGHT, Slot.EXIT)
-        # `</latent>` keeps its own embedding, as it does in generation; the original replaces that too.
-        is_step = layout.in_spans(Slot.THOUGHT)
-        latents = model.think(_span_states(model, layout, gold)[is_step])
-        hidden = model.hidden(gold.detach().index_put((spans[is_step],), latents.to(gold.dtype)), layout.lengths)
+        gold = self.inputs(model, layout)
+        return self.terms(model, layout, gold, self.states(model, layout, gold))
+
+    def inputs(self, model: HybridModel, layout: Layout) -> Tensor:
+        return model.embed(layout.ids)
+
+    def states(self, model: HybridModel, layout: Layout, gold: Tensor) -> Tensor:
+        if self.rounds > 1:
+            return self_condition(model, layout, gold, self.rounds)
+        return _second_pass(model, layout, gold, gold.detach())
+
+    def terms(self, model: HybridModel, layout: Layout, gold: Tensor, hidden: Tensor) -> Terms:
         text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.EXIT))
-        return _link_terms(model, hidden[spans - 1], layout)._replace(text=text)
+        return _link_terms(model, hidden[layout.where(Slot.THOUGHT, Slot.EXIT) - 1], layout)._replace(text=text)
 
 
 @dataclass(frozen=True)
@@ -109,6 +134,7 @@ class DenseLoss:
 
     tokens_per_thought: int
     self_conditioned: bool
+    rounds: int = 1
 
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         spans = _span_counts(episodes)
@@ -117,20 +143,27 @@ class DenseLoss:
         return spans._replace(text=text, decoder=sum(min(size + 1, self.tokens_per_thought) for size in sizes))
 
     def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
-        first = counter.forward([*map(_span_reach, episodes)]) if self.self_conditioned else 0
+        first = counter.forward(_round_lengths(episodes, self.rounds)) if self.self_conditioned else 0
         return first + TextLoss().flops(counter, episodes) + counter.forward([], int(self.counts(episodes).decoder))
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
-        assert model.link is not None and model.link.reader is not None
         layout = model.lay_out(episodes)
-        steps, spans = layout.where(Slot.THOUGHT), layout.where(Slot.THOUGHT, Slot.EXIT)
-        is_step = layout.in_spans(Slot.THOUGHT)
-        gold = model.embed(layout.ids).index_put((steps,), model.embed_chunks(layout.chunks))
-        inputs = gold
-        if self.self_conditioned:
-            inputs = gold.index_put((steps,), model.think(_span_states(model, layout, gold)[is_step]).to(gold.dtype))
-        hidden = model.hidden(inputs, layout.lengths)
+        gold = self.inputs(model, layout)
+        return self.terms(model, layout, gold, self.states(model, layout, gold))
 
+    def inputs(self, model: HybridModel, layout: Layout) -> Tensor:
+        return model.embed(layout.ids).index_put((layout.where(Slot.THOUGHT),), model.embed_chunks(layout.chunks))
+
+    def states(self, model: HybridModel, layout: Layout, gold: Tensor) -> Tensor:
+        if not self.self_conditioned:
+            return model.hidden(gold, layout.lengths)
+        if self.rounds > 1:
+            return self_condition(model, layout, gold, self.rounds)
+        return _second_pass(model, layout, gold, gold)
+
+    def terms(self, model: HybridModel, layout: Layout, gold: Tensor, hidden: Tensor) -> Terms:
+        assert model.link is not None and model.link.reader is not None
+        spans, is_step = layout.where(Slot.THOUGHT, Slot.EXIT), layout.in_spans(Slot.THOUGHT)
         text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT))
         latents = model.link(hidden[spans - 1])
         errors = link_error(latents, gold[spans].detach())
@@ -144,17 +177,34 @@ class DenseLoss:
         return Terms(text, errors.sum(), errors[layout.in_spans(Slot.EXIT)].sum(), decoder)
 
 
-Loss = TextLoss | LinkLoss | SelfConditionedLoss | DenseLoss
+@dataclass(frozen=True)
+class PauseLoss:
+    """Stages 2 and 3 of the control: as many steps, whose input is always the same vector.
+
+    The LM head learns how long to pause, and nothing of what the span said.
+    """
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        return Terms(text=TextLoss().counts(episodes).text + (EXIT_WEIGHT - 1) * _span_counts(episodes).exit)
+
+    def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
+        return TextLoss().flops(counter, episodes)
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        layout = model.lay_out(episodes)
+        steps = layout.where(Slot.THOUGHT)
+        layout = replace(layout, ids=layout.ids.index_fill(0, steps, model.renderer.latent))
+        inputs = model.embed(layout.ids)
+        hidden = model.hidden(inputs.index_put((steps,), model.think(inputs[steps]).to(inputs.dtype)), layout.lengths)
+        return Terms(_exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)))
+
+
+def self_conditioned_loss(tokens_per_thought: int, rounds: int = 1) -> SelfConditionedLoss | DenseLoss:
+    return DenseLoss(tokens_per_thought, True, rounds) if tokens_per_thought > 1 else SelfConditionedLoss(rounds)
 
 
 def last_stage_loss(agent_config: AgentConfig) -> Loss:
-    if agent_config.text_only:
-        return TextLoss()
-    return (
-        DenseLoss(agent_config.tokens_per_thought, True)
-        if agent_config.tokens_per_thought > 1
-        else SelfConditionedLoss()
-    )
+    return TextLoss() if agent_config.text_only else self_conditioned_loss(agent_config.tokens_per_thought)
 
 
 def link_error(predicted: Tensor, target: Tensor) -> Tensor:
@@ -174,6 +224,22 @@ def _exit_weighted_nll(model: HybridModel, hidden: Tensor, layout: Layout, posit
 def _span_counts(episodes: Sequence[Episode]) -> Terms:
     thoughts = [thought for episode in episodes for thought in episode.of_type(Thought)]
     return Terms(link=sum(thought.steps + 1 for thought in thoughts), exit=len(thoughts))
+
+
+def _second_pass(model: HybridModel, layout: Layout, gold: Tensor, around: Tensor) -> Tensor:
+    """`</latent>` keeps its own embedding, as it does in generation; the original replaces that too."""
+    latents = model.think(_span_states(model, layout, gold)[layout.in_spans(Slot.THOUGHT), -gold.size(1) :])
+    return model.hidden(around.index_put((layout.where(Slot.THOUGHT),), latents.to(gold.dtype)), layout.lengths)
+
+
+def _round_lengths(episodes: Sequence[Episode], rounds: int) -> list[int]:
+    """The positions that precede the last pass. Several rounds run what comes before the first span only once."""
+    if rounds == 1:
+        return [*map(_span_reach, episodes)]
+    before = (itertools.takewhile(lambda part: not isinstance(part, Thought), one.segments) for one in episodes)
+    return [
+        max(_span_reach(one) - Episode([*own]).length, 1) for one, own in zip(episodes, before, strict=True)
+    ] * rounds
 
 
 def _span_states(model: HybridModel, layout: Layout, embeddings: Tensor) -> Tensor:

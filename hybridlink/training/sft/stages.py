@@ -13,9 +13,10 @@ from hybridlink.training.integrity import STATE
 from hybridlink.training.resharding import load_universal, needs_resharding, to_universal, universal_folder
 from hybridlink.training.run_folder import step_of
 from hybridlink.training.sft import launch
-from hybridlink.training.sft.config import StageName
+from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import Data, plan_updates
-from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, TextLoss, last_stage_loss
+from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, PauseLoss, TextLoss, self_conditioned_loss
+from hybridlink.training.sft.self_distillation import SelfDistillationLoss
 from hybridlink.training.sft.trainer import Job, StageTrainer
 from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
@@ -33,10 +34,13 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         with launch.rank_zero_first(torch.distributed.get_rank()):
             state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
         deepspeed = load_universal(deepspeed)
-    loss = _loss(model, name, data, sharded=config.deepspeed is not None)
+    loss = _loss(model, name, data, config)
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
     _freeze_other_modalities(model)
+    if isinstance(loss, PauseLoss):
+        assert model.link is not None
+        model.link.train_as_pause(model.embed(torch.tensor([model.renderer.latent], device=model.device))[0].detach())
     if config.compile:
         compile_model(model, shards_weights(config.deepspeed))
 
@@ -72,13 +76,17 @@ def _freeze_other_modalities(model: HybridModel) -> None:
             parameter.requires_grad_(False)
 
 
-def _loss(model: HybridModel, name: StageName, data: Data, sharded: bool) -> Loss:
-    if name == "format_activation":
+def _loss(model: HybridModel, name: StageName, data: Data, config: SFTConfig) -> Loss:
+    tokens, last = data.agent_config.tokens_per_thought, config.stages.self_conditioned
+    if name == "format_activation" or config.text_only:
         return TextLoss()
+    if config.pause_tokens:
+        return PauseLoss()
     if name == "self_conditioned":
-        return last_stage_loss(data.agent_config)
-    if (tokens := data.agent_config.tokens_per_thought) > 1:
+        student = self_conditioned_loss(tokens, last.rounds)
+        return SelfDistillationLoss(student, last.self_distillation) if last.self_distillation else student
+    if tokens > 1:
         return DenseLoss(tokens, self_conditioned=False)
     values = sum(sum(part.latent_steps) for part in data.examples) * model.head.weight.size(1)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
-    return LinkLoss(remember=not sharded and values < _REMEMBERED_VALUES)
+    return LinkLoss(remember=config.deepspeed is None and values < _REMEMBERED_VALUES)

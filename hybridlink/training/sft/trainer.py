@@ -24,7 +24,7 @@ from hybridlink.model.weights import load_trainable, save_trainable, trainable, 
 from hybridlink.training import sharding
 from hybridlink.training.integrity import STATE, seal
 from hybridlink.training.run_folder import RunFolder
-from hybridlink.training.sft.config import SelfConditionedStage, SFTConfig, StageName
+from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
 from hybridlink.training.sft.losses import LinkLoss, Loss, Terms
 from hybridlink.training.throughput import FlopCounter, Throughput
@@ -130,7 +130,7 @@ class StageTrainer(trl.SFTTrainer):
         if self.optimizer is None:  # type: ignore[has-type]
             config = self.job.config
             stage = config.schedule()[self.stage]
-            link_lr = stage.link_lr if isinstance(stage, SelfConditionedStage) else stage.lr
+            link_lr = dict(stage).get("link_lr") or stage.lr
             groups: dict[float, list[Tensor]] = {}
             for name, parameter in trainable(self.model).items():
                 groups.setdefault(link_lr if name.startswith("link.") else stage.lr, []).append(parameter)
@@ -191,11 +191,12 @@ class StageTrainer(trl.SFTTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            text, link, exit_, decoder, flops = self.over_ranks(
+            text, link, exit_, decoder, teacher, distillation, flops = self.over_ranks(
                 torch.cat([self.terms, self.terms.new_full((1,), self.flops)])
             )
             self.terms.zero_()
-            logs |= {"text_loss": text, "link_loss": link + exit_} | ({"decoder_loss": decoder} if decoder else {})
+            optional = {"decoder_loss": decoder, "teacher_loss": teacher, "distillation_loss": distillation}
+            logs |= {"text_loss": text, "link_loss": link + exit_} | {key: one for key, one in optional.items() if one}
             logs |= self.throughput.measure(self.tokens, flops)
             if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
                 raise RunStopped(
