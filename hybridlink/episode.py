@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from hybridlink.markup import END_LATENT
+from hybridlink.markup import END_LATENT, Call, FormatName
 from tools.base import Status
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ EndReason = Literal[
     "tool_cap",
     "max_turns",
     "handed_on",
+    "invalid:environment",
     "invalid:fabricated_result",
     "invalid:observation_overflow",
     "invalid:prompt_overflow",
@@ -43,6 +44,9 @@ class Prompt:
     text: str  # the user's words alone
     opens_think: bool = False  # the template ends by opening a think block for the reply
     agent: str = ""  # in a team, the member whose turn this is
+    format: FormatName = "paper"
+    tools: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # the JSON schemas that it shows
+    messages: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # all that it holds, if more than `text`
 
 
 @dataclass(frozen=True)
@@ -87,12 +91,17 @@ class Thought:
 
 @dataclass(frozen=True)
 class Observation:
-    """A tool's output inside its `<result>` tags."""
+    """A tool's output inside its `<result>` tags.
+
+    In the chat format the ids are the template's, and the last observation of a round has those of all its results.
+    """
 
     ids: list[int]
     text: str
     tool: str
     status: Status = "ok"
+    call: Call | None = field(default=None, compare=False)
+    opens_think: bool = False  # as in `Prompt`
 
 
 Segment = Prompt | Text | Thought | Observation
@@ -103,6 +112,8 @@ S = TypeVar("S", Prompt, Text, Thought, Observation)
 class Episode:
     segments: list[Segment]
     end: EndReason | None = None  # of the last turn
+    reward: float | None = None  # the environment's
+    failure: str | None = None  # why its environment broke
 
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
@@ -120,6 +131,10 @@ class Episode:
     def agent(self) -> str:
         """The team member who starts the episode, if it is a team's."""
         return next(self.of_type(Prompt)).agent
+
+    @property
+    def format(self) -> FormatName:
+        return next(self.of_type(Prompt)).format
 
     @property
     def output(self) -> str:

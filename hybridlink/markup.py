@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from tools.base import PLAIN_TOOLS
 
 THINK, END_THINK, LATENT, END_LATENT = ANCHORS = ("<think>", "</think>", "<latent>", "</latent>")
 RESULT, END_RESULT = "<result>", "</result>"
 CALL_TAGS = (*PLAIN_TOOLS, "tool")
+PLAIN_PARAMETERS = {"python": "code", "search": "query"}  # what their text is called where a call is JSON
+
+FormatName = Literal["paper", "chat"]
 
 _TAG = re.compile(rf"<(?=/?(?:think|latent|result|answer|{'|'.join(CALL_TAGS)})>)")
 
@@ -20,14 +23,24 @@ class Call:
     tool: str
     argument: Any
     problem: str | None = None  # why the call cannot be run
+    opening: str = field(default="", compare=False)  # the text with which its round's calls began
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {PLAIN_PARAMETERS[self.tool]: self.argument} if isinstance(self.argument, str) else self.argument or {}
+
+    @property
+    def text(self) -> str:
+        """What a tool gets that takes plain text."""
+        return next((value for value in self.arguments.values() if isinstance(value, str)), "")
 
 
 def call_tag(tool: str) -> str:
     return tool if tool in PLAIN_TOOLS else "tool"
 
 
-def parse_call(text: str, tag: str) -> Call:
-    """The last `<tag>...</tag>` of `text`, which holds the closing tag."""
+def parse_call(text: str, tag: str, with_schema: Collection[str] = ()) -> Call:
+    """The last `<tag>...</tag>` of `text`, which holds the closing tag. A tool `with_schema` may always take JSON."""
     _, opened, body = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
     if not opened:
         return Call(tag, None, f"</{tag}> came without <{tag}>")
@@ -38,10 +51,32 @@ def parse_call(text: str, tag: str) -> Call:
     except (ValueError, RecursionError):
         call = None
     if isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments", {}), dict):
-        if call["name"] in PLAIN_TOOLS:
+        if call["name"] in PLAIN_TOOLS and call["name"] not in with_schema:
             return Call(call["name"], None, f"call it as <{call['name']}>...</{call['name']}>")
         return Call(call["name"], call.get("arguments", {}))
     return Call(tag, None, 'a call looks like <tool>{"name": ..., "arguments": {...}}</tool>')
+
+
+def json_call(name: str, arguments: dict[str, Any]) -> str:
+    text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False, default=str)
+    # JSON's own escape hides a tag from the engine, and leaves the argument as it was.
+    return "<tool>" + (text if escape_tags(text) == text else text.replace("<", "\\u003c")) + "</tool>"
+
+
+def plain_call(name: str, arguments: dict[str, Any]) -> str | None:
+    """None unless the tool takes plain text, and the arguments are one text without tags."""
+    values = [value for value in arguments.values() if value is not None]
+    is_text = len(values) == 1 and isinstance(values[0], str) and escape_tags(values[0]) == values[0]
+    return f"<{name}>{values[0]}</{name}>" if name in PLAIN_TOOLS and is_text else None
+
+
+def schema_description(name: str, description: Any, parameters: Any) -> str:
+    """A tool's JSON schema as the description that `tool_line` takes."""
+    text = str(description or f"calls {name}").rstrip(". ")
+    if name in PLAIN_TOOLS or not parameters:
+        return text
+    written = parameters if isinstance(parameters, str) else json.dumps(parameters, ensure_ascii=False, default=str)
+    return f"{text}. Arguments: {written}"
 
 
 def last_boxed(text: str) -> str | None:
@@ -79,5 +114,8 @@ def default_system_prompt(tools: Iterable[tuple[str, str]], latent: bool) -> str
 
 
 def tool_line(name: str, description: str) -> str:
-    usage = f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'
-    return f"{usage} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself."
+    return f"{tool_usage(name)} {description}. The reply comes in {RESULT}{END_RESULT}; never write it yourself."
+
+
+def tool_usage(name: str) -> str:
+    return f"<{name}>...</{name}>" if name in PLAIN_TOOLS else f'<tool>{{"name": "{name}", "arguments": ...}}</tool>'

@@ -7,11 +7,13 @@ from typing import Any, Self
 
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.config.loader import validate
-from hybridlink.data.toolbox import build_tools
+from hybridlink.data.toolbox import build_tools, tool_schemas
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
+from hybridlink.model.formats import format_of
 from hybridlink.model.hybrid import AgentConfig, HybridModel
+from hybridlink.model.messages import Message, Schema, read_messages, read_schemas
 from rollout.engine.sequence import Mode, Request, Sequence
 from rollout.envs.loop import AgentLoop
 from rollout.envs.rollout import next_turn
@@ -21,20 +23,45 @@ _CHARACTERS_PER_POSITION = 16  # several times what a token holds in any ordinar
 
 
 def make_request(
-    model: HybridModel, question: str, rules: Rules, sampling: Sampling, seed: int, system: str | None = None
+    model: HybridModel,
+    question: str | Iterable[Mapping[str, Any]],
+    rules: Rules,
+    sampling: Sampling,
+    seed: int,
+    system: str | None = None,
+    tools: Iterable[Mapping[str, Any]] | None = None,
 ) -> Request:
-    """A first turn as the checkpoint was trained to see it. One without a trained link stays in text."""
-    agent_config = model.agent_config or AgentConfig(text_only=True)
+    """A first turn as the checkpoint was trained to see it. One without a trained link stays in text.
+
+    `question` may be OpenAI's messages, whose system message replaces `system`. `tools` are JSON schemas for the
+    prompt to show; with them, a model that HybridSFT has not touched calls tools as its chat template does.
+    """
+    schemas = None if tools is None else read_schemas(tools)
+    agent_config = model.agent_config or AgentConfig(text_only=True, format="chat" if schemas else "paper")
+    if schemas is None:
+        schemas = tool_schemas(agent_config.tools) if agent_config.format == "chat" else []
+    messages: list[Message] = (
+        [{"role": "user", "content": question}] if isinstance(question, str) else read_messages(question)
+    )
     system = agent_config.system_prompt if system is None else system
+    if system and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system})
     context = min(model.max_context, rules.max_context or model.max_context)
-    start = question[: _CHARACTERS_PER_POSITION * context]
-    prompt = model.renderer.prompt(start, system)
-    if len(start) < len(question):  # if its start alone overflows, tokenising the rest would only hold up the batch
-        overflows = len(prompt.ids) > 2 * context
-        prompt = replace(prompt, text=question) if overflows else model.renderer.prompt(question, system)
+    render = format_of(model.renderer, agent_config.format).prompt
+    start = [message | {"content": message["content"][: _CHARACTERS_PER_POSITION * context]} for message in messages]
+    prompt = render(start, schemas)
+    if start != messages:  # if the starts alone overflow, tokenising the rest would only hold up the batch
+        overflows, text = len(prompt.ids) > 2 * context, question if isinstance(question, str) else prompt.text
+        prompt = replace(prompt, text=text) if overflows else render(messages, schemas)
     return Request(
         prompt, rules.model_copy(update={"text_only": rules.text_only or agent_config.text_only}), sampling, seed
     )
+
+
+def offered_tools(loop: AgentLoop) -> list[Schema] | None:
+    """The loop's own tools for `make_request`. None in the paper's format, where the system prompt has them."""
+    agent_config = loop.model.agent_config
+    return tool_schemas(loop.tools.values()) if agent_config and agent_config.format == "chat" else None
 
 
 class Agent:
@@ -81,9 +108,8 @@ class Agent:
         return Conversation(self._engine, lambda question, turn: self._request(question, rules, sampling, seed + turn))
 
     def _request(self, question: str, rules: Rules | None, sampling: Sampling | None, seed: int) -> Request:
-        return make_request(
-            self._engine.model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt
-        )
+        model, tools = self._engine.model, offered_tools(self._engine)
+        return make_request(model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt, tools)
 
 
 class Conversation:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hybridlink.errors import suggest
+from hybridlink.markup import PLAIN_PARAMETERS
 from hybridlink.utils.installation import install_command
 from tools.base import Tool, ToolUnavailable
 from tools.plugins.hosted import HostedFunction
@@ -41,6 +42,21 @@ def describe_tools(names: Iterable[str], settings: ToolSettings) -> list[tuple[s
     """Each name with its description, for a system prompt. The tools need not be at hand."""
     known = _BUILT_IN | {name: tool.description for name, tool in _plugins(settings).items()}
     return [(name, known.get(name, f"calls {name}")) for name in names]
+
+
+def tool_schemas(tools: Iterable[str | Tool]) -> list[dict[str, Any]]:
+    """For the chat format. Of names, only the built-in tools' are known."""
+    schemas = []
+    for tool in tools:
+        name, description = (tool, _BUILT_IN.get(tool)) if isinstance(tool, str) else (tool.name, tool.description)
+        texts = [PLAIN_PARAMETERS[name]] if name in PLAIN_PARAMETERS else []
+        parameters = {"type": "object", "properties": {key: {"type": "string"} for key in texts}, "required": texts}
+        if isinstance(tool, PluginTool):
+            description, parameters = tool.summary, dict(tool.schema)
+        if description is not None:
+            function = {"name": name, "description": description, "parameters": parameters}
+            schemas.append({"type": "function", "function": function})
+    return schemas
 
 
 def search_tool(settings: SearchSettings) -> SearchTool:

@@ -1,4 +1,4 @@
-"""An export's chat template: the model's own, behind a preamble that supplies the trained system prompt."""
+"""Preambles to a model's own chat template: the trained system prompt, and tool calls for a template without them."""
 
 from typing import Any
 
@@ -16,6 +16,63 @@ _INTO_FIRST_TURN = """\
     {%- set messages = [{'role': 'user', 'content': first}] + messages[2:] %}
 {%- endif %}
 """
+# Hermes' syntax, as plain messages. A tool is listed by its signature, which takes a third of its schema's tokens.
+_TOOL_CALLS = """\
+{%- macro hybridlink_type(schema) %}
+    {%- if schema is not mapping or schema.keys() | reject('in', ['type', 'enum', 'title', 'description']) | list %}
+        {{- schema | tojson }}
+    {%- else %}
+        {%- set kinds = schema['enum'] | map('tojson') | list if 'enum' in schema else schema.get('type', 'any') %}
+        {{- kinds if kinds is string else kinds | join(' | ') }}
+        {{- ' (' ~ schema['description'] ~ ')' if schema.get('description') else '' }}
+    {%- endif %}
+{%- endmacro %}
+{%- macro hybridlink_tools() %}
+    {{- 'Call tools as <tool_call>{"name": ..., "arguments": {...}}</tool_call>:' }}
+    {%- for tool in tools %}
+        {%- set function = tool.get('function', tool) %}
+        {%- set schema = function.get('parameters') or {} %}
+        {{- '\\n' ~ function['name'] ~ '(' }}
+        {%- if schema.keys() | select('in', ['$defs', '$ref', 'definitions', 'anyOf', 'oneOf', 'allOf']) | list %}
+            {{- schema | tojson }}
+        {%- else %}
+            {%- for name, value in (schema.get('properties') or {}).items() %}
+                {{- name ~ ('' if name in (schema.get('required') or []) else '?') ~ ': ' ~ hybridlink_type(value) }}
+                {{- '' if loop.last else ', ' }}
+            {%- endfor %}
+        {%- endif %}
+        {{- ') ' ~ function['description'] if function.get('description') else ')' }}
+    {%- endfor %}
+{%- endmacro %}
+{%- set hybridlink = namespace(messages=[], parts=[]) %}
+{%- for message in messages %}
+    {%- set content = message.get('content') or '' %}
+    {%- if message['role'] == 'tool' %}
+        {%- set content = content | string | replace('<tool_', '&lt;tool_') | replace('</tool_', '&lt;/tool_') %}
+        {%- set content = '<tool_response>' ~ content ~ '</tool_response>' %}
+    {%- endif %}
+    {%- set hybridlink.parts = hybridlink.parts + ([content] if content else []) %}
+    {%- for call in message.get('tool_calls') or [] %}
+        {%- set function = call.get('function', call) %}
+        {%- set given = function['arguments'] if function['arguments'] is string else function['arguments'] | tojson %}
+        {%- set text = '<tool_call>{"name": ' ~ function['name'] | tojson ~ ', "arguments": ' ~ given %}
+        {%- set hybridlink.parts = hybridlink.parts + [text ~ '}</tool_call>'] %}
+    {%- endfor %}
+    {%- if message['role'] != 'tool' or loop.last or loop.nextitem['role'] != 'tool' %}
+        {%- set role = 'user' if message['role'] == 'tool' else message['role'] %}
+        {%- set plain = {'role': role, 'content': hybridlink.parts | join('\\n')} %}
+        {%- set hybridlink.messages = hybridlink.messages + [plain] %}
+        {%- set hybridlink.parts = [] %}
+    {%- endif %}
+{%- endfor %}
+{%- set messages = hybridlink.messages %}
+{%- if tools %}
+    {%- set has_system = messages[0]['role'] == 'system' %}
+    {%- set system = (messages[0]['content'] ~ '\\n\\n' if has_system else '') ~ hybridlink_tools() %}
+    {%- set messages = [{'role': 'system', 'content': system}] + (messages[1:] if has_system else messages) %}
+{%- endif %}
+{%- set tools = none %}
+"""
 # What the renderer writes for a tokenizer without a template.
 _PLAIN = """\
 {%- for message in messages %}
@@ -24,15 +81,22 @@ _PLAIN = """\
 {{- 'Assistant:\\n' if add_generation_prompt else '' }}"""
 
 
-def with_system_prompt(renderer: Renderer, system: str | None) -> Any:
-    """The template under which `apply_chat_template` gives the prompt that the renderer gives."""
+def with_system_prompt(renderer: Renderer, system: str | None, tool_calls: bool = False) -> Any:
+    """The template under which `apply_chat_template` gives the prompt that the renderer gives.
+
+    `tool_calls` adds the chat format's default syntax.
+    """
     own = renderer.tokenizer.chat_template
     preamble = _DEFAULT.replace("PROMPT", ascii(system)) if system else ""  # as a string literal, it stays text
+    if tool_calls:
+        preamble += _TOOL_CALLS
     if not own:
         preamble += "{{- bos_token }}" * renderer.starts_with_bos()
     elif not renderer.has_system_role():
         preamble += _INTO_FIRST_TURN
     start = _START + preamble + _END
+    if tool_calls and isinstance(own, dict):  # tools would select another
+        own = own["default"]
     return {name: start + one for name, one in own.items()} if isinstance(own, dict) else start + (own or _PLAIN)
 
 

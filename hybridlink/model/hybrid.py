@@ -13,6 +13,7 @@ from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
+from hybridlink.markup import FormatName
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
@@ -26,6 +27,7 @@ _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
 class AgentConfig(Settings):
     """How a checkpoint was trained to be run."""
 
+    format: FormatName = "paper"
     text_only: bool = False
     tokens_per_thought: PositiveInt = 1
     span: Span = Span()

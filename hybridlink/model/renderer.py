@@ -1,8 +1,9 @@
 """Between words and ids. Training and inference both build their segments here, so their ids agree."""
 
+import copy
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -30,6 +31,8 @@ class Renderer:
     def __init__(self, tokenizer: Any, more_stops: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.size = len(tokenizer)
+        self.formats: dict[str, Any] = {}  # those that `format_of` has made
+        self._template: str | None = None  # in place of the tokenizer's
         added: dict[str, int] = tokenizer.get_added_vocab()
         self.anchors = tuple(added.get(anchor, -1) for anchor in markup.ANCHORS)  # -1 in a model without them
         self.think, self.end_think, self.latent, self.end_latent = self.anchors
@@ -52,6 +55,12 @@ class Renderer:
         default_end = min(self.stop_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.end_of_turn: int = closing[0] if closing and closing[0] in self.stop_ids else default_end
 
+    def with_template(self, template: str) -> "Renderer":
+        """The template must render plain messages as the tokenizer's does."""
+        other = copy.copy(self)
+        other._template = template
+        return other
+
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # the tokenizer refuses a lone surrogate
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -60,11 +69,17 @@ class Renderer:
         spoken = [token for token in ids if token not in self.stop_ids]
         return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
 
-    def prompt(self, question: str, system: str | None) -> Prompt:
-        """A system prompt may name anchors and other added tokens, but it cannot end its turn or start another."""
+    def prompt(self, question: str | None, system: str | None, tools: Sequence[dict[str, Any]] = ()) -> Prompt:
+        """Without a question, the assistant speaks first.
+
+        A system prompt may name anchors and other added tokens, but it cannot end its turn or start another.
+        """
         if system:
             system = self._control.sub(lambda mark: _cut(mark[0]) if mark[0] in self._turn_marks else mark[0], system)
-        return self._fill(self._render(system, [("user", _USER)]), question)
+        tools = self.as_data([*tools])
+        if question is None and system and (frame := self._without_user(system, tools)):
+            return Prompt(self.encode_frame(frame), "", opens_think=frame.rstrip().endswith(markup.THINK))
+        return self._fill(self._render(system, [("user", _USER)], tools), question or "")
 
     def follow_up(self, question: str, last_id: int) -> Prompt:
         """A later user turn. It is appended to the ids so far: a template would rewrite the earlier thinking."""
@@ -92,6 +107,25 @@ class Renderer:
                 ids += self.encode(part)
         return ids
 
+    def as_data(self, value: Any) -> Any:
+        """A JSON value for `apply`, marked so that `encode_frame` spells the control tokens in its texts."""
+        if isinstance(value, dict):
+            return {self.as_data(key): self.as_data(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [*map(self.as_data, value)]
+        return self._control.sub(lambda mark: _cut(mark[0]), value) if isinstance(value, str) else value
+
+    def encode_frame(self, frame: str) -> list[int]:
+        return [token for part in frame.split(_CUT) for token in self.encode(part)]
+
+    def unmarked(self, frame: str) -> str:
+        return frame.replace(_CUT, "")
+
+    def reply_endings(self) -> list[str]:
+        """Texts of which the first to appear ends a reply in a rendered conversation."""
+        between = self._next_turn.partition(_USER)[0]
+        return [*self.tokenizer.convert_ids_to_tokens([*self.stop_ids]), *self._control.findall(between)[:1], between]
+
     def reply_opening(self) -> str:
         """What stands between a user's words and the reply, short of a think block that the template opens."""
         return self._render(None, [("user", _USER)]).rpartition(_USER)[2].partition(markup.THINK)[0]
@@ -101,33 +135,44 @@ class Renderer:
 
     def has_system_role(self) -> bool:
         try:
-            self._apply([{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}])
+            self.apply([{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}])
         except TemplateError:
             return False
         return True
+
+    def apply(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = ()) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, [*tools] or None, chat_template=self._template, tokenize=False, add_generation_prompt=True
+        )
+
+    def _without_user(self, system: str, tools: Sequence[dict[str, Any]]) -> str | None:
+        """None for a template that needs a user's message, which then gets an empty one."""
+        try:
+            frame = self._render(system, [], tools)
+        except (TemplateError, IndexError):
+            return None
+        return frame if system.strip() in frame else None
 
     def _fill(self, frame: str, question: str) -> Prompt:
         before, _, after = frame.rpartition(_USER)
         *earlier, before = before.split(_CUT)
         ids = [token for part in earlier for token in self.encode(part)]
         if self._control.search(question):
-            ids += self.encode(before) + self.encode_data(question) + self.encode(after)
+            ids += self.encode(before) + self.encode_data(question) + self.encode_frame(after)
         else:
-            ids += self.encode(before + question + after)
+            first, *later = after.split(_CUT)
+            ids += self.encode(before + question + first) + self.encode_frame(_CUT.join(later))
         return Prompt(ids, question, opens_think=after.rstrip().endswith(markup.THINK))
 
-    def _render(self, system: str | None, turns: list[tuple[str, str]]) -> str:
-        if not self.tokenizer.chat_template:
+    def _render(self, system: str | None, turns: list[tuple[str, str]], tools: Sequence[dict[str, Any]] = ()) -> str:
+        if not (self._template or self.tokenizer.chat_template):
             lines = [system] if system else []
             lines += [f"{role.title()}: {words}" for role, words in turns]
             return (self.tokenizer.bos_token if self.starts_with_bos() else "") + "\n".join(lines) + "\nAssistant:\n"
         messages = [{"role": role, "content": words} for role, words in turns]
         if not system:
-            return self._apply(messages)
+            return self.apply(messages, tools)
         try:
-            return self._apply([{"role": "system", "content": system}, *messages])
+            return self.apply([{"role": "system", "content": system}, *messages], tools)
         except TemplateError:  # a template without a system role, such as Gemma's
-            return self._apply([{"role": "user", "content": f"{system}\n\n{turns[0][1]}"}, *messages[1:]])
-
-    def _apply(self, messages: list[dict[str, str]]) -> str:
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self.apply([{"role": "user", "content": f"{system}\n\n{turns[0][1]}"}, *messages[1:]], tools)

@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from hybridlink import markup
 from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
+from hybridlink.model.formats import format_of
 from hybridlink.model.layout import lay_out
 from hybridlink.model.renderer import Renderer
 from rollout.engine.kv_store import KVSlice
@@ -79,13 +80,17 @@ class Sequence:
         self.stale = False  # the ids have changed where the KV cache already holds them
         self.end: EndReason | None = None
         self.error: Exception | None = None  # why it is done without an end
-        self.call: markup.Call | None = None  # what a waiting sequence waits for
+        self._asked: list[markup.Call] = []  # the calls of this round, and the results that they have so far
+        self._results: list[ToolResult | None] = []
         self._tools = tools if request.uses_tools else ()
         inherited = request.past.length if request.past else 0
         self.position_shift = request.past.end - inherited if request.past else 0  # from an index of `ids`
         self._context = min(context, self.rules.max_context or context) - max(self.position_shift, 0)
         self.top_logprobs: list[dict[int, float]] = []  # for each token of the turn, if the request asks for them
-        self.segments: list[Segment] = [*request.history, request.prompt]  # those that are complete
+        first = next(Episode([*request.history, request.prompt]).of_type(Prompt))  # it decides for all turns
+        self.format, self._schemas = format_of(renderer, first.format), first.tools
+        prompt = request.prompt if request.prompt is first else replace(request.prompt, format=first.format)
+        self.segments: list[Segment] = [*request.history, prompt]  # those that are complete
 
         # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
         # a position of the request's past.
@@ -104,6 +109,7 @@ class Sequence:
         self._round: list[int] = []  # words sampled since the last result; anchors are not words
         self._reply = 0  # where those begin that follow the think block
         self._calls: Counter[str] = Counter()
+        self._rounds = 1
         self._spent = 0
         self._loops = LoopDetector(self.rules.loop_window)
         if len(self.ids) >= self._context:
@@ -131,8 +137,22 @@ class Sequence:
     @property
     def stop_tags(self) -> list[str]:
         """Text that ends a text segment."""
-        tags = [f"</{tag}>" for tag in markup.CALL_TAGS] if self._tools else []
-        return [*tags, markup.RESULT] if self._tools and self.rules.result_guard else tags
+        tags = [f"</{tag}>" for tag in self.format.call_tags] if self._tools else []
+        return [*tags, markup.RESULT] if tags and self.rules.result_guard else tags
+
+    @property
+    def call_openers(self) -> list[str]:
+        """Text with which a call begins."""
+        return self.format.openers if self._tools else []
+
+    @property
+    def calls(self) -> list[markup.Call]:
+        """What a waiting sequence waits for. `observe` answers them in this order."""
+        return [call for call, result in zip(self._asked, self._results, strict=True) if result is None]
+
+    @property
+    def call(self) -> markup.Call | None:
+        return next(iter(self.calls), None)
 
     @property
     def open_ids(self) -> list[int]:
@@ -160,7 +180,7 @@ class Sequence:
         self._text.logit_mask.append(self.logit_mask)
         self._take(token)
         if token in self.renderer.stop_ids:
-            return self._finish("eos")
+            return self._end_round(token)
         if token in (self.renderer.think, self.renderer.end_think):
             self._in_think, self._reply = token == self.renderer.think, len(self._round)
         elif token == self.renderer.latent:
@@ -212,15 +232,22 @@ class Sequence:
         self._within_limits()
 
     def observe(self, result: ToolResult) -> None:
-        assert self.call is not None
-        observation = self.renderer.observation(result.text, self.call.tool, result.status)
-        if len(self.ids) + len(observation.ids) >= self._context:
+        """The result of `call`. The sequence goes on when it has those of all its calls."""
+        self._results[self._results.index(None)] = result
+        self._resume()
+
+    def _resume(self) -> None:
+        if self.calls:
+            return
+        observations = self.format.observations(self._asked, [*filter(None, self._results)], self.ids[-1])
+        ids = [token for observation in observations for token in observation.ids]
+        if len(self.ids) + len(ids) >= self._context:
             return self._finish("invalid:observation_overflow")
         self._close_text()
-        self.segments.append(observation)
-        self.ids += observation.ids
-        self._spent += len(observation.ids) * self.rules.count_tool_tokens
-        self.mode, self.call, self._round, self._reply, self._in_think = Mode.TEXT, None, [], 0, False
+        self.segments += observations
+        self.ids += ids
+        self._spent += len(ids) * self.rules.count_tool_tokens
+        self.mode, self._round, self._reply, self._in_think = Mode.TEXT, [], 0, observations[-1].opens_think
         self._within_limits()
 
     def _wrote_a_stop(self) -> bool:
@@ -236,22 +263,36 @@ class Sequence:
         if tag == markup.RESULT:
             self._finish("invalid:fabricated_result")
         elif tag:
-            self._start_call(markup.parse_call(self.renderer.decode(self._round), tag[2:-1]))
+            self._start_calls(self.format.read(self.renderer.decode(self._round), tag, self._schemas))
 
-    def _start_call(self, call: markup.Call) -> None:
-        rules = self.rules
-        capped = self._calls.total() >= rules.max_tool_calls
-        capped |= self._calls[call.tool] >= rules.max_calls_per_tool.get(call.tool, rules.max_tool_calls)
-        if capped and rules.at_tool_cap == "end":
-            return self._finish("tool_cap")
-        if self._calls.total() + 1 >= rules.max_turns:
+    def _end_round(self, token: int) -> None:
+        """At an end token. In the chat format, the calls come before it."""
+        calls = []
+        if self._tools and not self._in_think:
+            words, ending = self._round[self._reply :], self.renderer.tokenizer.convert_ids_to_tokens(token)
+            calls = self.format.read(self.renderer.decode(words), ending, self._schemas)
+        if not calls:
+            self._finish("eos")
+        elif self._within_limits():
+            self._start_calls(calls)
+
+    def _start_calls(self, calls: list[markup.Call]) -> None:
+        rules, results = self.rules, list[ToolResult | None]()
+        for call in calls:
+            capped = self._calls.total() >= rules.max_tool_calls
+            capped |= self._calls[call.tool] >= rules.max_calls_per_tool.get(call.tool, rules.max_tool_calls)
+            if capped and rules.at_tool_cap == "end":
+                return self._finish("tool_cap")
+            self._calls[call.tool] += 1
+            refusal = _CAP_NOTICE if capped else call.problem
+            if not refusal and call.tool not in self._tools:
+                refusal = f"There is no such tool. The tools are: {', '.join(self._tools)}."
+            results.append(ToolResult(refusal, "error") if refusal else None)
+        if self._rounds >= rules.max_turns:
             return self._finish("max_turns")
-        self._calls[call.tool] += 1
-        self.mode, self.call = Mode.WAITING, call
-        if capped or call.problem:
-            self.observe(ToolResult(_CAP_NOTICE if capped else str(call.problem), "error"))
-        elif call.tool not in self._tools:
-            self.observe(ToolResult(f"There is no such tool. The tools are: {', '.join(self._tools)}.", "error"))
+        self._rounds += 1
+        self.mode, self._asked, self._results = Mode.WAITING, calls, results
+        self._resume()
 
     def _rewrite_span(self) -> None:
         if not (self.request.rewrite and self._thought):

@@ -13,10 +13,11 @@ class PluginTool:
         self, name: str, doc: str, schema: Mapping[str, Any], call: Callable[[dict[str, Any]], ToolResult], limit: int
     ) -> None:
         """`schema` is the JSON schema of the arguments, and `limit` the most characters of output."""
-        self.name, self._call, self._limit = name, call, limit
+        self.name, self.schema, self._call, self._limit = name, schema, call, limit
         parameters, required = schema.get("properties", {}), schema.get("required", [])
         self._first = next(iter([*required, *parameters]), "")
-        self.description = " ".join(doc.strip().partition("\n\n")[0].split()).rstrip(".") or f"calls {name}"
+        self.summary = " ".join(doc.strip().partition("\n\n")[0].split())
+        self.description = self.summary.rstrip(".") or f"calls {name}"
         if name not in PLAIN_TOOLS:
             listed = (_parameter(key, value, key in required) for key, value in parameters.items())
             self.description += f". Arguments: {', '.join(listed) or 'none'}"

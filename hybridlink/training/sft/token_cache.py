@@ -70,7 +70,7 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int) -> Example:  # type: ignore[override]
         row = self.table[self.rows[index]]
         segments = [self._segment(*parts) for parts in zip(row["kinds"], row["ids"], row["chunks"], strict=True)]
-        return Example(segments, "eos", (id(self), index))
+        return Example(segments, "eos", key=(id(self), index))
 
     def _segment(self, kind: int, ids: list[int], chunks: list[int]) -> Segment:
         if _KINDS[kind] is Thought:

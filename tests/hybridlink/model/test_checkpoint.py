@@ -56,7 +56,7 @@ DAMAGE = {
     "more layers": (change_layers(3), "the weights lack"),
     "fewer layers": (change_layers(1), "has no place for"),
     "a false tie flag": (edit("config.json", tie_word_embeddings=False), "the weights lack"),
-    "a newer format": (edit("hybridlink.json", format_version=2), "upgrade HybridLink"),
+    "a newer format": (edit("hybridlink.json", format_version=3), "upgrade HybridLink"),
     "an unknown link": (edit("hybridlink.json", link="other"), "unknown link"),
 }
 

@@ -1,0 +1,182 @@
+"""A chat template's syntax for tool calls. The template writes them, and transformers' response parser reads them."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_parsing import parse_response
+
+from hybridlink.errors import InputError
+from hybridlink.markup import END_THINK, THINK, Call
+from hybridlink.model.chat_template import with_system_prompt
+from hybridlink.model.messages import Schema, call_entry
+from hybridlink.model.renderer import Renderer
+
+# A response template, in transformers' sense, for the calls of Hermes, Qwen2.5 and Qwen3.
+HERMES = {
+    "start_anchor": "assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"content": "text"},
+    },
+}
+_QUESTION, _WORDS, _RESULT, _LESS_THAN = (f"\ue000{name}\ue000" for name in ("question", "words", "result", "lt"))
+_PROBES = [Call("first_tool", {"city": "New York", "days": 2}), Call("other_tool", {"city": "Rome", "days": 3})]
+_PARAMETERS = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "When."}}
+_PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": call.tool,
+            "description": "A probe.",
+            "parameters": {"type": "object", "properties": _PARAMETERS, "required": [*_PARAMETERS]},
+        },
+    }
+    for call in _PROBES
+]
+_THINK_BLOCK = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}")
+
+
+class CallSyntax:
+    """`own` is false for the default, which `chat_template` puts in front of a template that has no syntax."""
+
+    def __init__(self, renderer: Renderer, response_template: dict[str, Any], own: bool) -> None:
+        self.renderer, self.response_template, self.own = renderer, response_template, own
+        self._reply_opening = renderer.reply_opening()
+        self._reply_end = re.compile("|".join(map(re.escape, filter(None, renderer.reply_endings()))))
+        reply, results = self._exchange(_PROBES[:1], [_RESULT])
+        after_words = reply.partition(_WORDS)[2]
+        self.separator = after_words.removesuffix(after_words.lstrip()) if after_words else "\n"  # of words and calls
+        first = renderer.encode(results)[0]
+        self.end_id = first if first in renderer.stop_ids else renderer.end_of_turn  # of a round with calls
+        self._ending = renderer.tokenizer.convert_ids_to_tokens(self.end_id)
+        shared = _shared_start(*(self._written([call]) for call in _PROBES))
+        tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", shared)
+        self.opening, self._tagged = tag[0] if tag else shared, bool(tag)
+        self.works = bool(shared) and _RESULT in results and self._reads_back(_PROBES[:1])
+        self.parallel = self.works and self._reads_back(_PROBES)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        """As a frame for the renderer. In JSON, an argument that holds the closing tag gets its `<` escaped."""
+        written = self._written(calls)
+        if "<" not in json.dumps([call.arguments for call in calls], default=str) or self._parses_to(written, calls):
+            return written
+        hidden = [json.dumps(call.arguments, default=str).replace("<", _LESS_THAN) for call in calls]
+        escaped = self._written([Call(call.tool, json.loads(one)) for call, one in zip(calls, hidden, strict=True)])
+        escaped = escaped.replace(_LESS_THAN, "\\u003c")
+        return escaped if self._parses_to(escaped, calls) else written
+
+    def read(self, text: str, tools: Sequence[Schema]) -> list[Call]:
+        """`text` has its end token. If any call is malformed, one call with a problem stands for them all."""
+        if self.opening not in text:
+            return []
+        try:
+            entries = parse_response(text, self.response_template, prefix="", tools=[*tools]).get("tool_calls", [])
+            calls = [self._call(entry["function"]) for entry in entries]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            calls = []
+        if calls or not self._tagged:  # without a tag, JSON in a reply looks like the start of a call
+            return calls
+        example = self._written([Call("NAME", {"PARAMETER": "VALUE"})])
+        return [Call("tool", None, f"The call is malformed. A call looks like: {example}", self.opening)]
+
+    def results(self, calls: Sequence[Call], outputs: Sequence[str]) -> str:
+        """The frame from the end of a round's calls to the start of the next round."""
+        named = [Call(call.tool, _PROBES[0].argument) for call in calls]
+        return self._exchange(named, outputs, named if self.parallel else named[:1])[1]
+
+    def _call(self, function: Any) -> Call:
+        arguments = function.get("arguments") or {} if isinstance(function, dict) else None
+        if not (isinstance(arguments, dict) and isinstance(function["name"], str)):
+            raise ValueError("not a call")
+        return Call(function["name"], arguments, opening=self.opening)
+
+    def _written(self, calls: Sequence[Call]) -> str:
+        return self._exchange(calls, [_RESULT] * len(calls))[0].replace(_WORDS, "").strip()
+
+    def _parses_to(self, written: str, calls: Sequence[Call]) -> bool:
+        return self.read(self.renderer.unmarked(written) + self._ending, _PROBE_TOOLS) == [*calls]
+
+    def _reads_back(self, calls: Sequence[Call]) -> bool:
+        try:
+            return self._parses_to(self._written(calls), calls)
+        except TemplateError:  # as Llama 3's raises at a second call
+            return False
+
+    def _exchange(
+        self, calls: Sequence[Call], outputs: Sequence[str], shown: Sequence[Call] | None = None
+    ) -> tuple[str, str]:
+        """What the template makes of a round: the reply without its think block, and all that follows it."""
+        entries = [call_entry(call, f"call{index:05}") for index, call in enumerate(calls)]  # Mistral wants 9 letters
+        messages = [
+            {"role": "user", "content": _QUESTION},
+            {"role": "assistant", "content": _WORDS, "tool_calls": entries[: len(shown or calls)]},
+            *(
+                {"role": "tool", "tool_call_id": entry["id"], "name": entry["function"]["name"], "content": output}
+                for entry, output in zip(entries, outputs, strict=True)
+            ),
+        ]
+        text = self.renderer.apply(self.renderer.as_data(messages), _PROBE_TOOLS).partition(_QUESTION)[2]
+        text = text.removeprefix(_shared_start(text, self._reply_opening))
+        start = block.end() if (block := _THINK_BLOCK.match(text)) else 0
+        if not self.own:  # the calls are part of the content, around which the template may write more
+            start = max(text.find(_WORDS), 0)
+        if not (end := self._reply_end.search(text, start)):
+            raise TemplateError("the template does not end a reply")
+        return text[start : end.start()], text[end.start() :]
+
+
+def syntax_of(renderer: Renderer) -> CallSyntax:
+    """The template's own, if some parser reads back the calls that it writes; otherwise Hermes'."""
+    if _writes_calls(renderer):
+        for response_template in _response_templates(renderer.tokenizer):
+            with contextlib.suppress(TemplateError, TypeError):
+                if (syntax := CallSyntax(renderer, response_template, own=True)).works:
+                    return syntax
+    with contextlib.suppress(TemplateError, TypeError):
+        default = renderer.with_template(with_system_prompt(renderer, None, tool_calls=True))
+        if (syntax := CallSyntax(default, HERMES, own=False)).works:
+            return syntax
+    raise InputError(f"{renderer.tokenizer.name_or_path}: its chat template cannot hold tool calls in the chat format")
+
+
+def _shared_start(first: str, second: str) -> str:
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    return "".join(letter for letter, _ in pairs)
+
+
+def _writes_calls(renderer: Renderer) -> bool:
+    """Whether the template shows the tools, a call and a result."""
+    if not renderer.tokenizer.chat_template:
+        return False
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": _QUESTION},
+        {"role": "assistant", "content": "", "tool_calls": [call_entry(_PROBES[0], "call00000")]},
+        {"role": "tool", "tool_call_id": "call00000", "name": _PROBES[0].tool, "content": _RESULT},
+    ]
+    try:
+        text = renderer.apply(messages, _PROBE_TOOLS)
+    except (TemplateError, TypeError):
+        return False
+    return all(part in text for part in (_PROBES[1].tool, _PROBES[0].argument["city"], _RESULT))
+
+
+def _response_templates(tokenizer: Any) -> Iterator[dict[str, Any]]:
+    yield HERMES
+    if shipped := getattr(tokenizer, "response_template", None):
+        yield shipped
+    from trl.chat_template_utils import add_response_schema
+
+    with contextlib.suppress(ValueError):  # TRL does not know this chat template
+        yield add_response_schema(SimpleNamespace(chat_template=tokenizer.chat_template)).response_template
