@@ -27,6 +27,7 @@ _CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have
 
 # For the audit: from a team member's name, if any, and a finished span's vectors, to those that take their place.
 Rewrite = Callable[[str, Tensor], Tensor]
+Round = tuple[tuple[markup.Call, ToolResult | None], ...]  # calls made together, and the results that they have
 
 
 class Mode(Enum):
@@ -61,6 +62,7 @@ class Request:
     presence_penalty: float = 0.0  # taken from it once
     top_logprobs: int = 0  # alternatives that `Sequence.top_logprobs` records at each token
     allowed_tokens: Callable[["Sequence"], Tensor | None] | None = None  # before each token: [vocabulary] of bool
+    round: Round = ()  # of a paused sequence, whose segments are the history; this one starts by waiting as that did
 
     @property
     def needs_logits(self) -> bool:
@@ -73,15 +75,15 @@ class Sequence:
         self.request, self.rules, self.renderer = request, request.rules, renderer
         self.span = span
         self.rng = random.Random(request.seed)
-        self.mode = Mode.LATENT if request.latent_turn else Mode.TEXT
+        self.mode = Mode.LATENT if request.latent_turn else Mode.WAITING if request.round else Mode.TEXT
         # A latent-only turn has all its steps, and ends once the last is in the KV cache.
         self.thought_out = bool(request.latent_turn and not request.latent_turn.steps)
         self.kv_slice: KVSlice | None = None
         self.stale = False  # the ids have changed where the KV cache already holds them
         self.end: EndReason | None = None
         self.error: Exception | None = None  # why it is done without an end
-        self._asked: list[markup.Call] = []  # the calls of this round, and the results that they have so far
-        self._results: list[ToolResult | None] = []
+        self._asked = [call for call, _ in request.round]  # the calls of this round, and their results so far
+        self._results = [result for _, result in request.round]
         self._tools = tools if request.uses_tools else ()
         inherited = request.past.length if request.past else 0
         self.position_shift = request.past.end - inherited if request.past else 0  # from an index of `ids`
@@ -102,7 +104,7 @@ class Sequence:
         )
 
         self._turn = len(self.segments)
-        self._in_think = request.prompt.opens_think
+        self.in_think = request.prompt.opens_think
         self._text = Text([], "")  # the open segment
         self._thought: list[Tensor] = []
         self._choices: list[float] = []  # log-probs of the open span's sampled choices
@@ -124,10 +126,10 @@ class Sequence:
     def logit_mask(self) -> int:
         """The anchors that may not be sampled next, as a bit set."""
         logit_mask = _END_LATENT
-        if self.rules.text_only or not self._in_think:
+        if self.rules.text_only or not self.in_think:
             logit_mask |= _LATENT
         if self.rules.think_guard:
-            logit_mask |= _THINK if self._in_think else _END_THINK
+            logit_mask |= _THINK if self.in_think else _END_THINK
         return logit_mask
 
     @property
@@ -155,8 +157,16 @@ class Sequence:
         return next(iter(self.calls), None)
 
     @property
+    def round(self) -> Round:
+        return (*zip(self._asked, self._results, strict=True),)
+
+    @property
+    def open_text(self) -> Text:
+        """The tokens that follow the last complete segment, not yet decoded."""
+        return self._text
+
+    @property
     def open_ids(self) -> list[int]:
-        """The tokens that follow the last complete segment."""
         return self._text.ids
 
     def episode(self) -> Episode:
@@ -174,6 +184,11 @@ class Sequence:
         """End this sequence alone. Whoever asks for its episode gets the error."""
         self.mode, self.error = Mode.DONE, error
 
+    def pause(self) -> None:
+        """End a waiting sequence without an end reason. Any number of requests may go on from its `round`."""
+        self._close_text()
+        self.mode = Mode.DONE
+
     def append_token(self, token: int, logprob: float) -> None:
         self._text.ids.append(token)
         self._text.logprobs.append(logprob)
@@ -182,7 +197,7 @@ class Sequence:
         if token in self.renderer.stop_ids:
             return self._end_round(token)
         if token in (self.renderer.think, self.renderer.end_think):
-            self._in_think, self._reply = token == self.renderer.think, len(self._round)
+            self.in_think, self._reply = token == self.renderer.think, len(self._round)
         elif token == self.renderer.latent:
             self._close_text()
             self.mode = Mode.LATENT
@@ -190,7 +205,7 @@ class Sequence:
             self._round.append(token)
         if self._loops.token(token):
             return self._finish("loop")
-        if self.request.stop and not self._in_think and self._wrote_a_stop():
+        if self.request.stop and not self.in_think and self._wrote_a_stop():
             return self._finish("stop")
         if self._within_limits() and self.mode is Mode.TEXT and self._tools:
             self._watch_for_tags(token)
@@ -247,7 +262,7 @@ class Sequence:
         self.segments += observations
         self.ids += ids
         self._spent += len(ids) * self.rules.count_tool_tokens
-        self.mode, self._round, self._reply, self._in_think = Mode.TEXT, [], 0, observations[-1].opens_think
+        self.mode, self._round, self._reply, self.in_think = Mode.TEXT, [], 0, observations[-1].opens_think
         self._within_limits()
 
     def _wrote_a_stop(self) -> bool:
@@ -268,7 +283,7 @@ class Sequence:
     def _end_round(self, token: int) -> None:
         """At an end token. In the chat format, the calls come before it."""
         calls = []
-        if self._tools and not self._in_think:
+        if self._tools and not self.in_think:
             words, ending = self._round[self._reply :], self.renderer.tokenizer.convert_ids_to_tokens(token)
             calls = self.format.read(self.renderer.decode(words), ending, self._schemas)
         if not calls:
