@@ -45,7 +45,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     from eval.runner.in_memory import validation_scores
     from hybridlink.model.checkpoint import load_model
     from hybridlink.training.sft.examples import prepare
-    from hybridlink.training.sft.stages import run_stage
+    from hybridlink.training.sft.stages import run_stage, stage_data
     from hybridlink.training.sft.trainer import Job
 
     with launch.rank_zero_first(rank):  # it fills the cache, which the others map
@@ -75,7 +75,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
                 set_seed(config.seed)
                 model = load_model(start, new_link=True)
                 model.adopt(data.agent_config)
-                run_stage(model, name, data.for_stage(name), job, result)
+                run_stage(model, name, stage_data(model, name, data, job), job, result)
                 del model
                 gc.collect()
             start = os.fspath(result)

@@ -44,7 +44,9 @@ def make_request(
         [{"role": "user", "content": question}] if isinstance(question, str) else read_messages(question)
     )
     system = agent_config.system_prompt if system is None else system
-    if system and not (messages and messages[0]["role"] == "system"):
+    if has_own := bool(messages and messages[0]["role"] == "system"):
+        system = messages.pop(0)["content"]
+    if (system := agent_config.with_density(system, rules.density)) or has_own:
         messages.insert(0, {"role": "system", "content": system})
     context = min(model.max_context, rules.max_context or model.max_context)
     render = format_of(model.renderer, agent_config.format).prompt

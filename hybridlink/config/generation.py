@@ -62,6 +62,8 @@ class Rules(Settings):
     """Positions that an episode may take. The model's own limit applies in any case."""
     span: SpanChanges = SpanChanges()
     """Changes to the checkpoint's bounds and exit rule for latent spans."""
+    density: PositiveInt | None = None
+    """Tokens of reasoning in a latent step: one of the checkpoint's `densities`. By default its lowest."""
     text_only: bool = False
     """Never open a latent span."""
     max_tool_calls: NonNegativeInt = 5

@@ -1,12 +1,15 @@
 """Dense thoughts: which of a span's gold tokens go together in one latent step.
 
-Chunks follow the reasoning. Cut at a fixed stride, they are hardly learnt at all.
+Chunks follow the reasoning: its clauses, or the tokens that a model finds hard.
+Cut at a fixed stride, they are hardly learnt at all.
 """
 
 import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from hybridlink.episode import Episode, Thought
 from hybridlink.model.renderer import Renderer
@@ -30,6 +33,19 @@ def chunk_sizes(pieces: Sequence[str], limit: int) -> list[int]:
             sizes.append(index + 1 - start)
             start = index + 1
     return sizes
+
+
+def surprisal_threshold(surprisals: np.ndarray, density: int) -> float:
+    """The surprisal that one token in `density` is above."""
+    below = len(surprisals) - round(len(surprisals) / density)
+    # The spans' first tokens are infinite, and have to stay above it.
+    return float(min(np.sort(surprisals)[below - 1], np.finfo(np.float32).max)) if below else -np.inf
+
+
+def starts_by_surprisal(surprisals: np.ndarray, threshold: float, limit: int) -> np.ndarray:
+    """A chunk starts at a token above `threshold`, and runs through the predictable ones after it, up to `limit`."""
+    places = np.arange(len(surprisals))
+    return (places - np.maximum.accumulate(places * (surprisals > threshold))) % limit == 0
 
 
 def condense(episodes: Iterable[Episode], renderer: Renderer, tokens_per_thought: int) -> list[Episode]:

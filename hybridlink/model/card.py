@@ -79,6 +79,7 @@ def model_card(agent_config: AgentConfig, name: str, results: Sequence[dict[str,
         _fenced("sh", "pip install torch 'transformers>=5'"),
         _fenced("python", _snippet(agent_config, name)),
         _PLAIN,
+        *_densities(agent_config.densities),
         *(["## Tool protocol", _PROTOCOL, _calls(agent_config.tools)] if agent_config.tools else []),
         "## With HybridLink",
         "HybridLink adds the sandbox, search, batching, vLLM and an OpenAI-compatible server. In its checkout:",
@@ -98,6 +99,15 @@ def model_card(agent_config: AgentConfig, name: str, results: Sequence[dict[str,
         "The licence of the base model applies.",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _densities(densities: Sequence[int]) -> list[str]:
+    if len(densities) < 2:
+        return []
+    return [
+        f"A latent step can stand for {', '.join(map(str, densities))} tokens of reasoning; the first is the default. "
+        f"For fewer steps, pass `density={densities[-1]}` to `apply_chat_template`."
+    ]
 
 
 def _snippet(agent_config: AgentConfig, name: str) -> str:

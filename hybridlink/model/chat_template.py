@@ -1,7 +1,9 @@
 """Preambles to a model's own chat template: the trained system prompt, and tool calls for a template without them."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from hybridlink.model.hybrid import DENSITY_LINE
 from hybridlink.model.renderer import Renderer
 
 _START, _END = "{#- HybridLink: the trained system prompt, unless the messages bring one. #}\n", "{#- End of it. #}\n"
@@ -9,6 +11,21 @@ _DEFAULT = """\
 {%- if messages[0]['role'] != 'system' %}
     {%- set messages = [{'role': 'system', 'content': PROMPT}] + messages %}
 {%- endif %}
+"""
+# As `AgentConfig.with_density`.
+_DENSITY = """\
+{%- set hybridlink_system = messages[0]['content'] if messages[0]['role'] == 'system' else '' %}
+{%- set hybridlink_rest = messages[1:] if messages[0]['role'] == 'system' else messages %}
+{%- if hybridlink_system.startswith(LINE) %}
+    {%- set density = density | default(hybridlink_system.partition('\\n')[0][LINE | length:] | int, true) %}
+    {%- set hybridlink_system = hybridlink_system.partition('\\n')[2] %}
+{%- endif %}
+{%- set density = density | default(DENSITIES[0], true) %}
+{%- if density not in DENSITIES %}
+    {{- raise_exception('density should be one of DENSITIES') }}
+{%- endif %}
+{%- set hybridlink_system = [LINE ~ density, hybridlink_system] | select | join('\\n') %}
+{%- set messages = [{'role': 'system', 'content': hybridlink_system}] + hybridlink_rest %}
 """
 _INTO_FIRST_TURN = """\
 {%- if messages[0]['role'] == 'system' %}
@@ -81,13 +98,17 @@ _PLAIN = """\
 {{- 'Assistant:\\n' if add_generation_prompt else '' }}"""
 
 
-def with_system_prompt(renderer: Renderer, system: str | None, tool_calls: bool = False) -> Any:
+def with_system_prompt(
+    renderer: Renderer, system: str | None, tool_calls: bool = False, densities: Sequence[int] = ()
+) -> Any:
     """The template under which `apply_chat_template` gives the prompt that the renderer gives.
 
-    `tool_calls` adds the chat format's default syntax.
+    `tool_calls` adds the chat format's default syntax. With `densities`, the template takes `density=`.
     """
     own = renderer.tokenizer.chat_template
     preamble = _DEFAULT.replace("PROMPT", ascii(system)) if system else ""  # as a string literal, it stays text
+    if densities:
+        preamble += _DENSITY.replace("LINE", ascii(DENSITY_LINE)).replace("DENSITIES", str([*densities]))
     if tool_calls:
         preamble += _TOOL_CALLS
     if not own:

@@ -31,7 +31,8 @@ from hybridlink.model.weights import LINK_PREFIX, checkpoint_layout
 from hybridlink.utils.console import log
 from hybridlink.utils.files import read_json, write_json, writing_tensors
 
-FORMAT_VERSION = 2  # of a checkpoint in the chat format; one in the paper's stays at 1
+FORMAT_VERSION = 2  # of a checkpoint that uses one of these fields; any other stays at 1
+_SINCE_V2 = ("format", "densities")
 PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"
 LINK_TYPE = "ln_res_adapter"
 _UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
@@ -164,9 +165,9 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
         write_json(
             folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(rest, "model.safetensors")}
         )
-    as_released = model.agent_config.format == "paper"
-    agent_config = model.agent_config.model_dump(mode="json", exclude={"format"} if as_released else None)
-    version = 1 if as_released else FORMAT_VERSION
+    unused = {name for name in _SINCE_V2 if getattr(model.agent_config, name) == getattr(AgentConfig(), name)}
+    agent_config = model.agent_config.model_dump(mode="json", exclude=unused)
+    version = 1 if len(unused) == len(_SINCE_V2) else FORMAT_VERSION
     write_json(folder / PROFILE_FILE, {"format_version": version, "link": LINK_TYPE, **agent_config})
 
 

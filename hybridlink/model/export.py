@@ -73,7 +73,9 @@ def write_export(
     model.agent_config = agent_config = agent_config.model_copy(update=changes)
     with new_folder(out) as partial:
         _write_custom_generate(model, partial / "custom_generate")
-        model.renderer.tokenizer.chat_template = with_system_prompt(model.renderer, agent_config.system_prompt)
+        model.renderer.tokenizer.chat_template = with_system_prompt(
+            model.renderer, agent_config.system_prompt, densities=agent_config.densities
+        )
         save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
         (partial / "README.md").write_text(model_card(agent_config, repository or out.name, rows), encoding="utf-8")
 

@@ -1,5 +1,6 @@
 """A causal LM with its link."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from hybridlink.model.link import HybridLink, LatentDecoder, offset_signs
 from hybridlink.model.renderer import Renderer, configured_stops
 
 T = TypeVar("T")
+DENSITY_LINE = "Thought density: "
 _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
 
 
@@ -30,12 +32,25 @@ class AgentConfig(Settings):
     format: FormatName = "paper"
     text_only: bool = False
     tokens_per_thought: PositiveInt = 1
+    densities: tuple[PositiveInt, ...] = ()  # ascending; a request picks one
     span: Span = Span()
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
     recipe: tuple[dict[str, Any], ...] = Field(
         default=(), repr=False
     )  # the training runs behind it, for the model card
+
+    def with_density(self, system: str | None, density: int | None) -> str | None:
+        """The system prompt that asks for `density`, in its first line. None keeps such a line, or takes the lowest."""
+        if not self.densities:
+            if density is not None:
+                raise InputError("density: this model has no choice of them; it was trained without `densities`")
+            return system
+        line = re.match(rf"{DENSITY_LINE}([0-9]{{1,9}})(?:\n|\Z)", system or "")
+        density = density or (int(line[1]) if line else self.densities[0])
+        if density not in self.densities:
+            raise InputError(f"density: this model has {', '.join(map(str, self.densities))}, and not {density}")
+        return "\n".join(filter(None, [f"{DENSITY_LINE}{density}", (system or "")[line.end() if line else 0 :]]))
 
 
 def context_length(config: Any) -> int:

@@ -186,7 +186,9 @@ class Learner:
         """The text loss of HybridSFT's last stage, on gold episodes."""
         assert self.model.agent_config is not None
         loss = last_stage_loss(self.model.agent_config)
-        episodes = condense(episodes, self.model.renderer, self.model.agent_config.tokens_per_thought)
+        asked = self.config.validation and self.config.validation.rules.density
+        density = asked or min(self.model.agent_config.densities, default=self.model.agent_config.tokens_per_thought)
+        episodes = condense(episodes, self.model.renderer, density)
         total = torch.zeros(1, device=self.model.device)
         for batch in self._plan([Sample(episode, 0) for episode in episodes]):
             total += batch.real * self.optimizer.forward(loss, batch.episodes).text

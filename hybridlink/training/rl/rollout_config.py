@@ -32,11 +32,13 @@ class TaskSource(Source):
     """In place of `rules.budget`, for these problems."""
     max_tool_calls: NonNegativeInt | None = None
     """In place of `rules.max_tool_calls`, for these problems."""
+    density: PositiveInt | None = None
+    """In place of `rules.density`, for these problems."""
     span: SpanChanges | None = None
     """Changes to `rules.span`, for these problems."""
 
     def rules(self, shared: Rules) -> Rules:
-        own = {"budget": self.budget, "max_tool_calls": self.max_tool_calls}
+        own = {"budget": self.budget, "max_tool_calls": self.max_tool_calls, "density": self.density}
         span = shared.span.model_copy(update=self.span.model_dump(exclude_none=True) if self.span else {})
         return shared.model_copy(
             update={key: value for key, value in own.items() if value is not None} | {"span": span}

@@ -51,6 +51,7 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
     check_learner(config, folder, agent_config)
     for task in config.data:
         task.rules(config.rules).span.applied_to(agent_config.span)
+        agent_config.with_density(None, task.rules(config.rules).density)
     reward = config.reward.for_agent(agent_config.tools, agent_config.text_only)
     if reward.require_latent and agent_config.text_only:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")
@@ -62,14 +63,20 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
 
     requests, episodes = [], []
     if validation := config.validation:
-        source = validation.data
+        source, density = validation.data, validation.rules.density
+        agent_config.with_density(None, density)
         requests = [RolloutRequest(problem, source.scorer, validation.rules, range(1)) for problem in source.problems()]
         if source.has_trajectories():
             renderer, context = load_renderer(folder)
             rows = (row for row in source.trajectories(config.python) if not row.has_empty_span)
             own_prompts, system = config.system_prompt is None, agent_config.system_prompt
             gold = (
-                gold_episode(row, renderer, (own_prompts and row.system) or system, agent_config.text_only)
+                gold_episode(
+                    row,
+                    renderer,
+                    agent_config.with_density((own_prompts and row.system) or system, density),
+                    agent_config.text_only,
+                )
                 for row in rows
             )
             episodes = [

@@ -1,8 +1,16 @@
 """The settings of a HybridSFT run. The defaults are the paper's."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
@@ -34,7 +42,7 @@ class SelfConditionedStage(Stage):
     link_lr: PositiveFloat = 5e-5
     """The link's peak learning rate; `lr` is the backbone's."""
     rounds: PositiveInt = 1
-    """Parallel passes that each feed the link's outputs to the next, with the gradient through all; 1 is the paper's."""
+    """Parallel passes, each on the link's outputs from the last, with the gradient through all; 1 is the paper's."""
     self_distillation: NonNegativeFloat = 0
     """The weight of a term that draws the states after a span to those that the span gives as text; 0 is off."""
 
@@ -48,6 +56,14 @@ class Stages(Settings):
     """Stage 3: backbone and link train together, on the link's own outputs."""
 
 
+def _numbers(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else as_list(value)
+
+
+def _ascending(values: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted({*values}))
+
+
 class SFTConfig(TrainingConfig):
     data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The trajectories: one source, or a list to mix."""
@@ -55,6 +71,11 @@ class SFTConfig(TrainingConfig):
     """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
     tokens_per_thought: PositiveInt = 1
     """The most gold tokens that a latent step stands for; 1 is the paper's method."""
+    densities: Annotated[tuple[PositiveInt, ...], BeforeValidator(_numbers), AfterValidator(_ascending)] = ()
+    """Teach these densities, such as `2,4,8`, of which a request picks one. A density is the most tokens in a step
+    with `chunking: clause`, and the mean that is aimed at with `surprisal`. None is above `tokens_per_thought`."""
+    chunking: Literal["clause", "surprisal"] = "clause"
+    """Where chunks start: after a clause, or at the tokens that the stage-1 model finds hardest."""
     pause_tokens: bool = False
     """Train the control: spans take as many steps, but every step's input is one learnt vector."""
     text_share: float = Field(default=0, ge=0, lt=1)
@@ -85,6 +106,12 @@ class SFTConfig(TrainingConfig):
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         last = self.stages.self_conditioned
+        if self.text_only and self.densities:
+            raise ValueError("with text_only there are no thoughts to give `densities`")
+        if max(self.densities, default=1) > self.tokens_per_thought:
+            raise ValueError(f"a density of {self.densities[-1]} needs tokens_per_thought of at least that")
+        if self.chunking == "surprisal" and not self.densities:
+            raise ValueError("`chunking: surprisal` needs `densities`, the mean tokens in a step")
         if self.text_only and self.pause_tokens:
             raise ValueError("text_only and pause_tokens are two controls; choose one")
         if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):

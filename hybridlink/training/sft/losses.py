@@ -139,7 +139,7 @@ class DenseLoss:
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         spans = _span_counts(episodes)
         text = sum(episode.forward_passes for episode in episodes) + (EXIT_WEIGHT - 1) * spans.exit
-        sizes = (size for episode in episodes for thought in episode.of_type(Thought) for size in thought.chunks)
+        sizes = (size for one in episodes for span in one.of_type(Thought) for size in span.chunks or [1] * span.steps)
         return spans._replace(text=text, decoder=sum(min(size + 1, self.tokens_per_thought) for size in sizes))
 
     def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:

@@ -1,5 +1,6 @@
 """Running one stage: what it trains, with which loss, and from where it resumes."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -17,11 +18,21 @@ from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import Data, plan_updates
 from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, PauseLoss, TextLoss, self_conditioned_loss
 from hybridlink.training.sft.self_distillation import SelfDistillationLoss
+from hybridlink.training.sft.surprisal import by_surprisal
 from hybridlink.training.sft.trainer import Job, StageTrainer
 from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
 
 _REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
+# The rules that need a trained model. The token cache has cut the spans by clause already.
+_RECHUNKING = {"surprisal": by_surprisal}
+
+
+def stage_data(model: HybridModel, name: StageName, data: Data, job: Job) -> Data:
+    """`model` is the one that the stage starts from."""
+    if name != "format_activation" and (rechunk := _RECHUNKING.get(job.config.chunking)):
+        data = rechunk(data, model, job.config, job.run.path / "stages", job.terminate)
+    return data.for_stage(name)
 
 
 def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result: Path) -> None:
@@ -34,7 +45,7 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         with launch.rank_zero_first(torch.distributed.get_rank()):
             state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
         deepspeed = load_universal(deepspeed)
-    loss = _loss(model, name, data, config)
+    loss = stage_loss(name, data, config, model.head.weight.size(1))
     backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
     make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
     _freeze_other_modalities(model)
@@ -45,7 +56,7 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         compile_model(model, shards_weights(config.deepspeed))
 
     updates = plan_updates(data.examples, config, name)
-    trainer = StageTrainer(model, loss, updates, data.heldout or [], name, job, deepspeed)
+    trainer = StageTrainer(model, loss, updates, [*itertools.chain(*data.heldout)], name, job, deepspeed)
     if trainer.is_world_process_zero():
         run.rewind(step_of(latest) if latest else 0, name)
     if latest:
@@ -76,7 +87,8 @@ def _freeze_other_modalities(model: HybridModel) -> None:
             parameter.requires_grad_(False)
 
 
-def _loss(model: HybridModel, name: StageName, data: Data, config: SFTConfig) -> Loss:
+def stage_loss(name: StageName, data: Data, config: SFTConfig, width: int) -> Loss:
+    """`width` is that of a hidden state."""
     tokens, last = data.agent_config.tokens_per_thought, config.stages.self_conditioned
     if name == "format_activation" or config.text_only:
         return TextLoss()
@@ -87,6 +99,6 @@ def _loss(model: HybridModel, name: StageName, data: Data, config: SFTConfig) ->
         return SelfDistillationLoss(student, last.self_distillation) if last.self_distillation else student
     if tokens > 1:
         return DenseLoss(tokens, self_conditioned=False)
-    values = sum(sum(part.latent_steps) for part in data.examples) * model.head.weight.size(1)
+    values = sum(sum(part.latent_steps) for part in data.examples) * width
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
     return LinkLoss(remember=config.deepspeed is None and values < _REMEMBERED_VALUES)

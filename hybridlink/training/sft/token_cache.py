@@ -134,7 +134,7 @@ class CachedSource:
             "tokens",
             self._key,
             _renderer_key(renderer),
-            settings,
+            [*settings, agent_config.densities],
             config.text_share and [config.text_share, config.seed],
         ]
         folder, record = _cached(key, functools.partial(self._tokenise, renderer, agent_config))
@@ -207,9 +207,8 @@ def _tokenised(renderer: Renderer, agent_config: AgentConfig, own_prompts: bool,
     episodes = []
     for text, text_only in zip(batch["trajectory"], batch["text_only"], strict=True):
         row = Trajectory.model_validate(json.loads(text))
-        episodes.append(
-            gold_episode(row, renderer, (own_prompts and row.system) or agent_config.system_prompt, text_only)
-        )
+        system = agent_config.with_density((own_prompts and row.system) or agent_config.system_prompt, None)
+        episodes.append(gold_episode(row, renderer, system, text_only))
     dense = condense(episodes, renderer, agent_config.tokens_per_thought)
     return {
         "kinds": [[_KINDS.index(type(part)) for part in one.segments] for one in dense],
@@ -267,7 +266,13 @@ def _renderer_key(renderer: Renderer) -> list[Any]:
 def _code_digest() -> str:
     """Of the code between a file and its ids, so that an upgrade or an edit never meets stale ones."""
     root = Path(hybridlink.__file__).parent
-    own = [Path(__file__), root / "markup.py", root / "model/renderer.py", root / "utils/text.py"]
+    own = [
+        Path(__file__),
+        root / "markup.py",
+        root / "model/renderer.py",
+        root / "model/hybrid.py",
+        root / "utils/text.py",
+    ]
     return hashlib.sha256(b"".join(map(Path.read_bytes, [*own, *sorted(root.glob("data/**/*.py"))]))).hexdigest()
 
 
