@@ -26,7 +26,7 @@ from hybridlink.utils.files import new_folder
 from rewards.group_queue import GroupQueue
 from rewards.groups import FailureWatch, check_scorers, step_metrics
 from rewards.plugins import check_functions
-from rewards.pool import RewardPool, check_stop, wait_for
+from rewards.pool import RewardPool, check_stop
 
 if TYPE_CHECKING:  # these need torch, and `--help` and a faulty config should be answered at once
     from hybridlink.model.hybrid import AgentConfig
@@ -66,7 +66,8 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
         ):
             prompts = PromptStream(config, setup.problems, start.prompts)
             queue = GroupQueue(config, prompts, cluster.roll_out, rewards, stop)
-            _loop(config, setup, run, cluster, queue, Checkpointer(config, run, cluster.save, start, stop), stop)
+            checkpointer = Checkpointer(config, run, cluster.save, start, stop)
+            _loop(config, setup, run, cluster, queue, rewards, checkpointer, stop)
             with new_folder(run.final) as folder:
                 cluster.save(folder)
     log.info("Saved %s", run.final)
@@ -80,6 +81,7 @@ def _loop(
     run: RunFolder,
     cluster: Cluster,
     queue: GroupQueue,
+    rewards: RewardPool,
     checkpointer: Checkpointer,
     stop: threading.Event,
 ) -> None:
@@ -106,7 +108,7 @@ def _loop(
 
             if config.validation and (last or step % config.validation.every == 0):
                 with _abandoned_on(stop, f"Step {step} is not validated."), _timed(metrics, "validation_seconds"):
-                    metrics |= _validate(setup, run, cluster, step, stop)
+                    metrics |= _validate(config, setup, run, cluster, rewards, step, stop)
 
             run.append("metrics.jsonl", [{"step": step, **metrics}])
             run.append("samples.jsonl", ({"step": step, **record} for record in groups[0].records()))
@@ -116,21 +118,28 @@ def _loop(
             checkpointer.after_step(Progress(step, queue.taken))
 
 
-def _validate(setup: Setup, run: RunFolder, cluster: Cluster, step: int, stop: threading.Event) -> dict[str, float]:
-    from eval.runner.in_memory import judge
+def _validate(
+    config: RLConfig, setup: Setup, run: RunFolder, cluster: Cluster, pool: RewardPool, step: int, stop: threading.Event
+) -> dict[str, float]:
+    """`best/` follows the reward where the user has a part in it. The built-in terms are only a means to accuracy."""
+    from eval.runner.in_memory import outcome_of
 
     check_stop(stop)
-    scores = []
-    for request, (episode,) in zip(setup.heldout_problems, cluster.roll_out(setup.heldout_problems, 0), strict=True):
-        wait_for(episode, stop)
-        scores.append(judge(request.problem, episode.result(), request.scorer).score)
-    metrics = {"eval_accuracy": fmean(scores)}
+    requests = setup.heldout_problems
+    groups = [pool.collect(one, stop) for one in [*map(pool.submit, requests, cluster.roll_out(requests, 0))]]
+    accuracy = fmean(outcome_of(one.request.problem, one.episodes[0], one.request.scorer).score for one in groups)
+    rewards = [reward.total for group in groups for reward in group.rewards if reward]
+    metrics = {"eval_accuracy": accuracy, "eval_unscored": len(groups) - len(rewards)}
+    if rewards:
+        metrics["eval_reward"] = fmean(rewards)
     if setup.heldout_episodes:
         metrics["eval_loss"] = cluster.heldout_loss(setup.heldout_episodes)
-    if run.is_best(metrics["eval_accuracy"]):
+    by_reward = bool(config.environment or config.reward.functions)
+    reward = metrics.get("eval_reward") if by_reward else None
+    if (rewards or not by_reward) and run.is_best(accuracy, reward):
         with new_folder(run.best) as folder:
             cluster.save(folder)
-            run.note_validation(folder, step, metrics["eval_accuracy"])
+            run.note_validation(folder, step, accuracy, reward)
     return metrics
 
 
@@ -160,8 +169,10 @@ def _prepare(config: RLConfig, weights: bool, planned: AgentConfig | None = None
     if config.rollout.backend != "hf" and weights:
         require_vllm(config.rollout.backend)
     setup = prepare(config, weights, planned)
-    check_functions(setup.reward_functions)
-    check_scorers(source.scorer for source in config.data)
+    columns = {column for problems in setup.problems for problem in problems for column in problem.row}
+    check_functions(setup.reward_functions, columns)
+    answered = zip(config.data, setup.problems, strict=True)
+    check_scorers(source.scorer for source, problems in answered if any(problem.answers for problem in problems))
     return setup
 
 

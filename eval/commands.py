@@ -28,7 +28,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--model", required=True, action="extend", type=_names, help="folders or Hub ids")
     named = {"benchmarks": [GENERATED, *BENCHMARKS], "suites": [*SUITES, LOCAL], "scorers, with --data": SCORER_TASKS}
     known = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items())
-    parser.add_argument("--task", required=True, action="extend", type=_names, help=known)
+    parser.add_argument("--task", action="extend", type=_names, help=known)
     parser.add_argument("--data", help="the task's file or Hub id, or a folder with TASK/SPLIT.jsonl for each task")
     parser.add_argument(
         "--columns", metavar="OURS=YOURS,...", action="append", default=[], help="such as question=task,answer=a.b"
@@ -58,7 +58,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         if method not in METHODS:
             raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
     part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None, args.decimals)
-    tasks = load_tasks(names, args.data, args.max_samples, args.instruction, part)
+    tasks = load_tasks(names, args.data, args.max_samples, args.instruction, part, bool(options.environment))
 
     from eval.runner.evaluation import Evaluation
 
@@ -102,6 +102,8 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _example(record: Record) -> str:
+    if record["scorer"] == "reward":
+        return f"{transcript(record)}\nReward: {record.get('environment_failure') or format(record['score'], 'g')}"
     verdict = f"Predicted: {record['prediction']}\nExpected: {record['answer']}\nScore: {record['score']:g}"
     return f"{transcript(record)}\n{verdict}"
 

@@ -22,6 +22,7 @@ from tools.base import ToolUnavailable
 from tools.plugins.hosted import HostedFunction
 
 _FATAL = (RunStopped, ToolUnavailable, OSError, MemoryError)  # the machine's fault, which every episode would meet
+_UNSCORED = ("overflows", "tool_failures", "reward_failures", "environment_failures")
 _FAILED_STEPS = 3  # in a row, before a run gives up
 
 
@@ -50,9 +51,8 @@ class Group:
         return any(sample.advantage for sample in self.samples)
 
     def records(self) -> list[dict[str, Any]]:
-        problem = self.request.problem.record()
         pairs = zip(self.episodes, self.rewards, strict=True)
-        return [episode.record() | problem | {"reward": one and one.total} for episode, one in pairs]
+        return [self.request.problem.record_with(episode) | {"reward": one and one.total} for episode, one in pairs]
 
 
 def check_scorers(scorers: Iterable[str]) -> None:
@@ -64,6 +64,8 @@ def check_scorers(scorers: Iterable[str]) -> None:
 def score_episode(
     request: RolloutRequest, episode: Episode, config: RewardConfig, functions: Sequence[HostedFunction] = ()
 ) -> Reward | Unscored:
+    if episode.failure:
+        return Unscored("environment_failures", f"the environment failed in {episode.failure}")
     for result in episode.of_type(Observation):
         if result.status == "failed":
             return Unscored("tool_failures", f"the {result.tool} tool failed: {markup.unwrap_result(result.text)}")
@@ -72,7 +74,7 @@ def score_episode(
     try:
         earned = reward(episode, request.problem, request.scorer, config)
         if config.functions:
-            earned = with_functions(earned, episode, request.problem, config, functions)
+            earned = with_functions(earned, episode, request.problem, request.scorer, config, functions)
     except _FATAL:
         raise
     except Exception as error:
@@ -137,13 +139,13 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     staleness = [_staleness(episode, step - 1) for episode in episodes]
     unscored = [one.metric for group in groups for one in group.unscored]
     return metrics | {
-        "truncated": fmean(episode.end != "eos" for episode in episodes),
+        "truncated": fmean(episode.end != "eos" and not episode.failure for episode in episodes),
         "staleness": fmean(staleness),
         "max_staleness": max(staleness),
         "groups": len(groups),
         "zero_variance_groups": sum(group.scored and not group.has_advantage for group in groups),
         "dropped_groups": sum(not group.scored for group in groups),
-        **{metric: unscored.count(metric) for metric in ("overflows", "tool_failures", "reward_failures")},
+        **{metric: unscored.count(metric) for metric in _UNSCORED},
     }
 
 

@@ -1,16 +1,17 @@
 """Reward terms that are functions in the user's file."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
 
 from hybridlink.errors import InputError, suggest
+from tools.environments.base import as_reward
 from tools.plugins.hosted import HostedFunction
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What a reward function may ask for, by the names of its parameters."""
+    """What a reward function may ask for, by the names of its parameters. So it may for each column of `row`."""
 
     id: str
     question: str
@@ -24,10 +25,12 @@ class Attempt:
     text_tokens: int
     latent_steps: int
     forward_passes: int
+    messages: list[dict[str, Any]]  # the whole transcript, as OpenAI's API has it
+    row: dict[str, Any]
 
 
-def check_functions(functions: Iterable[HostedFunction]) -> None:
-    known = [field.name for field in fields(Attempt)]
+def check_functions(functions: Iterable[HostedFunction], columns: Collection[str] = ()) -> None:
+    known = [*(field.name for field in fields(Attempt)), *sorted(columns)]
     seen = set()
     for function in functions:
         if function.name in seen:
@@ -41,17 +44,14 @@ def check_functions(functions: Iterable[HostedFunction]) -> None:
 
 
 def evaluate(function: HostedFunction, attempt: Attempt) -> float:
+    """A column that this row lacks is None, unless the function has a default for it."""
     schema = function.schema
+    values = dict.fromkeys(schema.get("required", ())) | attempt.row | vars(attempt)
     takes_all = bool(schema.get("additionalProperties"))
-    result = function(
-        {key: value for key, value in asdict(attempt).items() if takes_all or key in schema["properties"]}
-    )
+    result = function({key: value for key, value in values.items() if takes_all or key in schema["properties"]})
     if result.status != "ok":
         raise ValueError(f"{function.name}: {result.text[:200]}")
     try:
-        value = float({"true": "1", "false": "0"}.get(result.text, result.text))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError(f"{function.name} returned {result.text[:40]!r}, which is not a finite number")
-    return value
+        return as_reward(result.text)
+    except ValueError as error:
+        raise ValueError(f"{function.name} {error}") from None

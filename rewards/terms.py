@@ -7,31 +7,41 @@ from dataclasses import dataclass, field, replace
 from hybridlink import markup
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
+from hybridlink.model.messages import reply_text, to_messages
 from hybridlink.training.rl.reward_config import Cost, RewardConfig
 from rewards.plugins import Attempt, evaluate
-from rewards.scorers.extraction import answer_block, strict_prediction
+from rewards.scorers.extraction import answer_block, prediction, strict_prediction
 from rewards.scorers.registry import score
 from tools.plugins.hosted import HostedFunction
 
 
 @dataclass(frozen=True)
 class Reward:
-    score: float  # 0 to 1, whatever the weights
+    score: float  # the environment's reward, or else the answer's score from 0 to 1, whatever the weights
     well_formed: bool
     total: float
     own: dict[str, float] = field(default_factory=dict)  # what the user's functions gave, before their weights
 
 
 def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
-    right = score(strict_prediction(episode.completion_text), problem.answers, scorer)
-    formed = well_formed(episode, bool(config.require_latent))
+    by_answer = episode.reward is None and bool(problem.answers)
+    right = score(_answer(episode, scorer), problem.answers, scorer) if by_answer else episode.reward or 0.0
+    if by_answer and episode.format == "paper":
+        formed = well_formed(episode.last_turn(), bool(config.require_latent))
+    else:
+        formed = well_formed_conversation(episode, bool(config.require_latent))
     used = {result.tool for result in episode.of_type(Observation) if result.status == "ok"}
     bonus = right > 0 and bool(config.bonus_tools) and used >= set(config.bonus_tools or ())
     return Reward(right, formed, config.correct * right - config.format * (not formed) + (config.tool or 0) * bonus)
 
 
 def with_functions(
-    base: Reward, episode: Episode, problem: Problem, config: RewardConfig, functions: Sequence[HostedFunction]
+    base: Reward,
+    episode: Episode,
+    problem: Problem,
+    scorer: str,
+    config: RewardConfig,
+    functions: Sequence[HostedFunction],
 ) -> Reward:
     results = [
         {"tool": one.tool, "status": one.status, "text": markup.unwrap_result(one.text)}
@@ -42,7 +52,7 @@ def with_functions(
         question=problem.question,
         answers=problem.answers,
         output=episode.completion_text,
-        prediction=strict_prediction(episode.completion_text),
+        prediction=_answer(episode, scorer),
         score=base.score,
         well_formed=base.well_formed,
         end_reason=episode.end,
@@ -50,6 +60,8 @@ def with_functions(
         text_tokens=episode.text_tokens,
         latent_steps=episode.latent_steps,
         forward_passes=episode.forward_passes,
+        messages=to_messages(episode),
+        row=problem.row,
     )
     own = {function.name: evaluate(function, attempt) for function in functions}
     added = sum(term.weight * value for term, value in zip(config.functions, own.values(), strict=True))
@@ -61,10 +73,28 @@ def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cos
     prices = {
         index: episode.forward_passes + cost.tool_call * episode.tool_calls
         for index, (one, episode) in enumerate(zip(rewards, episodes, strict=True))
-        if one and one.score == 1 and one.well_formed
+        if one and one.score >= 1 and one.well_formed
     }
     bonuses = {index: cost.weight * min(prices.values()) / price for index, price in prices.items()}
     return [one and replace(one, total=one.total + bonuses.get(index, 0)) for index, one in enumerate(rewards)]
+
+
+def _answer(episode: Episode, scorer: str) -> str | None:
+    """The chat format has no box, so there it is what a reader would take from a finished reply."""
+    if episode.format == "paper":
+        return strict_prediction(episode.completion_text)
+    return prediction(reply_text(episode), scorer) if episode.end == "eos" else None
+
+
+def well_formed_conversation(episode: Episode, require_latent: bool) -> bool:
+    """Where no boxed answer is asked for: the last reply is finished, spans are closed, and calls could be read."""
+    thoughts = list(episode.of_type(Thought))
+    return (
+        episode.end == "eos"
+        and all(thought.closed for thought in thoughts)
+        and (bool(thoughts) or not require_latent)
+        and not any(result.call and result.call.problem for result in episode.of_type(Observation))
+    )
 
 
 def well_formed(episode: Episode, require_latent: bool) -> bool:

@@ -1,10 +1,15 @@
 """An episode's record as a log that people read."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 
 def transcript(record: dict[str, Any]) -> str:
     """The question and the reply; for a team, each member's prompt and what it did."""
+    if "messages" in record:
+        lines = (line for message in record["messages"] if message["role"] != "system" for line in _said(message))
+        return _with_steps("\n".join(lines), record["spans"])
     if "agents" not in record:
         return f"Question: {record['question']}\n{_with_steps(record['output'], record['spans'])}"
     *helpers, last = record["agents"]
@@ -16,6 +21,15 @@ def transcript(record: dict[str, Any]) -> str:
         prompt = "\n".join(f"> {line}".rstrip() for line in member["prompt"].splitlines())
         parts.append(f"--- {member['name']}\n{prompt}\n{reply}")
     return "\n".join(parts)
+
+
+def _said(message: dict[str, Any]) -> Iterator[str]:
+    if reasoning := message.get("reasoning_content"):
+        yield f"Thinking: {reasoning}"
+    if message["content"]:
+        yield f"{message['role'].title()}: {message['content']}"
+    for call in message.get("tool_calls", ()):
+        yield f"Call: {call['function']['name']} {json.dumps(call['function']['arguments'], ensure_ascii=False)}"
 
 
 def _with_steps(output: str, spans: list[dict[str, Any]]) -> str:

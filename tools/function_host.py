@@ -8,16 +8,18 @@ import importlib.util
 import inspect
 import json
 import os
+import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 _MAX_REPLY_CHARS = 1 << 20
+_CONFIG = ConfigDict(coerce_numbers_to_str=True)
 
 
 class _KeywordSchema(GenerateJsonSchema):
@@ -29,8 +31,7 @@ class _KeywordSchema(GenerateJsonSchema):
 
 class Function:
     def __init__(self, function: Callable[..., Any]) -> None:
-        config = ConfigDict(coerce_numbers_to_str=True)
-        self._checked: TypeAdapter = TypeAdapter(function, config=config)  # type: ignore[arg-type]
+        self._checked: TypeAdapter = TypeAdapter(function, config=_CONFIG)  # type: ignore[arg-type]
         self.doc = inspect.getdoc(function) or ""
         self.schema = self._checked.json_schema(schema_generator=_KeywordSchema)
 
@@ -38,50 +39,82 @@ class Function:
         """Text and status. Wrong arguments and a ValueError are the caller's doing; anything else is a failure."""
         try:
             value = self._checked.validate_python(arguments)
-            if inspect.iscoroutine(value):
-                value = asyncio.run(value)
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain), "ok"
-        except ValidationError as errors:
-            faults = (": ".join([*map(str, error["loc"]), error["msg"]]) for error in errors.errors())
-            return "; ".join(fault.removeprefix("Value error, ") for fault in faults), "error"
+            return as_text(asyncio.run(value) if inspect.iscoroutine(value) else value), "ok"
         except Exception as error:
-            return f"{type(error).__name__}: {error}", "error" if isinstance(error, ValueError) else "failed"
+            return error_text(error), "error" if isinstance(error, ValueError) else "failed"
+
+
+def checked(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
+    """Calls it with arguments that fit its annotations."""
+    return TypeAdapter(function, config=_CONFIG).validate_python  # type: ignore[arg-type]
+
+
+def as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
+    if len(text) > _MAX_REPLY_CHARS:
+        return text[: _MAX_REPLY_CHARS // 2] + text[-_MAX_REPLY_CHARS // 2 :]
+    return str.__str__(text)  # not a subclass, which another process might not know
+
+
+def error_text(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return as_text(f"{type(error).__name__}: {error}")
+    faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+    return as_text("; ".join(fault.removeprefix("Value error, ") for fault in faults))
+
+
+def fault_in(file: str, error: BaseException) -> str:
+    """One line, with the place in the user's file."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{file}{f', line {lines[-1]}' if lines else ''}: {reason}"
+
+
+def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any:
+    """From a Python file, or from a `.pkl` file: a dict of objects by name, as cloudpickle writes it."""
+    if file.endswith(".pkl"):
+        sys.path.insert(1, os.getcwd())  # a notebook's objects may refer to the modules beside it
+        with open(file, "rb") as stream:
+            objects = pickle.load(stream)
+    else:
+        spec = importlib.util.spec_from_file_location("_hybridlink_plugin", file)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        objects = vars(module)
+    found = objects.get(name)
+    if not (callable(found) if kind == "class" else inspect.isroutine(found) or hasattr(found, "__wrapped__")):
+        is_one = inspect.isclass if kind == "class" else inspect.isfunction
+        names = ", ".join(key for key, value in objects.items() if is_one(value))
+        raise LookupError(f"no {kind} is called {name!r}; the file has {names or 'none'}")
+    return found
+
+
+def take_standard_streams(mode: Literal["t", "b"]) -> tuple[IO[Any], IO[Any]]:
+    """For requests and replies. The user's code then reads nothing, and what it prints is a log."""
+    requests, replies = os.fdopen(os.dup(0), "r" + mode), os.fdopen(os.dup(1), "w" + mode)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, replies
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)  # numbers and arrays of numpy and torch
 
 
-def _load(file: str, name: str) -> Function:
-    spec = importlib.util.spec_from_file_location("_hybridlink_plugin", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not inspect.isroutine(function := getattr(module, name, None)) and not hasattr(function, "__wrapped__"):
-        names = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value))
-        raise LookupError(f"no function is called {name!r}; the file has {names or 'none'}")
-    return Function(function)  # type: ignore[arg-type]
-
-
 def _serve(file: str, name: str, patience: int) -> None:
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what the function prints is a log
+    requests, replies = take_standard_streams("t")
     try:
-        function = _load(file, name)
+        function = Function(load_object(file, name, "function"))
     except BaseException as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        print(json.dumps({"error": f"{file}{f', line {lines[-1]}' if lines else ''}: {reason}"}), file=replies)
+        print(json.dumps({"error": fault_in(file, error)}), file=replies, flush=True)
         return
-    print(json.dumps({"doc": function.doc, "schema": function.schema}, default=str), file=replies)
+    print(json.dumps({"doc": function.doc, "schema": function.schema}, default=str), file=replies, flush=True)
     for request in requests:
         signal.alarm(patience)  # ends a call that hangs after its caller was killed
-        text, status = function(json.loads(request))
+        result = function(json.loads(request))
         signal.alarm(0)
-        if len(text) > _MAX_REPLY_CHARS:
-            text = text[: _MAX_REPLY_CHARS // 2] + text[-_MAX_REPLY_CHARS // 2 :]
-        print(json.dumps([text, status]), file=replies)
+        print(json.dumps(result), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Settings of the tools."""
 
+import hashlib
 import os
 import shlex
 from pathlib import Path
@@ -18,6 +19,7 @@ from pydantic import (
 )
 
 _TAVILY_MAX_RESULTS = 20
+MCP_PREFIX, URL_PREFIXES = "mcp:", ("http://", "https://")
 
 
 def _absolute(path: Path) -> Path:
@@ -30,11 +32,34 @@ def _corpus_name(value: Any) -> Any:
     return str(_absolute(Path(value))) if local else value
 
 
-def _function_reference(text: str) -> str:
+def _reference(text: str, advice: str = "name a function as FILE.py:FUNCTION") -> str:
     file, _, name = text.strip().rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise ValueError("name a function as FILE.py:FUNCTION")
+    if not file.endswith((".py", ".pkl")) or not name.isidentifier():
+        raise ValueError(advice)
     return f"{_absolute(Path(file))}:{name}"
+
+
+def _environment(text: Any) -> str:
+    text = str(text).strip()
+    if text.startswith(URL_PREFIXES):
+        return text.rstrip("/")
+    if text.startswith(MCP_PREFIX) and (words := shlex.split(text.removeprefix(MCP_PREFIX))):
+        return MCP_PREFIX + shlex.join(str(_absolute(Path(word))) if os.path.isfile(word) else word for word in words)
+    return _reference(text, "name an environment as FILE.py:CLASS, as mcp:COMMAND, or by an OpenEnv server's URL")
+
+
+def _environments(value: Any) -> Any:
+    if isinstance(value, dict) and value:
+        return {str(name): _environment(text) for name, text in value.items()}
+    return None if value is None else _environment(value)
+
+
+def _check_url(url: str, key: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"`{key}` should look like http://HOST:PORT/PATH")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(f"`{key}` is saved with the run, so it may hold no login and no query string")
 
 
 def _listed(value: Any) -> Any:
@@ -50,7 +75,7 @@ def split_names(value: Any) -> Any:
 
 ToolNames = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 LocalPath = Annotated[Path, AfterValidator(_absolute)]
-FunctionReference = Annotated[str, AfterValidator(_function_reference)]
+FunctionReference = Annotated[str, AfterValidator(_reference)]
 Command = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text) if isinstance(text, str) else text)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 
@@ -122,11 +147,7 @@ class SearchSettings(_Settings):
     def _plain_url(self) -> Self:
         """Checked here and not on the field, whose error would quote the value."""
         if self.url:
-            parts = urlsplit(self.url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("`url` should look like http://HOST:PORT/PATH")
-            if "@" in parts.netloc or parts.query:
-                raise ValueError("`url` is saved with the run, so it may hold no login and no query string")
+            _check_url(self.url, "url")
         return self
 
 
@@ -176,3 +197,46 @@ class ToolSettings(_Settings):
     """The search tool."""
     plugins: PluginSettings = PluginSettings()
     """Your own tools."""
+
+
+class EnvironmentLimits(_Settings):
+    timeout: Seconds = 60.0
+    """Seconds for one call of a tool, `reset`, `respond` or `get_reward`. Beyond that the episode has failed."""
+    processes: PositiveInt = 4
+    """Of each environment in each worker. All live episodes share a class's; an MCP server's has one episode each."""
+    max_replies: PositiveInt = 30
+    """Replies of the agent in one conversation."""
+    max_output_chars: PositiveInt = 8000
+    """Characters of a tool's output that the model gets. The middle of longer output is cut."""
+
+
+class EnvironmentSettings(_Settings):
+    """The keys that `rl`, `eval` and `inspect` have in common."""
+
+    environment: Annotated[str | dict[str, str] | None, BeforeValidator(_environments)] = None
+    """What each episode acts on: FILE.py:CLASS in TRL's convention, mcp:COMMAND, or an OpenEnv server's URL. Or several
+    as a mapping from names, of which a row's `environment` column picks one."""
+    environment_limits: EnvironmentLimits = EnvironmentLimits()
+    """Its time, processes and output."""
+
+    @model_validator(mode="after")
+    def _usable_environment(self) -> Self:
+        if not self.environment and self.environment_limits != EnvironmentLimits():
+            raise ValueError("environment_limits has no effect without an `environment`")
+        for reference in self.environment_references:
+            if reference.startswith(URL_PREFIXES):
+                _check_url(reference, "environment")
+        return self
+
+    @property
+    def environment_references(self) -> list[str]:
+        return [self.environment] if isinstance(self.environment, str) else [*(self.environment or {}).values()]
+
+    def environment_digests(self) -> dict[str, str]:
+        """SHA-256 of each Python file that is named. Not of a pickle: the same class never gives the same bytes."""
+        words = []
+        for reference in self.environment_references:
+            is_command = reference.startswith(MCP_PREFIX)
+            words += shlex.split(reference.removeprefix(MCP_PREFIX)) if is_command else [reference.rpartition(":")[0]]
+        files = (word for word in words if word.endswith(".py") and os.path.isfile(word))
+        return {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files}

@@ -67,7 +67,7 @@ class _Worker:
             self._start()
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # the missing reply will say so
-            self._process.stdin.write(json.dumps(arguments).encode() + b"\n")
+            self._process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
             self._process.stdin.flush()
         return self._reply(self._timeout)
 

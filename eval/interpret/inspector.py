@@ -29,7 +29,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # text, result, thought, or the name of the team member whose turn starts
+    kind: str  # text, result, thought, or agent: the start of a team member's turn, or a user's next message
     text: str
     steps: list[Step]
     exit: str = ""
@@ -62,9 +62,9 @@ class View:
 
 def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, renderer: Renderer) -> View:
     parts = []
-    for segment in episode.segments if episode.agent else episode.last_turn().segments[1:]:
+    for segment in episode.segments if episode.agent else episode.segments[1:]:
         if isinstance(segment, Prompt):
-            parts.append(Part("agent", f"--- {segment.agent}", []))
+            parts.append(Part("agent", f"--- {segment.agent}" if segment.agent else f"User: {segment.text}", []))
         elif isinstance(segment, Thought):
             readings = [] if segment.latents is None else reader.read(segment.latents)
             steps = [

@@ -12,20 +12,22 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from eval.runner.environment import agent_tools, check_environments
 from eval.runner.folder import Folder, Label, Run
 from eval.runner.in_memory import final_answer
-from eval.runner.methods import choose_method, uses_tools
+from eval.runner.methods import check_conversations, choose_method, uses_tools
 from eval.runner.options import EvalOptions
 from eval.runner.summary import summarise, tool_failed
 from eval.runner.worker import Worker
-from eval.tasks.grading import Grader
+from eval.tasks.grading import Grade, Grader
 from eval.tasks.task import Task
 from hybridlink.data.llm_judge import Judge, JudgeSettings
-from hybridlink.errors import InputError
+from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import fingerprint, locate, read_agent_config
 from hybridlink.utils.console import log, progress
 from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
+from tools.environments.environments import open_environments
 
 if TYPE_CHECKING:
     from eval.runner.shards import Shards
@@ -50,7 +52,11 @@ class Evaluation:
                 options = options.model_copy(update={"workers": 1})
         self._tasks, self._options, self._folder = tasks, options, folder
         judge = Judge(options.judge) if options.judge != JudgeSettings() else None
-        self._graders = {task.name: Grader(task, options.python, options.code_timeout, judge) for task in tasks}
+        self._environments, rewarded = open_environments(options), False
+        if self._environments:
+            check_environments(self._environments, tasks)
+            rewarded = any(one.gives_reward for one in self._environments.descriptions.values())
+        self._graders = {one.name: Grader(one, options.python, options.code_timeout, judge, rewarded) for one in tasks}
         if judge and not any(task.rubric for task in tasks):
             raise InputError("none of these tasks is scored by a judge; for a file of your own, use --task judged")
         if lacking := [name for name, grader in self._graders.items() if grader.is_fallback]:
@@ -67,11 +73,14 @@ class Evaluation:
         agent_config = read_agent_config(locate(name, weights=False))
         methods = [choose_method(method, agent_config, name) for method in asked]
         if agent_config and any(map(uses_tools, methods)):
-            self._options.build_tools(agent_config.tools)
+            agent_tools(self._options, agent_config.tools, self._environments)
         model = _Model(name, locate(name), methods)
         weights = {"fingerprint": fingerprint(model.folder)}
+        if self._environments:
+            weights["environment"] = " ".join(self._options.environment_digests().values())
         weights_and_prompt = weights | {"system_prompt": agent_config.system_prompt if agent_config else None}
         for method, task, run in self._runs(model):
+            check_conversations(method, task, self._environments is not None)
             instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
             self._folder.require_same(run, (weights_and_prompt if uses_tools(method) else weights) | instruction)
             self._check_episodes(run, task)
@@ -99,12 +108,15 @@ class Evaluation:
                 self._grade(run, task)
                 result = self._result(run, task)
                 self._folder.finish(result)
+                if result["environment_failures"] == len(run.episodes):
+                    cause = run.episodes[0, 0]["environment_failure"]
+                    raise RunStopped(f"{run.label}: the environment failed in every episode, first in {cause}")
                 yield result, run
 
     def _start(self, model: _Model) -> AbstractContextManager["Worker | Shards"]:
         arguments = model.folder, self._options, any(map(uses_tools, model.methods))
         if not self._options.workers:
-            return nullcontext(Worker(*arguments))
+            return nullcontext(Worker(*arguments, self._environments))
         try:
             from eval.runner.shards import start_shards
         except ModuleNotFoundError as error:
@@ -132,7 +144,7 @@ class Evaluation:
                 run.device_seconds += (now - last) * devices
                 last = now
                 record = run.label._asdict() | dict(zip(("index", "sample"), missing[place], strict=True))
-                record |= episode.record() | rest.problems[place].record()
+                record |= rest.problems[place].record_with(episode)
                 self._folder.add(run, record | {"prediction": final_answer(episode, task.scorer), "score": None})
         finally:
             self._folder.note_progress()
@@ -140,11 +152,13 @@ class Evaluation:
     def _grade(self, run: Run, task: Task) -> None:
         grader = self._graders[task.name]
         records = [one for one in run.episodes.values() if one["score"] is None or one["scorer"] != grader.name]
+
+        def grade_of(one: Record) -> Grade:
+            return grader(task.problems[one["index"]], one["prediction"], one["output"], one.get("environment_reward"))
+
         pool = ThreadPoolExecutor(grader.threads)
         try:
-            grades = pool.map(
-                lambda one: grader(task.problems[one["index"]], one["prediction"], one["output"]), records
-            )
+            grades = pool.map(grade_of, records)
             bar = progress(f"{task.name} (scoring)", len(records), grades, show=grader.is_slow and bool(records))
             for record, grade in zip(records, bar, strict=True):
                 self._folder.add(run, record | grade._asdict() | {"scorer": grader.name})

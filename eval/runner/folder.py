@@ -63,7 +63,7 @@ def _deciding(settings: Record, where: Path) -> Record:
     """The settings that decide the episodes. A key that an earlier release did not have counts as its default."""
     keys = settings.keys() & EvalOptions.model_fields.keys() - _FREE_KEYS
     options = validate(EvalOptions, {key: settings[key] for key in keys}, str(where))
-    return options.model_dump(mode="json")
+    return options.model_dump(mode="json", exclude={"environment_limits": {"processes", "timeout"}})
 
 
 @contextmanager

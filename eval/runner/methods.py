@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
@@ -12,11 +12,13 @@ from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
 
 if TYPE_CHECKING:
     from eval.tasks.task import Task
+    from hybridlink.data.problems import Problem
     from hybridlink.episode import Episode
     from hybridlink.model.hybrid import AgentConfig
-    from rollout.engine.sequence import Rewrite
-    from rollout.envs.loop import AgentLoop
+    from rollout.engine.sequence import Request, Rewrite
+    from rollout.envs.loop import AgentLoop, RolloutCoroutine
     from rollout.options import Generation
+    from tools.environments.environments import Environments
 
 TEAM_METHODS = ("text_mas", "latent_mas")
 METHODS = ("hybrid", "text", "baseline", *TEAM_METHODS)
@@ -46,6 +48,11 @@ def check_team(methods: Sequence[str], options: Generation, backend: str) -> Non
     load_roster(options.team)
 
 
+def check_conversations(method: str, task: Task, in_environment: bool) -> None:
+    if method in TEAM_METHODS and (in_environment or any(problem.history for problem in task.problems)):
+        raise InputError(f"a team ({method}) answers single questions: it takes no --environment and no earlier turns")
+
+
 def uses_tools(method: str) -> bool:
     return method != "baseline"
 
@@ -66,25 +73,34 @@ def attempt(
     seeds: Sequence[int],
     options: Generation,
     rewrites: Sequence[Rewrite] = (),
+    environments: Environments | None = None,
 ) -> Iterator[tuple[int, Episode]]:
     """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
-    from rollout.agent import make_request
+    from rollout.agent import make_request, offered_tools
+    from rollout.envs.hosted import problem_episode
     from rollout.teams.team import Team
 
+    check_conversations(method, task, environments is not None)
+    jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
     if method in TEAM_METHODS:
         team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
-        jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
         return engine.run_rollouts(
             team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs
         )
     rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
-    prompts = [(problem.question, problem.system_prompt(options.system_prompt)) for problem in task.problems]
-    if method == "baseline":
-        prompts = [(f"{question}\n{task.instruction}".strip(), system or "") for question, system in prompts]
-    requests = (
-        make_request(engine.model, question, rules, options.sampling, seed, system)
-        for (question, system), seed in zip(prompts, seeds, strict=True)
-    )
-    if rewrites:
-        requests = (replace(request, rewrite=rewrite) for request, rewrite in zip(requests, rewrites, strict=True))
-    return engine.run(requests)
+    offered = offered_tools(engine)
+
+    def episode(problem: Problem, seed: int, rewrite: Rewrite | None) -> RolloutCoroutine:
+        system = problem.system_prompt(options.system_prompt)
+        if method == "baseline":
+            system = system or ""
+            if task.instruction:
+                problem = replace(problem, question=f"{problem.question}\n{task.instruction}".strip())
+
+        def first_request(prompt: Any, tools: Any) -> Request:
+            request = make_request(engine.model, prompt, rules, options.sampling, seed, system, tools)
+            return replace(request, rewrite=rewrite)
+
+        return problem_episode(engine, environments, problem, first_request, offered)
+
+    return engine.run_rollouts(starmap(episode, jobs))

@@ -9,17 +9,18 @@ from eval.tasks.grading import CODE_SECONDS
 from hybridlink.config.flags import parse_with
 from hybridlink.data.llm_judge import JudgeSettings
 from rollout.options import BackendOptions, Generation
+from tools.settings import EnvironmentSettings
 
 
-class EvalOptions(BackendOptions, Generation):
+class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
     samples: PositiveInt = 1
-    """Episodes for each problem, for avg@k and pass@k."""
+    """Episodes for each problem, for avg@k, pass@k and pass^k."""
     workers: PositiveInt | None = None
     """Share the problems among this many Ray workers; default: none, this process."""
     ray_address: str | None = None
     """The cluster of the workers; default: RAY_ADDRESS, or a Ray of its own."""
     retry_failed: bool = False
-    """Generate again the episodes in `--out` in which a tool broke."""
+    """Generate again the episodes in `--out` in which a tool or the environment broke."""
     code_timeout: PositiveFloat = CODE_SECONDS
     """Processor seconds for a program's tests."""
     judge: JudgeSettings = JudgeSettings()

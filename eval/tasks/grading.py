@@ -29,12 +29,19 @@ class Grader:
     """Safe to call from `threads` threads."""
 
     def __init__(
-        self, task: Task, python: PythonSettings, seconds: float = CODE_SECONDS, judge: Judge | None = None
+        self,
+        task: Task,
+        python: PythonSettings,
+        seconds: float = CODE_SECONDS,
+        judge: Judge | None = None,
+        rewarded: bool = False,
     ) -> None:
+        """`rewarded`: episodes come with their environment's reward, which is then their score."""
         self._task, self._judge = task, judge if task.rubric else None
         self._failures = 0
         self.name = f"judge:{self._judge.model}" if self._judge else task.scorer
-        self.is_fallback = bool(task.rubric and not judge)
+        self.name = "reward" if rewarded else self.name
+        self.is_fallback = bool(task.rubric and not judge and not rewarded)
         self.is_slow = bool(self._judge) or task.scorer == "code"
         self.threads = _JUDGE_THREADS if self._judge else 1
         if task.scorer == "code":
@@ -44,7 +51,11 @@ class Grader:
             except ToolUnavailable as error:
                 raise ToolUnavailable(f"--task {task.name}: {error}") from None
 
-    def __call__(self, problem: Problem, prediction: str | None, output: str = "") -> Grade:
+    def __call__(
+        self, problem: Problem, prediction: str | None, output: str = "", reward: float | None = None
+    ) -> Grade:
+        if reward is not None or not problem.answers:
+            return Grade(reward or 0.0, {})
         if isinstance(problem, CodeProblem):
             passed = prediction is not None and self._programs.passes(prediction, problem.tests)
             return Grade(None if passed is None else float(passed), {})

@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
-from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.readers import Row, read_rows
 from hybridlink.data.io.rows import Decimals
-from hybridlink.data.problems import Problem
-from hybridlink.data.sources import GENERATED, as_problem
+from hybridlink.data.problems import Problem, parse_open_problem
+from hybridlink.data.sources import GENERATED, SEEDS, Source, as_problem
 from hybridlink.errors import InputError, suggest
 from rewards.scorers.judged import Rubric
 
 LOCAL = "local"  # the suite of all benchmarks that have a file in the data folder
+ENVIRONMENT = "environment"  # the task, where only an environment is named
+_TEST_SEEDS = 1000  # far from those that a run trains on
 _LOCAL_SPLITS = ("test", "validation")
 _GENERATED_PROBLEMS = 200  # when no number is asked for
 _INSTRUCTIONS = {
@@ -51,16 +53,31 @@ _OWN = Selection()
 
 
 def load_tasks(
-    names: Iterable[str], data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
+    names: Iterable[str],
+    data: str | None,
+    limit: int | None,
+    instruction: str | None = None,
+    part: Selection = _OWN,
+    for_environment: bool = False,
 ) -> list[Task]:
+    """For an environment, problems keep their rows and need no answer, and no task has to be named."""
+    if not (names := list(names)):
+        if not for_environment:
+            raise InputError("give --task, or --environment")
+        return [_environment_task(data, limit, instruction, part)]
     members = list(dict.fromkeys(member for name in names for member in _members(name, data, part.split)))
     if len(members) > 1 and data and not Path(data).is_dir():
         raise InputError(f"--data {data}: several tasks need a folder that holds TASK/SPLIT.jsonl for each")
-    return [load_task(name, data, limit, instruction, part) for name in members]
+    return [load_task(name, data, limit, instruction, part, for_environment) for name in members]
 
 
 def load_task(
-    name: str, data: str | None, limit: int | None, instruction: str | None = None, part: Selection = _OWN
+    name: str,
+    data: str | None,
+    limit: int | None,
+    instruction: str | None = None,
+    part: Selection = _OWN,
+    for_environment: bool = False,
 ) -> Task:
     """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
     known = BENCHMARKS | SCORER_TASKS
@@ -68,6 +85,7 @@ def load_task(
         if data or part != _OWN:
             raise InputError("--task generated reads no data; for --data, name a scorer, such as --task math")
         generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
+        generated = [replace(one, row=one.record()) for one in generated] if for_environment else generated
         return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
     if name in (*SUITES, LOCAL):
         raise InputError(f"--task {name} is a suite; name one benchmark")
@@ -84,11 +102,26 @@ def load_task(
     elif source == benchmark.hub_id:
         config, split = config or benchmark.config, split or benchmark.split
     rows = read_rows(source, config, split, part.columns, part.decimals)
-    adapted = (benchmark.adapter(row, index) for index, row in enumerate(rows))
+
+    def with_row(row: Row, index: int) -> Problem | None:
+        if name in SCORER_TASKS:
+            return parse_open_problem(row, index, benchmark.scorer, for_environment=True)
+        return (problem := benchmark.adapter(row, index)) and replace(problem, row=row.columns)
+
+    adapted = ((with_row if for_environment else benchmark.adapter)(row, index) for index, row in enumerate(rows))
     if not (problems := list(itertools.islice(filter(None, adapted), limit))):
         raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")
-    instruction = _INSTRUCTIONS[benchmark.scorer] if instruction is None else instruction
+    if instruction is None:
+        instruction = _INSTRUCTIONS[benchmark.scorer] if any(problem.answers for problem in problems) else ""
     return Task(name, benchmark.scorer, problems, instruction, source, benchmark.rubric, benchmark.requires)
+
+
+def _environment_task(data: str | None, limit: int | None, instruction: str | None, part: Selection) -> Task:
+    """Without data, the environment makes its own tasks, from a seed if it takes one."""
+    if data:
+        return replace(load_task("qa", data, limit, instruction or "", part, for_environment=True), name=ENVIRONMENT)
+    seeds = Source(path=SEEDS, seed=_TEST_SEEDS, limit=limit or _GENERATED_PROBLEMS)
+    return Task(ENVIRONMENT, "qa", seeds.problems_for_environment(), instruction or "")
 
 
 def _members(name: str, data: str | None, split: str | None) -> list[str]:

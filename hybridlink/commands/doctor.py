@@ -18,6 +18,7 @@ _EXTRAS = {
     "vllm": ("vllm", "the back ends vllm and vllm_native"),
     "server": ("uvicorn", "hybridlink serve"),
     "mcp": ("mcp", "tools of MCP servers"),
+    "openenv": ("websockets", "OpenEnv servers"),
 }
 
 

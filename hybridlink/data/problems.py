@@ -1,6 +1,9 @@
-"""A problem: a question and the answers that count as right."""
+"""A problem: a question, perhaps after earlier turns, and the answers that count as right."""
 
+import contextlib
 import datetime
+import hashlib
+import json
 import math
 import re
 import unicodedata
@@ -12,7 +15,9 @@ from typing import Any
 
 from hybridlink.data.io.cells import plain_answer
 from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, check_backslashes, notice, unpack
+from hybridlink.episode import Episode
 from hybridlink.errors import InputError
+from hybridlink.model.messages import Message, read_messages, to_messages
 
 ANSWER_COLUMNS = (
     "answerkey",
@@ -34,6 +39,8 @@ _TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
 _FULL_WIDTH_NUMBER = re.compile(
     r"[-\uff0d]?[\uff10-\uff19][\uff10-\uff19.,\uff0e\uff0c]*"
 )  # from a Chinese or Japanese keyboard
+# In a task for an environment, an `instruction` is as often the simulated user's, which the agent must not see.
+_TASK_COLUMNS = tuple(column for column in QUESTION_COLUMNS if column != "instruction")
 _SYSTEM_ROLES = ("system", "developer")
 _PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 
@@ -41,23 +48,90 @@ _PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 @dataclass(frozen=True)
 class Problem:
     id: str
-    question: str
-    answers: tuple[str, ...]
+    question: str  # empty if an environment asks it, or the agent speaks first
+    answers: tuple[str, ...]  # none if an environment or a reward function does the scoring
     system: str | None = field(default=None, kw_only=True)  # the row's own system message
+    history: tuple[Message, ...] = field(default=(), kw_only=True, hash=False)  # the turns before the question
+    row: dict[str, Any] = field(default_factory=dict, kw_only=True, hash=False, repr=False)  # kept for users' code only
 
     def system_prompt(self, chosen: str | None) -> str | None:
         """As in SFT, a prompt that the user chose comes first, then the row's. None stands for the checkpoint's."""
         return self.system if chosen is None else chosen
 
+    def prompt(self, opening: str = "") -> str | list[Message]:
+        """As in TRL, the text of an environment's `reset` is added to the question, unless it only repeats it."""
+        question = opening if opening.strip() == self.question.strip() else self.question + opening
+        if question and not self.history:
+            return question
+        return [*self.history, *([{"role": "user", "content": question}] if question else [])]
+
     def record(self) -> dict[str, Any]:
         answer = self.answers[0] if len(self.answers) == 1 else list(self.answers)
         system = {} if self.system is None else {"system": self.system}
-        return {"id": self.id, **system, "question": self.question, "answer": answer}
+        record = {"id": self.id, **system, "question": self.question, "answer": answer}
+        if self.history:
+            record["history"] = json.loads(json.dumps(self.history, default=str))
+        if self.row:
+            content = json.dumps(sorted(self.row.items()), default=str)
+            record["row_digest"] = hashlib.sha256(content.encode()).hexdigest()[:16]
+        return record
+
+    def record_with(self, episode: Episode) -> dict[str, Any]:
+        """A conversation's record has all its messages."""
+        record = episode.record() | self.record()
+        more = {"environment_reward": episode.reward, "environment_failure": episode.failure}
+        messages = {"messages": to_messages(episode)} if self.history or self.row else {}
+        return record | messages | {key: value for key, value in more.items() if value is not None}
 
 
 def parse_problem(row: Row, index: int, scorer: str | None = None) -> Problem:
     row = _with_verl_fields(row)
-    return Problem(parse_id(row, index), parse_question(row), parse_answers(row, scorer), system=parse_system(row))
+    problem = _parse_prompt(row, index)
+    return replace(problem, answers=parse_answers(row, scorer))
+
+
+def parse_open_problem(row: Row, index: int, scorer: str | None = None, for_environment: bool = False) -> Problem:
+    """For users' code, which gets the whole row. It needs no answer, and for an environment no question either."""
+    columns, row, answers = row.columns, _with_verl_fields(row), tuple[str, ...]()
+    with contextlib.suppress(InputError):  # a column called `target` may hold anything
+        answers = parse_answers(row, scorer)
+    problem = _parse_task(row, index) if for_environment else _parse_prompt(row, index)
+    return replace(problem, answers=answers, row=columns)
+
+
+def _parse_prompt(row: Row, index: int) -> Problem:
+    given = _messages(row.first(*QUESTION_COLUMNS) or row.first("messages"))
+    if row.first(*QUESTION_COLUMNS) is not None and sum(one.get("role") not in _SYSTEM_ROLES for one in given) < 2:
+        return Problem(parse_id(row, index), parse_question(row), (), system=parse_system(row))
+    if not given:
+        row.require("question", *QUESTION_COLUMNS)
+    problem = _parse_conversation(given, row, index)
+    if not problem.question.strip():
+        roles = ", ".join(str(message.get("role")) for message in given)
+        raise InputError(f"{row.where}: a prompt ends with a user message, and this one has {roles}")
+    return problem
+
+
+def _parse_task(row: Row, index: int) -> Problem:
+    """`prompt` is taken as it stands, as TRL takes it."""
+    prompt = row.first("question") if "question" in row.mapped else row.first("prompt", "messages")
+    if given := _messages(prompt):
+        return _parse_conversation(given, row, index)
+    if prompt is None and row.first(*_TASK_COLUMNS) is not None:
+        return _parse_prompt(row, index)
+    if not isinstance(prompt, str | None):
+        raise InputError(f"{row.where}: the prompt should be text or messages, not {type(prompt).__name__}")
+    return Problem(parse_id(row, index), prompt or "", (), system=parse_system(row))
+
+
+def _parse_conversation(given: list[Mapping], row: Row, index: int) -> Problem:
+    try:
+        turns = read_messages(given)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
+    system = turns.pop(0)["content"] or None if turns[0]["role"] == "system" else parse_system(row)
+    question = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else ""
+    return Problem(parse_id(row, index), question, (), system=system, history=tuple(turns))
 
 
 def parse_id(row: Row, index: int) -> str:

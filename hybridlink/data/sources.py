@@ -1,8 +1,10 @@
 """Where a run's data comes from: a file, or the built-in generator."""
 
+import contextlib
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -11,7 +13,7 @@ from hybridlink.config.loader import Settings
 from hybridlink.data.generator import generate
 from hybridlink.data.io.readers import Row, make_row, scan_rows
 from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals
-from hybridlink.data.problems import Problem, parse_problem
+from hybridlink.data.problems import Problem, parse_open_problem, parse_problem
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions
 from hybridlink.errors import InputError
@@ -20,6 +22,7 @@ from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
 GENERATED = "generated"
+SEEDS = "seeds"  # rows of nothing but a `seed`, for an environment that makes its own tasks
 _GENERATED_ROWS = 1000  # when no limit is given
 
 ScorerKind = Literal["math", "choice", "qa"]
@@ -28,7 +31,7 @@ T = TypeVar("T")
 
 class Source(Settings):
     path: str
-    """A file, an `hf://` path, a Hub data set's id, or `generated`."""
+    """A file, an `hf://` path, a Hub data set's id, `generated`, or for an environment `seeds`."""
     config: str | None = None
     """The configuration of a Hub data set."""
     split: str | None = None
@@ -40,7 +43,7 @@ class Source(Settings):
     limit: PositiveInt | None = None
     """Read the first rows only."""
     seed: int = 0
-    """The seed of `generated` data."""
+    """The seed of `generated` data, and of `seeds`."""
     weight: PositiveFloat | None = None
     """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
@@ -57,6 +60,30 @@ class Source(Settings):
         if self.path == GENERATED:
             return [as_problem(solution) for solution in self._generated()]
         return self._usable(lambda row, index: parse_problem(row, index, self.scorer))
+
+    def problems_for_functions(self) -> list[Problem]:
+        """With their rows. A source in which more than a few lack an answer is left to the reward functions."""
+        if self.path == GENERATED:
+            return self.problems_for_environment()
+        with contextlib.suppress(InputError):
+            return self._usable(lambda row, index: replace(parse_problem(row, index, self.scorer), row=row.columns))
+        problems = self._usable(lambda row, index: parse_open_problem(row, index, self.scorer))
+        unanswered = sum(not problem.answers for problem in problems)
+        log.warning("%s: %d rows have no answer to score, so reward.correct gives them 0.", self.path, unanswered)
+        return problems
+
+    def problems_for_environment(self, check: Callable[[Problem], object] = id) -> list[Problem]:
+        """With their rows. `check` raises ValueError for one that does not fit."""
+
+        def parse(row: Row, index: int) -> Problem:
+            problem = parse_open_problem(row, index, self.scorer, for_environment=True)
+            try:
+                check(problem)
+            except ValueError as error:
+                raise InputError(f"{row.where}: {error}") from None
+            return problem
+
+        return self._usable(parse)
 
     def trajectories(self, python: PythonSettings) -> list[Trajectory]:
         if self.path == GENERATED:
@@ -90,6 +117,11 @@ class Source(Settings):
         return itertools.islice(generate("train", self.seed), self.limit or _GENERATED_ROWS)
 
     def _rows(self) -> Iterator[Row | BadRow]:
+        if self.path == SEEDS:
+            first = self.seed << 20
+            return (make_row({"seed": seed}, SEEDS) for seed in range(first, first + (self.limit or _GENERATED_ROWS)))
+        if self.path == GENERATED:
+            return (make_row(as_problem(solution).record(), GENERATED) for solution in self._generated())
         return itertools.islice(scan_rows(self.path, self.config, self.split, self.columns, self.decimals), self.limit)
 
 

@@ -9,6 +9,7 @@ from hybridlink.config.loader import differences, validate
 from hybridlink.data.io import hub
 from hybridlink.data.sources import Source
 from hybridlink.training.config import TrainingConfig
+from tools.settings import EnvironmentSettings
 
 # These change a run's speed, its memory, its records or its end, and not what a step learns.
 FREE_KEYS = (
@@ -16,7 +17,7 @@ FREE_KEYS = (
     "micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "compile", "deepspeed",
     "learners", "ray_address", "rollout.backend", "rollout.workers", "rollout.colocate", "rollout.weight_transport",
     "rollout.engine.*", "rollout.vllm.*",
-    "*.processes", "*.max_unusable", "reward.deadline",
+    "*.processes", "*.max_unusable", "reward.deadline", "environment_limits.timeout",
     "search.index_dir", "search.timeout", "search.retries", "search.requests_per_minute",
 )  # fmt: skip
 
@@ -29,12 +30,13 @@ def changed_setting(stored: dict[str, Any], config: TrainingConfig, where: str) 
 
 
 def input_digests(config: TrainingConfig) -> dict[str, str]:
-    """SHA-256 of the content of each data file, Hub data set and search corpus, by its name."""
+    """SHA-256 of the content of each data file, Hub data set, search corpus and environment's file, by its name."""
     sources = [*dict(config)["data"], *([config.validation.data] if config.validation else [])]
     if config.search.corpus:
         sources.append(Source(path=config.search.corpus))
     named = {" ".join(filter(None, (one.path, one.config, one.split))): one for one in sources}
-    return {name: digest for name, source in named.items() if (digest := _digest(source))}
+    code = config.environment_digests() if isinstance(config, EnvironmentSettings) else {}
+    return {name: digest for name, source in named.items() if (digest := _digest(source))} | code
 
 
 def _digest(source: Source) -> str | None:

@@ -145,13 +145,17 @@ class RunFolder:
                 kept = [row for row in self.read(name) if row.get("stage") != stage or row["step"] <= step]
                 write_jsonl(self.path / name, kept)
 
-    def is_best(self, accuracy: float) -> bool:
-        record = self.best / "validation.json"
-        return not record.exists() or accuracy > read_json(record)["accuracy"]
+    def is_best(self, accuracy: float, reward: float | None = None) -> bool:
+        """By `reward` where it is given and `best` has one, which those of the first release do not."""
+        if not (self.best / "validation.json").exists():
+            return True
+        best = read_json(self.best / "validation.json")
+        return accuracy > best["accuracy"] if reward is None or "reward" not in best else reward > best["reward"]
 
-    def note_validation(self, folder: Path, step: int, accuracy: float) -> None:
+    def note_validation(self, folder: Path, step: int, accuracy: float, reward: float | None = None) -> None:
         """Write, in the folder that is to become `best`, what later ones have to beat."""
-        write_json(folder / "validation.json", {"step": step, "accuracy": accuracy})
+        scores = {"accuracy": accuracy} | ({} if reward is None else {"reward": reward})
+        write_json(folder / "validation.json", {"step": step, **scores})
 
 
 def step_of(checkpoint: Path) -> int:

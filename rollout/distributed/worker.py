@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.weights import LINK_PREFIX, Bucket, Shapes, checkpoint_layout, plain_parameters
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.prompts import RolloutRequest
-from rollout.agent import make_request
+from rollout.agent import make_request, offered_tools
 from rollout.backends.load import load_backend
 from rollout.backends.vllm_native.hosted_model import HostedModel
 from rollout.distributed.transports import Endpoint
 from rollout.engine import sequence as generation
+from rollout.envs.hosted import problem_episode
 from rollout.envs.loop import AgentLoop
+from tools.environments.environments import open_environments
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,24 @@ class Job:
 
 
 @dataclass
-class _Running:
-    sequence: generation.Sequence
-    versions: list[int] = field(default_factory=list)  # of the policy under which each segment began
+class _Versions:
+    """Of the policy under which each segment of a running episode began."""
 
-    def note_version(self, version: int) -> None:
+    sequence: generation.Sequence | None = None  # its current turn
+    versions: list[int] = field(default_factory=list)
+
+    def follow(self, sequence: generation.Sequence) -> None:
+        self.sequence = sequence
+        del self.versions[len(sequence.segments) :]  # the episode may have started again
+
+    def note(self, version: int) -> None:
         """`version` began the segments that have none yet, the open one among them."""
-        begun = len(self.sequence.episode().segments) + (self.sequence.mode is generation.Mode.LATENT)
-        self.versions += [version] * (begun - len(self.versions))
+        if sequence := self.sequence:
+            begun = len(sequence.segments) + bool(sequence.open_ids) + (sequence.mode is generation.Mode.LATENT)
+            self.versions += [version] * (begun - len(self.versions))
 
-    def finish(self, version: int) -> Episode:
-        self.note_version(version)
-        episode = self.sequence.episode()
+    def stamp(self, episode: Episode, version: int) -> Episode:
+        self.versions += [version] * (len(episode.segments) - len(self.versions))
         episode.segments = [
             replace(part, policy_version=began) if isinstance(part, Text | Thought) else part
             for part, began in zip(episode.segments, self.versions, strict=False)
@@ -63,7 +72,10 @@ class RolloutWorker(Endpoint):
             folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
         )
         self.model.agent_config = agent_config
-        self.engine = AgentLoop(self.model, build_tools(agent_config.tools, config), rollout.engine, self.vllm)
+        self._environments = open_environments(config)
+        tools = self._environments.others(agent_config.tools) if self._environments else agent_config.tools
+        self.engine = AgentLoop(self.model, build_tools(tools, config), rollout.engine, self.vllm)
+        self._offered = offered_tools(self.engine)
         self.version = 0  # of the policy: the RL steps that its weights have taken
         self._system_prompt = config.system_prompt
         self._for_vllm = checkpoint_layout(self.model.config) if self.vllm else dict
@@ -71,7 +83,7 @@ class RolloutWorker(Endpoint):
         self._parameters = {} if isinstance(self.model, HostedModel) else plain_parameters(self.model)
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._waiting: deque[Job] = deque()
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, tuple[Future[Episode], _Versions]] = {}
         self._asleep = False
 
     def advance(self, jobs: Iterable[Job], seconds: float) -> list[tuple[int, Episode]]:
@@ -83,8 +95,9 @@ class RolloutWorker(Endpoint):
             while self._waiting and len(self._running) < 2 * self.engine.settings.max_batch:
                 self._submit(self._waiting.popleft())
             self.engine.step(patience=max(0, end - time.monotonic()))
-            for key in [key for key, one in self._running.items() if one.sequence.mode is generation.Mode.DONE]:
-                finished.append((key, self._running.pop(key).finish(self.version)))
+            for key in [key for key, (episode, _) in self._running.items() if episode.done()]:
+                episode, versions = self._running.pop(key)
+                finished.append((key, versions.stamp(episode.result(), self.version)))
             if time.monotonic() >= end:
                 break
         return finished
@@ -101,8 +114,15 @@ class RolloutWorker(Endpoint):
     def _submit(self, job: Job) -> None:
         problem, sampling = job.request.problem, Sampling(temperature=job.temperature)
         system = problem.system_prompt(self._system_prompt)
-        request = make_request(self.model, problem.question, job.request.rules, sampling, job.seed, system)
-        self._running[job.key] = _Running(self.engine.submit(request))
+
+        def first_request(prompt: Any, tools: Any) -> generation.Request:
+            return make_request(self.model, prompt, job.request.rules, sampling, job.seed, system, tools)
+
+        versions = _Versions()
+        episode = problem_episode(
+            self.engine, self._environments, problem, first_request, self._offered, versions.follow
+        )
+        self._running[job.key] = self.engine.start(episode), versions
 
     def sleep(self) -> None:
         """Leave the GPU to the learner. The weights are dropped, not moved: the sync that follows brings them all."""
@@ -116,8 +136,8 @@ class RolloutWorker(Endpoint):
 
     def start_sync(self) -> None:
         self.engine.reset_cache()  # which also ends a forward pass that is under way
-        for running in self._running.values():
-            running.note_version(self.version)
+        for _, versions in self._running.values():
+            versions.note(self.version)
         if self._asleep:
             for name, parameter in self._parameters.items():
                 parameter.data = parameter.new_empty(self._shapes[name])

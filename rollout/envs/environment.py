@@ -26,7 +26,7 @@ class Environment:
         return completed(None)
 
     def call(self, call: Call) -> Future[ToolResult]:
-        """Run a tool. If this or its future raises, the model gets the error as a failed result, and goes on."""
+        """Run a tool. `EnvironmentFailed` ends the episode; the model gets any other error as a failed result."""
         raise NotImplementedError
 
     def respond(self, turn: Episode) -> Future[str | None]:

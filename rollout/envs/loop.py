@@ -15,9 +15,11 @@ from rollout.engine.sequence import Mode, Request, Sequence
 from rollout.envs.environment import Environment
 from rollout.envs.tools import ToolEnvironment
 from tools.base import Tool, ToolResult
+from tools.environments.base import EnvironmentFailed
 
 T = TypeVar("T")
 # Submits requests and asks environments, yields the sequences and futures that it waits for, and returns its result.
+# The error of a sequence that fails is raised at that yield.
 Coroutine = Generator[Iterable[Sequence | Future[Any]], None, T]
 RolloutCoroutine = Coroutine[Episode]
 
@@ -55,8 +57,8 @@ class AgentLoop(Engine):
 
     def use_tools(self, tools: Iterable[Tool]) -> None:
         """For the requests from now on that bring no environment."""
-        self._default = ToolEnvironment(tools, self.settings.tool_threads)
-        self.tools = self._default.tools
+        self.default_environment = ToolEnvironment(tools, self.settings.tool_threads)
+        self.tools = self.default_environment.tools
 
     def submit(
         self,
@@ -66,7 +68,7 @@ class AgentLoop(Engine):
         environment: Environment | None = None,
     ) -> Sequence:
         """One turn, with all its calls. `keep` and `after` are those of `Engine.add`."""
-        environment = environment or self._default
+        environment = environment or self.default_environment
         sequence = self.add(request, environment.tools, keep, after)
         if sequence.mode is not Mode.DONE:
             self._environments[sequence] = environment
@@ -96,7 +98,7 @@ class AgentLoop(Engine):
         if all(sequence in self._calls for sequence in self.active):
             self._wait(patience)
         for sequence in [sequence for sequence, call in self._calls.items() if call.done()]:
-            sequence.observe(_observation(self._calls.pop(sequence)))
+            _deliver(self._calls.pop(sequence), sequence)
         self.advance()
         for sequence, environment in list(self._environments.items()):
             if sequence.mode is Mode.DONE:
@@ -156,10 +158,8 @@ class AgentLoop(Engine):
         running = self._running[result]
         try:
             while running.may_go_on:
-                for sequence in running.sequences:
-                    if sequence.error:
-                        raise sequence.error
-                awaited = list(next(running.coroutine))
+                errors = [sequence.error for sequence in running.sequences if sequence.error]
+                awaited = list(running.coroutine.throw(errors[0]) if errors else next(running.coroutine))
                 running.sequences = [one for one in awaited if isinstance(one, Sequence)]
                 running.futures = [one for one in awaited if isinstance(one, Future)]
         except StopIteration as end:
@@ -188,9 +188,12 @@ def _call(environment: Environment, sequence: Sequence) -> Future[ToolResult]:
         return failed
 
 
-def _observation(call: Future[ToolResult]) -> ToolResult:
-    """A tool that throws costs its own call, not the batch."""
+def _deliver(call: Future[ToolResult], sequence: Sequence) -> None:
+    """A tool that throws costs its own call, and an environment that breaks its own episode."""
     try:
-        return call.result()
+        result = call.result()
+    except EnvironmentFailed as error:
+        return sequence.fail(error)
     except Exception as error:
-        return ToolResult(f"{type(error).__name__}: {error}", "failed")
+        result = ToolResult(f"{type(error).__name__}: {error}", "failed")
+    sequence.observe(result)

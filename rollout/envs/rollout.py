@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from hybridlink.episode import Episode
@@ -14,21 +14,20 @@ T = TypeVar("T")
 _REPLIED = ("eos", "stop")  # a turn that was cut short has no reply to respond to
 
 
-@dataclass(frozen=True)
-class Rollout:
-    episode: Episode
-    reward: float | None
-
-
 def run_episode(
-    loop: AgentLoop, environment: Environment, first_request: Callable[[str], Request], max_replies: int = 30
-) -> Coroutine[Rollout]:
+    loop: AgentLoop,
+    environment: Environment,
+    first_request: Callable[[str], Request],
+    max_replies: int = 30,
+    on_turn: Callable[[Sequence], None] = lambda _: None,
+) -> Coroutine[Episode]:
     """`first_request` gets the text of the environment's `reset`. All turns share one KV cache."""
     sequence: Sequence | None = None
     try:
         request = first_request((yield from _result(environment.reset())) or "")
         for reply in range(1, max_replies + 1):
             sequence = loop.submit(request, keep=True, after=sequence, environment=environment)
+            on_turn(sequence)
             yield [sequence]
             episode = sequence.episode()
             if episode.end not in _REPLIED:
@@ -40,7 +39,8 @@ def run_episode(
             request = next_turn(sequence, message, replace(request, seed=sequence.rng.getrandbits(62)))
         assert sequence is not None
         loop.drop(sequence)
-        return Rollout(episode, (yield from _result(environment.reward(episode))))
+        episode.reward = yield from _result(environment.reward(episode))
+        return episode
     finally:
         if sequence:
             loop.drop(sequence)

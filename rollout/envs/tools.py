@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from hybridlink.markup import Call
 from rollout.envs.environment import Environment
-from tools.base import Tool, ToolResult
+from tools.base import PLAIN_TOOLS, Tool, ToolResult
+from tools.plugins.tool import PluginTool
 
 
 class ToolEnvironment(Environment):
@@ -17,9 +17,10 @@ class ToolEnvironment(Environment):
         self._threads = ThreadPoolExecutor(threads, "tool")
 
     def call(self, call: Call) -> Future[ToolResult]:
-        return self._threads.submit(_run, self.tools[call.tool], call.argument)
+        return self._threads.submit(_run, self.tools[call.tool], call)
 
 
-def _run(tool: Tool, argument: Any) -> ToolResult:
-    result = tool(argument)
+def _run(tool: Tool, call: Call) -> ToolResult:
+    takes_text = call.tool in PLAIN_TOOLS and not isinstance(tool, PluginTool)
+    result = tool(call.text if takes_text else call.argument)
     return result if isinstance(result, ToolResult) else ToolResult(str(result))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from eval.runner.in_memory import judge
+from eval.runner.in_memory import outcome_of
 from eval.runner.methods import attempt
 from eval.runner.summary import summarise
 from eval.statistics import ci95, pass_at
@@ -60,7 +60,7 @@ def test_wrong_cut_off_unparsed_and_failed_are_counted_apart_and_the_prompt_is_n
     problem = Problem("0", "Reply as in <answer>\\boxed{5}</answer>", ("5",))
 
     def outcome(text, end="eos", *more):
-        return judge(problem, Episode([Prompt([], problem.question), Text([], text), *more], end), "math")
+        return outcome_of(problem, Episode([Prompt([], problem.question), Text([], text), *more], end), "math")
 
     outcomes = [outcome("\\boxed{5}"), outcome("\\boxed{6}"), outcome("so far 5", "budget"), outcome("No idea.")]
     outcomes.append(outcome("\\boxed{6}", "eos", Observation([], "\\boxed{5}", "python", "failed")))
@@ -108,8 +108,8 @@ def generated(monkeypatch):
     """The seeds of the episodes that are generated. Set `stop_after` to have Ctrl-C pressed."""
     seen = SimpleNamespace(seeds=[], stop_after=None)
 
-    def watched(engine, method, task, seeds, options):
-        for index, episode in attempt(engine, method, task, seeds, options):
+    def watched(engine, method, task, seeds, *more):
+        for index, episode in attempt(engine, method, task, seeds, *more):
             if len(seen.seeds) == seen.stop_after:
                 raise KeyboardInterrupt
             seen.seeds.append(seeds[index])

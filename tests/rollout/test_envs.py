@@ -73,7 +73,7 @@ def test_each_episode_acts_on_its_own_environment(agent):
     rollouts = dict(loop.run_rollouts(run_episode(loop, desk, lambda text: ask(agent, text)) for desk in desks))
     for index, (desk, row) in enumerate(zip(desks, EIGHT, strict=True)):
         assert desk.seen == ["print({}+{})".format(*filter(str.isdigit, row["question"]))] and desk.closed == 1
-        assert calls(rollouts[index].episode) == [("python", f"<result>{row['answer']}</result>", "ok")]
+        assert calls(rollouts[index]) == [("python", f"<result>{row['answer']}</result>", "ok")]
         assert rollouts[index].reward == 1
     assert not loop.cached
 
@@ -84,10 +84,9 @@ def test_a_conversation_runs_on_one_cache_and_replays_as_it_was_sampled(model, m
     favour(model, {renderer.think: 40, renderer.latent: 21, renderer.end_latent: 60, renderer.end_of_turn: 20})
     loop, desk = AgentLoop(model), Desk("Add", "And then?", "Plan", tools=())
     coroutine = run_episode(loop, desk, lambda text: ask(model, text, Sampling(temperature=1), 1), max_replies)
-    ((_, rollout),) = loop.run_rollouts([coroutine])
-    episode = rollout.episode
+    ((_, episode),) = loop.run_rollouts([coroutine])
     assert [prompt.text for prompt in episode.of_type(Prompt)] == ["Add", "And then?", "Plan"][:turns]
-    assert (episode.end, rollout.reward, desk.replies) == (end, turns, [turn.output for turn in episode.turns()])
+    assert (episode.end, episode.reward, desk.replies) == (end, turns, [turn.output for turn in episode.turns()])
     assert episode.latent_steps and loop.positions_computed == episode.length - 1 and not loop.cached
     assert model.replay(model.lay_out([episode]), 1).tolist() == pytest.approx(episode.logprobs, abs=2e-4)
     assert_equals_uncached(model, episode)
@@ -119,7 +118,7 @@ def test_an_environment_that_throws_costs_one_call_or_one_episode(agent, broken)
     while not (first.done() and second.done()):
         loop.step()
     if broken == "call":
-        assert calls(first.result().episode)[0][2] == "failed"
+        assert calls(first.result())[0][2] == "failed"
     else:
         assert isinstance(first.exception(), ZeroDivisionError)
     assert second.result().reward == 1 and [desk.closed for desk in desks] == [1, 1] and not loop.cached

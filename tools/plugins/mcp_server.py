@@ -7,7 +7,7 @@ import os
 import shlex
 import tempfile
 from contextlib import ExitStack
-from typing import Any
+from typing import IO, Any
 
 import mcp
 from anyio.from_thread import start_blocking_portal
@@ -20,7 +20,7 @@ from tools.settings import McpServer, PluginSettings
 
 logging.getLogger("mcp").addHandler(logging.NullHandler())  # or a server's stray print shows as a traceback
 
-_START_SECONDS = 120  # a launcher such as npx may fetch the server first
+START_SECONDS = 120  # a launcher such as npx may fetch the server first
 
 
 def server_tools(server: McpServer, settings: PluginSettings) -> list[PluginTool]:
@@ -64,32 +64,41 @@ class _Connection:
             try:
                 with ExitStack() as stack:
                     self._portal = stack.enter_context(start_blocking_portal())
-                    client = mcp.Client(mcp.stdio_client(parameters, log), read_timeout_seconds=_START_SECONDS)
+                    client = mcp.Client(mcp.stdio_client(parameters, log), read_timeout_seconds=START_SECONDS)
                     self._client = stack.enter_context(self._portal.wrap_async_context_manager(client))
-                    self.tools = self._portal.call(self._list_tools)
+                    self.tools = self._portal.call(list_tools, self._client)
                     self.close = stack.pop_all().close
             except Exception as error:
-                log.seek(0)
-                reason = log.read().strip().rpartition("\n")[2] or _innermost(error)
-                raise ToolUnavailable(hide_secrets(f"{name} did not start: {reason}")) from None
+                raise ToolUnavailable(hide_secrets(f"{name} did not start: {why_not_started(error, log)}")) from None
 
     def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        try:
-            result = self._portal.call(self._client.call_tool, name, arguments, self._timeout)
-        except mcp.MCPError as error:
-            if error.error.code != mcp.types.INVALID_PARAMS:
-                raise
-            return ToolResult(error.error.message, "error")
-        parts = [_as_text(part) for part in result.content]
-        if not parts and result.structured_content is not None:
-            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
-        return ToolResult("\n".join(parts), "error" if result.is_error else "ok")
+        return self._portal.call(call_tool, self._client, name, arguments, self._timeout)
 
-    async def _list_tools(self) -> list[mcp.types.Tool]:
-        pages = [await self._client.list_tools()]
-        while pages[-1].next_cursor:
-            pages.append(await self._client.list_tools(cursor=pages[-1].next_cursor))
-        return [tool for page in pages for tool in page.tools]
+
+async def call_tool(client: mcp.Client, name: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
+    """Raises if the server hangs or dies."""
+    try:
+        result = await client.call_tool(name, arguments, timeout)
+    except mcp.MCPError as error:
+        if error.error.code != mcp.types.INVALID_PARAMS:
+            raise
+        return ToolResult(error.error.message, "error")
+    parts = [_as_text(part) for part in result.content]
+    if not parts and result.structured_content is not None:
+        parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+    return ToolResult("\n".join(parts), "error" if result.is_error else "ok")
+
+
+async def list_tools(client: mcp.Client) -> list[mcp.types.Tool]:
+    pages = [await client.list_tools()]
+    while pages[-1].next_cursor:
+        pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+    return [tool for page in pages for tool in page.tools]
+
+
+def why_not_started(error: Exception, log: IO[str]) -> str:
+    log.seek(0)
+    return log.read().strip().rpartition("\n")[2] or _innermost(error)
 
 
 def _as_text(part: mcp.types.ContentBlock) -> str:

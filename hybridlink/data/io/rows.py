@@ -36,6 +36,12 @@ class Row:
     # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
     mapped: frozenset[str] = field(default=frozenset(), repr=False)
     decimal_mark: DecimalMark | None = None  # only a table has one
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # by the file's own names
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """As users' code gets them: as the file spells them, and under the names that they are mapped to."""
+        return {str(key): value for key, value in self.given.items()} | {key: self.values[key] for key in self.mapped}
 
     def first(self, *columns: str) -> Any:
         """The value of the first of `columns` that is filled in, or None."""
@@ -82,7 +88,7 @@ def make_row(values: Any, where: str, decimal_mark: DecimalMark | None = None) -
         if _filled(named.get(name)) and _filled(value) and named[name] != value:
             raise BadRow(f"{where}: two columns are called {name!r}")
         named[name] = value if _filled(value) else named.get(name, value)
-    return Row(named, where, decimal_mark=decimal_mark)
+    return Row(named, where, decimal_mark=decimal_mark, given=values)
 
 
 def column_name(name: object) -> str:

@@ -1,7 +1,8 @@
 """The settings of a HybridRL run. The defaults are the paper's."""
 
 import math
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from hybridlink.data.sources import as_list
+from hybridlink.data.sources import SEEDS, as_list
 from hybridlink.training.config import TrainingConfig
 from hybridlink.training.rl.loss_config import (
     CispoSettings,
@@ -25,7 +26,7 @@ from hybridlink.training.rl.loss_config import (
 )
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.training.rl.rollout_config import RolloutConfig, RolloutRules, TaskSource
-from tools.settings import ToolNames
+from tools.settings import EnvironmentSettings, ToolNames
 
 # From the share of the decay that is done to the share of `lr` that is left.
 _DECAYS = {
@@ -40,9 +41,9 @@ _READ_BY = {"clip": _TOKEN_CLIPPING, "dual_clip": _TOKEN_CLIPPING} | {
 }
 
 
-class RLConfig(TrainingConfig):
+class RLConfig(EnvironmentSettings, TrainingConfig):
     data: Annotated[tuple[TaskSource, ...], BeforeValidator(as_list), Field(min_length=1)]
-    """The problems: one source or a list of them."""
+    """The problems: one source or a list of them. With an `environment` the default is `seeds`."""
     tools: ToolNames | None = None
     """The agent's tools; default: the checkpoint's, and the plug-ins."""
     system_prompt: str | None = None
@@ -106,12 +107,28 @@ class RLConfig(TrainingConfig):
     ray_address: str | None = None
     """The Ray cluster; default: RAY_ADDRESS, or a Ray of its own."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_defaults(cls, values: Any) -> Any:
+        """As in TRL, the reward is the environment's and the user's functions', unless more is asked for."""
+        if not (isinstance(values, dict) and values.get("environment")):
+            return values
+        reward = values.get("reward") or {}
+        reward = reward.model_dump(exclude_unset=True) if isinstance(reward, RewardConfig) else reward
+        terms = {"reward": {"format": 0, "tool": 0} | reward} if isinstance(reward, dict) else {}
+        return {"data": SEEDS} | values | terms
+
     @model_validator(mode="after")
     def _no_ignored_setting(self) -> Self:
         for key, losses in _READ_BY.items():
             if self.loss not in losses and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} has no effect with `loss: {self.loss}`; it is for {', '.join(losses)}")
         return self
+
+    def recipe(self, kind: str) -> dict[str, Any]:
+        names = [Path(reference).name for reference in self.environment_references]
+        values = super().recipe(kind) | {"environment": names}
+        return {key: value for key, value in values.items() if names or key not in EnvironmentSettings.model_fields}
 
     @property
     def off_policy(self) -> bool:

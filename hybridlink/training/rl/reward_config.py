@@ -36,11 +36,11 @@ class RewardFunction(Settings):
 
 class RewardConfig(Settings):
     correct: NonNegativeFloat = 1.0
-    """Times the answer's score."""
+    """Times the environment's reward, or else the answer's score."""
     format: NonNegativeFloat = 1.0
-    """Taken off a malformed episode."""
+    """Taken off a malformed episode. With an `environment` the default is 0."""
     tool: NonNegativeFloat | None = None
-    """Added to a right episode that used all of `bonus_tools`; default: 0.1, or 0 with `cost`."""
+    """Added to a right episode that used all of `bonus_tools`; default: 0.1, or 0 with `cost` or an `environment`."""
     bonus_tools: ToolNames | None = None
     """The tools that earn that bonus; default: all that the agent has."""
     require_latent: bool | None = None

@@ -90,10 +90,13 @@ def test_a_rows_system_message_reaches_the_model_unless_one_is_chosen(model, tmp
     assert ("Customer 77." in seen, "Be brief." in seen) == (not chosen, bool(chosen))
 
 
-def test_a_prompt_with_earlier_turns_is_refused(show):
-    for roles in (["user", "assistant", "user"], ["assistant", "user"]):
-        prompt = [{"role": role, "content": "Hi"} for role in roles]
-        assert "a prompt holds one user message" in show([{"prompt": prompt, "answer": "x"}], ok=False)
+def test_a_prompt_may_have_earlier_turns_and_ends_with_the_users(show, cli, tmp_path):
+    for column, roles in [("prompt", ["user", "assistant", "user"]), ("messages", ["assistant", "user"])]:
+        prompt = [{"role": role, "content": f"Turn {number}"} for number, role in enumerate(roles)]
+        row = {column: [{"role": "system", "content": "S"}, *prompt], "answer": "x"}
+        problem = json.loads(cli("data", "show", write_rows(tmp_path / "turns.jsonl", [row])))
+        assert (problem["system"], problem["history"], problem["question"]) == ("S", prompt[:-1], prompt[-1]["content"])
+    assert "ends with a user message" in show([{"prompt": prompt[::-1], "answer": "x"}], ok=False)
 
 
 def test_a_guessed_decimal_comma_is_announced_and_can_be_overruled(show, logged):

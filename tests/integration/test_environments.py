@@ -1,0 +1,176 @@
+"""`rl`, `eval` and `inspect` in an environment, and on conversations."""
+
+import json
+import shutil
+from collections import Counter
+
+import psutil
+import pytest
+
+from hybridlink.errors import InputError, RunStopped
+from hybridlink.model.checkpoint import load_model
+from rewards.groups import FailureWatch
+from rollout.distributed import cluster
+from tests.support import environments as classes
+from tests.support import in_process
+from tests.support.tiny import EIGHT, SHARED, left_over, read_lines, rl_settings, write_rows
+from train_rl import train
+
+LEDGER = f"{classes.__file__}:Ledger"
+QUESTIONS = [{"prompt": row["question"]} for row in EIGHT]
+POLITE = """
+def mine(messages, Goal, row, output):
+    assert row["Goal"] == Goal and [one["role"] for one in messages[:4]] == ["system", "user", "assistant", "user"]
+    assert messages[4]["role"] == "assistant"
+    return Goal - len(output) / 1000
+"""
+
+
+@pytest.fixture
+def run(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "connect", in_process.connect)
+
+    def run(rows, **changes):
+        data = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        train(rl_settings(trained, data, tmp_path / "run", **{"steps": 1} | changes))
+        return read_lines(tmp_path / "run" / "metrics.jsonl")
+
+    return run
+
+
+def test_rl_trains_on_the_environments_reward_and_resumes_only_with_the_same_file(run, tmp_path):
+    file = shutil.copy(classes.__file__, tmp_path / "mine.py")
+    rows = [row | {"environment": "ledger"} for row in QUESTIONS[:2]] + [QUESTIONS[2] | {"environment": "broken"}]
+    rows[2]["fault"] = "exit"
+    settings = {"environment": {"ledger": f"{file}:Ledger", "broken": f"{file}:Talk"}, "temperature": 0.01}
+    settings |= {"environment_limits": {"processes": 1}, "validation": {"data": str(tmp_path / "rows.jsonl")}}
+    (row,) = run(rows, **settings)
+    assert (row["reward"], row["accuracy"], row["environment_failures"], row["dropped_groups"]) == (5, 5, 4, 1)
+    assert (row["eval_reward"], row["eval_accuracy"], row["eval_unscored"]) == (5, pytest.approx(10 / 3), 1)
+    assert json.loads((tmp_path / "run/best/validation.json").read_text())["reward"] == 5
+    agent_config = load_model(tmp_path / "run").agent_config
+    assert agent_config.tools == ("python",) and agent_config.recipe[-1]["environment"] == [
+        "mine.py:Ledger",
+        "mine.py:Talk",
+    ]
+    file.write_text(file.read_text() + "# edited")
+    with pytest.raises(InputError, match=r"mine\.py has changed"):
+        run(rows, steps=2, **settings)
+
+
+def test_a_reward_function_gets_the_transcript_and_any_column_and_chooses_best(run, tmp_path):
+    (tmp_path / "mine.py").write_text(POLITE)
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello."), ("user", "What is 1 plus 2?")]
+    rows = [{"prompt": [{"role": role, "content": text} for role, text in turns], "Goal": 5}]
+    settings = {"reward": {"functions": f"{tmp_path}/mine.py:mine", "format": 0}, "prompts_per_step": 1}
+    validation = {"data": str(tmp_path / "rows.jsonl"), "every": 1, "rules": {"budget": 90}}
+    metrics = run(rows, steps=3, lr=3e-3, validation=validation, **settings)
+    assert all(4 < row["reward"] < 5 and row["updates"] and not row["eval_accuracy"] for row in metrics)
+    assert metrics[0]["logprob_gap"] < 1e-4 and len({row["eval_reward"] for row in metrics}) > 1
+    best = json.loads((tmp_path / "run/best/validation.json").read_text())
+    assert best["reward"] == max(row["eval_reward"] for row in metrics)
+    with pytest.raises(InputError, match=r"asks for 'Goal'; did you mean 'goal'"):
+        run([{"prompt": "Hi", "goal": 1}], **settings)
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the shared cases")
+def test_verls_rows_with_earlier_turns_run(run, tmp_path, trained, cli):
+    data = SHARED.parent / "cases" / "verl-turns.jsonl"
+    assert run(data, prompts_per_step=2)[0]["overflows"] == 0
+    cli("eval", "--model", trained, "--task", "qa", "--data", data, "--budget", 20, "--out", tmp_path / "eval")
+    said = [message["content"] for message in read_lines(tmp_path / "eval/episodes.jsonl")[0]["messages"]]
+    assert said[:4] == ["POLICY: confirm first. Customer id 77.", "Cancel W1", "Shall I cancel W1?", "Yes please."]
+
+
+def test_eval_gives_the_mean_reward_and_counts_failures(trained, cli, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [*QUESTIONS[:3], QUESTIONS[3] | {"fault": "crash"}])
+    command = ["eval", "--model", trained, "--environment", LEDGER, "--data", data, "--out", tmp_path / "eval"]
+    printed = cli(*command, "--samples", 2, "--temperature", 0.01, "--environment-limits.processes", 1)
+    (result,) = json.loads((tmp_path / "eval/summary.json").read_text())["results"]
+    assert (result["accuracy"], result["scorer"], result["environment_failures"]) == ((3 + 7 + 6) / 4, "reward", 2)
+    assert result["pass_hat"] == {"1": 0.75, "2": 0.75} and result["ci95"][0] < 4 < result["ci95"][1]
+    assert (result["wrong"], result["truncated"], result["unparsed"]) == (0, 0, 0)
+    assert "pass^k" in printed and "Tool: 3\n" in printed and "Reward: 3" in printed
+    write_rows(data, [QUESTIONS[0] | {"fault": "raise"}, *QUESTIONS[1:4]])
+    assert "other data: problem 1" in cli(*command, "--samples", 2, "--temperature", 0.01, ok=False)
+
+
+def test_inspect_shows_a_conversation(trained, cli, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"opening": EIGHT[0]["question"], "script": ["What is 3 plus 4?"]}])
+    shown = cli("inspect", "--model", trained, "--environment", f"{classes.__file__}:Talk", "--data", data)
+    assert shown.startswith("Question: What is 1 plus 2?") and "User: What is 3 plus 4?" in shown
+    assert "[reward 2;" in shown
+
+
+@pytest.mark.parametrize(
+    ("row", "source", "message"),
+    [
+        ({"prompt": "Hi"}, "def reset(self, Task): pass", "`reset` needs the column 'Task', and it has prompt"),
+        ({"prompt": "Hi"}, "def reset(self): pass", "no get_reward"),
+        ({"answer": 1}, "def reset(self): 1 / 0", r"reset: .*mine.py, line 2: ZeroDivisionError"),
+    ],
+)
+def test_an_environment_that_cannot_work_stops_rl_and_eval(run, cli, trained, tmp_path, row, source, message):
+    (tmp_path / "mine.py").write_text(f"class Mine:\n  {source}")
+    with pytest.raises((InputError, RunStopped), match=message):
+        run([row], environment=f"{tmp_path}/mine.py:Mine", environment_limits={"processes": 1})
+    arguments = ["--model", trained, "--environment", f"{tmp_path}/mine.py:Mine", "--data", tmp_path / "rows.jsonl"]
+    assert message.rpartition("*")[2] in cli("eval", *arguments, ok=False)
+
+
+@pytest.mark.slow
+def test_an_openenv_server_trains(run):
+    pytest.importorskip("openenv")
+    from tests.support.openenv_server import Sums, serve
+
+    rows = [{"prompt": row["question"], "goal": int(row["answer"])} for row in EIGHT]
+    with serve(Sums, sessions=8) as url:
+        metrics = run(rows, environment=url, steps=2)
+    assert all(0 < row["reward"] < 1 and row["updates"] and not row["environment_failures"] for row in metrics)
+
+
+@pytest.mark.slow
+def test_the_same_class_runs_in_trl_and_here(run, base, tmp_path):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from trl import GRPOConfig, GRPOTrainer
+    from trl.chat_template_utils import qwen3_chat_template
+
+    tokenizer = AutoTokenizer.from_pretrained(base, chat_template=qwen3_chat_template, pad_token="<|endoftext|>")
+    row = {"prompt": [{"role": "user", "content": "What is "}], "opening": "1 plus 2?", "log": str(tmp_path / "log")}
+    sizes = {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
+    trainer = GRPOTrainer(
+        str(base),
+        args=GRPOConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to=[], logging_steps=1, **sizes),
+        train_dataset=Dataset.from_list([row | {"owner": "trl"}]),
+        processing_class=tokenizer,
+        environment_factory=classes.Ledger,
+    )
+    trainer.train()
+    assert [tool.__name__ for tool in trainer.tools] == ["python"]
+    assert trainer.state.log_history[0]["rewards/Ledger/mean"] == 0  # a random model makes no call
+    assert "What is 1 plus 2?" in trainer._logs["prompt"][0]
+    (metrics,) = run([row | {"owner": "here"}], environment=LEDGER, prompts_per_step=1, temperature=0.01)
+    assert metrics["reward"] == 3
+    events = Counter(line.rpartition(" ")[0] for line in (tmp_path / "log").read_text().splitlines())
+    assert events == {"reset trl": 2, "reset here": 4, "python here": 4}
+
+
+@pytest.mark.slow
+def test_64_episodes_on_two_workers_share_no_state_even_after_one_is_killed(trained, tmp_path, monkeypatch):
+    log, seen, check = tmp_path / "log", [], FailureWatch.check
+    data = write_rows(tmp_path / "rows.jsonl", [row | {"owner": row["answer"], "log": str(log)} for row in EIGHT])
+    monkeypatch.setattr(
+        FailureWatch, "check", lambda watch, groups, step: check(watch, seen.extend(groups) or groups, step)
+    )
+    sizes = {"steps": 1, "prompts_per_step": 8, "group_size": 8, "temperature": 0.01, "rollout": {"workers": 2}}
+    limits = {"environment": f"{classes.__file__}:Crowd", "environment_limits": {"processes": 2}}
+    train(rl_settings(trained, data, tmp_path / "run", **sizes, **limits))
+    (row,) = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert (row["replaced_workers"], row["environment_failures"], len(seen)) == (1, 0, 8)
+    for group in seen:
+        assert [episode.reward for episode in group.episodes] == [int(group.request.problem.answers[0])] * 8
+    events = [line.split() for line in log.read_text().splitlines()]
+    hosts = {int(pid) for _, _, pid in events}
+    assert [event for event, _, _ in events].count("reset") == 64 + 32 and len(hosts) == 6
+    assert not left_over([process for process in psutil.process_iter() if process.pid in hosts])

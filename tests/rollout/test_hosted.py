@@ -1,0 +1,95 @@
+"""Episodes in a user's class, which runs in other processes."""
+
+import psutil
+import pytest
+
+from hybridlink.config.generation import Rules, Sampling
+from hybridlink.data.problems import Problem
+from hybridlink.episode import Prompt, Text, Thought
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.messages import to_messages
+from rollout.agent import make_request
+from rollout.envs.hosted import problem_episode
+from rollout.envs.loop import AgentLoop
+from tests.support import environments as classes
+from tests.support.mock_judge import mock_judge
+from tests.support.tiny import EIGHT, calls, favour, left_over
+from tools.environments.environments import open_environments
+from tools.settings import EnvironmentSettings
+
+
+@pytest.fixture(scope="module")
+def agent(trained):
+    return load_model(trained, "cpu")
+
+
+@pytest.fixture(scope="module")
+def talk():
+    limits = {"processes": 1, "timeout": 3}
+    return open_environments(EnvironmentSettings(environment=f"{classes.__file__}:Talk", environment_limits=limits))
+
+
+def play(model, environments, problems, temperature=0, budget=100):
+    loop = AgentLoop(model)
+
+    def first_request(prompt, tools):
+        return make_request(model, prompt, Rules(budget=budget), Sampling(temperature=temperature), 1, tools=tools)
+
+    episodes = dict(
+        loop.run_rollouts(problem_episode(loop, environments, one, first_request, None) for one in problems)
+    )
+    assert not loop.cached and not loop.active
+    return [episodes[index] for index in range(len(problems))]
+
+
+def sums(*faults):
+    return [Problem("0", row["question"], (), row={"fault": fault}) for row, fault in zip(EIGHT, faults, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [
+        (["crash"], "python: its process crashed"),
+        (["exit"], "SystemExit"),
+        pytest.param(["hang"], "python: no result within 3 s", marks=pytest.mark.slow),
+        pytest.param(["keep the GIL"], "was stuck for 3 s", marks=pytest.mark.slow),
+        pytest.param(["crash", "hang", "crash"], "python: ", marks=pytest.mark.slow),
+    ],
+)
+def test_a_crash_or_a_hang_costs_one_episode(agent, talk, faults, reason):
+    before = {*psutil.Process().children()}
+    episodes = play(agent, talk, sums(None, None, *faults, None, None))
+    for index, (episode, row) in enumerate(zip(episodes, EIGHT, strict=False)):
+        if 2 <= index < 2 + len(faults):
+            assert reason in episode.failure and (episode.end, episode.reward) == ("invalid:environment", None)
+        else:
+            assert calls(episode) == [("python", f"<result>{row['answer']}</result>", "ok")]
+            assert (episode.failure, episode.reward) == (None, 1)
+    if faults == ["hang"]:  # the process whose thread still sleeps is gone
+        assert not left_over(before, 5)
+
+
+def test_three_turns_replay_as_sampled_and_only_the_agents_tokens_have_a_loss(agent, talk):
+    first, *script = (row["question"] for row in EIGHT[:3])
+    (episode,) = play(agent, talk, [Problem("0", "", (), row={"opening": first, "script": script})], 0.7, 300)
+    assert [prompt.text for prompt in episode.of_type(Prompt)] == [first, *script] and episode.reward == 3
+    assert episode.tool_calls and episode.latent_steps
+    layout = agent.lay_out([episode])
+    assert agent.replay(layout, 0.7).tolist() == pytest.approx(episode.logprobs, abs=2e-4)
+    lengths = [part.steps + part.closed if isinstance(part, Thought) else len(part.ids) for part in episode.segments]
+    for part, trained in zip(episode.segments, layout.sampled.split(lengths), strict=True):
+        assert {*trained.tolist()} == {isinstance(part, Text)}
+
+
+def test_an_endpoint_plays_the_user(model, talk):
+    favour(model, {model.renderer.end_of_turn: 99})
+    said = iter(["<think>hm</think>And 2 plus 2?", "Thanks. ###STOP###", 400])
+    with mock_judge(lambda _: next(said)) as server:
+        problem = Problem("0", "Hi", (), row={"url": server.url})
+        patient = open_environments(EnvironmentSettings(environment=f"{classes.__file__}:Talk"))
+        (episode,), (failed,) = play(model, patient, [problem]), play(model, patient, [problem])
+    assert [one["content"] for one in to_messages(episode) if one["role"] == "user"] == ["Hi", "And 2 plus 2?"]
+    request = server.requests[1]
+    assert [message["role"] for message in request["messages"]] == ["system", "user", "assistant", "user"]
+    assert (request["seed"], request["key"], episode.reward) == (1, "Bearer none", 2)
+    assert failed.failure.startswith("respond: ") and "BadRequestError" in failed.failure

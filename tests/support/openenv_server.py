@@ -1,0 +1,87 @@
+"""Real OpenEnv servers on loopback."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+from fastmcp import FastMCP
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+
+from tests.support.tiny import free_port
+
+
+class Move(Action):
+    """Move along the line."""
+
+    by: int
+
+
+class Place(Observation):
+    text: str
+
+
+class Line(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = property(lambda self: State())
+
+    def reset(self, seed=None, **_):
+        self.at = seed
+        return Place(text=f"At {self.at}.", metadata={"goal": 10})
+
+    def step(self, action, **_):
+        self.at += action.by
+        return Place(text=f"At {self.at}.", reward=1 if self.at == 10 else -0.25, done=self.at == 10)
+
+
+class Sums(MCPEnvironment):
+    """Asks one of the toy's questions, and rewards a call that is about it."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = property(lambda self: State())
+
+    def __init__(self):
+        server = FastMCP("sums")
+
+        @server.tool
+        def python(code: str) -> str:
+            """Adds the digits."""
+            self.total = sum(int(digit) for digit in code if digit.isdigit())
+            return str(self.total)
+
+        super().__init__(server)
+
+    def reset(self, seed=None, goal=None, **_):
+        self.goal, self.total = goal, None
+        return Observation()
+
+    def step(self, action, **options):
+        return self._rewarded(super().step(action, **options))
+
+    async def step_async(self, action, **options):
+        return self._rewarded(await super().step_async(action, **options))
+
+    def _rewarded(self, observation):
+        observation.reward = float(getattr(self, "total", None) == getattr(self, "goal", 0))
+        return observation
+
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+
+
+@contextmanager
+def serve(environment, sessions):
+    types = (Move, Place) if environment is Line else (CallToolAction, CallToolObservation)
+    app, port = create_fastapi_app(environment, *types, max_concurrent_envs=sessions), free_port()
+    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="critical"))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    while thread.is_alive() and not server.started:
+        time.sleep(0.01)
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.should_exit = True
+        thread.join(10)
