@@ -13,7 +13,8 @@ from rewards.groups import FailureWatch
 from rollout.distributed import cluster
 from tests.support import environments as classes
 from tests.support import in_process
-from tests.support.tiny import EIGHT, SHARED, left_over, read_lines, rl_settings, write_rows
+from tests.support.openenv import serve
+from tests.support.tiny import EIGHT, SHARED, left_over, make_base, read_lines, rl_settings, write_rows
 from train_rl import train
 
 LEDGER = f"{classes.__file__}:Ledger"
@@ -120,40 +121,40 @@ def test_an_environment_that_cannot_work_stops_rl_and_eval(run, cli, trained, tm
 
 @pytest.mark.slow
 def test_an_openenv_server_trains(run):
-    pytest.importorskip("openenv")
-    from tests.support.openenv_server import Sums, serve
-
     rows = [{"prompt": row["question"], "goal": int(row["answer"])} for row in EIGHT]
-    with serve(Sums, sessions=8) as url:
+    with serve("Sums", sessions=8) as url:
         metrics = run(rows, environment=url, steps=2)
     assert all(0 < row["reward"] < 1 and row["updates"] and not row["environment_failures"] for row in metrics)
 
 
 @pytest.mark.slow
-def test_the_same_class_runs_in_trl_and_here(run, base, tmp_path):
+def test_the_same_class_runs_in_trl_and_here(run, tmp_path):
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
     from trl.chat_template_utils import qwen3_chat_template
 
-    tokenizer = AutoTokenizer.from_pretrained(base, chat_template=qwen3_chat_template, pad_token="<|endoftext|>")
+    base = make_base(tmp_path / "base", "qwen3", template=qwen3_chat_template, max_position_embeddings=2048)
+    tokenizer = AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>")
+    # A bias on each longer prefix has the random model write this call.
+    call = tokenizer.encode('<tool_call>\n{"name": "python", "arguments": {"code": "1+2"}}\n</tool_call><|im_end|>')
+    forced = {"sequence_bias": [[call[:length], 100.0 * length] for length in range(1, len(call) + 1)]}
+    sizes = {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 300}
+    sizes |= {"max_tool_calling_iterations": 1, "logging_steps": 1, "generation_kwargs": forced}
     row = {"prompt": [{"role": "user", "content": "What is "}], "opening": "1 plus 2?", "log": str(tmp_path / "log")}
-    sizes = {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
     trainer = GRPOTrainer(
         str(base),
-        args=GRPOConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to=[], logging_steps=1, **sizes),
+        args=GRPOConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to=[], **sizes),
         train_dataset=Dataset.from_list([row | {"owner": "trl"}]),
         processing_class=tokenizer,
         environment_factory=classes.Ledger,
     )
     trainer.train()
-    assert [tool.__name__ for tool in trainer.tools] == ["python"]
-    assert trainer.state.log_history[0]["rewards/Ledger/mean"] == 0  # a random model makes no call
-    assert "What is 1 plus 2?" in trainer._logs["prompt"][0]
+    assert trainer.state.log_history[0]["rewards/Ledger/mean"] == 3
     (metrics,) = run([row | {"owner": "here"}], environment=LEDGER, prompts_per_step=1, temperature=0.01)
     assert metrics["reward"] == 3
     events = Counter(line.rpartition(" ")[0] for line in (tmp_path / "log").read_text().splitlines())
-    assert events == {"reset trl": 2, "reset here": 4, "python here": 4}
+    assert events == {"reset trl": 2, "python trl": 2, "reset here": 4, "python here": 4}
 
 
 @pytest.mark.slow

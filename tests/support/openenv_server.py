@@ -1,8 +1,6 @@
-"""Real OpenEnv servers on loopback."""
+"""A real OpenEnv server, as a script: CLASS SESSIONS FD, where FD is a socket that listens on loopback."""
 
-import threading
-import time
-from contextlib import contextmanager
+import sys
 
 import uvicorn
 from fastmcp import FastMCP
@@ -10,7 +8,6 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
-from tests.support.tiny import free_port
 
 
 class Move(Action):
@@ -71,17 +68,7 @@ class Sums(MCPEnvironment):
         raise NotImplementedError
 
 
-@contextmanager
-def serve(environment, sessions):
-    types = (Move, Place) if environment is Line else (CallToolAction, CallToolObservation)
-    app, port = create_fastapi_app(environment, *types, max_concurrent_envs=sessions), free_port()
-    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="critical"))
-    thread = threading.Thread(target=server.run, daemon=True)
-    thread.start()
-    while thread.is_alive() and not server.started:
-        time.sleep(0.01)
-    try:
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.should_exit = True
-        thread.join(10)
+if __name__ == "__main__":
+    served = {"Line": (Line, Move, Place), "Sums": (Sums, CallToolAction, CallToolObservation)}[sys.argv[1]]
+    app = create_fastapi_app(*served, max_concurrent_envs=int(sys.argv[2]))
+    uvicorn.run(app, fd=int(sys.argv[3]), log_level="critical")

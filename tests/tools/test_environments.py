@@ -12,6 +12,7 @@ from transformers.utils import get_json_schema
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError
 from tests.support import environments as classes
+from tests.support.openenv import serve
 from tests.support.tiny import free_port, left_over
 from tools.base import ToolResult, ToolUnavailable
 from tools.environments.base import EnvironmentFailed
@@ -184,9 +185,6 @@ def test_an_mcp_server_has_a_session_for_each_episode(tmp_path):
 
 @pytest.mark.slow
 def test_episodes_queue_for_an_openenv_servers_sessions():
-    pytest.importorskip("openenv")
-    from tests.support.openenv_server import Line, serve
-
     def episode(start):
         async def play(session):
             opening = await session.reset({"seed": start})
@@ -195,7 +193,7 @@ def test_episodes_queue_for_an_openenv_servers_sessions():
 
         return play
 
-    with serve(Line, sessions=2) as url:
+    with serve("Line", sessions=2) as url:
         environments = opened(url)
         (tool,) = environments.descriptions[""].tools
         assert tool["function"]["description"] == "Move along the line."
