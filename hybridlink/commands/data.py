@@ -20,7 +20,7 @@ from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
 from hybridlink.data import generator
 from hybridlink.data.conversion import Record
-from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows
+from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows, detect_format
 from hybridlink.data.convert.report import reported
 from hybridlink.data.io.readers import parse_pairs, read_rows, scan_rows
 from hybridlink.data.io.rows import MAX_UNUSABLE, Decimals
@@ -29,6 +29,7 @@ from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
 from hybridlink.data.worked import run_solutions
 from hybridlink.errors import InputError
+from hybridlink.markup import FormatName
 from hybridlink.utils.console import positive, progress
 from hybridlink.utils.files import write_jsonl, write_text
 from hybridlink.utils.journal import journal_of
@@ -65,6 +66,11 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Turn a data set's rows into trajectories."""
     _input_options(parser)
     parser.add_argument("--from", dest="layout", choices=list(LAYOUTS), help="default: told by the columns")
+    parser.add_argument(
+        "--format",
+        choices=get_args(FormatName),
+        help="chat: plain replies, parallel calls, the model's own syntax (default: paper, unless the rows need chat)",
+    )
     parser.add_argument("--out", type=_output, help="JSONL file (default: stdout)")
     parser.add_argument(
         "--holdout", type=positive, help="put this many random rows in OUT's sibling, NAME.heldout.jsonl"
@@ -89,9 +95,11 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     heldout = args.out.with_suffix(".heldout.jsonl") if args.holdout else None
     _protect([args.file, tools.search.corpus], [args.out, heldout])
     options = Options(tools, parse_pairs(",".join(args.tool_names), "--tool-names"), args.keep_unsupported)
-    work = functools.partial(convert_rows, layout=args.layout, options=options)
-    with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus)]) as journal:
-        results = _ticking("converting", journal.results(enumerate(_rows(args, scan_rows)), work))
+    rows = _rows(args, scan_rows)
+    form, rows = (args.format, rows) if args.format else detect_format(rows)
+    work = functools.partial(convert_rows, layout=args.layout, options=options, form=form)
+    with journal_of(args.out, [args.layout, options, _changed(tools.search.corpus), form]) as journal:
+        results = _ticking("converting", journal.results(enumerate(rows), work))
         records = reported(results, args.file, args.holdout or 0, args.max_unusable)
         if heldout:
             _write_apart(records, args.out, heldout, args.holdout, args.seed)

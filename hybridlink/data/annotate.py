@@ -19,6 +19,7 @@ from hybridlink.data.llm_judge import Judge, JudgeFailed
 from hybridlink.data.steps import Outline, Piece
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.errors import InputError
+from hybridlink.model.formats import format_of
 from hybridlink.model.head import CHUNK_LOGITS
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
@@ -138,22 +139,26 @@ class Annotator:
 @torch.no_grad()
 def measure_entropy(outline: Outline, model: HybridModel, max_length: int) -> bool:
     """Set each step's entropy, given all that comes before it. False if the trajectory is too long."""
-    renderer = model.renderer
+    renderer, trajectory = model.renderer, outline.trajectory
+    form = format_of(renderer, trajectory.format_name)
     ids: list[int] = []
     places: dict[Piece, slice] = {}  # of the states that predict its tokens
     for turn, number, pieces in outline.rounds():
         texts = [piece.text for piece in pieces]
         if number == 0:
-            system = outline.trajectory.system
-            prompt = renderer.follow_up(turn.question, ids[-1]) if ids else renderer.prompt(turn.question, system)
+            prompt = (
+                renderer.follow_up(turn.question, ids[-1])
+                if ids
+                else form.first_prompt(turn.question or None, trajectory.system, trajectory.schemas)
+            )
             ids += prompt.ids
             texts[0] = texts[0].removeprefix(markup.THINK) if prompt.opens_think else texts[0]
         for piece, text in zip(pieces, texts, strict=True):
             start = len(ids)
             ids += renderer.encode(text)
             places[piece] = slice(start - 1, len(ids) - 1)
-        step = turn.rounds[number]
-        ids += renderer.observation(step.output, step.call.tool).ids if step.call else [renderer.end_of_turn]
+        ending, results = turn.rounds[number].ending(form)
+        ids += ending + [token for segment in results for token in segment.ids]
     if len(ids) > max_length:
         return False
     if outline.steps:
@@ -172,7 +177,9 @@ def _visible_steps(outline: Outline, judge: Judge) -> list[Piece]:
     for turn, number, pieces in outline.rounds():
         lines += [f"User: {turn.question}"] if number == 0 else []
         lines += [(f"[{numbers[piece]}] " if piece.is_step else "") + piece.text.strip() for piece in pieces]
-        lines += [markup.wrap_result(turn.rounds[number].output[:_QUOTED_CHARS])] if turn.rounds[number].call else []
+        step = turn.rounds[number]
+        lines += [markup.json_call(call.tool, call.arguments) for call in step.calls if not step.call]
+        lines += [markup.wrap_result(output[:_QUOTED_CHARS]) for output in step.outputs]
     reply = judge(_INSTRUCTION.format(work="\n".join(filter(None, lines))))
     lists = re.findall(r"\[[\d\s,\"]*\]", reply)
     chosen = {int(number) for number in re.findall(r"\d{1,9}", lists[-1] if lists else "")}

@@ -65,9 +65,9 @@ class Outline:
         turns = []
         for turn, rounds in zip(self.trajectory.turns, self.pieces, strict=True):
             pairs = zip(turn.rounds, rounds, strict=True)
-            rewritten = [Round(assistant=_with_spans(pieces), tool_result=step.tool_result) for step, pieces in pairs]
-            turns.append(Turn(question=turn.question, rounds=rewritten))
-        return Trajectory(system=self.trajectory.system, turns=turns)
+            rewritten = [step.model_copy(update={"assistant": _with_spans(pieces)}) for step, pieces in pairs]
+            turns.append(turn.model_copy(update={"rounds": rewritten}))
+        return self.trajectory.model_copy(update={"turns": turns})
 
 
 def _cut(step: Round) -> Iterator[Piece]:

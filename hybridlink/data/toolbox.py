@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hybridlink.errors import suggest
-from hybridlink.markup import PLAIN_PARAMETERS
+from hybridlink.model.schemas import BUILT_IN
+from hybridlink.model.schemas import tool_schemas as tool_schemas
 from hybridlink.utils.installation import install_command
 from tools.base import Tool, ToolUnavailable
 from tools.plugins.hosted import HostedFunction
@@ -13,8 +14,6 @@ from tools.plugins.tool import PluginTool, local_tool
 from tools.sandbox.python import PythonTool
 from tools.search.tool import SearchTool
 from tools.settings import SearchSettings, ToolSettings
-
-_BUILT_IN = {tool.name: tool.description for tool in (PythonTool, SearchTool)}
 
 
 def build_tools(
@@ -28,35 +27,20 @@ def build_tools(
     for name in dict.fromkeys([*names, *(plugins if all_plugins else ())]):
         if name in plugins:
             tools.append(plugins[name])
-        elif name in _BUILT_IN:
+        elif name in BUILT_IN:
             tools.append(PythonTool(settings.python) if name == "python" else search_tool(settings.search))
         else:
             raise ToolUnavailable(
                 f"no tool is called {name!r}. Supply it with --plugins.functions FILE.py:{name} or --plugins.mcp "
-                f"COMMAND, or set --tools: {suggest(name, _BUILT_IN | plugins)}"
+                f"COMMAND, or set --tools: {suggest(name, BUILT_IN | plugins)}"
             )
     return tools
 
 
 def describe_tools(names: Iterable[str], settings: ToolSettings) -> list[tuple[str, str]]:
     """Each name with its description, for a system prompt. The tools need not be at hand."""
-    known = _BUILT_IN | {name: tool.description for name, tool in _plugins(settings).items()}
+    known = BUILT_IN | {name: tool.description for name, tool in _plugins(settings).items()}
     return [(name, known.get(name, f"calls {name}")) for name in names]
-
-
-def tool_schemas(tools: Iterable[str | Tool]) -> list[dict[str, Any]]:
-    """For the chat format. Of names, only the built-in tools' are known."""
-    schemas = []
-    for tool in tools:
-        name, description = (tool, _BUILT_IN.get(tool)) if isinstance(tool, str) else (tool.name, tool.description)
-        texts = [PLAIN_PARAMETERS[name]] if name in PLAIN_PARAMETERS else []
-        parameters = {"type": "object", "properties": {key: {"type": "string"} for key in texts}, "required": texts}
-        if isinstance(tool, PluginTool):
-            description, parameters = tool.summary, dict(tool.schema)
-        if description is not None:
-            function = {"name": name, "description": description, "parameters": parameters}
-            schemas.append({"type": "function", "function": function})
-    return schemas
 
 
 def search_tool(settings: SearchSettings) -> SearchTool:

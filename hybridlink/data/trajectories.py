@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from hybridlink import markup
 from hybridlink.config.loader import validate
-from hybridlink.data.io.rows import QUESTION_COLUMNS, Row
-from hybridlink.episode import Episode, Segment, Text, Thought
+from hybridlink.data.io.rows import QUESTION_COLUMNS, Row, unpack
+from hybridlink.episode import Episode, Observation, Prompt, Segment, Text, Thought
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
+from hybridlink.model.formats import Format, format_of
+from hybridlink.model.messages import Schema, read_schemas
 from hybridlink.model.renderer import Renderer
+from tools.base import ToolResult
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a trajectory in the chat format; one in the paper's stays at 1
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
 _UNSPOKEN = re.compile(f"{LATENT}.*?{END_LATENT}|{THINK}|{markup.END_THINK}", re.DOTALL)
 _CALL_END = re.compile(rf"</({'|'.join(markup.CALL_TAGS)})>")
@@ -43,15 +46,123 @@ class Round(_Record):
         """The result without its tags."""
         return (self.tool_result or "").strip().removeprefix(RESULT).removesuffix(END_RESULT)
 
+    @property
+    def calls(self) -> list[markup.Call]:
+        return [self.call] if self.call else []
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output] if self.call else []
+
+    def fault(self, last: bool, last_turn: bool) -> str | None:
+        """Why the engine could never generate this round."""
+        if fault := _span_fault(self.assistant):
+            return fault
+        end = _CALL_END.search(self.assistant)
+        if end and self.assistant[end.end() :].strip():
+            return f"text follows {end[0]}; a tool call must end its round"
+        if self.call != Round(assistant=_UNSPOKEN.sub("", self.assistant)).call:
+            return "a tool call cannot hold a think tag or a latent span"
+        if self.call and self.call.problem:
+            return self.call.problem
+        if bool(end) != (self.tool_result is not None and not last):
+            needed = "a tool call needs a `tool_result` and a round after it"
+            return needed if end else "a `tool_result` without a tool call"
+        if not end and (not last or self.tool_result):
+            return "only the last round goes without a tool call, and it has no `tool_result`"
+        return None
+
+    def text(self, opens_think: bool) -> str:
+        """What the model writes of `assistant`, after a template that may have opened its think block."""
+        text = self.assistant.rstrip() if self.call else self.assistant
+        return re.sub(rf"^{THINK}\n?", "", text) if opens_think else text
+
+    def ending(self, form: Format) -> tuple[list[int], list[Text | Observation]]:
+        """The ids that the model writes after `text`, and the segments that follow those."""
+        if not self.call:
+            return [form.renderer.end_of_turn], []
+        return [], [*form.observations([self.call], [ToolResult(self.output)], -1)]
+
+
+class ToolCall(_Record):
+    name: str = Field(min_length=1)
+    arguments: Annotated[dict[str, Any], BeforeValidator(unpack)] = Field(default_factory=dict)
+    result: str | None = None  # a trajectory may end with its calls
+
+
+class ChatRound(Round):
+    """An assistant's message. Its calls are data, which the model's template writes in its own syntax."""
+
+    assistant: str = ""
+    tool_calls: list[ToolCall] | None = None
+
+    @property
+    def call(self) -> None:
+        return None
+
+    @property
+    def calls(self) -> list[markup.Call]:
+        return [markup.Call(call.name, call.arguments) for call in self.tool_calls or ()]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [call.result for call in self.tool_calls or () if call.result is not None]
+
+    def fault(self, last: bool, last_turn: bool) -> str | None:
+        if fault := _span_fault(self.assistant):
+            return fault
+        if self.assistant.rfind(THINK) > self.assistant.rfind(markup.END_THINK):
+            return f"{THINK} is never closed"
+        if self.tool_result is not None:
+            return "in the chat format, a result is the `result` of one of the `tool_calls`"
+        answered = [call.result is not None for call in self.tool_calls or ()]
+        if not answered:
+            return None if last else "only the last round goes without `tool_calls`"
+        if (last and not last_turn) or (not all(answered) and (any(answered) or not last)):
+            return "each call needs a `result` and a round after it, unless the trajectory ends there"
+        return None
+
+    def text(self, opens_think: bool) -> str:
+        thinks = self.assistant.lstrip().startswith(THINK)
+        return markup.END_THINK + self.assistant if opens_think and not thinks else super().text(opens_think)
+
+    def ending(self, form: Format) -> tuple[list[int], list[Text | Observation]]:
+        if not (calls := self.calls):
+            return super().ending(form)
+        results = [*map(ToolResult, self.outputs)]
+        first, *others = form.batches(len(calls))
+        after_words = bool(self.assistant.rpartition(markup.END_THINK)[2].strip())
+        ids = form.call_ids(calls[first], after_words)
+        if not results:
+            return ids, []
+        segments: list[Text | Observation] = [*form.observations(calls[first], results[first], ids[-1])]
+        for batch in others:
+            more = form.call_ids(calls[batch], after_words=False)
+            segments += [form.renderer.text(more), *form.observations(calls[batch], results[batch], more[-1])]
+        return ids, segments
+
 
 class Turn(_Record):
     question: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
     rounds: list[Round] = Field(min_length=1)
 
 
+class ChatTurn(Turn):
+    question: Annotated[str, StringConstraints(strip_whitespace=True)] = ""  # none if the assistant speaks first
+    rounds: list[ChatRound] = Field(min_length=1)  # type: ignore[assignment]
+
+
 class Trajectory(_Record):
     system: str | None = None
     turns: list[Turn] = Field(min_length=1)
+
+    @property
+    def format_name(self) -> markup.FormatName:
+        return "paper"
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return []
 
     def rounds(self) -> Iterator[Round]:
         return (step for turn in self.turns for step in turn.rounds)
@@ -65,7 +176,32 @@ class Trajectory(_Record):
         values = self.model_dump(exclude_none=True)
         if len(self.turns) == 1:
             values |= values.pop("turns")[0]
-        return {"format_version": FORMAT_VERSION, **values}
+        return {"format_version": 1, **values}
+
+
+class ChatTrajectory(Trajectory):
+    format: Literal["chat"] = "chat"
+    tools: Annotated[list[Schema], BeforeValidator(read_schemas)] = Field(default_factory=list)
+    turns: list[ChatTurn] = Field(min_length=1)  # type: ignore[assignment]
+
+    @property
+    def format_name(self) -> markup.FormatName:
+        return self.format
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return self.tools
+
+    def record(self) -> dict[str, Any]:
+        values = self.model_dump(exclude_none=True)
+        if len(self.turns) == 1 and self.turns[0].question:
+            values |= values.pop("turns")[0]
+        return {"format_version": FORMAT_VERSION, "format": values.pop("format"), **values}
+
+
+def load_trajectory(dumped: dict[str, Any]) -> Trajectory:
+    """From its `model_dump`."""
+    return (ChatTrajectory if "format" in dumped else Trajectory).model_validate(dumped)
 
 
 def is_trajectory(row: Row) -> bool:
@@ -79,65 +215,53 @@ def parse_trajectory(row: Row) -> Trajectory:
         )
     if (version := row.first("format_version")) is not None:
         check_format_version(version, FORMAT_VERSION, row.where)
+    is_chat = row.first("format") == "chat" and str(version).removesuffix(".0") != "1"  # there, any column was free
     if not (turns := row.nested("turns")):
         only = {"question": row.require("question", "question", *QUESTION_COLUMNS), "rounds": row.nested("rounds")}
-        turns = [validate(Turn, only, row.where)]
-    trajectory = validate(Trajectory, {"system": row.first("system"), "turns": turns}, row.where)
+        turns = [validate(ChatTurn if is_chat else Turn, only, row.where)]
+    if is_chat and not isinstance(row.nested("tools") or [], list):
+        raise InputError(f"{row.where}: `tools` should be a list of schemas")
+    values = {"system": row.first("system"), "tools": row.nested("tools") or [], "turns": turns}
+    trajectory = validate(ChatTrajectory if is_chat else Trajectory, values, row.where)
     for turn in trajectory.turns:
+        if not turn.question and turn is not trajectory.turns[0]:
+            raise InputError(f"{row.where}: only the first turn goes without a `question`")
         for number, step in enumerate(turn.rounds, 1):
-            if fault := _fault(step, last=number == len(turn.rounds)):
+            if fault := step.fault(last=number == len(turn.rounds), last_turn=turn is trajectory.turns[-1]):
                 raise InputError(f"{row.where}, round {number}: {fault}")
     return trajectory
 
 
-def _fault(step: Round, last: bool) -> str | None:
-    """Why the engine could never generate this round."""
+def _span_fault(text: str) -> str | None:
     thinking = latent = False
-    for anchor in _ANCHOR.findall(step.assistant):
+    for anchor in _ANCHOR.findall(text):
         if latent != (anchor == END_LATENT):
             return f"{anchor} inside a latent span" if latent else f"{END_LATENT} without {LATENT}"
         if anchor == LATENT and not thinking:
             return f"{LATENT} outside a think block"
         latent = anchor == LATENT
         thinking = anchor != markup.END_THINK
-    if latent:
-        return f"{LATENT} is never closed"
-    end = _CALL_END.search(step.assistant)
-    if end and step.assistant[end.end() :].strip():
-        return f"text follows {end[0]}; a tool call must end its round"
-    if step.call != Round(assistant=_UNSPOKEN.sub("", step.assistant)).call:
-        return "a tool call cannot hold a think tag or a latent span"
-    if step.call and step.call.problem:
-        return step.call.problem
-    if bool(end) != (step.tool_result is not None and not last):
-        return (
-            "a tool call needs a `tool_result` and a round after it" if end else "a `tool_result` without a tool call"
-        )
-    if not end and (not last or step.tool_result):
-        return "only the last round goes without a tool call, and it has no `tool_result`"
-    return None
+    return f"{LATENT} is never closed" if latent else None
 
 
 def gold_episode(trajectory: Trajectory, renderer: Renderer, system: str | None, text_only: bool) -> Episode:
     """The episode that generating this trajectory would give. `text_only` spells the spans out as plain text."""
+    form = format_of(renderer, trajectory.format_name)
     segments: list[Segment] = []
     end_token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)  # which some data sets write out
     for turn in trajectory.turns:
-        prompt = (
+        segments.append(
             renderer.follow_up(turn.question, renderer.end_of_turn)
             if segments
-            else renderer.prompt(turn.question, system)
+            else form.first_prompt(turn.question or None, system, trajectory.schemas)
         )
-        segments.append(prompt)
-        for number, step in enumerate(turn.rounds):
-            text = step.assistant.rstrip() if step.call else step.assistant.removesuffix(end_token)
-            if number == 0 and prompt.opens_think:
-                text = re.sub(rf"^{THINK}\n?", "", text)
+        for step in turn.rounds:
+            text = step.text(isinstance(segments[-1], Prompt | Observation) and segments[-1].opens_think)
+            text = text if step.call else text.removesuffix(end_token)
             if text_only:
                 text = text.replace(LATENT, "").replace(END_LATENT, "")
-            segments += _assistant_segments(text, renderer, [] if step.call else [renderer.end_of_turn])
-            if step.call:
-                segments.append(renderer.observation(step.output, step.call.tool))
+            ids, results = step.ending(form)
+            segments += [*_assistant_segments(text, renderer, ids), *results]
     return Episode(segments, "eos")
 
 

@@ -11,7 +11,6 @@ from hybridlink import markup
 from hybridlink.episode import Observation, Prompt
 from hybridlink.errors import InputError
 from hybridlink.markup import Call, FormatName
-from hybridlink.model.call_syntax import syntax_of
 from hybridlink.model.messages import Message, Schema, calls_of
 from hybridlink.model.renderer import Renderer
 from tools.base import ToolResult
@@ -127,6 +126,8 @@ class ChatFormat(Format):
     name: FormatName = "chat"
 
     def __init__(self, renderer: Renderer) -> None:
+        from hybridlink.model.call_syntax import syntax_of  # it loads torch, which `data` commands go without
+
         self.syntax = syntax_of(renderer)
         self.parallel = self.syntax.parallel
         super().__init__(self.syntax.renderer)

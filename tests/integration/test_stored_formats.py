@@ -10,7 +10,7 @@ from tests.support.tiny import ROOT, hybridlink, read_lines
 from tests.support.write_samples import EVAL, SEARCH, STOPPED_RL, STOPPED_SFT, TASK
 
 
-@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests" / "samples").iterdir()))
+@pytest.fixture(params=sorted(run.parent.name for run in (ROOT / "tests" / "samples").glob("*/run")))
 def samples(request, tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests" / "samples" / request.param, tmp_path / "samples")
     monkeypatch.chdir(folder)

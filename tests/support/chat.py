@@ -47,3 +47,22 @@ MESSAGES = [
     {"role": "assistant", "content": "1 is sent."},
     {"role": "user", "content": "And 2?"},
 ]
+
+
+def log(order):
+    """A support log: the assistant greets, speaks beside two calls, and the user has the last word."""
+    calls = [call("a", "look", order=str(order)), call("b", "look", order=str(order + 1))]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "assistant", "content": "Hi."},
+        {"role": "user", "content": f"{order} and {order + 1}?"},
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "check it again", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "b", "content": "lost"},
+        {"role": "tool", "tool_call_id": "a", "content": "sent"},
+        {"role": "assistant", "content": f"{order} is sent.", "reasoning_content": "then done"},
+        {"role": "user", "content": "Thanks."},
+    ]
+    return {"messages": messages, "tools": TOOLS[:1]}
+
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "v2" / "chat"  # trained on `log(1)` and `log(5)`

@@ -1,20 +1,22 @@
 """Chats as trajectories: OpenAI's `messages` and ShareGPT's `conversations`, with the roles of their relatives."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hybridlink import markup
-from hybridlink.data.conversion import Record
+from hybridlink.data.conversion import Record, Unusable
 from hybridlink.data.convert.inline import read_reply, tagged_results
-from hybridlink.data.convert.message import Message, Role, as_text, json_calls
+from hybridlink.data.convert.message import Message, Role, json_calls
 from hybridlink.data.convert.parts import plain_text, read_content
-from hybridlink.data.convert.rounds import turns_of
+from hybridlink.data.convert.rounds import chat_turns, turns_of
 from hybridlink.data.convert.toolace import bracketed_calls
 from hybridlink.data.io.rows import Row, notice, unpack
 from hybridlink.data.problems import ANSWER_COLUMNS, SYSTEM_COLUMNS, parse_answers, parse_id
-from hybridlink.data.trajectories import Trajectory, Turn
+from hybridlink.data.toolbox import tool_schemas
+from hybridlink.data.trajectories import ChatTrajectory, Trajectory, Turn
 from hybridlink.errors import InputError, suggest
+from hybridlink.model.messages import Schema, read_schemas
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _GOLD_COLUMNS = [column for column in ANSWER_COLUMNS if column != "solution"]
@@ -29,6 +31,46 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 
 
 def from_chat(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
+    return from_messages(row, index, _messages(row), tool_names)
+
+
+def in_chat_format(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
+    messages = _messages(row)
+    system = _system(row, [message.text for message in messages if message.role == "system"])
+    schemas = [one | {"parameters": unpack(one["parameters"])} for one in _functions(row, tool_names)]
+    try:
+        tools = read_schemas(schemas)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
+    spoken = [_with_built_ins(message, tools, tool_names) for message in messages if message.role != "system"]
+    turns = chat_turns(spoken, tool_names)
+    return _with_gold(row, index, ChatTrajectory(system=system or None, tools=tools, turns=turns))
+
+
+def needs_chat_format(row: Row) -> bool:
+    """A conversation with tools that the assistant opens or the user closes, which the paper's format cannot hold."""
+    try:
+        roles = [message.role for message in _messages(row) if message.role != "system"] if row.first("tools") else []
+    except (InputError, Unusable):
+        return False
+    return "assistant" in roles and (roles[0] == "assistant" or roles[-1] == "user")
+
+
+def _with_built_ins(message: Message, tools: list[Schema], tool_names: Mapping[str, str]) -> Message:
+    """A call of `python` or `search` that the row does not describe is the built-in tool's, which joins `tools`."""
+    calls = []
+    for call in message.calls:
+        name = tool_names.get(call.name, call.name)
+        described = next(([tool] for tool in tools if tool["function"]["name"] == name), [])
+        built_in = tool_schemas([name])
+        if described in ([], built_in) and built_in and [*map(type, call.arguments.values())] == [str]:
+            tools += [] if described else built_in
+            call = replace(call, arguments=dict.fromkeys([markup.PLAIN_PARAMETERS[name]], *call.arguments.values()))
+        calls.append(call)
+    return replace(message, calls=calls)
+
+
+def _messages(row: Row) -> list[Message]:
     entries = unpack(row.require("messages", *MESSAGE_COLUMNS))
     if not isinstance(entries, list):
         raise InputError(f"{row.where}: the messages should be a list")
@@ -41,7 +83,7 @@ def from_chat(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
         if read and read[0].role == "assistant" and 0 in (entry.get(key) for key in ("weight", "loss_weight", "loss")):
             notice(row.where, "a reply is marked to take no loss, but every reply of a trajectory is trained on")
         messages += read
-    return from_messages(row, index, messages, tool_names)
+    return messages
 
 
 def from_messages(row: Row, index: int, messages: list[Message], tool_names: Mapping[str, str]) -> Record:
@@ -54,15 +96,22 @@ def record_of(
     row: Row, index: int, turns: list[Turn], instructions: list[str], tool_names: Mapping[str, str]
 ) -> Record:
     """With the row's id, its gold answer, and a system prompt if it has instructions or tools of its own."""
-    given = dict.fromkeys(str(text).strip() for text in [row.first(*SYSTEM_COLUMNS), *instructions] if text)
-    system = "\n\n".join(given)
+    system = _system(row, instructions)
     trajectory = Trajectory(turns=turns)
     tools = {step.call.tool: f"calls {step.call.tool}" for step in trajectory.rounds() if step.call}
     if (described := _described_tools(row, tool_names)) or system:
         format_rules = markup.default_system_prompt((tools | described).items(), latent=True)
         trajectory = Trajectory(system=f"{system}\n\n{format_rules}".strip(), turns=turns)
+    return _with_gold(row, index, trajectory)
+
+
+def _system(row: Row, instructions: Sequence[str]) -> str:
+    return "\n\n".join(dict.fromkeys(str(text).strip() for text in [row.first(*SYSTEM_COLUMNS), *instructions] if text))
+
+
+def _with_gold(row: Row, index: int, trajectory: Trajectory) -> Record:
     record = {"id": parse_id(row, index), **trajectory.record()}
-    if len(turns) == 1 and (answers := gold_answers(row)):
+    if "question" in record and (answers := gold_answers(row)):
         record["answer"] = answers[0] if len(answers) == 1 else list(answers)
     return record
 
@@ -106,14 +155,20 @@ def _results(message: Message) -> list[Message]:
 
 
 def _described_tools(row: Row, tool_names: Mapping[str, str]) -> dict[str, str]:
-    """Descriptions from the schemas in a `tools` column."""
-    described = {}
+    return {
+        one["name"]: markup.schema_description(one["name"], one.get("description"), one.get("parameters"))
+        for one in _functions(row, tool_names)
+    }
+
+
+def _functions(row: Row, tool_names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """The schemas in a `tools` column, without their wrapping. Anthropic's have an `input_schema`."""
     for tool in map(unpack, row.nested("tools") or []):
         function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise InputError(f"{row.where}: `tools` should be a list of schemas, each with a name")
-        name = tool_names.get(function["name"], function["name"])
-        described[name] = str(function.get("description") or f"calls {name}").rstrip(". ")
-        if name not in markup.PLAIN_TOOLS and (schema := function.get("parameters") or function.get("input_schema")):
-            described[name] += f". Arguments: {as_text(schema)}"
-    return described
+        yield {
+            "name": tool_names.get(function["name"], function["name"]),
+            "description": function.get("description"),
+            "parameters": function.get("parameters") or function.get("input_schema"),
+        }

@@ -16,8 +16,12 @@ from hybridlink.data.io.rows import BadRow, Row
 from hybridlink.data.toolbox import build_tools
 from hybridlink.data.trajectories import is_trajectory
 from hybridlink.errors import InputError
+from hybridlink.markup import FormatName
+from hybridlink.utils.console import log
 from tools.base import Tool
 from tools.settings import ToolSettings
+
+_FIRST_ROWS = 64  # those that decide the format
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,21 @@ LAYOUTS: dict[str, Callable[[Options], Converter]] = {
 }
 
 
+_BY_FORMAT = {"paper": LAYOUTS, "chat": dict.fromkeys(["messages", "sharegpt"], _renaming(chats.in_chat_format))}
+
+
+def detect_format(rows: Iterator[Row | BadRow]) -> tuple[FormatName, Iterator[Row | BadRow]]:
+    """The paper's, unless it would lose over a tenth of the first rows for being conversations. And the rows again."""
+    first = [*itertools.islice(rows, 1)]
+    if any(isinstance(row, Row) and row.first("tools") for row in first):
+        first += itertools.islice(rows, _FIRST_ROWS - 1)
+    lost = sum(isinstance(row, Row) and chats.needs_chat_format(row) for row in first)
+    if lost <= len(first) / 10:
+        return "paper", itertools.chain(first, rows)
+    log.info("Writing the chat format, as --format paper cannot hold %d of the first %d rows.", lost, len(first))
+    return "chat", itertools.chain(first, rows)
+
+
 def detect_layout(row: Row) -> str:
     if is_trajectory(row):
         raise InputError(f"{row.where}: this is a trajectory already")
@@ -69,16 +88,19 @@ def detect_layout(row: Row) -> str:
 
 
 def convert_rows(
-    rows: Iterable[tuple[int, Row | BadRow]], layout: str | None, options: Options
+    rows: Iterable[tuple[int, Row | BadRow]], layout: str | None, options: Options, form: FormatName = "paper"
 ) -> Iterator[Record | Dropped]:
     """Takes each row with its number in the file."""
-    converter = functools.cache(lambda name: LAYOUTS[name](options))  # so only the tools that are needed start
+    layouts = _BY_FORMAT[form]
+    converter = functools.cache(lambda name: layouts[name](options))  # so only the tools that are needed start
 
     def prepare(index: int, row: Row | BadRow) -> Callable[[], Record | Dropped]:
         try:
             if isinstance(row, BadRow):
                 raise row
             name = layout or detect_layout(row)
+            if name not in layouts:
+                raise InputError(f"{row.where}: --format {form} is written from messages, and this is a {name} row")
         except InputError as error:
             return functools.partial(Dropped, str(error), "", malformed=True)
         return functools.partial(_convert, converter(name), row, index)

@@ -71,7 +71,7 @@ def _some(count: int, noun: str) -> str:
 
 def _counts(trajectory: Trajectory) -> dict[str, int]:
     spans = sum(step.assistant.count(markup.LATENT) for step in trajectory.rounds())
-    calls = sum(step.call is not None for step in trajectory.rounds())
+    calls = sum(len(step.calls) for step in trajectory.rounds())
     return {"rows": 1, "spans": spans, "calls": calls, "turns": len(trajectory.turns)}
 
 

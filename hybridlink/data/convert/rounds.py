@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 
 from hybridlink import markup
 from hybridlink.data.conversion import Unusable
-from hybridlink.data.convert.message import Call, Message, Role, as_text
+from hybridlink.data.convert.message import Call, Message, Role
 from hybridlink.data.convert.toolace import one_result_each
-from hybridlink.data.trajectories import Round, Turn
+from hybridlink.data.trajectories import ChatRound, ChatTurn, Round, ToolCall, Turn
 from hybridlink.markup import END_LATENT, END_THINK, LATENT, THINK
 
 
 def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator[Turn]:
     """Empties `messages`, which has none of the system's."""
     if not messages or messages[0].role != "user":
-        raise Unusable("the user does not speak first")
+        raise Unusable("the user does not speak first (--format chat allows that)")
     while messages:
         question = "\n\n".join(message.text.strip() for message in _take(messages, "user")).strip()
         rounds: list[Round] = []
@@ -30,8 +30,46 @@ def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator
                 rounds.append(Round(assistant=opening + written, tool_result=markup.wrap_result(result)))
                 opening = ""
         if not question or not rounds or rounds[-1].tool_result is not None:
-            raise Unusable("a turn has no question or no final reply")
+            raise Unusable("a turn has no question or no final reply (--format chat allows that)")
         yield Turn(question=question, rounds=rounds)
+
+
+def chat_turns(messages: list[Message], tool_names: Mapping[str, str]) -> list[ChatTurn]:
+    """The same in the chat format, where all that was said stays outside the think block.
+
+    The user's last words are left out if nobody replied to them.
+    """
+    turns = []
+    while messages:
+        question = "\n\n".join(message.text.strip() for message in _take(messages, "user")).strip()
+        rounds: list[ChatRound] = []
+        while replies := _take(messages, "assistant"):
+            rounds.append(_chat_round(replies, _take(messages, "tool"), tool_names, ends=not messages))
+        if messages and not rounds:
+            raise Unusable("tool calls and their results do not pair up")
+        if rounds and rounds[-1].calls and any(message.role == "assistant" for message in messages):
+            rounds.append(ChatRound())  # the user spoke before the assistant had replied to the results
+        if rounds and turns and not question:
+            raise Unusable("a user's message is empty")
+        turns += [ChatTurn(question=question, rounds=rounds)] if rounds else []
+    if not any(step.assistant or step.calls for turn in turns for step in turn.rounds):
+        raise Unusable("the assistant never replies")
+    return turns
+
+
+def _chat_round(replies: list[Message], results: list[Message], tool_names: Mapping[str, str], ends: bool) -> ChatRound:
+    reasoning = "\n".join(reply.reasoning for reply in replies if reply.reasoning).strip()
+    words = "\n\n".join(reply.text for reply in replies if reply.text).strip()
+    words = re.sub(r"<(?=/?(?:think|latent)>)", "&lt;", re.sub(r"(?s)^<answer>(.*)</answer>$", r"\1", words)).strip()
+    calls = [call for reply in replies for call in reply.calls]
+    pairs = (
+        [(call, None) for call in calls] if ends and not results else _paired(calls, one_result_each(calls, results))
+    )
+    made = [
+        ToolCall(name=tool_names.get(call.name, call.name), arguments=call.arguments, result=result)
+        for call, result in pairs
+    ]
+    return ChatRound(assistant=f"{think_block(reasoning)}\n\n{words}" if reasoning else words, tool_calls=made or None)
 
 
 def think_block(reasoning: str, aloud: str = "") -> str:
@@ -76,10 +114,7 @@ def _last_round(reasoning: str, text: str, first: bool) -> Round:
 
 def _written(name: str, call: Call) -> str:
     if name not in markup.PLAIN_TOOLS:
-        text = as_text({"name": name, "arguments": call.arguments})
-        # JSON's own escape hides a tag from the engine, and leaves the argument as it was.
-        return "<tool>" + (text if markup.escape_tags(text) == text else text.replace("<", "\\u003c")) + "</tool>"
-    values = [value for value in call.arguments.values() if value is not None]
-    if len(values) != 1 or not isinstance(values[0], str) or markup.escape_tags(values[0]) != values[0]:
+        return markup.json_call(name, call.arguments)
+    if not (written := markup.plain_call(name, call.arguments)):
         raise Unusable(f"a call of {name} is not one text without tags (--tool-names {name}=OTHER keeps it as JSON)")
-    return f"<{name}>{values[0]}</{name}>"
+    return written

@@ -74,7 +74,10 @@ def prepare(config: SFTConfig) -> Data:
     heldout = []
     if config.validation:
         source = CachedSource(config.validation.data, config)
-        source.survey()
+        if source.survey().formats != {agent_config.format}:
+            raise InputError(
+                f"validation.data: the training data is in the {agent_config.format} format, and this is not"
+            )
         heldout = _by_density(source, renderer, agent_config, context)
     if config.chunking == "clause":  # or the chunks are only stand-ins until stage 1 has run
         check_span_bounds([one for part in examples for row in part.column("span_steps") for one in row], config.span)
@@ -98,12 +101,16 @@ def check_span_bounds(steps: Sequence[int], span: Span) -> None:
 def describe(surveys: Sequence[Survey], config: SFTConfig) -> AgentConfig:
     """How the trained model will be run: with the tools that its data calls, under the prompt that it saw most."""
     tools = sorted({tool for survey in surveys for tool in survey.tools})
+    form, *others = {name for survey in surveys for name in survey.formats}
+    if others:
+        raise InputError("data: it has trajectories of both formats; convert all of it with one --format")
     system = config.system_prompt
     if system is None:
         system = sum((survey.system_prompts for survey in surveys), Counter[str | None]()).most_common(1)[0][0]
-    if system is None:
+    if system is None and form == "paper":
         system = default_system_prompt(describe_tools(tools, config), latent=not config.text_only)
     return AgentConfig(
+        format=form,
         text_only=config.text_only,
         tokens_per_thought=1 if config.text_only else config.tokens_per_thought,
         densities=config.densities,

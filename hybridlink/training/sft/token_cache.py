@@ -24,14 +24,17 @@ import hybridlink
 from hybridlink.data.chunks import condense
 from hybridlink.data.io import hub
 from hybridlink.data.sources import GENERATED, Source
-from hybridlink.data.trajectories import Trajectory, gold_episode
+from hybridlink.data.toolbox import tool_schemas
+from hybridlink.data.trajectories import Trajectory, gold_episode, load_trajectory
 from hybridlink.episode import Episode, Observation, Prompt, Segment, Text, Thought
 from hybridlink.errors import InputError
+from hybridlink.markup import FormatName
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.renderer import Renderer
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.utils.console import log
 from hybridlink.utils.files import new_folder, read_json, write_json
+from tools.base import PLAIN_TOOLS
 
 _ROWS_PER_PROCESS = 2000  # fewer do not pay for starting one
 _MOST_PROCESSES = 32
@@ -100,11 +103,15 @@ class Survey:
 
     tools: set[str]
     system_prompts: Counter[str | None]
+    formats: set[FormatName]
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory]) -> "Survey":
-        calls = (step.call for trajectory in trajectories for step in trajectory.rounds())
-        return cls({call.tool for call in calls if call}, Counter(trajectory.system for trajectory in trajectories))
+        """In the chat format a run brings its own tools, so only the built-in ones count."""
+        tools = {step.call.tool for row in trajectories for step in row.rounds() if step.call}
+        built_in = tool_schemas(PLAIN_TOOLS)
+        tools |= {one["function"]["name"] for row in trajectories for one in row.schemas if one in built_in}
+        return cls(tools, Counter(row.system for row in trajectories), {row.format_name for row in trajectories})
 
 
 class CachedSource:
@@ -118,13 +125,18 @@ class CachedSource:
     def survey(self) -> Survey:
         def build(folder: Path) -> dict[str, Any]:
             survey = Survey.of(self._trajectories)
-            return {"tools": [*survey.tools], "prompts": [*survey.system_prompts.items()], "warnings": self._warnings}
+            found = {
+                "tools": [*survey.tools],
+                "prompts": [*survey.system_prompts.items()],
+                "formats": [*survey.formats],
+            }
+            return found | {"warnings": self._warnings}
 
         _, record = _cached(["survey", self._key], build)
         for warning in record["warnings"]:
             if warning not in self._warnings:  # a restart reports the dropped rows too
                 log.warning("%s", warning)
-        return Survey({*record["tools"]}, Counter(dict(record["prompts"])))
+        return Survey({*record["tools"]}, Counter(dict(record["prompts"])), {*record["formats"]})
 
     def examples(self, renderer: Renderer, agent_config: AgentConfig, context: int) -> Examples:
         """Rows that cannot be trained on are dropped and counted."""
@@ -206,7 +218,7 @@ class CachedSource:
 def _tokenised(renderer: Renderer, agent_config: AgentConfig, own_prompts: bool, batch: Any) -> dict[str, list[Any]]:
     episodes = []
     for text, text_only in zip(batch["trajectory"], batch["text_only"], strict=True):
-        row = Trajectory.model_validate(json.loads(text))
+        row = load_trajectory(json.loads(text))
         system = agent_config.with_density((own_prompts and row.system) or agent_config.system_prompt, None)
         episodes.append(gold_episode(row, renderer, system, text_only))
     dense = condense(episodes, renderer, agent_config.tokens_per_thought)
@@ -269,8 +281,7 @@ def _code_digest() -> str:
     own = [
         Path(__file__),
         root / "markup.py",
-        root / "model/renderer.py",
-        root / "model/hybrid.py",
+        *(root / f"model/{name}.py" for name in ("renderer", "hybrid", "formats", "call_syntax", "chat_template")),
         root / "utils/text.py",
     ]
     return hashlib.sha256(b"".join(map(Path.read_bytes, [*own, *sorted(root.glob("data/**/*.py"))]))).hexdigest()

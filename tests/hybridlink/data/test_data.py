@@ -120,7 +120,7 @@ def test_show_reads_both_schemas_and_refuses_a_newer_one(cli, tmp_path):
     )
     assert (first["question"], first["answer"], len(first["rounds"])) == ("What is 1 plus 2?", "3", 2)
     assert (second["system"], second["turns"][1]["rounds"][0]) == ("S", call)
-    assert "newer" in cli("data", "show", write_rows(tmp_path / "b.jsonl", [wide | {"format_version": 2}]), ok=False)
+    assert "newer" in cli("data", "show", write_rows(tmp_path / "b.jsonl", [wide | {"format_version": 3}]), ok=False)
 
 
 def test_generated_problems_are_seeded_varied_right_and_split():

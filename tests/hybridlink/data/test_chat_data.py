@@ -1,0 +1,190 @@
+"""Trajectories in the chat format: converting, validating and training."""
+
+import json
+
+import pytest
+import torch
+
+from hybridlink.config.generation import Rules, Span
+from hybridlink.data.io.readers import make_row
+from hybridlink.data.toolbox import tool_schemas
+from hybridlink.data.trajectories import gold_episode, parse_trajectory
+from hybridlink.episode import Prompt, Text, Thought
+from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_model, read_agent_config
+from hybridlink.model.layout import Slot, lay_out
+from hybridlink.training.sft.examples import prepare
+from hybridlink.training.sft.losses import TextLoss
+from hybridlink.training.sft.stages import stage_loss
+from rollout.engine.sequence import Request, Sequence
+from tests.support import chat
+from tests.support.chat import SAMPLE, TOOLS, call, log
+from tests.support.sft import STAGES, settings
+from tests.support.tiny import EIGHT, SHARED, make_base, read_lines, write_rows
+from tools.base import ToolResult
+from train_sft import train
+
+LOGS = SHARED.parent / "cases" / "support-logs.jsonl"
+STORED = read_lines(SAMPLE / "trajectories.jsonl")
+LOOK = {"name": "look", "arguments": {"order": "1"}, "result": "sent"}
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def parsed(record):
+    return parse_trajectory(make_row(record, "here"))
+
+
+def test_a_support_log_keeps_its_greeting_its_words_and_its_parallel_calls(convert, logged):
+    records = convert([log(1), log(5)])
+    assert records == STORED and "Writing the chat format" in logged.text and "4 spans, 4 calls" in logged.text
+    assert records[0] | {"id": None} == {
+        "id": None,
+        "format_version": 2,
+        "format": "chat",
+        "system": "Be brief.",
+        "tools": TOOLS[:1],
+        "turns": [
+            {"question": "", "rounds": [{"assistant": "Hi."}]},
+            {
+                "question": "1 and 2?",
+                "rounds": [
+                    {
+                        "assistant": "<think>\n<latent>check it again</latent>\n</think>\n\nWait.",
+                        "tool_calls": [LOOK, {"name": "look", "arguments": {"order": "2"}, "result": "lost"}],
+                    },
+                    {"assistant": "<think>\n<latent>then done</latent>\n</think>\n\n1 is sent."},
+                ],
+            },
+        ],
+    }
+
+
+def test_the_papers_format_stays_the_default_for_chats_that_it_holds(convert):
+    row = log(1) | {"messages": log(1)["messages"][2:-1]}
+    assert convert([row])[0]["format_version"] == 1
+    assert convert([row], "--format", "chat")[0]["question"] == "1 and 2?"
+    assert "--format chat allows that" in convert([log(1)], "--format", "paper", ok=False)
+    assert "is written from messages" in convert([{"question": "Q", "solution": "S"}], "--format", "chat", ok=False)
+
+
+def test_a_chat_may_end_with_calls_or_go_on_without_a_reply_to_them(convert):
+    asking = [said("user", "Q"), said("assistant", None, tool_calls=[call("a", "look", order="1")])]
+    rows = [asking, [*asking, said("tool", "sent")], [*asking, said("tool", "sent"), said("user", "So?"), asking[1]]]
+    open_call, answered, interrupted = convert([{"messages": row} for row in rows], "--format", "chat")
+    assert open_call["rounds"][0]["tool_calls"] == [{"name": "look", "arguments": {"order": "1"}}]
+    assert answered["rounds"] == [{"assistant": "", "tool_calls": [LOOK]}]
+    assert interrupted["turns"][0]["rounds"] == [*answered["rounds"], {"assistant": ""}]
+    renderer = chat.renderer_with("qwen3")
+    last = gold_episode(parsed(open_call), renderer, None, False).segments[-1]
+    assert renderer.tokenizer.decode(last.ids).endswith("</tool_call><|im_end|>")
+
+
+def test_only_built_in_tools_become_the_checkpoints(convert, base, tmp_path):
+    inline = "<think>add them</think><python>1+1</python><result>2</result><answer>Two.</answer>"
+    own_search = [said("assistant", "", tool_calls=[call("a", "search", words="x")]), said("tool", "y")]
+    rows = [
+        {"messages": [said("user", "Q"), said("assistant", inline)]},
+        {"messages": [said("user", "Q"), *own_search], "tools": TOOLS},
+    ]
+    records = convert(rows, "--format", "chat")
+    assert records[0]["tools"] == tool_schemas(["python"]) and records[0]["rounds"][1] == {"assistant": "Two."}
+    assert records[0]["rounds"][0]["tool_calls"] == [{"name": "python", "arguments": {"code": "1+1"}, "result": "2"}]
+    data = write_rows(tmp_path / "data.jsonl", records)
+    agent_config = prepare(settings(base, data, tmp_path / "run", system_prompt=None)).agent_config
+    assert (agent_config.format, agent_config.tools, agent_config.system_prompt) == ("chat", ("python",), None)
+
+
+@pytest.mark.parametrize(
+    ("turns", "fault"),
+    [
+        ([{"rounds": [{"assistant": "<latent>a</latent>"}]}], "outside a think block"),
+        ([{"rounds": [{"assistant": "<think>a", "tool_calls": [LOOK]}]}], "never closed"),
+        ([{"rounds": [{"assistant": "A", "tool_result": "r"}]}], "the `result` of one of"),
+        ([{"rounds": [{"assistant": "A"}, {"assistant": "B"}]}], "only the last round"),
+        ([{"rounds": [{"tool_calls": [{"name": "look"}]}, {"assistant": "B"}]}], "needs a `result`"),
+        ([{"rounds": [{"tool_calls": [LOOK]}]}, {"question": "Q", "rounds": [{}]}], "a round after it"),
+        ([{"rounds": [{}]}, {"rounds": [{}]}], "only the first turn"),
+        ([{"rounds": [{"tool_calls": [LOOK | {"arguments": "x"}]}]}], "arguments"),
+    ],
+)
+def test_a_chat_that_could_not_be_generated_is_an_error(turns, fault):
+    with pytest.raises(InputError, match=f"^here.*{fault}"):
+        parsed({"format": "chat", "turns": turns})
+
+
+def test_a_version_1_row_may_have_any_format_column():
+    assert parsed(EIGHT[0] | {"format_version": 1, "format": "chat"}) == parsed(EIGHT[0])
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "llama3_1", "smollm2", "gemma3", None])
+def test_the_engine_generates_the_gold_episode_and_only_the_assistants_tokens_are_trained(template):
+    renderer = chat.renderer_with(template)
+    gold = gold_episode(parsed(STORED[0]), renderer, "Be brief.", text_only=False)
+    results, asked, history = [ToolResult("sent"), ToolResult("lost")], [], ()
+    for turn in gold.turns():
+        sequence = Sequence(Request(turn.segments[0], Rules(), history=history), renderer, Span(), ["look"], 4096)
+        for segment in turn.segments:
+            for token in segment.ids if isinstance(segment, Text) else ():
+                sequence.append_token(token, 0.0)
+            if isinstance(segment, Thought):
+                sequence.exit_span()
+            while sequence.call:
+                asked.append(sequence.call.argument)
+                sequence.observe(results.pop(0))
+        assert sequence.end == "eos"
+        history = (*sequence.segments,)
+    layout = lay_out([gold], renderer.end_latent)
+    assert asked == [{"order": "1"}, {"order": "2"}]
+    assert sequence.ids == layout.ids[layout.slots != Slot.THOUGHT].tolist()
+    trained = renderer.decode(layout.ids[layout.slots == Slot.CHOSEN].tolist())
+    assert all(words in trained for words in ("Hi.", "Wait.", "look", "1 is sent."))
+    assert not any(words in trained for words in ("lost", "and 2?", "brief", "Does look"))
+    assert len([*gold.of_type(Prompt)]) == 2 and len([*gold.of_type(Thought)]) == 2
+
+
+def test_the_formats_cannot_be_mixed(base, eight, tmp_path):
+    data = write_rows(tmp_path / "mixed.jsonl", [EIGHT[0], STORED[0]])
+    with pytest.raises(InputError, match="both formats"):
+        prepare(settings(base, data, tmp_path / "run"))
+    with pytest.raises(InputError, match=r"validation\.data: the training data is in the chat format"):
+        prepare(settings(base, SAMPLE / "trajectories.jsonl", tmp_path / "run", validation={"data": str(eight)}))
+
+
+def test_the_first_stage_runs_a_common_prompt_once_with_the_same_gradient(tmp_path):
+    config = settings(SAMPLE / "final", SAMPLE / "trajectories.jsonl", tmp_path / "run", system_prompt=None)
+    data, model, positions = prepare(config), load_model(SAMPLE / "final"), []
+    model.backbone.base_model.norm.register_forward_hook(lambda _, given, __: positions.append(given[0].size(1)))
+    episodes, weights = [data.examples[0][row] for row in range(2)], [*model.backbone.parameters()]
+    shared, plain = (
+        torch.autograd.grad(model(loss, episodes).text, weights)
+        for loss in (stage_loss("format_activation", data, config, 0), TextLoss())
+    )
+    torch.testing.assert_close(shared, plain, rtol=1e-3, atol=1e-5)
+    assert positions[0] <= positions[1] - len(episodes[0].segments[0].ids)
+
+
+def test_annotating_keeps_the_calls_and_the_tools(cli, tmp_path):
+    record = json.loads(json.dumps(STORED[0]).replace("check it again", "Look it up. Then think. So ask."))
+    data = write_rows(tmp_path / "data.jsonl", [record])
+    labelled = json.loads(cli("data", "annotate", data, "--model", SAMPLE / "final", "--share", 1))
+    expected = json.dumps(record).replace(" So ask.</latent>", "</latent> So ask.")
+    expected = expected.replace("<latent>then done</latent>", "then done")
+    assert labelled | {"span_labels": None} == json.loads(expected) | {"span_labels": None}
+
+
+@pytest.mark.skipif(not LOGS.exists(), reason="needs shared/cases")
+def test_all_the_support_logs_convert_and_train(cli, tmp_path, logged):
+    cli("data", "convert", LOGS, "--out", data := tmp_path / "logs.jsonl")
+    assert "30 of 30 rows converted" in logged.text
+    assert read_lines(data)[0]["turns"][0]["rounds"][0]["assistant"].endswith("</think>\n\nLet me look at both orders.")
+    base = make_base(tmp_path / "base", max_position_embeddings=4096, num_hidden_layers=1)
+    stages = {name: {"epochs": 1 if name == STAGES[0] else 0.1} for name in STAGES}
+    validation = {"data": {"path": str(data), "limit": 2}, "generate": False}
+    train(settings(base, data, tmp_path / "run", system_prompt=None, stages=stages, validation=validation))
+    assert read_lines(tmp_path / "run" / "metrics.jsonl")[-1]["eval_loss"] > 0
+    assert "30 of 30 rows kept" in logged.text
+    agent_config = read_agent_config(tmp_path / "run" / "final")
+    assert (agent_config.format, agent_config.tools) == ("chat", ()) and "Acme" in agent_config.system_prompt
