@@ -48,6 +48,8 @@ class Loss(Protocol):
 class TextLoss:
     """Stage 1, and the text-only baseline: every assistant token counts once, span bodies included."""
 
+    shares_prefixes: bool = False  # what a pass's examples begin with, such as a policy and tool schemas, runs once
+
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         return Terms(text=sum(episode.forward_passes for episode in episodes))
 
@@ -56,6 +58,8 @@ class TextLoss:
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
+        if self.shares_prefixes:
+            return self.terms(model, layout, model.hidden_of(layout))
         return self.terms(model, layout, model.hidden(model.embed(layout.ids), layout.lengths))
 
     def terms(self, model: HybridModel, layout: Layout, hidden: Tensor) -> Terms:

@@ -91,7 +91,7 @@ def stage_loss(name: StageName, data: Data, config: SFTConfig, width: int) -> Lo
     """`width` is that of a hidden state."""
     tokens, last = data.agent_config.tokens_per_thought, config.stages.self_conditioned
     if name == "format_activation" or config.text_only:
-        return TextLoss()
+        return TextLoss(shares_prefixes=data.agent_config.format == "chat")
     if config.pause_tokens:
         return PauseLoss()
     if name == "self_conditioned":
