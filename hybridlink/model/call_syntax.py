@@ -18,7 +18,7 @@ from hybridlink.model.messages import Schema, call_entry
 from hybridlink.model.renderer import Renderer
 
 # A response template, in transformers' sense, for the calls of Hermes, Qwen2.5 and Qwen3.
-HERMES = {
+HERMES: dict[str, Any] = {
     "start_anchor": "assistant\n",
     "fields": {
         "tool_calls": {
@@ -60,12 +60,17 @@ class CallSyntax:
         self.separator = after_words.removesuffix(after_words.lstrip()) if after_words else "\n"  # of words and calls
         first = renderer.encode(results)[0]
         self.end_id = first if first in renderer.stop_ids else renderer.end_of_turn  # of a round with calls
-        self._ending = renderer.tokenizer.convert_ids_to_tokens(self.end_id)
+        self.end_token = renderer.tokenizer.convert_ids_to_tokens(self.end_id)
+        self.results_opening = self._reply_end.findall(results)[0]
         shared = _shared_start(*(self._written([call]) for call in _PROBES))
         tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", shared)
         self.opening, self._tagged = tag[0] if tag else shared, bool(tag)
         self.works = bool(shared) and _RESULT in results and self._reads_back(_PROBES[:1])
         self.parallel = self.works and self._reads_back(_PROBES)
+
+    @property
+    def example(self) -> str:
+        return self._written([Call("NAME", {"PARAMETER": "VALUE"})])
 
     def write(self, calls: Sequence[Call]) -> str:
         """As a frame for the renderer. In JSON, an argument that holds the closing tag gets its `<` escaped."""
@@ -88,13 +93,23 @@ class CallSyntax:
             calls = []
         if calls or not self._tagged:  # without a tag, JSON in a reply looks like the start of a call
             return calls
-        example = self._written([Call("NAME", {"PARAMETER": "VALUE"})])
-        return [Call("tool", None, f"The call is malformed. A call looks like: {example}", self.opening)]
+        return [Call("tool", None, f"The call is malformed. A call looks like: {self.example}", self.opening)]
 
     def results(self, calls: Sequence[Call], outputs: Sequence[str]) -> str:
         """The frame from the end of a round's calls to the start of the next round."""
         named = [Call(call.tool, _PROBES[0].argument) for call in calls]
         return self._exchange(named, outputs, named if self.parallel else named[:1])[1]
+
+    def full_response_template(self) -> dict[str, Any]:
+        """For `tokenizer.parse_response`, which gets a whole reply and its prompt."""
+        if self.response_template is not HERMES:
+            return self.response_template
+        fields = {
+            "reasoning_content": {"open": THINK, "close": END_THINK, "content": "text"},
+            "tool_calls": HERMES["fields"]["tool_calls"],
+            "content": {"close": self.end_token, "content": "text"},
+        }
+        return {"defaults": {"role": "assistant"}, "start_anchor": self._reply_opening or "\n", "fields": fields}
 
     def _call(self, function: Any) -> Call:
         arguments = function.get("arguments") or {} if isinstance(function, dict) else None
@@ -106,7 +121,7 @@ class CallSyntax:
         return self._exchange(calls, [_RESULT] * len(calls))[0].replace(_WORDS, "").strip()
 
     def _parses_to(self, written: str, calls: Sequence[Call]) -> bool:
-        return self.read(self.renderer.unmarked(written) + self._ending, _PROBE_TOOLS) == [*calls]
+        return self.read(self.renderer.unmarked(written) + self.end_token, _PROBE_TOOLS) == [*calls]
 
     def _reads_back(self, calls: Sequence[Call]) -> bool:
         try:

@@ -3,8 +3,8 @@
 It needs only torch and transformers, and runs only with `trust_remote_code=True`. HybridLink itself never runs it.
 
 In the ids, a latent step is a `<latent>` that follows another: `<latent><latent><latent></latent>` is a span of two.
-Generation stops after a tool call. Append the result to the ids and call again: earlier steps are recomputed from
-the ids, or taken from `past_key_values` if you pass the same cache each time.
+Generation stops after a tool call, or in the chat format after a message of calls. Append the results to the ids and
+call again: earlier steps are recomputed from the ids, or taken from `past_key_values` if you pass the same cache.
 """
 
 import copy

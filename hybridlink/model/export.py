@@ -54,6 +54,7 @@ def write_export(
     name: str, out: Path, repository: str | None, results: Path | None, shard_size: str, changes: dict[str, Any]
 ) -> None:
     """`changes` replace fields of the agent config."""
+    from hybridlink.model.call_syntax import syntax_of
     from hybridlink.model.card import model_card, results_for
     from hybridlink.model.chat_template import with_system_prompt
     from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_agent_config, save_model
@@ -73,11 +74,15 @@ def write_export(
     model.agent_config = agent_config = agent_config.model_copy(update=changes)
     with new_folder(out) as partial:
         _write_custom_generate(model, partial / "custom_generate")
-        model.renderer.tokenizer.chat_template = with_system_prompt(
-            model.renderer, agent_config.system_prompt, densities=agent_config.densities
+        tokenizer = model.renderer.tokenizer
+        if syntax := syntax_of(model.renderer) if agent_config.format == "chat" else None:
+            tokenizer.response_template = syntax.full_response_template()
+        tokenizer.chat_template = with_system_prompt(
+            model.renderer, agent_config.system_prompt, bool(syntax and not syntax.own), agent_config.densities
         )
         save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
-        (partial / "README.md").write_text(model_card(agent_config, repository or out.name, rows), encoding="utf-8")
+        card = model_card(agent_config, repository or out.name, rows, syntax)
+        (partial / "README.md").write_text(card, encoding="utf-8")
 
 
 def _write_custom_generate(model: "HybridModel", folder: Path) -> None:
@@ -89,7 +94,7 @@ def _write_custom_generate(model: "HybridModel", folder: Path) -> None:
         "vocabulary": renderer.size,
         "context": model.max_context,
         "stop_ids": sorted(renderer.stop_ids),
-        "stop_tags": tags if agent_config.tools else [],
+        "stop_tags": tags if agent_config.tools and agent_config.format == "paper" else [],
         "reply_opening": renderer.reply_opening() or "\n",
         "span": agent_config.span.model_dump(),
         "text_only": agent_config.text_only,

@@ -45,6 +45,25 @@ def ids_of(episode, model):
     return ids.masked_fill(ids < 0, model.renderer.latent).tolist()
 
 
+def run_alone(program, typed, folder):
+    """In a process that can import neither HybridLink nor what only it depends on."""
+    absent = [
+        "hybridlink",
+        "rollout",
+        "tools",
+        "rewards",
+        "eval",
+        "trl",
+        "peft",
+        "datasets",
+        "accelerate",
+        "ray",
+        "vllm",
+    ]
+    command = [sys.executable, "-I", "-c", f"import sys\nsys.modules |= dict.fromkeys({absent})\n{program}"]
+    return subprocess.run(command, input=typed, capture_output=True, text=True, cwd=folder)
+
+
 @pytest.mark.parametrize("cached", [True, False], ids=["with a cache", "from the ids"])
 @pytest.mark.parametrize("checkpoint", ["trained", "dense"])
 def test_an_export_gives_our_tokens_and_latent_steps_through_a_tool_call(request, tmp_path, checkpoint, cached):
@@ -121,24 +140,7 @@ def test_its_code_runs_only_if_trusted_and_serves_pipelines_and_sampling(trained
 def test_the_cards_snippet_runs_without_hybridlink(trained, tmp_path):
     card = (exported(trained, tmp_path / "out") / "README.md").read_text()
     snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("What is 37 * 43?", EIGHT[0]["question"])
-    absent = [
-        "hybridlink",
-        "rollout",
-        "tools",
-        "rewards",
-        "eval",
-        "trl",
-        "peft",
-        "datasets",
-        "accelerate",
-        "ray",
-        "vllm",
-    ]
-    program = f"import sys\nsys.modules |= dict.fromkeys({absent})\n{snippet}\n"
-    program += "print(tokenizer.decode(ids[0, start:]).count('<latent>') - 2)"
-    done = subprocess.run(
-        [sys.executable, "-I", "-c", program], input="3\n", capture_output=True, text=True, cwd=tmp_path
-    )
+    done = run_alone(snippet + "print(tokenizer.decode(ids[0, start:]).count('<latent>') - 2)", "3\n", tmp_path)
     episode = Agent.from_pretrained(trained, tools=[Adder()]).run(EIGHT[0]["question"])
     expected = f"<python>print(1+2)</python> gives: {episode.output}<|im_end|>\n{episode.latent_steps}\n"
     assert done.stdout == expected, done.stderr[-3000:]
