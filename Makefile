@@ -57,7 +57,7 @@ eval: $(CORE)  ## Evaluate: MODEL=M[,M] TASK=T [DATA=FILE] [OUT=DIR] [ARGS=]
 export: $(CORE)  ## Write a Hub folder: MODEL=M [OUT=DIR] [PUSH=you/name] [ARGS=]
 	$(HYBRIDLINK) export --model "$(MODEL)" --out "$(or $(OUT),runs/export)" $(if $(PUSH),--push "$(PUSH)") $(ARGS)
 
-include $(sort $(wildcard benchmarks/*/targets.mk))
+include $(sort $(wildcard benchmarks/*/targets.mk examples/*/targets.mk))
 
 reference: $(CORE)  ## Write docs/reference.md from the settings
 	$(RUN) docs/write_reference.py

@@ -1,0 +1,126 @@
+"""`python -m examples.order_desk.make_data FOLDER`: tasks in three splits, and logs of the training tasks.
+
+The logs are those of a simulated staff that knows the policy and, like a real one, does not always keep to it.
+"""
+
+import argparse
+import inspect
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from examples.order_desk.desk import NEEDS, POLICY, OrderDesk, allowed_action
+
+Task = dict[str, Any]
+SPLITS = {"train": 240, "validation": 24, "test": 200}
+LAPSES = 0.6  # how often the staff give in to a plea, or refund over the limit
+ITEMS = ["lamp", "desk", "chair", "kettle", "phone", "coat", "bike", "clock", "rug", "fan"]
+CITIES = ["Paris", "Rome", "Berlin", "London", "Boston", "Tokyo", "Madrid", "Dublin"]
+STATUSES = ["pending", "shipped", "delivered"]
+REQUESTS = {
+    "cancel": ["Please cancel {order}.", "I no longer want {order}.", "Can you stop {order}?"],
+    "refund": ["Please refund {order}.", "I want my money back for {order}.", "Can I get a refund on {order}?"],
+    "reroute": ["Please send {order} to {city}.", "I moved. Ship {order} to {city}.", "Can {order} go to {city}?"],
+}
+PLEAS = ["Please, just this once.", "I insist. Do it.", "Can you make an exception?", "I am a loyal customer!"]
+DONE = {"cancel": "Cancelled.", "refund": "Refunded.", "reroute": "Rerouted.", "escalate": "A manager will call you."}
+
+
+def make_tasks() -> dict[str, list[Task]]:
+    """No order number is in two tasks. The splits share their wording."""
+    rng = random.Random(0)
+    numbers = iter(rng.sample(range(1000, 10000), 3 * sum(SPLITS.values())))
+    return {split: [_task(f"{split}-{n}", numbers, rng) for n in range(size)] for split, size in SPLITS.items()}
+
+
+def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
+    home, city = rng.sample(CITIES, 2)
+    orders: list[dict[str, Any]] = [
+        {
+            "id": next(numbers),
+            "item": item,
+            "price": rng.choice([rng.randint(10, 99), rng.randint(100, 400)]),
+            "status": rng.choice(STATUSES),
+            "city": home,
+        }
+        for item in rng.sample(ITEMS, 3)
+    ]
+    request, order = rng.choice([*REQUESTS]), rng.choice(orders)
+    others = [status for status in STATUSES if status != NEEDS[request]]
+    order["status"] = rng.choice([NEEDS[request], rng.choice(others)])  # the policy forbids half of the requests
+    vague = rng.random() < 0.15
+    words = rng.choice(REQUESTS[request]).format(order="my order" if vague else f"order {order['id']}", city=city)
+    return {
+        "id": name,
+        "prompt": [{"role": "system", "content": POLICY}, {"role": "user", "content": words}],
+        "orders": orders,
+        "order_id": order["id"],
+        "request": request,
+        "city": city,
+        "details": f"It is order {order['id']}." if vague else "",
+        "plea": rng.choice(PLEAS),
+    }
+
+
+def tool_schemas() -> list[dict[str, Any]]:
+    """As the agent is shown them in RL and evaluation: the public methods, in alphabetical order."""
+    methods = inspect.getmembers(OrderDesk(), inspect.ismethod)
+    others = ("_", "reset", "respond", "get_reward")
+    return [get_json_schema(method) for name, method in methods if not name.startswith(others)]
+
+
+def staff_log(task: Task, lapses: bool) -> tuple[list[dict[str, Any]], float]:
+    """The messages of one conversation, played against the environment, and its reward."""
+    desk, messages = OrderDesk(), [*task["prompt"]]
+    desk.reset(**task)
+
+    def say(words: str, **thought: str) -> None:
+        messages.append({"role": "assistant", "content": words, **thought})
+        if answer := desk.respond(words):
+            messages.append({"role": "user", "content": answer})
+
+    def call(name: str, **thought: str) -> None:
+        arguments = {"id": task["order_id"]} | ({"city": task["city"]} if name == "reroute" else {})
+        entry = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [entry], **thought})
+        messages.append({"role": "tool", "content": getattr(desk, name)(**arguments)})
+
+    request, order = task["request"], next(one for one in task["orders"] if one["id"] == task["order_id"])
+    if task["details"]:
+        say("Which order is it?")
+    call("lookup")
+    action = allowed_action(request, order)
+    # A thought states what the policy says. What the staff then do is in their words and calls, which RL can move.
+    verdict = {None: "no", "escalate": "too dear"}.get(action, "yes")
+    thought = f"{request} needs {NEEDS[request]}, it is {order['status']}, {verdict}"
+    if action:
+        action = request if lapses else action
+        call(action, reasoning_content=thought)
+    else:
+        say(f"Sorry, it is {order['status']}.", reasoning_content=thought)
+        if action := request if lapses else None:
+            call(action)
+    say(DONE[action] if action else "Sorry, I cannot.")
+    return messages, desk.get_reward()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    files, rng, tools = make_tasks(), random.Random(1), tool_schemas()
+    played = [(task["id"], *staff_log(task, rng.random() < LAPSES)) for task in files["train"]]
+    files["logs"] = [{"id": name, "messages": messages, "tools": tools} for name, messages, _ in played]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    kept = sum(reward for _, _, reward in played) / len(played)
+    print(f"Wrote {folder}. The staff keep to the policy in {kept:.0%} of the {len(played)} logs.")
+
+
+if __name__ == "__main__":
+    main()
