@@ -17,7 +17,7 @@ _FOR_VLLM = {
     "--tensor-parallel-size": "--vllm.tensor-parallel",
     "--gpu-memory-utilization": "--vllm.gpu-memory-utilization",
 }
-_DEFAULTS = ["--seed=42", "--temperature=0.6", "--top-p=0.95", "--log"]
+_DEFAULTS = ["--seed=42", "--temperature=0.6", "--top-p=0.95", "--step-rule=original", "--log"]
 
 
 def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[str], bool]:

@@ -1,11 +1,19 @@
-TEAM_EVAL = --model HuggingFaceTB/SmolLM2-360M-Instruct --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 \
-	--budget 256 --dtype bfloat16 --engine.max-batch 100 --engine.cache-tokens 150000
+TEAM_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+TEAMS ?= runs/teams-1.7b
+# In fp32, as on a CPU, this model takes 7 GB and its KV cache 6 GB.
+TEAM_EVAL = --model "$(TEAM_MODEL)" --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 --budget 400 \
+	--engine.max-batch 32 --engine.cache-tokens 16000 $(ARGS)
 
-.PHONY: teams
+.PHONY: teams teams-ablations
 
-teams: $(CORE)  ## One agent, a text team and a latent team of SmolLM2-360M, on ARC-Easy and GSM8K: DATA=DIR
+teams: $(CORE)  ## One agent, a latent team and a text team of SmolLM2-1.7B, on ARC-Easy and GSM8K: DATA=DIR [TEAM_MODEL= TEAMS=DIR ARGS=]
 	$(NEEDS_DATA)
-	$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,text_mas,latent_mas --team sequential --out runs/teams/sequential
-	$(HYBRIDLINK) eval $(TEAM_EVAL) --method text_mas,latent_mas --team hierarchical --out runs/teams/hierarchical
-	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --soft-tokens --out runs/teams/soft-tokens
-	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --latent-steps 0 --out runs/teams/no-steps
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method baseline,latent_mas,text_mas --team sequential --out "$(TEAMS)/sequential"
+	$(HYBRIDLINK) report "$(TEAMS)"
+
+teams-ablations: teams  ## After `teams`: the original's step, whole prompts, no steps, and the hierarchical teams
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --step-rule original --out "$(TEAMS)/original"
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --share-prompts false --out "$(TEAMS)/whole-prompts"
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas --team sequential --step-rule soft --latent-steps 0 --out "$(TEAMS)/no-steps"
+	$(HYBRIDLINK) eval $(TEAM_EVAL) --method latent_mas,text_mas --team hierarchical --out "$(TEAMS)/hierarchical"
+	$(HYBRIDLINK) report "$(TEAMS)"

@@ -140,6 +140,8 @@ class Folder:
             raise self.refusal(f"a {PROGRESS} that is not that of its episodes") from None
         if (self._path / SUMMARY).exists():
             self._results = {Label.of(result): result for result in read_results(self._path / SUMMARY)}
+        if self._settings.get("step_rule") == "original":  # the only rule before there was a choice
+            settings.setdefault("step_rule", "original")
         before, now = (_deciding(one, self._path / PROGRESS) for one in (settings, self._settings))
         if (episodes or self._results) and (changed := next(differences(before, now), None)):
             raise self.refusal(f"an evaluation with another {changed}")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rollout.engine.sequence import Request, Rewrite
     from rollout.envs.loop import AgentLoop, RolloutCoroutine
     from rollout.options import Generation
+    from rollout.teams.team import Team
     from tools.environments.environments import Environments
 
 TEAM_METHODS = ("text_mas", "latent_mas")
@@ -62,8 +63,14 @@ def describe_method(engine: AgentLoop, method: str, task: Task, options: Generat
     return {
         "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
         "instruction": task.instruction if method in ("baseline", *TEAM_METHODS) else None,
-        "team": load_roster(options.team).model_dump(mode="json") if method in TEAM_METHODS else None,
+        "team": _team(engine, method, options).record() if method in TEAM_METHODS else None,
     }
+
+
+def _team(engine: AgentLoop, method: str, options: Generation) -> Team:
+    from rollout.teams.team import Team
+
+    return Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
 
 
 def attempt(
@@ -78,12 +85,11 @@ def attempt(
     """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
     from rollout.agent import make_request, offered_tools
     from rollout.envs.hosted import problem_episode
-    from rollout.teams.team import Team
 
     check_conversations(method, task, environments is not None)
     jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
     if method in TEAM_METHODS:
-        team = Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
+        team = _team(engine, method, options)
         return engine.run_rollouts(
             team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs
         )

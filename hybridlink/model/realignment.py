@@ -36,8 +36,9 @@ class SoftToken:
     """The input embeddings, averaged by the next token's probabilities. The model has seen inputs like these."""
 
     @torch.inference_mode()
-    def __init__(self, model: HybridModel) -> None:
+    def __init__(self, model: HybridModel, temperature: float = 1.0) -> None:
         self._head, self._table = model.head, model.embedder(torch.arange(model.renderer.size, device=model.device))
+        self._temperature = temperature
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._head.logits(hidden).softmax(-1).to(self._table.dtype) @ self._table
+        return (self._head.logits(hidden) / self._temperature).softmax(-1).to(self._table.dtype) @ self._table

@@ -19,6 +19,11 @@ class TeamOptions(Settings):
     """A LatentMAS team: `sequential`, `hierarchical` or a YAML file."""
     latent_steps: int = Field(default=10, ge=0, le=80)
     """Of each member of a team that thinks latently."""
+    step_rule: Literal["auto", "original", "soft"] = "auto"
+    """A team's latent step. `original`: LatentMAS's, or a checkpoint's trained link. `soft`: soft tokens at temperature
+    0.3, with each silent turn closed. `auto`: `original`, unless a start-up check shows that it derails the model."""
+    share_prompts: bool | None = None
+    """Compute the system prompt and the question once for a team's members. Default: on with the `soft` step."""
     latent_space_realign: bool = False
     """Map a team's hidden states to the embeddings' space by ridge regression."""
     soft_tokens: bool = False
@@ -31,6 +36,13 @@ class TeamOptions(Settings):
     """Each member's prompt ends by opening a think block."""
     notes_chars: NonNegativeInt | None = None
     """Characters of the text that members hand on; the rest is cut."""
+
+    @model_validator(mode="after")
+    def _one_step(self) -> Self:
+        if self.step_rule == "soft" and (self.soft_tokens or self.latent_space_realign):
+            other = "--soft-tokens" if self.soft_tokens else "--latent-space-realign"
+            raise ValueError(f"{other} and --step-rule soft are two latent steps; choose one")
+        return self
 
     @property
     def cuts(self) -> bool:
@@ -57,6 +69,11 @@ class Member(Settings):
     def words(self, **values: str) -> str:
         """The prompt, filled in one pass: a placeholder within a question stays as it is."""
         return _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt).strip()
+
+    def words_after(self, opening: str, **values: str) -> str:
+        """The prompt with `opening` in front of it and no question inside, so that all members begin alike."""
+        rest = self.model_copy(update={"prompt": re.sub(r"\{question\}\s*", "", self.prompt)}).words(**values)
+        return f"{opening}\n\n{rest}".strip()
 
 
 class Roster(Settings):

@@ -1,13 +1,10 @@
 """A team at work. Each member's turn is an ordinary request, so that teams share the engine's batch."""
 
-from collections.abc import Callable
 from dataclasses import replace
-
-from torch import Tensor
+from typing import Any
 
 from hybridlink import markup
-from hybridlink.episode import Episode, Segment
-from hybridlink.model.realignment import Realignment, SoftToken
+from hybridlink.episode import Episode, Prompt, Segment
 from rollout.agent import make_request
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.pages import common_length
@@ -15,6 +12,7 @@ from rollout.engine.sequence import LatentTurn, Request, Rewrite, Sequence
 from rollout.envs.loop import AgentLoop, RolloutCoroutine
 from rollout.options import Generation
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
+from rollout.teams.steps import Step, after_closed_turn, choose_step
 
 
 class Team:
@@ -23,13 +21,16 @@ class Team:
         self._model = model = engine.model
         self._linked = bool(model.agent_config and not model.agent_config.text_only) and options.hand_on != "text"
         options.refuse_cuts(_obstacle_to_cuts(engine))
-        step: Callable[[Tensor], Tensor] = model.think
-        if options.soft_tokens:
-            step = SoftToken(model)
-        elif options.latent_space_realign or not (self._linked or options.hand_on == "text"):
-            step = Realignment(model, options.latent_space_realign)
-        self._latent_turn = LatentTurn(options.latent_steps, step)
-        self._opens_span = step == model.think  # the link has only ever seen states that follow `<latent>`
+        silent = options.hand_on != "text" and not all(member.writes for member in self._roster.members[:-1])
+        self._step = choose_step(model, options, self._linked) if silent else Step("none", model.think)
+        self._latent_turn = LatentTurn(options.latent_steps, self._step.function)
+        self._opens_span = self._step.function == model.think  # the link has only seen states that follow `<latent>`
+        self._shares = self._step.closes_turn if options.share_prompts is None else options.share_prompts
+
+    def record(self) -> dict[str, Any]:
+        """What an evaluation keeps of the team: its roster, and what was decided at start-up."""
+        decided = {"step_rule": "soft"} if self._step.closes_turn else {}
+        return self._roster.model_dump(mode="json") | decided | ({"share_prompts": True} if self._shares else {})
 
     def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> RolloutCoroutine:
         """The episode holds every member's turn, in order."""
@@ -44,8 +45,9 @@ class Team:
                 for member in stage:
                     latent_only = member is not writer and not member.writes and self._options.hand_on != "text"
                     inherits = bool(thinkers) and (latent_only or member is writer)
-                    words = member.words(question=question, instruction=instruction, notes=self._notes(notes, inherits))
-                    request = replace(self._request(member, words, seed, latent_only), rewrite=rewrite)
+                    before = thinkers[-1].request.prompt if inherits else None
+                    values = {"question": question, "instruction": instruction, "notes": self._notes(notes, inherits)}
+                    request = replace(self._request(member, values, seed, latent_only, before), rewrite=rewrite)
                     requests.append(self._inherit(request, thinkers) if inherits else request)
                 sequences = [self._submit(request, requests, thinkers) for request in requests]
                 thinkers = [sequence for sequence in sequences if sequence.request.latent_turn] or thinkers
@@ -62,7 +64,16 @@ class Team:
             for sequence in thinkers:
                 self._engine.drop(sequence)
 
-    def _request(self, member: Member, words: str, seed: int, latent_only: bool) -> Request:
+    def _words(self, member: Member, values: dict[str, str], remembers: bool) -> str:
+        """The last member keeps its prompt where the question is in its memory too: it has to answer that."""
+        if not self._shares or (remembers and member is self._roster.members[-1]):
+            return member.words(**values)
+        return member.words_after("" if remembers else values["question"], **values)
+
+    def _request(
+        self, member: Member, values: dict[str, str], seed: int, latent_only: bool, before: Prompt | None
+    ) -> Request:
+        """`before` opened the last silent turn in the memory that the member inherits."""
         options, renderer = self._options, self._model.renderer
         answers = member is self._roster.members[-1]
         system = options.system_prompt
@@ -74,8 +85,14 @@ class Team:
             update={"text_only": options.text_only or not (answers and self._linked), **changes}
         )
         seed += self._roster.members.index(member) << 48
+        remembers = before is not None and options.hand_on == "all"
+        words = self._words(member, values, remembers)
         request = make_request(self._model, words, rules, options.sampling, seed, system)
-        prompt, opens_span = replace(request.prompt, agent=member.name), latent_only and self._opens_span
+        follows_up = self._shares and remembers and system == options.system_prompt
+        prompt = renderer.follow_up(words, last_id=-1) if follows_up else request.prompt
+        if before and (follows_up or self._step.closes_turn) and options.hand_on != "latents":
+            prompt = after_closed_turn(prompt, before, renderer, follows_up)
+        prompt, opens_span = replace(prompt, agent=member.name), latent_only and self._opens_span
         if (options.think or opens_span) and not prompt.opens_think:
             prompt = replace(prompt, ids=prompt.ids + renderer.encode(markup.THINK), opens_think=True)
         if opens_span:

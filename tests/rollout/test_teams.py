@@ -11,13 +11,14 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-from hybridlink.episode import Text, Thought
+from hybridlink.episode import Episode, Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.realignment import RIDGE, Realignment
 from hybridlink.training.sft.config import SFTConfig
 from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
+from rollout.teams import steps as latent_steps
 from rollout.teams.team import Team
 from tests.support.tiny import Adder, assert_same_episode, calls, hybridlink, make_base, read_lines, write_rows
 from tests.support.vllm import CPU_BUILD, needs_vllm
@@ -72,7 +73,7 @@ def one_pass(folder, episode, hand_on="all", independent=False):
         rows.append(torch.cat([stock.model.embed_tokens(torch.tensor(prompt.ids)), *[rest] * (rest is not None)]))
     prompts = [turn.segments[0].ids for turn in episode.turns()]
     starts = [0, *itertools.accumulate(map(len, rows))]
-    shared = next(index for index, ids in enumerate(zip(*prompts[:-1], strict=False)) if len({*ids}) > 1)
+    shared = next((index for index, ids in enumerate(zip(*prompts[:-1], strict=False)) if len({*ids}) > 1), 0)
     sees, positions = torch.zeros(starts[-1], starts[-1], dtype=torch.bool), []
     for turn in range(len(rows)):
         own, last = slice(starts[turn], starts[turn + 1]), turn == len(rows) - 1
@@ -149,6 +150,68 @@ def test_a_soft_token_is_the_expected_embedding_of_the_next_token(plain):
     stock = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
     expected = stock(torch.tensor([prompt.ids])).logits[0, -1].softmax(-1) @ stock.get_input_embeddings().weight
     torch.testing.assert_close(thought.latents[0], expected, atol=1e-5, rtol=0)
+
+
+def test_the_soft_step_is_sharper_and_closes_each_silent_turn(plain, four):
+    model = load_model(plain)
+    (episode,), _ = solve(model, ["Add"], team=four, step_rule="soft", share_prompts=False)
+    stock, (*thinking, writing) = one_pass(plain, episode)
+    for thought, states in zip(episode.of_type(Thought), thinking, strict=True):
+        expected = (stock.lm_head(states) / 0.3).softmax(-1) @ stock.model.embed_tokens.weight
+        torch.testing.assert_close(thought.latents, expected, atol=1e-4, rtol=0)
+    assert episode.logprobs[0] == pytest.approx(
+        stock.lm_head(writing[0]).log_softmax(-1)[episode.segments[-1].ids[0]].item(), abs=1e-3
+    )
+    prompts = [model.renderer.tokenizer.decode(turn.segments[0].ids) for turn in episode.turns()]
+    assert [prompt.startswith("<|im_end|>\n<|im_start|>") for prompt in prompts] == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("handing", "copies"), [({}, 2), ({"independent": True}, 4), ({"hand_on": "text"}, 4)], ids=["all", "apart", "text"]
+)
+def test_what_the_prompts_have_in_common_is_computed_once(plain, four, handing, copies):
+    question, computed = "What is the sum of 12 and 34? " * 5 + "Check it.", {}
+    for shares in (False, True):
+        options = {"step_rule": "soft", "share_prompts": shares, "system_prompt": "Be brief.", "budget": 2, **handing}
+        (episode,), engine = solve(model := load_model(plain), [question], team=four, **options)
+        computed[shares] = engine.positions_computed
+    text = model.renderer.tokenizer.decode([token for turn in episode.turns() for token in turn.segments[0].ids])
+    assert text.count(question) == copies and (handing or text.count("Be brief.") == 1)
+    assert computed[False] - computed[True] > 1.9 * len(model.renderer.encode(question))
+
+
+def test_the_check_measures_what_the_steps_take_from_a_reply(plain, monkeypatch):
+    monkeypatch.setattr(latent_steps, "_PROBES", {"Add": "sum"})
+    model, vector = load_model(plain), torch.randn(32, generator=torch.manual_seed(0))
+    prompt, reply = model.renderer.prompt("Add", None), model.renderer.earlier_reply("sum", False)
+    logprobs = []
+    for latents in (None, vector.expand(2, -1)):
+        stock, states = one_pass(plain, Episode([*[prompt, Thought(latents, "handed_on")] * 3, prompt, reply]))
+        logprobs.append(stock.lm_head(states[-1]).log_softmax(-1)[range(len(reply.ids)), reply.ids].mean().item())
+    found = latent_steps.harm(model, latent_steps.Step("constant", lambda hidden: vector.expand_as(hidden)), 2)
+    assert found == pytest.approx(logprobs[0] - logprobs[1], abs=1e-4) and abs(found) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("harms", "options", "chosen", "said"),
+    [
+        ({"original": 0.5}, {}, "original", []),
+        ({"original": 8, "soft": 0}, {}, "soft", ["take its place"]),
+        ({"original": 8, "soft": 3}, {}, "soft", ["take its place", "derail it too"]),
+        ({"original": 8}, {"step_rule": "original"}, "original", ["as you asked"]),
+        ({"original": 8}, {"latent_space_realign": True}, "original", ["as you asked"]),
+        ({}, {"hand_on": "text"}, "none", []),
+    ],
+)
+def test_a_step_that_derails_the_model_is_named_once_and_replaced(
+    plain, monkeypatch, logged, harms, options, chosen, said
+):
+    monkeypatch.setattr(latent_steps, "harm", lambda model, step, steps: harms[step.name])
+    engine = AgentLoop(load_model(plain))
+    for _ in range(2):
+        team = Team(engine, Generation(**options))
+    assert team._step.name == chosen and ("step_rule" in team.record()) == (chosen == "soft")
+    assert all(words in message for words, message in zip(said, logged.messages, strict=True))
 
 
 @pytest.mark.parametrize("steps", [0, 3])
@@ -255,6 +318,27 @@ def test_a_teams_evaluation_is_not_continued_by_another_team(cli, plain, eight, 
     assert "team" in cli(*command, ok=False).replace(str(tmp_path), "")
 
 
+def test_an_evaluation_records_the_step_and_goes_on_with_no_other(cli, plain, eight, four, tmp_path, monkeypatch):
+    monkeypatch.setattr(latent_steps, "harm", lambda model, step, steps: 8 * (step.name == "original"))
+    command = ["eval", "--method", "latent_mas", "--team", four, "--task", "math", "--data", eight, "--budget", 2]
+
+    def team(name, *flags):
+        cli(*command, *flags, "--out", tmp_path / name)
+        return json.loads((tmp_path / name / "summary.json").read_text())["results"][0]["team"]
+
+    assert (
+        team("auto", "--model", plain, "--max-samples", 1).items()
+        >= {"step_rule": "soft", "share_prompts": True}.items()
+    )
+    assert "step_rule" not in team("theirs", "--model_name", plain, "--max-samples", 1)
+    progress = json.loads((path := tmp_path / "theirs" / "progress.json").read_text())
+    del progress["settings"]["step_rule"], progress["settings"]["share_prompts"]  # as the first release wrote it
+    path.write_text(json.dumps(progress))
+    ours = ["--model", plain, "--seed", 42, "--temperature", 0.6, "--top-p", 0.95, "--out", path.parent]
+    assert "team.s" in cli(*command, *ours, ok=False)
+    assert "step_rule" not in team("theirs", "--model_name", plain, "--max-samples", 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -263,6 +347,7 @@ def test_a_teams_evaluation_is_not_continued_by_another_team(cli, plain, eight, 
         ("--method latent_mas --latent_steps 81", "latent_steps"),
         ("--method latent_mas --prompt sequental", "did you mean 'sequential'"),
         ("--method latent_mas --hand-on text", "--method text_mas"),
+        ("--method latent_mas --step-rule soft --soft-tokens", "two latent steps"),
         ("--team sequential", "--team needs --method"),
     ],
 )
