@@ -9,6 +9,7 @@ from typing import get_args
 
 from eval import latentmas
 from eval.reports.comparison import compare_runs, comparison_table
+from eval.runner.api import Plan, folder_or_temporary, require_scored
 from eval.runner.folder import EPISODES, SUMMARY, open_folder, read_episodes
 from eval.runner.methods import METHODS, TEAM_METHODS, check_team
 from eval.runner.options import parse_options
@@ -53,21 +54,11 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     argv, original = latentmas.translate(parser, argv)
     args, options = parse_options(parser, argv)
     models, names, methods = (list(dict.fromkeys(given or ())) for given in (args.model, args.task, args.method))
-    check_team(methods, options, options.backend)
-    for method in methods:
-        if method not in METHODS:
-            raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
     part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None, args.decimals)
-    tasks = load_tasks(names, args.data, args.max_samples, args.instruction, part, bool(options.environment))
-
-    from eval.runner.evaluation import Evaluation
-
-    settings = options.model_dump(mode="json") | vars(part) | {"data": args.data, "max_samples": args.max_samples}
-    with ExitStack() as stack:
-        out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybridlink-")))
-        folder = stack.enter_context(open_folder(out, settings, args.overwrite))
-        evaluation = Evaluation(models, methods or [None], tasks, options, folder)
-        results, runs = zip(*evaluation.results(), strict=True)
+    with folder_or_temporary(args.out) as out:
+        plan = Plan(models, names, methods, options)
+        done = plan.run(args.data, part, args.max_samples, args.instruction, out, args.overwrite)
+    results, runs = zip(*done, strict=True)
     shown = (
         [run.episodes[key] for run in runs for key in sorted(run.episodes)] if args.log else [runs[-1].episodes[0, 0]]
     )
@@ -80,9 +71,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for result, run in zip(results, runs, strict=True):
         if original or result["method"] in TEAM_METHODS:
             print(json.dumps(latentmas.summary_line(result, [*run.episodes.values()], args.split, options.seed)))
-    if unscored := sum(result["unscored"] for result in results):
-        again = "the same command scores them" if args.out else "with --out, a second try would keep the episodes"
-        raise RunStopped(f"the judge or the sandbox failed on {unscored} episodes, which count as 0 above; {again}")
+    require_scored(results, kept=bool(args.out))
 
 
 def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:

@@ -5,6 +5,7 @@ Ids are kept as they were sampled or tokenised. Nothing is ever rebuilt from an 
 
 from __future__ import annotations
 
+import html
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -75,6 +76,7 @@ class Thought:
     chunks: list[int] = field(default_factory=list)  # gold tokens in each step; empty: one
     logprobs: list[float] = field(default_factory=list)  # of each sampled choice to go on or to exit
     policy_version: int = field(default=0, compare=False)  # as in `Text`
+    readings: tuple[str, ...] = field(default=(), compare=False)  # what each step says, where an `Agent` decoded it
 
     @property
     def steps(self) -> int:
@@ -114,6 +116,8 @@ class Episode:
     end: EndReason | None = None  # of the last turn
     reward: float | None = None  # the environment's
     failure: str | None = None  # why its environment broke
+    # From an `Agent`: what the last reply boxes, or else that reply. None if it was cut off before it answered.
+    answer: str | None = field(default=None, compare=False)
 
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
@@ -148,6 +152,11 @@ class Episode:
         return "".join("<result></result>" if isinstance(part, Observation) else part.text for part in turn)
 
     own_words = completion_text  # its name in the first release
+
+    @property
+    def thoughts(self) -> list[str]:
+        """From an `Agent`: each latent span, decoded. `hybridlink audit` tests whether such readings are faithful."""
+        return ["".join(thought.readings) for thought in self.of_type(Thought)]
 
     @property
     def sampled_tokens(self) -> int:
@@ -198,6 +207,21 @@ class Episode:
             **team,
         }
 
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        cost = f"{self.text_tokens} text tokens + {self.latent_steps} latent steps; end: {self.end}"
+        return f'<div style="white-space: pre-wrap">{"".join(map(_html, self.segments))}</div><small>{cost}</small>'
+
     def _member_record(self) -> dict[str, Any]:
         counts = {"text_tokens": self.text_tokens, "latent_steps": self.latent_steps}
         return {"name": self.agent, "prompt": self.segments[0].text, "output": self.output, **counts}
+
+
+def _html(segment: Segment) -> str:
+    text = html.escape(segment.text)
+    if isinstance(segment, Prompt):
+        return f"<p><b>{text}</b></p>"
+    if isinstance(segment, Thought):
+        steps = segment.readings or [f"[{segment.steps} steps]"]
+        return "".join(f'<mark style="margin: 1px">{html.escape(step)}</mark>' for step in steps) + text
+    return f"<code>{text}</code>" if isinstance(segment, Observation) else text

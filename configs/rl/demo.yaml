@@ -11,3 +11,4 @@ lr: 5.0e-6
 freeze_embeddings: true
 rules: {budget: 128, max_context: 512}
 learners: 1  # also on a node with several GPUs, where more would need DeepSpeed
+reward: {cost: {weight: 1}}  # a right episode earns more, the fewer forward passes it takes

@@ -34,6 +34,14 @@ class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
             raise ValueError("--ray-address needs --workers")
         return self
 
+    def fault(self) -> str | None:
+        """What a new evaluation may not ask for."""
+        if self.text_only:
+            return "use --method text in place of --text-only, so that the results are labelled as such"
+        if self.samples > 1 and not self.temperature:
+            return "--samples needs a --temperature above 0, or all samples of a problem would be the same"
+        return None
+
     @property
     def devices_per_worker(self) -> int:
         return self.vllm.tensor_parallel
@@ -41,8 +49,6 @@ class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
 
 def parse_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, EvalOptions]:
     args, options = parse_with(EvalOptions, parser, argv, hidden=["text_only"])
-    if options.text_only:
-        parser.error("use --method text in place of --text-only, so that the results are labelled as such")
-    if options.samples > 1 and not options.temperature:
-        parser.error("--samples needs a --temperature above 0, or all samples of a problem would be the same")
+    if fault := options.fault():
+        parser.error(fault)
     return args, options

@@ -50,12 +50,17 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -> M:
-    if path and path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
+    values = read_config(path) if path else {}
+    return validate(schema, merge(values, _parse_flags(schema, flags)), str(path or "options"))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A file of the user's, or else a shipped recipe."""
+    if path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
         raise InputError(
             f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"
         )
-    values = read_yaml(or_shipped(path)) if path else {}
-    return validate(schema, _merge(values, _parse_flags(schema, flags)), str(path or "options"))
+    return read_yaml(or_shipped(path))
 
 
 def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -76,7 +81,7 @@ def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected `key: value` lines, with a plain space after the colon")
     if parent := values.pop("extends", None):
-        return _merge(read_yaml(or_shipped(Path(str(parent)), path.parent), (*including, path.resolve())), values)
+        return merge(read_yaml(or_shipped(Path(str(parent)), path.parent), (*including, path.resolve())), values)
     return values
 
 
@@ -176,7 +181,7 @@ def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> dict[str, Any
             value = lists[path] = [*lists.get(path, ()), *_items(field, value)]
         for part in reversed(path):
             value = {part: value}
-        values = _merge(values, value)
+        values = merge(values, value)
     return values
 
 
@@ -198,14 +203,14 @@ def _flag_value(text: str) -> Any:
     return text
 
 
-def _merge(base: Any, change: Any) -> Any:
+def merge(base: Any, change: Any) -> Any:
     if isinstance(base, list) and isinstance(change, dict) and all(str(key).isdigit() for key in change):
         items = list(base)
         for key, value in change.items():
             if int(key) >= len(items):
                 raise InputError(f"an option names item {key} of a list that has {len(items)}; items count from 0")
-            items[int(key)] = _merge(items[int(key)], value)
+            items[int(key)] = merge(items[int(key)], value)
         return items
     if isinstance(base, dict) and isinstance(change, dict):
-        return {**base, **{key: _merge(base.get(key), value) for key, value in change.items()}}
+        return {**base, **{key: merge(base.get(key), value) for key, value in change.items()}}
     return change

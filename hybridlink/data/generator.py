@@ -8,7 +8,7 @@ import operator
 import random
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hybridlink.data.worked import Solution, solution_from_expression
@@ -112,6 +112,7 @@ _KINDS = [
     ),
 ]
 _ASIDES = ["{C} has {e} {w}.", "{C} is {e} years old.", "There are {e} {w} on the shelf.", "{A} also has {e} {w}."]
+_RESULTS = {"+": "a sum", "-": "a difference", "*": "a product", "/": "a quotient"}
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
@@ -125,6 +126,12 @@ def generate(split: Split, seed: int = 0) -> Iterator[Solution]:
         if (digest[0] < 64) == (split == "test") and digest not in seen:
             seen.add(digest)
             yield solution_from_expression(f"{split}-{seed}-{len(seen)}", question, expression, str(answer))
+
+
+def explained(solution: Solution) -> Solution:
+    """With a thought that first names what is asked for."""
+    results = ", then ".join(_RESULTS[symbol] for symbol in solution.code if symbol in _RESULTS)
+    return replace(solution, reasoning=f"This asks for {results}: {solution.reasoning}")
 
 
 def _draw(rng: random.Random) -> tuple[str, str, int]:

@@ -5,12 +5,12 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.loader import Settings
-from hybridlink.data.generator import generate
+from hybridlink.data.generator import explained, generate
 from hybridlink.data.io.readers import Row, make_row, scan_rows
 from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals
 from hybridlink.data.problems import Problem, parse_open_problem, parse_problem
@@ -44,6 +44,8 @@ class Source(Settings):
     """Read the first rows only."""
     seed: int = 0
     """The seed of `generated` data, and of `seeds`."""
+    explain: bool = False
+    """The thought of a `generated` trajectory is a sentence that names the operation, and not just its phrase."""
     weight: PositiveFloat | None = None
     """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
@@ -55,6 +57,12 @@ class Source(Settings):
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.explain and self.path != GENERATED:
+            raise ValueError(f"`explain` is for `{GENERATED}` data")
+        return self
 
     def problems(self) -> list[Problem]:
         if self.path == GENERATED:
@@ -87,7 +95,8 @@ class Source(Settings):
 
     def trajectories(self, python: PythonSettings) -> list[Trajectory]:
         if self.path == GENERATED:
-            records = run_solutions(self._generated(), PythonTool(python))
+            solutions = map(explained, self._generated()) if self.explain else self._generated()
+            records = run_solutions(solutions, PythonTool(python))
             return [parse_trajectory(make_row(record, GENERATED)) for record in records if record]
         return self._usable(lambda row, _: parse_trajectory(row))
 

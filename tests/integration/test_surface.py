@@ -14,9 +14,12 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
+import hybridlink
 import rollout
+from eval.runner.api import EvalResult
 from eval.runner.options import EvalOptions
 from hybridlink.cli import COMMANDS
+from hybridlink.training.api import TrainingRun
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from rollout.agent import Conversation
@@ -26,6 +29,8 @@ from tools.settings import PythonSettings
 
 LISTED = Path(__file__).parents[1] / "surface.txt"
 EPISODE = ("output", "end", "text_tokens", "latent_steps", "forward_passes", "tool_calls", "record")
+EPISODE += ("answer", "thoughts")
+RESULTS = (EvalResult, ToolResult, TrainingRun)
 
 
 def flags(command):
@@ -56,11 +61,14 @@ def surface():
         for name, method in inspect.getmembers(owner, inspect.isroutine):
             if not name.startswith("_"):
                 found[f"method {owner.__name__}.{name}"] = inspect.signature(method).parameters
+    for function in (hybridlink.evaluate, hybridlink.train_rl, hybridlink.train_sft):
+        found[f"function {function.__name__}"] = inspect.signature(function).parameters
+    found |= {f"fields {kind.__name__}": [one.name for one in dataclasses.fields(kind)] for kind in RESULTS}
     episode = rollout.Episode([])
     return found | {
         "names rollout": rollout.__all__,
         "attributes Episode": [name for name in EPISODE if name in dir(episode)],
-        "fields ToolResult": [field.name for field in dataclasses.fields(ToolResult)],
+        "names hybridlink": hybridlink.__all__,
         "routes serve": [route.path for route in Server(None, "", None, 1).app().routes],
     }
 

@@ -1,0 +1,128 @@
+"""Evaluation from Python."""
+
+import html
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eval.runner.folder import Run, open_folder
+from eval.runner.methods import METHODS, check_team
+from eval.runner.options import EvalOptions
+from eval.tasks.task import Selection, load_tasks
+from hybridlink.config.loader import merge, validate
+from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.errors import InputError, RunStopped, suggest
+from hybridlink.utils.results import Record, result_rows, results_table
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """One model on one task. Counts are means over the episodes."""
+
+    accuracy: float  # with an environment, the mean of its reward
+    ci95: tuple[float, float]
+    forward_passes: float
+    seconds: float
+    summary: Record = field(repr=False)  # its entry in summary.json
+    episodes: list[Record] = field(repr=False)  # its lines of episodes.jsonl
+
+    def __str__(self) -> str:
+        return results_table([self.summary])
+
+    def _repr_html_(self) -> str:
+        pairs = zip(*result_rows([self.summary]), strict=True)
+        rows = (f"<tr><th>{html.escape(name)}</th><td>{html.escape(cell)}</td></tr>" for name, cell in pairs)
+        return f"<table>{''.join(rows)}</table>"
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    task: str | None = None,
+    *,
+    data: Data | None = None,
+    method: str | None = None,
+    environment: Code | Mapping[str, Code] | None = None,
+    tools: Iterable[Code] | None = None,
+    columns: dict[str, str] | None = None,
+    config: str | None = None,
+    split: str | None = None,
+    instruction: str | None = None,
+    max_samples: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> EvalResult:
+    """Measure accuracy and cost on a benchmark, on `data` with a scorer such as `math`, or in an environment.
+
+    Every flag of `hybridlink eval` is a keyword argument. With `out` the results are kept, and the same call resumes.
+    """
+    if max_samples is not None and max_samples < 1:
+        raise InputError(f"evaluate: max_samples should be 1 or more (got {max_samples})")
+    with folder_or_temporary(out) as folder:
+        staging = Staging(folder)
+        options = merge(options, staging.tools(tools) | staging.environment(environment))
+        checked = validate(EvalOptions, options, "evaluate")
+        if fault := checked.fault():
+            raise InputError(fault)
+        source = None if data is None else staging.data(data, "data")
+        plan = Plan([os.fspath(model)], [task] if task else [], [method] if method else [], checked)
+        part = Selection(config, split, columns)
+        ((result, run),) = plan.run(source, part, max_samples, instruction, folder, overwrite, one_task=True)
+    require_scored([result], kept=out is not None)
+    episodes = [run.episodes[key] for key in sorted(run.episodes)]
+    low, high = result["ci95"]
+    return EvalResult(result["accuracy"], (low, high), result["forward_passes"], result["seconds"], result, episodes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every model on every task, by every method."""
+
+    models: list[str]
+    tasks: list[str]
+    methods: list[str]  # none: as each model was trained
+    options: EvalOptions
+
+    def run(
+        self,
+        data: str | None,
+        part: Selection,
+        max_samples: int | None,
+        instruction: str | None,
+        out: Path,
+        overwrite: bool,
+        one_task: bool = False,
+    ) -> list[tuple[Record, Run]]:
+        options = self.options
+        check_team(self.methods, options, options.backend)
+        for method in self.methods:
+            if method not in METHODS:
+                raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
+        tasks = load_tasks(self.tasks, data, max_samples, instruction, part, bool(options.environment))
+        if one_task and len(tasks) > 1:
+            raise InputError(f"{self.tasks[0]} is a suite; evaluate each of {', '.join(task.name for task in tasks)}")
+
+        from eval.runner.evaluation import Evaluation  # it needs torch, and faulty options should be answered at once
+
+        settings = options.model_dump(mode="json") | vars(part) | {"data": data, "max_samples": max_samples}
+        with open_folder(out, settings, overwrite) as folder:
+            return [*Evaluation(self.models, self.methods or [None], tasks, options, folder).results()]
+
+
+@contextmanager
+def folder_or_temporary(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+    if out is not None:
+        yield Path(out)
+        return
+    with tempfile.TemporaryDirectory(prefix="hybridlink-") as folder:
+        yield Path(folder)
+
+
+def require_scored(results: Iterable[Record], kept: bool) -> None:
+    if unscored := sum(result["unscored"] for result in results):
+        again = "the same command scores them" if kept else "with --out, a second try would keep the episodes"
+        raise RunStopped(f"the judge or the sandbox failed on {unscored} episodes, which count as 0; {again}")
