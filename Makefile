@@ -37,11 +37,10 @@ help:  ## List the targets
 
 install: $(CORE)  ## Install into .venv
 
-demo: $(CORE)  ## SFT, RL and evaluation of SmolLM2-135M on generated problems
+demo: $(CORE)  ## SmolLM2-135M learns to think in text and in dense thoughts, and RL picks the cheaper
 	$(HYBRIDLINK) sft --config configs/sft/demo.yaml --nproc 1
 	$(HYBRIDLINK) rl --config configs/rl/demo.yaml
-	$(HYBRIDLINK) eval --model $(BASE_MODEL),runs/demo/sft/final,runs/demo/final --task generated \
-		--max-samples 100 $(SMALL_EVAL) --out runs/demo/eval
+	$(RUN) -m benchmarks.demo runs/demo
 
 sft: $(CORE)  ## HybridSFT: CONFIG=FILE [ARGS="--key value"] [NPROC= NNODES= NODE_RANK= MASTER_ADDR=]
 	@$(call EXTRAS,$(ARGS))

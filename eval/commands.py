@@ -2,23 +2,21 @@
 
 import argparse
 import json
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
 from eval import latentmas
 from eval.reports.comparison import compare_runs, comparison_table
 from eval.runner.api import Plan, folder_or_temporary, require_scored
-from eval.runner.folder import EPISODES, SUMMARY, open_folder, read_episodes
-from eval.runner.methods import METHODS, TEAM_METHODS, check_team
+from eval.runner.folder import EPISODES, SUMMARY, read_episodes
+from eval.runner.methods import METHODS, TEAM_METHODS
 from eval.runner.options import parse_options
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
-from eval.tasks.task import LOCAL, Selection, load_tasks
+from eval.tasks.task import LOCAL, Selection
 from hybridlink.data.io.readers import parse_pairs
 from hybridlink.data.io.rows import Decimals
 from hybridlink.data.sources import GENERATED
-from hybridlink.errors import InputError, RunStopped, suggest
+from hybridlink.errors import InputError
 from hybridlink.utils.console import log, positive, printable
 from hybridlink.utils.results import Record, results_page
 from rollout.transcript import transcript

@@ -2,12 +2,7 @@
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from eval.runner.api import evaluate
-    from hybridlink.training.api import train_rl, train_sft
-    from rollout.agent import Agent
+from typing import Any
 
 __version__ = "0.1.0"
 __all__ = ["Agent", "evaluate", "train_rl", "train_sft"]

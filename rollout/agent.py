@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from hybridlink.config.backend import BackendName
-from hybridlink.config.generation import EngineSettings, Rules, Sampling
+from hybridlink.config.generation import Rules, Sampling
 from hybridlink.config.loader import validate
 from hybridlink.data.toolbox import build_tools, tool_schemas
 from hybridlink.episode import Episode, Thought
@@ -200,7 +200,9 @@ class Conversation:
 def _pieces(engine: AgentLoop, sequence: Sequence, wanted: bool = True) -> Generator[str, None, None]:
     """Step the engine until the sequence ends. If the reader leaves before that, the sequence is dropped."""
     if sequence.end == "invalid:prompt_overflow":
-        raise InputError(f"the prompt takes {len(sequence.ids)} positions or more, which is more than the context holds")
+        raise InputError(
+            f"the prompt takes {len(sequence.ids)} positions or more, which is more than the context holds"
+        )
     shown, done = 0, False
     try:
         while not done:

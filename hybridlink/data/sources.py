@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -57,12 +57,6 @@ class Source(Settings):
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        if self.explain and self.path != GENERATED:
-            raise ValueError(f"`explain` is for `{GENERATED}` data")
-        return self
 
     def problems(self) -> list[Problem]:
         if self.path == GENERATED:

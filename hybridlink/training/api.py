@@ -80,7 +80,7 @@ def train_rl(
     overwrite: bool = False,
     **settings: Any,
 ) -> TrainingRun:
-    """Improve a HybridSFT checkpoint on the problems in `data`. The same call resumes a run, and more `steps` extend it.
+    """Improve a HybridSFT checkpoint on the problems in `data`. The same call resumes; more `steps` extend a run.
 
     Reward functions, tools and environment classes run in processes of their own, on copies of what they refer to.
     """

@@ -130,8 +130,8 @@ def problem_episode(
         except EnvironmentFailed as error:
             if alone or not isinstance(error, SessionLost):
                 _warn(failure := " ".join(str(error).split())[:300])
-                so_far = [*turns[0].segments] if turns else [Prompt([], problem.question)]
-                return Episode(so_far, "invalid:environment", failure=failure)
+                so_far = turns[0].segments if turns else [Prompt([], problem.question)]
+                return Episode([*so_far], "invalid:environment", failure=failure)
             restarts += 1
             alone = error.suspect or restarts > _RESTARTS
 

@@ -166,6 +166,8 @@ def test_the_notebook_trains_evaluates_and_shows_thoughts(dense, tmp_path):
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     parameters.source = f"MODEL, ROWS, SFT, RL = {str(dense)!r}, 20, {sft}, {rl}"
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    pages = [one.data.get("text/html", "") for cell in notebook.cells for one in cell.get("outputs", ()) if "data" in one]
+    pages = [
+        one.data.get("text/html", "") for cell in notebook.cells for one in cell.get("outputs", ()) if "data" in one
+    ]
     assert "accuracy" in pages[-2] and "<mark" in pages[-1] and "&lt;result" in pages[-1]
     assert len(read_lines(tmp_path / "runs" / "notebook" / "rl" / "metrics.jsonl")) == 1

@@ -9,7 +9,6 @@ from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
 
-
 class Move(Action):
     """Move along the line."""
 

@@ -100,7 +100,8 @@ class _Host:
             awaited: list[asyncio.Future[Any]] = [answer, self._reader]
             await asyncio.wait(awaited, timeout=seconds + _SILENT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
-                return self._result(*answer.result(), seconds)
+                kind, value = answer.result()
+                return self._result(kind, value, seconds)
             self.retired = True
             self._reader.cancel()
         if self._load_error:

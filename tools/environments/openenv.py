@@ -147,7 +147,7 @@ def _tool_result(observation: dict[str, Any]) -> ToolResult:
             raise EnvironmentFailed(error["message"])
         return ToolResult(error["message"], "error")
     match result := observation.get("result"):
-        case {"content": [*parts]}:
+        case {"content": [*parts], **rest}:
             text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in parts)
-            return ToolResult(text, "error" if result.get("is_error") else "ok")
+            return ToolResult(text, "error" if rest.get("is_error") else "ok")
     return ToolResult(_shown({"result": result}) if isinstance(result, str) else json.dumps(result, ensure_ascii=False))

@@ -71,7 +71,9 @@ def by_surprisal(data: Data, model: HybridModel, config: SFTConfig, folder: Path
     values = load_file(path)
     training = np.concatenate([values[str(index)] for index in range(sources)])
 
-    examples, heldout, spans = [], [], []
+    examples: list[_Rechunked] = []
+    heldout: list[_Rechunked] = []
+    spans = []
     for variant, density in enumerate(config.densities):
         threshold = surprisal_threshold(training, density)
         parts = [*data.examples[variant * sources : (variant + 1) * sources], *data.heldout[variant : variant + 1]]
