@@ -1,1 +1,1 @@
-"""`hybridlink serve`: OpenAI-compatible chat completions."""
+"""`hybridlink serve`: OpenAI's chat completions and responses."""

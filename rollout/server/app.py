@@ -1,14 +1,15 @@
-"""The HTTP side: routes, guards, and OpenAI's shapes of reply."""
+"""The HTTP side: routes and guards."""
 
 import asyncio
+import functools
 import ipaddress
 import json
 import secrets
-import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeVar
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,9 +19,16 @@ from starlette.routing import Route
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
-from rollout.server.protocol import Chat
-from rollout.server.reply import CONTENT, REASONING
-from rollout.server.service import Done, Event, Job, Service
+from rollout.server.completions import Completion
+from rollout.server.job import Done, Event, Job
+from rollout.server.protocol import Body, Chat, Message
+from rollout.server.reply import Delta
+from rollout.server.responses import ResponseRequest, ResponseWriter, Store
+from rollout.server.service import Service
+from rollout.server.wire import Json, Writer, error_body
+
+B = TypeVar("B", bound=Body)
+Events = AsyncIterator[tuple[int, Delta | Done]]  # each with the index of its choice
 
 
 def is_loopback(host: str) -> bool:
@@ -36,14 +44,20 @@ class Server:
     model: str
     key: str | None
     max_body: int
+    store: Store = field(default_factory=lambda: Store(0))
 
     def app(self) -> Starlette:
         routes = [Route("/v1/chat/completions", self.complete, methods=["POST"])]
-        routes += [Route("/v1/models", self.models), Route("/health", self.health)]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+        routes += [Route("/v1/responses", self.respond, methods=["POST"]), Route("/v1/models", self.models)]
+        routes += [Route("/health", self.health), Route("/metrics", self.metrics)]
+        return Starlette(routes=routes, exception_handlers={HTTPException: self._refusal, InputError: self._refusal})
 
     async def health(self, request: Request) -> Response:
         return JSONResponse(self.service.load())
+
+    async def metrics(self, request: Request) -> Response:
+        self._admit(request)
+        return Response(generate_latest(self.service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(self, request: Request) -> Response:
         self._admit(request)
@@ -52,20 +66,19 @@ class Server:
 
     async def complete(self, request: Request) -> Response:
         self._admit(request)
-        chat = await self._read(request)
-        events = self._events(request, chat)
-        first = await anext(events)  # a chat that is refused gets its status before any stream starts
-        head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self.model}
-        if chat.stream:
-            with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-            return StreamingResponse(_stream(head, first, events, with_usage), media_type="text/event-stream")
-        *deltas, done = first, *[event async for event in events]
-        assert isinstance(done, Done)
-        texts = {
-            key: "".join(one.get(key, "") for one in deltas if isinstance(one, dict)) for key in (CONTENT, REASONING)
-        }
-        choice = {"index": 0, "message": {"role": "assistant", **texts}, **_ending(done)}
-        return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(done)})
+        chat = await self._read(request, Chat)
+        return await self._answer(request, chat, Completion(chat, self.model))
+
+    async def respond(self, request: Request) -> Response:
+        self._admit(request)
+        asked = await self._read(request, ResponseRequest)
+        chat = asked.chat(self.store.get(asked.previous_response_id))
+
+        def store(response_id: str, reply: Message) -> None:
+            if asked.store:  # the next request brings its own instructions
+                self.store.put(response_id, [*chat.messages[bool(asked.instructions) :], reply])
+
+        return await self._answer(request, chat, ResponseWriter(asked, self.model, store))
 
     def _admit(self, request: Request) -> None:
         if self.key is None:
@@ -76,7 +89,7 @@ class Server:
         ):
             raise HTTPException(401, "the API key is missing or wrong")
 
-    async def _read(self, request: Request) -> Chat:
+    async def _read(self, request: Request, kind: type[B]) -> B:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "send the body as application/json")  # which a foreign web page cannot
         body = bytearray()
@@ -85,73 +98,75 @@ class Server:
                 body += piece
                 if len(body) > self.max_body:
                     raise HTTPException(413, f"the body is over {self.max_body} bytes (--max-body)")
-            return validate(Chat, json.loads(body), "request")
+            return validate(kind, json.loads(body), "request")
         except (ValueError, RecursionError, ClientDisconnect) as error:
             raise HTTPException(400, str(error) if isinstance(error, InputError) else "the body is not JSON") from None
 
-    async def _events(self, request: Request, chat: Chat) -> AsyncIterator[dict[str, str] | Done]:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+    async def _answer(self, request: Request, chat: Chat, writer: Writer) -> Response:
+        events = self._events(request, chat)
+        first = await anext(events)  # a chat that is refused gets its status before any stream starts
+        if chat.stream:
+            return StreamingResponse(self._stream(writer, first, events), media_type="text/event-stream")
+        writer.add(*first)
+        async for event in events:
+            writer.add(*event)
+        return _json(writer.whole())
 
-        def emit(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+    async def _stream(self, writer: Writer, first: tuple[int, Delta | Done], rest: Events) -> AsyncIterator[str]:
+        yield writer.start() + writer.add(*first)
+        try:
+            async for event in rest:
+                yield writer.add(*event)
+        except HTTPException as error:
+            self.service.metrics.refused.labels(error.status_code).inc()
+            yield writer.fail(error.status_code, error.detail)
+        else:
+            yield writer.end()
 
-        if not self.service.offer(job := Job(chat, emit)):
+    async def _events(self, request: Request, chat: Chat) -> Events:
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
+
+        def emit(index: int, event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, (index, event))
+
+        def abandon(_: object) -> None:
+            for job in jobs:
+                job.abandoned = True
+
+        client = request.headers.get("authorization", "")
+        jobs = [Job(chat, functools.partial(emit, index), client) for index in range(chat.n)]
+        if not self.service.offer(*jobs):
             raise HTTPException(429, "the server is full (--max-requests); try again later", {"Retry-After": "1"})
         leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is a disconnect
-        leaving.add_done_callback(lambda _: setattr(job, "abandoned", True))
+        leaving.add_done_callback(abandon)
         try:
-            while isinstance(event := await events.get(), dict):
-                yield event
+            unfinished = len(jobs)
+            while unfinished:
+                index, event = await events.get()
+                if isinstance(event, Exception):
+                    raise _as_status(event, jobs[index])
+                unfinished -= isinstance(event, Done)
+                yield index, event
         finally:
             leaving.cancel()
-        if isinstance(event, InputError):
-            raise HTTPException(400, str(event))
-        if isinstance(event, Exception):
-            if not job.abandoned:
-                log.error("A turn failed: %r", event)
-            raise HTTPException(500, "the turn failed")
-        yield event
+
+    async def _refusal(self, request: Request, error: Exception) -> Response:
+        refusal = error if isinstance(error, HTTPException) else HTTPException(400, str(error))
+        self.service.metrics.refused.labels(refusal.status_code).inc()
+        response = _json(error_body(refusal.status_code, refusal.detail), refusal.status_code)
+        response.headers.update(refusal.headers or {})
+        return response
 
 
-async def _stream(
-    head: dict[str, Any], first: dict[str, str] | Done, rest: AsyncIterator[dict[str, str] | Done], with_usage: bool
-) -> AsyncIterator[str]:
-    def line(*choices: dict[str, Any], **more: Any) -> str:
-        indexed = [{"index": 0, "finish_reason": None, **choice} for choice in choices]
-        return f"data: {json.dumps(head | {'object': 'chat.completion.chunk', 'choices': indexed, **more})}\n\n"
-
-    yield line({"delta": {"role": "assistant", CONTENT: ""}})
-    event = first
-    try:
-        while not isinstance(event, Done):
-            yield line({"delta": event})
-            event = await anext(rest)
-    except HTTPException as error:
-        yield f"data: {json.dumps(_error(error))}\n\n"
-        return
-    yield line({"delta": {}, **_ending(event)}) + line(usage=_usage(event)) * with_usage + "data: [DONE]\n\n"
+def _as_status(error: Exception, job: Job) -> HTTPException:
+    if isinstance(error, InputError):
+        return HTTPException(400, str(error))
+    if job.abandoned:
+        return HTTPException(499, "the client has left")
+    log.error("A turn failed: %r", error)
+    return HTTPException(500, "the turn failed")
 
 
-def _ending(done: Done) -> dict[str, Any]:
-    return {"finish_reason": "stop" if done.turn.end == "eos" else "length", "end_reason": done.turn.end}
-
-
-def _usage(done: Done) -> dict[str, Any]:
-    turn = done.turn
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
-        "completion_tokens": turn.forward_passes,
-        "total_tokens": done.prompt_tokens + turn.forward_passes,
-        **{count: getattr(turn, count) for count in ("text_tokens", "latent_steps", "tool_calls")},
-    }
-
-
-def _error(error: HTTPException) -> dict[str, Any]:
-    kind = "server_error" if error.status_code >= 500 else "invalid_request_error"
-    return {"error": {"message": error.detail, "type": kind, "param": None, "code": error.status_code}}
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return JSONResponse(_error(error), error.status_code, error.headers)
+def _json(body: Json, status: int = 200) -> Response:
+    """In ASCII: a lone surrogate, which a client or the model may write in JSON, has no UTF-8."""
+    return Response(json.dumps(body), status, media_type="application/json")

@@ -28,10 +28,14 @@ class ServeOptions(Generation, BackendOptions):
     """Bytes in a request."""
     conversations: NonNegativeInt = 64
     """Conversations whose latent memory is kept between turns."""
+    stored_responses: NonNegativeInt = 1024
+    """Responses that `previous_response_id` can name."""
+    answer_tags: bool = True
+    """Leave the `<answer>` tags in a reply's content. A request's `answer_tags` wins."""
 
 
 def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Serve OpenAI-compatible chat completions. Any address but loopback needs a key in HYBRIDLINK_API_KEY."""
+    """Serve OpenAI's chat completions and responses. Any address but loopback needs a key in HYBRIDLINK_API_KEY."""
     parser.add_argument("--model", required=True, help="folder or Hub id")
     args, options = parse_with(ServeOptions, parser, argv, hidden=TeamOptions.model_fields)
     if options.team:
@@ -40,6 +44,7 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         import uvicorn
 
         from rollout.server.app import Server, is_loopback
+        from rollout.server.responses import Store
         from rollout.server.service import Service
     except ModuleNotFoundError as error:
         raise InputError(f"serving needs {error.name}; run `{install_command('server')}`") from None
@@ -54,8 +59,8 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         raise InputError(f"--host {options.host} --port {options.port}: {error.strerror}") from None
     with listener:
         engine = load_engine(args.model, options)
-        service = Service(engine, options, options.max_requests, options.conversations)
-        app = Server(service, args.model, key, options.max_body).app()
+        service = Service(engine, options, options.max_requests, options.conversations, options.answer_tags)
+        app = Server(service, args.model, key, options.max_body, Store(options.stored_responses)).app()
         host = f"[{options.host}]" if family == socket.AF_INET6 else options.host
         log.info("Serving %s at http://%s:%d/v1", args.model, host, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])

@@ -1,74 +1,140 @@
 """A turn, as it is generated, sorted into what the agent says and how it got there."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from hybridlink import markup
 from hybridlink.episode import Observation, Text, Thought
 from hybridlink.model.reading import ThoughtReader
-from rollout.engine.sequence import Sequence
+from rollout.engine.sequence import Mode, Sequence
 
-CONTENT, REASONING = "content", "reasoning_content"
+CONTENT, REASONING, LOGPROBS = "content", "reasoning_content", "logprobs"
+Delta = dict[str, Any]  # text for CONTENT and REASONING; for LOGPROBS, an entry for each token of the content
+_ANSWER_TAGS = ("<answer>", "</answer>")
 
 
 class Reply:
-    """Think blocks, decoded thoughts, tool calls and their results are reasoning. All else is content."""
+    """Think blocks, decoded thoughts, and the calls and results of the server's `tools` are reasoning.
 
-    def __init__(self, sequence: Sequence, reader: ThoughtReader, tools: Collection[str]) -> None:
+    The client's calls and results are neither. All else is content, up to a stop string.
+    """
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        reader: ThoughtReader,
+        tools: Collection[str],
+        client_calls: bool = False,
+        answer_tags: bool = True,
+        token_bytes: Callable[[list[int]], bytes] | None = None,
+    ) -> None:
+        """With `token_bytes`, the content comes with its log-probs."""
         self._sequence, self._renderer, self._reader = sequence, sequence.renderer, reader
-        self._openers = [f"<{tag}>" for tag in markup.CALL_TAGS] if tools else []
+        self._tools, self._token_bytes = tools, token_bytes
+        self._stops, self._openers = sequence.request.stop, sequence.call_openers
+        self._marks = [*self._stops, *self._openers, *(() if answer_tags else _ANSWER_TAGS)]
+        self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
+        self._holds_calls = client_calls or sequence.format.name == "chat"  # only its end tells what such a call is
         self._segment, self._token = len(sequence.segments), 0  # how far the turn has been read
         self._stream = DecodeStream()
-        self._thinking, self._calling = sequence.request.prompt.opens_think, False
-        self._held = ""  # may be the start of a call's tag
-        self._new: dict[str, str] = defaultdict(str)
+        self._thinking, self._calling, self._stopped = sequence.in_think, False, False
+        self._held = ""  # may be the start of a mark
+        self._entries: list[tuple[int, dict[str, Any]]] = []  # of its tokens, by where each starts
+        self._sampled = 0
+        self._new: Delta = {CONTENT: "", REASONING: "", LOGPROBS: []}
+        self.content = self.reasoning = ""
+        self.spoken_tokens = 0  # outside think blocks
 
-    def advance(self) -> dict[str, str]:
+    def advance(self) -> Delta:
         """What each field has gained since the last call."""
-        for segment in self._sequence.segments[self._segment :]:
+        sequence = self._sequence
+        for segment in sequence.segments[self._segment :]:
             if isinstance(segment, Text):
-                self._read(segment.ids)
+                self._read(segment)
             elif isinstance(segment, Thought) and segment.latents is not None:
                 readings = self._reader.read(segment.latents)
                 self._new[REASONING] += self._renderer.decode([token for one in readings for token in one.ids])
             elif isinstance(segment, Observation):
-                self._new[REASONING] += self._held + segment.text
-                self._thinking, self._calling, self._held = False, False, ""
+                self._new[REASONING] += self._take(len(self._held))[0] + segment.text * self.shows(segment)
+                self._thinking, self._calling, self._entries = segment.opens_think, False, []
             self._segment, self._token = self._segment + 1, 0
-        self._read(self._sequence.open_ids)
-        if self._sequence.end:
-            self._release()
-        new, self._new = self._new, defaultdict(str)
-        return {field: text for field, text in new.items() if text}
+        self._read(sequence.open_text)
+        if sequence.mode is Mode.DONE:
+            self._end()
+        new, self._new = self._new, {CONTENT: "", REASONING: "", LOGPROBS: []}
+        self.content, self.reasoning = self.content + new[CONTENT], self.reasoning + new[REASONING]
+        return {field: gain for field, gain in new.items() if gain}
 
-    def _read(self, ids: list[int]) -> None:
+    def shows(self, result: Observation) -> bool:
+        """Whether the server made this result, and not the client."""
+        return result.tool in self._tools or result.status != "ok"
+
+    def _read(self, text: Text) -> None:
         renderer = self._renderer
-        for token in ids[self._token :]:
+        for token, logprob in zip(text.ids[self._token :], text.logprobs[self._token :], strict=True):
+            self.spoken_tokens += not self._thinking and token not in renderer.anchors
             if token in (renderer.think, renderer.end_think):
-                self._release()
+                self._sort(final=True)
                 self._thinking = token == renderer.think
             elif token != renderer.latent and token not in renderer.stop_ids:
-                self._sort(self._stream.step(renderer.tokenizer.backend_tokenizer, token) or "")
-        self._token = len(ids)
+                self._add(token, logprob)
+            self._sampled += 1
+        self._token = len(text.ids)
 
-    def _sort(self, text: str) -> None:
-        if self._thinking or self._calling:
+    def _add(self, token: int, logprob: float) -> None:
+        text = self._stream.step(self._renderer.tokenizer.backend_tokenizer, token) or ""
+        if self._thinking:
             self._new[REASONING] += text
             return
-        text, self._held = self._held + text, ""
-        for start in (match.start() for match in re.finditer("<", text)):
-            if any(text.startswith(opener, start) for opener in self._openers):
-                self._new[REASONING] += text[start:]
-                text, self._calling = text[:start], True
-                break
-            if any(opener.startswith(text[start:]) for opener in self._openers):
-                text, self._held = text[:start], text[start:]
-                break
-        self._new[CONTENT] += text
+        if self._token_bytes:
+            others = self._sequence.top_logprobs[self._sampled] if self._sequence.request.top_logprobs else {}
+            entry = self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in others.items()]}
+            self._entries.append((len(self._held), entry))
+        self._held += text
+        self._sort()
 
-    def _release(self) -> None:
-        self._new[CONTENT] += self._held
-        self._held = ""
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        assert self._token_bytes is not None
+        data = self._token_bytes([token])
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": [*data]}
+
+    def _sort(self, final: bool = False) -> None:
+        """Pass on as much of the held text as cannot turn out to be a mark."""
+        while self._held and not (self._calling or self._stopped):
+            held, found = self._held, self._mark.search(self._held)
+            starts = () if final else range(found.start() + 1 if found else len(held))
+            undecided = next((start for start in starts if self._begins_a_mark(held[start:])), None)
+            if undecided is not None or not found:
+                return self._say(len(held) if undecided is None else undecided)
+            self._say(found.start())
+            if found[0] in self._stops:
+                self._stopped = True
+            elif found[0] in self._openers:
+                self._calling = True
+            else:
+                self._take(len(found[0]))
+        if self._calling and not self._holds_calls:
+            self._new[REASONING] += self._take(len(self._held))[0]
+
+    def _begins_a_mark(self, text: str) -> bool:
+        return any(mark.startswith(text) and mark != text for mark in self._marks)
+
+    def _end(self) -> None:
+        self._sort(final=True)
+        if self._calling and self._sequence.end == "eos":  # it only began as a call does
+            self._say(len(self._held))
+        elif self._calling and self._sequence.end:
+            self._new[REASONING] += self._take(len(self._held))[0]
+
+    def _say(self, length: int) -> None:
+        text, entries = self._take(length)
+        self._new[CONTENT] += text
+        self._new[LOGPROBS] += entries
+
+    def _take(self, length: int) -> tuple[str, list[dict[str, Any]]]:
+        text, self._held = self._held[:length], self._held[length:]
+        entries = [entry for start, entry in self._entries if start < length]
+        self._entries = [(start - length, entry) for start, entry in self._entries if start >= length]
+        return text, entries

@@ -1,15 +1,8 @@
 """A real server process on loopback, and the official client."""
 
-import contextlib
 import json
-import os
 import queue
-import re
-import socket
-import subprocess
-import sys
 import threading
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -24,54 +17,16 @@ from rollout import Agent, Rules
 from rollout.agent import make_request
 from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
+from rollout.server.job import Job
 from rollout.server.protocol import Chat
 from rollout.server.reply import Reply
-from rollout.server.service import Job, Service
+from rollout.server.service import Service
+from tests.support.server import serving, streamed
 from tests.support.tiny import EIGHT, Adder, make_base
 from tests.support.vllm import CPU_BUILD, needs_vllm
 from tools.base import ToolResult
 
-
-class Running:
-    def __init__(self, process, url, key):
-        self.process, self.url, self.port = process, url, int(url.rpartition(":")[2])
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=300)
-
-    def chat(self, *turns, **options):
-        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-        return self.client.chat.completions.create(model="any", messages=messages, **options)
-
-    def load(self):
-        return json.load(urllib.request.urlopen(f"{self.url}/health"))
-
-    def wait_for(self, **load):
-        deadline = time.monotonic() + 120
-        while not load.items() <= self.load().items():
-            assert time.monotonic() < deadline, self.load()
-            time.sleep(0.02)
-
-    def send(self, body):
-        """A request whose reply nobody reads."""
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        connection.sendall(f"{head}Content-Length: {len(body := json.dumps(body))}\r\n\r\n{body}".encode())
-        return connection
-
-
-@contextlib.contextmanager
-def serving(model, folder, *options, key="", env=()):
-    command = [sys.executable, "-m", "hybridlink", "serve", "--model", model, "--port", 0, *options]
-    log, environment = folder / "server.log", os.environ | dict(env) | {"HYBRIDLINK_API_KEY": key}
-    with log.open("w") as file, subprocess.Popen([*map(str, command)], stderr=file, env=environment) as process:
-        try:
-            while not (url := re.search(r"(http://\S+)/v1", log.read_text())):
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.1)
-            yield Running(process, url[1], key)
-            assert process.poll() is None
-        finally:
-            process.terminate()
-    assert "Traceback" not in log.read_text()
+DEEP = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +46,6 @@ def rambler(tmp_path_factory):
         yield server
 
 
-def streamed(chunks):
-    deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
-    return ["".join(getattr(delta, key, None) or "" for delta in deltas) for key in ("content", "reasoning_content")]
-
-
 def check_an_answer(server):
     reply = server.chat("What is 3 plus 4?")
     (choice,) = reply.choices
@@ -106,6 +56,19 @@ def check_an_answer(server):
     assert streamed(chunks) == [choice.message.content, thinking] and len(chunks) > 10
     assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage) == ("stop", reply.usage)
     return reply
+
+
+def check_options_of_every_back_end(server):
+    reply = server.chat("What is 3 plus 4?", n=2, stop="}", logprobs=True, extra_body={"answer_tags": False})
+    assert [(one.message.content, one.end_reason) for one in reply.choices] == [("\\boxed{7", "stop")] * 2
+    assert "".join(entry.token for entry in reply.choices[0].logprobs.content).endswith("7")
+    in_text = server.chat("What is 3 plus 4?", reasoning_effort="text", max_tokens=9)
+    assert reply.usage.latent_steps > in_text.usage.latent_steps == 0
+    assert server.client.responses.create(model="any", input="What is 3 plus 4?").output_text.endswith("{7}</answer>")
+
+
+def test_a_trained_model_takes_the_options_of_every_back_end(agent):
+    check_options_of_every_back_end(agent)
 
 
 def test_the_official_client_gets_answer_thoughts_and_counts(agent, trained):
@@ -172,9 +135,17 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_row(rambler, st
     [
         (["x" * 6000], {}, 413, "--max-body"),
         (["x" * 600], {"stream": True}, 400, "more than the context holds"),
-        (["Q", "A"], {}, 400, "messages go user, assistant"),
-        (["Q"], {"n": 2}, 400, "`n` is not supported"),
-        (["Q"], {"tools": [{"type": "function"}]}, 400, "tools run on the server"),
+        (["Q"], {"n": 0}, 400, "n: Input should be greater"),
+        (["Q"], {"logit_bias": {"1": 5}}, 400, "`logit_bias` is not supported"),
+        (["Q"], {"tools": [{"type": "function"}]}, 400, "'tools.0.function' is missing"),
+        (["Q"], {"tools": [{"function": {"name": "f", "parameters": {"required": [{}]}}}]}, 400, "should list names"),
+        (["Q"], {"tools": [{"function": {"name": "f", "parameters": DEEP}}]}, 400, "levels deep"),
+        (["Q"], {"tool_choice": "required"}, 400, "there are no `tools`"),
+        (["Q"], {"top_logprobs": 2}, 400, "needs `logprobs`"),
+        (["Q"], {"stop": ["x"] * 17}, 400, "stop"),
+        (["Q"], {"response_format": {"type": "json_schema"}}, 400, "'json_schema' is missing"),
+        (["Q"], {"reasoning_effort": "some"}, 400, "reasoning_effort"),
+        (["Q"], {"reasoning_effort": 3}, 400, "densit"),
         (["Q"], {"extra_body": {"min_p": 0.1}}, 400, "`min_p` is not supported"),
         (["Q"], {"extra_body": {"repetition_penalty": 0}}, 400, "repetition_penalty"),
         (["Q"], {"temperature": -1}, 400, "temperature"),
@@ -200,9 +171,7 @@ def test_top_k_and_the_repetition_penalty_are_heeded(rambler):
 
 def test_a_lone_surrogate_is_served_in_any_message(agent):
     messages = [{"role": role, "content": "a\ud83d"} for role in ("system", "user", "assistant", "user")]
-    body = json.dumps({"messages": messages, "max_tokens": 2}).encode()
-    request = urllib.request.Request(f"{agent.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-    assert json.load(urllib.request.urlopen(request))["choices"]
+    assert agent.post({"messages": messages, "max_tokens": 2})["choices"]
 
 
 def test_extreme_sampling_values_fail_no_request(agent):
@@ -224,6 +193,8 @@ def test_a_short_request_is_answered_while_a_long_one_is_still_being_refused(tra
     try:
         offer("x " * 20_000, lambda event: (refusals.put(event), released.wait()))
         assert "more than the context holds" in str(refusals.get(timeout=120))
+        offer("y " * 20_000, refusals.put)
+        assert service.load()["requests"] == 1  # it waits to be tokenised
         offer("Q", lambda event: isinstance(event, dict) or events.put(event))
         assert events.get(timeout=120).turn.forward_passes == 3
     finally:
@@ -246,6 +217,10 @@ def test_a_key_is_needed_beyond_loopback_and_checked_where_it_is_set(cli, base, 
         server.client.api_key = "other"
         with pytest.raises(openai.AuthenticationError):
             server.chat("Q")
+        with pytest.raises(openai.AuthenticationError):
+            server.client.responses.create(model="any", input="Q")
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(f"{server.url}/metrics")
 
 
 def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
@@ -270,3 +245,7 @@ def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
 def test_the_server_runs_on_vllm(trained, tmp_path, backend):
     with serving(trained, tmp_path, "--backend", backend, "--budget", 100, env=CPU_BUILD) as server:
         check_an_answer(server)
+        for options in ({"response_format": {"type": "json_object"}}, {"presence_penalty": 1}):
+            with pytest.raises(openai.BadRequestError, match="hf"):
+                server.chat("Q", **options)
+        check_options_of_every_back_end(server)
