@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
@@ -14,10 +15,11 @@ from rollout.engine.sequence import Mode, Request
 from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
 from rollout.server.grammar import Constraint, Grammars
-from rollout.server.protocol import Chat
+from rollout.server.protocol import Chat, Message
 
 # Where each effort lies between a checkpoint's lowest density, which is the most accurate, and its highest.
 _EFFORTS = {"high": 0, "medium": 0.5, "low": 1, "minimal": 1}
+MANY_MESSAGES = 128  # each is tokenised apart, so beyond this their number costs more than their length
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,9 @@ class Preparer:
     def prepare(self, chat: Chat) -> Prepared:
         if self.is_constrained(chat) and not self._has_masks:
             raise InputError("`response_format` and a `tool_choice` that forces a call need --backend hf")
-        try:
-            request, model = self._request(chat), self._engine.model
-        except RecursionError:
-            raise InputError("the arguments of a tool call are nested too deeply") from None
-        length = Episode([request.prompt]).length
-        if length >= min(model.max_context, self._options.max_context or length + 1):
-            raise too_long(length)
+        for start in _starts(chat.messages):  # if one overflows, tokenising the rest would only slow the engine
+            self._fitting(chat.model_copy(update={"messages": start}))
+        request, model = self._fitting(chat), self._engine.model
         if chat.logprobs:
             self.grammars  # noqa: B018  (it knows each token's bytes, and is not to be made in the engine's thread)
         if not self.is_constrained(chat):
@@ -59,6 +57,16 @@ class Preparer:
         may_call = request.uses_tools and bool(chat.tools or self._engine.tools)
         format = format_of(model.renderer, request.prompt.format)
         return Prepared(request, self.grammars.matcher(chat, format, request.rules.max_tool_calls * may_call))
+
+    def _fitting(self, chat: Chat) -> Request:
+        try:
+            request = self._request(chat)
+        except RecursionError:
+            raise InputError("the arguments of a tool call are nested too deeply") from None
+        length = Episode([request.prompt]).length
+        if length >= min(self._engine.model.max_context, self._options.max_context or length + 1):
+            raise too_long(length)
+        return request
 
     def _request(self, chat: Chat) -> Request:
         options = self._options
@@ -89,6 +97,15 @@ class Preparer:
             return {"text_only": True}
         densities = config.densities if (config := self._engine.model.agent_config) else ()
         return {"density": densities[int(_EFFORTS[effort] * (len(densities) - 1))]} if densities else {}
+
+
+def _starts(messages: list[Message]) -> Iterator[list[Message]]:
+    """Ever longer ones, up to half of the messages. Each ends where a reply begins, so its ids begin the whole's."""
+    least = MANY_MESSAGES
+    for end in range(least, len(messages) // 2):
+        if end >= least and messages[end].role == "assistant" != messages[end - 1].role:
+            yield messages[:end]
+            least = 2 * end
 
 
 def too_long(positions: int) -> InputError:

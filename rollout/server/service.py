@@ -23,7 +23,7 @@ from rollout.server.client_tools import Answers, ClientEnvironment, answers_in
 from rollout.server.conversations import Conversations, Kept
 from rollout.server.job import Done, Job
 from rollout.server.metrics import Metrics
-from rollout.server.preparation import Preparer, too_long
+from rollout.server.preparation import MANY_MESSAGES, Preparer, too_long
 from rollout.server.protocol import Chat, FunctionCall, Message, Tool, ToolCall
 from rollout.server.reply import Reply
 
@@ -67,7 +67,7 @@ class Service:
         if len(self._jobs) + len(jobs) > self._max_requests:
             return False
         chat = jobs[0].chat
-        is_long = len(repr([chat.messages, chat.tools])) > _LONG_CHAT
+        is_long = len(chat.messages) > MANY_MESSAGES or len(repr([chat.messages, chat.tools])) > _LONG_CHAT
         is_slow = chat.logprobs or self._preparer.is_constrained(chat)
         self._jobs.update(jobs)
         (self._long if is_long else self._grammars if is_slow else self._short).submit(self._prepare, jobs)

@@ -1,6 +1,7 @@
 """What a request may ask for beside tools, on both routes, and the metrics."""
 
 import json
+import re
 import urllib.request
 from typing import Literal
 
@@ -138,6 +139,20 @@ def test_a_schema_that_cannot_be_enforced_costs_only_its_request(server, schema)
         with pytest.raises(openai.BadRequestError, match="JSON schema cannot be enforced"):
             server.chat("Q", response_format=schema_format(schema))
         assert streamed([*other])[0] == "ab" * 40
+
+
+def test_thousands_of_messages_are_refused_from_their_start(server):
+    with pytest.raises(openai.BadRequestError, match="more than the context holds") as refusal:
+        server.chat(*["Q", "A"] * 3000, "Q")
+    assert int(re.search(r"take (\d+) positions", refusal.value.message)[1]) < 6000
+
+
+def test_hundreds_of_messages_that_fit_are_all_read(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "python", "arguments": '{"a": "1"}'}}]}
+    exchange = [call, {"role": "tool", "tool_call_id": "1", "content": "2"}, {"role": "user", "content": "#"}]
+    with scripted(make_model(tmp_path, max_position_embeddings=8192), text_only=True) as server:
+        server.post({"messages": [{"role": "user", "content": "Q"}, *exchange * 90], "max_tokens": 1})
+        assert server.loop.model.renderer.decode(server.loop.sequences[-1].ids[:-1]).count("#") == 90
 
 
 def test_reasoning_effort_selects_text_or_a_density(server):
