@@ -10,19 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eval.interpret.chain_lengths import by_length, stated_lengths
+from eval.reports.audits import CONTROL
+from eval.reports.audits import FORMAT_VERSION as FORMAT_VERSION
+from eval.reports.audits import describe as describe
 from eval.runner.in_memory import Outcome, run_task
 from eval.statistics import ci95, paired_ci95
 from eval.tasks.task import Task
 from hybridlink.episode import Thought
 from hybridlink.errors import InputError
+from hybridlink.model.checkpoint import load_description, load_link, locate, read_agent_config
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.journal import Journal
 from rollout.engine.sequence import Rewrite
 from rollout.envs.loop import AgentLoop
+from rollout.loading import load_engine
 from rollout.options import Generation
 
-FORMAT_VERSION = 1  # of audit.json
 INTERVENTIONS = ("removed", "shuffled", "mean", "noise", "swapped", "nearest", "reading")
 _MARGIN = 0.05  # a loss of accuracy below this does not count against a reading
 
@@ -97,25 +102,47 @@ class Interventions:
         return torch.Generator().manual_seed(zlib.crc32(repr((self._seed, *place)).encode()))
 
 
-def run_audit(engine: AgentLoop, task: Task, options: Generation, journal: Journal) -> dict[str, Any]:
+def check_control(name: str, options: Generation) -> None:
+    """Before the audit, which takes long."""
+    if options.team:
+        raise InputError("--control is for a trained agent, not for a --team")
+    agent_config = read_agent_config(folder := locate(name))
+    config, tokenizer = load_description(folder)
+    width = config.get_text_config().hidden_size
+    if not (agent_config and load_link(folder, tokenizer, width, agent_config).is_pause):
+        raise InputError(f"--control {name} is not a pause control; train one with `pause_tokens: true`")
+    agent_config.with_density(None, options.density)
+
+
+def run_audit(
+    engine: AgentLoop, task: Task, options: Generation, journal: Journal, control: str | None = None
+) -> dict[str, Any]:
     """A resumed audit generates the intact episodes again, for their vectors."""
 
     def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
         return run_task(engine, task, "latent_mas" if options.team else "hybrid", options, label, rewrites)
 
     def scores_with(label: str) -> list[float]:
+        if control and label == CONTROL:
+            engine.sleep()
+            return [
+                outcome.score for outcome in run_task(load_engine(control, options), task, "hybrid", options, label)
+            ]
         name, _, member = label.partition(": ")
         rewrites = [interventions.rewrite(name, index, member or None) for index in range(len(intact))]
         return [outcome.score for outcome in run(label, rewrites)]
 
-    intact = run("intact")
+    lengths, intact = stated_lengths(task), run("intact")
     interventions = Interventions(engine.model, intact, options.seed)
-    labels = [*INTERVENTIONS, *(f"swapped: {member}" for member in interventions.members)]
+    labels = [*INTERVENTIONS, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
     scores = {"intact": [outcome.score for outcome in intact]}
     scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
     results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
-    return {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}
+    found = {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}
+    groups = by_length(lengths or [outcome.episode.latent_steps for outcome in intact], scores)
+    measure = "steps of the solution" if lengths else "latent steps when intact"
+    return found | {"control": control, "by_chain_length": {"measure": measure, "groups": groups}}
 
 
 def compare(scores: Sequence[float], intact: Sequence[float]) -> dict[str, Any]:
@@ -130,31 +157,11 @@ def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
         low, high = results[name]["change_ci95"]
         return "no" if low > -_MARGIN else "yes" if high < 0 else "unclear"
 
-    members = {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
+    further = {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
+    further |= {"beats_pause": CONTROL} if CONTROL in results else {}
     if results["intact"]["accuracy"] <= _MARGIN:  # there is nothing to lose
-        return dict.fromkeys(("used", "needed", "faithful", *members), "unclear")
+        return dict.fromkeys(("used", "needed", "faithful", *further), "unclear")
     faithful = {"no": "yes", "yes": "no"}.get(hurts("reading"), "unclear") if hurts("swapped") == "yes" else "unclear"
     return {"used": hurts("swapped"), "needed": hurts("removed"), "faithful": faithful} | {
-        key: hurts(name) for key, name in members.items()
+        key: hurts(name) for key, name in further.items()
     }
-
-
-def describe(audit: dict[str, Any]) -> str:
-    width = max(map(len, audit["results"])) + 2
-    lines = [f"{'latents':<{width}}{'accuracy (95% CI)':<22}change in points (95% CI)"]
-    for name, result in audit["results"].items():
-        low, high, least, most = (100 * value for value in (*result["ci95"], *result["change_ci95"]))
-        change = "" if name == "intact" else f"{100 * result['change']:+.1f} ({least:+.1f} to {most:+.1f})"
-        accuracy = f"{result['accuracy']:.1%} ({low:.1f}-{high:.1f})"
-        lines.append(f"{name:<{width}}{accuracy:<22}{change}".rstrip())
-    answers = audit["verdicts"]
-    lines += ["", f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
-    lines += [f"Are the thoughts used? {answers['used'].title()}. (Does another problem's span cost accuracy?)"]
-    lines += [
-        f"  {key.removeprefix('used: ')}'s? {answers[key].title()}." for key in answers if key.startswith("used: ")
-    ]
-    lines += [f"Are they needed? {answers['needed'].title()}. (Does removing them?)"]
-    lines += [
-        f"Is the reading faithful? {answers['faithful'].title()}. (Does it serve in place of thoughts that are used?)"
-    ]
-    return "\n".join(lines)

@@ -70,18 +70,22 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Test whether a model's thoughts matter, by replacing them and measuring the accuracy that is left."""
     _add_arguments(parser, samples=None)
     parser.add_argument("--out", type=Path, help="folder for audit.json")
+    parser.add_argument("--control", metavar="MODEL", help="the same recipe trained with `pause_tokens: true`")
     args, options = parse_with_generation(parser, argv, hidden=["text_only"])
     if not args.task:
         parser.error("--task is required")
     task = load_task(args.task, args.data, args.max_samples)
 
-    from eval.interpret.audit import FORMAT_VERSION, describe, run_audit
+    from eval.interpret.audit import FORMAT_VERSION, check_control, describe, run_audit
     from hybridlink.model.checkpoint import fingerprint, locate
 
+    if args.control:
+        check_control(args.control, options)
     out = args.out and args.out / "audit.json"
     settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
-    with journal_of(out, [fingerprint(locate(args.model)), settings, task]) as journal:
-        found = run_audit(_engine(args.model, options), task, options, journal)
+    weights = [fingerprint(locate(name)) for name in (args.model, args.control) if name]
+    with journal_of(out, [*weights, settings, task]) as journal:
+        found = run_audit(_engine(args.model, options), task, options, journal, args.control)
         print(printable(describe(found)))
         if out:
             labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}

@@ -31,13 +31,17 @@ def compare_runs(runs: Iterable[tuple[Label, Mapping[Any, Record]]]) -> list[Rec
 
 
 def comparison_table(comparisons: Sequence[Record]) -> str:
+    return markdown_table(comparison_rows(comparisons))
+
+
+def comparison_rows(comparisons: Sequence[Record]) -> list[list[str]]:
     rows = [["task", "run", "against", "n", "change in points (95% CI)", "better", "worse", "change in passes"]]
     for one in comparisons:
         low, high = one["change_ci95"]
         rows.append([one["task"], *(f"{run['model']} ({run['method']})" for run in (one, one["against"]))])
         rows[-1] += [str(one["n"]), f"{100 * one['change']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"]
         rows[-1] += [str(one["better"]), str(one["worse"]), f"{one['forward_passes_change']:+.1f}"]
-    return markdown_table(rows)
+    return rows
 
 
 def _by_problem(records: Iterable[Record]) -> Problems:

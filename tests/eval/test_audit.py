@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from eval.interpret.audit import INTERVENTIONS, Interventions, Place, compare, verdicts
+from eval.interpret.chain_lengths import by_length, stated_lengths
 from eval.runner.in_memory import run_task
 from eval.statistics import paired_ci95
 from eval.tasks.task import load_task
@@ -17,7 +18,9 @@ from hybridlink.model.layout import Slot
 from rollout.agent import make_request
 from rollout.envs.loop import AgentLoop
 from rollout.options import Generation
-from tests.support.tiny import Adder, restless
+from tests.support.sft import settings
+from tests.support.tiny import EIGHT, Adder, restless, write_rows
+from train_sft import train
 
 
 @pytest.mark.parametrize("length", [0, 2, 7])
@@ -93,3 +96,31 @@ def test_the_command(cli, base, dense, eight, tmp_path):
     assert audit["results"]["removed"]["accuracy"] < 1 and "Are the thoughts used?" in printed
     assert "no trained HybridLink" in cli("audit", "--model", base, *options, ok=False)
     assert "thought latently on 0 problems" in cli("audit", "--model", dense, *options, "--text-only", ok=False)
+
+
+def test_the_pause_control_is_run_on_the_same_problems_and_all_is_split_by_chain_length(
+    cli, base, dense, eight, tmp_path
+):
+    stages = {"format_activation": {"epochs": 0}, "hybridlink_activation": {"epochs": 1, "lr": 1e-4}}
+    train(settings(base, eight, control := tmp_path / "pause", pause_tokens=True, stages=stages))
+    rows = [row | {"steps": 2} for row in EIGHT[:6]] + [row | {"steps": [1, 2, 3], "answer": "99"} for row in EIGHT[6:]]
+    command = ["audit", "--model", dense, "--task", "math", "--data", write_rows(tmp_path / "rows.jsonl", rows)]
+    command += ["--budget", 60, "--python.sandbox", "monty", "--out", tmp_path, "--control"]
+    assert "not a pause control" in cli(*command, dense, ok=False)
+    assert "Do they beat pause tokens? Yes." in cli(*command, control)
+    audit = json.loads((tmp_path / "audit.json").read_text())
+    assert audit["results"]["pause control"]["change"] == -0.75
+    assert [
+        (group["lengths"], group["n"], group["accuracy"]["intact"], group["accuracy"]["pause control"])
+        for group in audit["by_chain_length"]["groups"]
+    ] == [([2, 2], 6, 1, 0), ([3, 3], 2, 0, 0)]
+
+
+def test_chain_lengths_come_from_the_data_and_rare_ones_are_joined(tmp_path, eight):
+    rows = [{"question": "Q", "answer": "<<1+1=2>>2 " * count + "\n#### 2"} for count in (3, 0, 1)]
+    assert stated_lengths(load_task("gsm8k", str(write_rows(tmp_path / "a.jsonl", rows)), 2)) == [3, 0]
+    assert stated_lengths(load_task("math", str(eight), None)) is None
+    lengths = [9, *[2] * 15, 1, 3, 3, 4]
+    groups = by_length(lengths, {"intact": [length < 4 for length in lengths]})
+    found = [(group["lengths"], group["n"], group["accuracy"]["intact"]) for group in groups]
+    assert found == [([1, 2], 16, 1), ([3, 3], 2, 1), ([4, 9], 2, 0)]

@@ -10,7 +10,7 @@ from eval.interpret.inspector import view
 from eval.reports.pages import write_page
 from hybridlink.episode import Episode, Thought
 from hybridlink.model.reading import ThoughtReader
-from tests.support.tiny import EIGHT, write_rows
+from tests.support.tiny import EIGHT, ROOT, write_rows
 
 MARKUP = '"></span></p><script>document.title = "ran"</script><img src=x onerror="document.title = \'ran\'">$\\bad{$'
 
@@ -98,3 +98,37 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
     metrics.write_text("[]\n")
     assert "metrics.jsonl, line 1" in cli("report", tmp_path, ok=False)
     assert "no metrics.jsonl" in cli("report", tmp_path / "none", ok=False)
+
+
+def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_names(
+    cli, dense, eight, tmp_path, visit
+):
+    task = ["--model", dense, "--task", "math", "--data", eight, "--python.sandbox", "monty"]
+    cli("eval", *task, "--budget", 5, "--out", tmp_path / "budget=5")
+    cli("eval", *task, "--out", tmp_path / "whole")
+    audit = json.loads((ROOT / "tests/samples/v1/run/eval/audit.json").read_text())
+    (tmp_path / "audit.json").write_text(json.dumps(audit))
+    groups = [{"lengths": [one, 4], "n": 2, "accuracy": dict.fromkeys(audit["results"], 1 / one)} for one in (1, 4)]
+    by_length = {"model": str(dense), "by_chain_length": {"measure": "steps", "groups": groups}}
+    (tmp_path / "whole" / "audit.json").write_text(json.dumps(audit | by_length))
+    names = ["--name", f"budget=5={MARKUP}", "--name", "whole=full"]
+    cli("report", tmp_path, *names, "--against", "full", "--figures", tmp_path / "out", "--figure-format", "png")
+    page = visit(tmp_path / "report.html")
+    paired = page.locator("article", has_text="Paired comparison").locator("td").all_text_contents()
+    assert paired[1:4] == [f"{MARKUP} (hybrid)", "full (hybrid)", "8"] and paired[4].startswith("-100.0")
+    old, new = (page.locator("article", has_text=f"Audit ({name}, math)") for name in (audit["model"], "full"))
+    assert "Are the thoughts used?" in old.inner_text() and old.locator("table").count() == 1
+    assert new.locator("table").last.locator("td").all_text_contents()[6:9] == ["4", "2", "25.0%"]
+    saved = sorted((tmp_path / "out").iterdir())
+    assert [path.stem for path in saved] == [
+        *("accuracy-against-forward-passes-math", "accuracy-by-chain-length-full-math"),
+        *("audit-full-math", "audit-run-final-math", "change-from-full-math"),
+    ]
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in saved)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Save as SVG").first.click()
+    assert download.value.suggested_filename == f"{saved[0].stem}.svg" and "<svg" in download.value.path().read_text()
+    assert "did you mean 'whole'" in cli("report", tmp_path, "--name", "hole=x", ok=False)
+    assert "--against: no result" in cli("report", tmp_path, "--against", "full", ok=False)
+    (tmp_path / "audit.json").write_text('{"format_version": 1}')
+    assert "audit.json: not the result of an audit" in cli("report", tmp_path, ok=False)

@@ -1,0 +1,63 @@
+"""An audit's findings in words and tables, for the terminal and the report."""
+
+from pathlib import Path
+
+from hybridlink.errors import InputError, check_format_version
+from hybridlink.utils.files import read_json
+from hybridlink.utils.results import Record, markdown_table
+
+FORMAT_VERSION = 1  # of audit.json
+CONTROL = "pause control"
+BY_LENGTH = ("intact", "swapped", "mean", "removed", CONTROL)  # those that are shown; audit.json has all
+
+
+def read_audit(path: Path) -> Record:
+    audit = read_json(path)
+    check_format_version(audit.get("format_version"), FORMAT_VERSION, path)
+    try:
+        describe(audit), audit["model"], audit["task"]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path}: not the result of an audit ({error!r})") from None
+    return audit
+
+
+def intervention_rows(audit: Record) -> list[list[str]]:
+    rows = [["latents", "accuracy (95% CI)", "change in points (95% CI)"]]
+    for name, result in audit["results"].items():
+        low, high, least, most = (100 * value for value in (*result["ci95"], *result["change_ci95"]))
+        change = "" if name == "intact" else f"{100 * result['change']:+.1f} ({least:+.1f} to {most:+.1f})"
+        rows.append([name, f"{result['accuracy']:.1%} ({low:.1f}-{high:.1f})", change])
+    return rows
+
+
+def length_rows(audit: Record) -> list[list[str]]:
+    """Empty for an audit of the first release, or one whose problems are all of one length."""
+    found = audit.get("by_chain_length")
+    if not found or len(found["groups"]) < 2:
+        return []
+    names = [name for name in BY_LENGTH if name in audit["results"]]
+    rows = [[found["measure"], "n", *names]]
+    for group in found["groups"]:
+        lengths = "-".join(map(str, dict.fromkeys(group["lengths"])))
+        rows.append([lengths, str(group["n"]), *(f"{group['accuracy'][name]:.1%}" for name in names)])
+    return rows
+
+
+def findings(audit: Record) -> list[str]:
+    answers = {key: answer.title() for key, answer in audit["verdicts"].items()}
+    lines = [f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
+    lines += [f"Are the thoughts used? {answers['used']}. (Does another problem's span cost accuracy?)"]
+    lines += [f"  {key.removeprefix('used: ')}'s? {answers[key]}." for key in answers if key.startswith("used: ")]
+    lines += [f"Are they needed? {answers['needed']}. (Does removing them?)"]
+    lines += [f"Is the reading faithful? {answers['faithful']}. (Does it serve in place of thoughts that are used?)"]
+    if "beats_pause" in answers:
+        lines += [f"Do they beat pause tokens? {answers['beats_pause']}. (Is {audit['control']} less accurate?)"]
+    return lines
+
+
+def describe(audit: Record) -> str:
+    width = max(map(len, audit["results"])) + 2
+    lines = [f"{name:<{width}}{accuracy:<22}{change}".rstrip() for name, accuracy, change in intervention_rows(audit)]
+    if rows := length_rows(audit):
+        lines += ["", markdown_table(rows)]
+    return "\n".join([*lines, "", *findings(audit)])

@@ -1,0 +1,124 @@
+"""The report's figures."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from eval.reports.audits import length_rows
+from hybridlink.utils.results import Record
+
+Draw = Callable[[Any], None]  # on matplotlib's axes
+
+_SFT_CHARTS = {
+    "SFT loss": ("text_loss", "link_loss", "decoder_loss", "teacher_loss", "distillation_loss", "eval_loss"),
+    "SFT held-out accuracy": ("eval_accuracy",),
+}
+_RL_CHARTS = {
+    "Reward": ("reward",),
+    "Accuracy": ("accuracy", "eval_accuracy"),
+    "RL loss": ("loss",),
+    "Latent share of forward passes": ("latent_share",),
+    "Forward passes per episode": ("forward_passes", "text_tokens", "latent_steps"),
+    "Tool calls per episode": ("tool_calls",),
+    "Log-prob gap": ("logprob_gap",),
+}
+_MARKERS = "os^DvP"  # matplotlib has ten colours
+
+
+def render(draw: Draw, file_format: str) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(4, 3), layout="constrained")
+        draw(axes := figure.add_subplot())
+        if labels := axes.get_legend_handles_labels()[1]:
+            columns = 2 if max(map(len, labels)) < 30 else 1
+            figure.set_figheight(2.7 + 0.17 * -(-len(labels) // columns))
+            figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+        figure.savefig(image := io.BytesIO(), format=file_format, dpi=200)
+    return image.getvalue()
+
+
+def curves(rows: list[Record]) -> Iterator[tuple[str, Draw]]:
+    """SFT's stages follow each other on one axis."""
+    lengths = {row.get("stage"): row["step"] for row in rows}
+    starts = {stage: sum([*lengths.values()][:index]) for index, stage in enumerate(lengths)}
+    rows = [row | {"step": starts[row.get("stage")] + row["step"]} for row in rows]
+    for row in rows:
+        if row.get("forward_passes"):
+            row["latent_share"] = row["latent_steps"] / row["forward_passes"]
+    for name, keys in (_SFT_CHARTS if "stage" in rows[0] else _RL_CHARTS).items():
+        lines = {key: [(row["step"], row[key]) for row in rows if row.get(key) is not None] for key in keys}
+        if lines := {key: points for key, points in lines.items() if points}:
+            yield name, _over_time(lines, [*starts.values()][1:], logarithmic=name == "SFT loss")
+
+
+def _over_time(lines: dict[str, list[tuple[int, float]]], stages: list[int], logarithmic: bool) -> Draw:
+    def draw(axes: Any) -> None:
+        for key, points in lines.items():
+            axes.plot(*zip(*points, strict=True), label=key, linewidth=1, marker="." if len(points) < 30 else "")
+        for start in stages:
+            axes.axvline(start, color="grey", linestyle=":", linewidth=1)
+        if logarithmic:
+            axes.set_yscale("log", nonpositive="mask")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set_xlabel("step")
+
+    return draw
+
+
+def trade_off(results: list[Record]) -> Draw:
+    """Each result has a `label` and a `density`. A line joins the densities of one checkpoint."""
+
+    def draw(axes: Any) -> None:
+        dials: dict[tuple[str, str], list[tuple[float, float]]] = {}
+        for number, result in enumerate(results):
+            point, errors = (result["forward_passes"], result["accuracy"]), _errors([result], "accuracy", "ci95")
+            label = result["label"].replace("_", " _", result["label"].startswith("_"))  # or the legend leaves it out
+            axes.errorbar(*point, errors, fmt=_MARKERS[number // 10 % len(_MARKERS)], capsize=3, label=label)
+            if result["density"]:
+                dials.setdefault((result["model"], result["method"]), []).append(point)
+        for points in dials.values():
+            axes.plot(*zip(*sorted(points), strict=True), color="grey", linewidth=1, zorder=0)
+        most = max(row["forward_passes"] for row in results)
+        axes.set(xlabel="forward passes per problem", xlim=(0, 1.1 * most or 1), ylabel="accuracy")
+        axes.set_ylim(
+            min(0, *(row["accuracy"] for row in results)) - 0.03, max(1, *(row["accuracy"] for row in results)) + 0.03
+        )
+
+    return draw
+
+
+def changes(named: list[tuple[str, Record]], label: str) -> Draw:
+    """Paired differences with their intervals, in points."""
+
+    def draw(axes: Any) -> None:
+        records = [record for _, record in named]
+        errors = [[100 * value for value in side] for side in _errors(records, "change", "change_ci95")]
+        axes.errorbar([100 * one["change"] for one in records], range(len(named)), xerr=errors, fmt="o", capsize=3)
+        axes.axvline(0, color="grey", linewidth=1)
+        axes.set_yticks(range(len(named)), [name for name, _ in named])
+        axes.set(xlabel=label, ylim=(len(named) - 0.5, -0.5))
+
+    return draw
+
+
+def by_chain_length(audit: Record) -> Draw:
+    def draw(axes: Any) -> None:
+        (measure, _, *names), *rows = length_rows(audit)
+        for name in names:
+            accuracies = [group["accuracy"][name] for group in audit["by_chain_length"]["groups"]]
+            axes.plot([row[0] for row in rows], accuracies, marker="o", linewidth=1, label=name)
+        axes.set(xlabel=measure, ylabel="accuracy", ylim=(-0.03, 1.03))
+
+    return draw
+
+
+def _errors(records: list[Record], value: str, interval: str) -> list[list[float]]:
+    return [
+        [max(one[value] - one[interval][0], 0) for one in records],
+        [max(one[interval][1] - one[value], 0) for one in records],
+    ]
