@@ -1,0 +1,161 @@
+"""Train each way to think at one cost, and evaluate all on new numbers, new wording and GSM8K's test set."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.renumbered.data import write_data
+from hybridlink.cli import main
+from hybridlink.config.loader import load_config
+from hybridlink.errors import InputError
+from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.sft.examples import plan_updates, prepare
+from hybridlink.training.sft.stages import stage_loss
+from hybridlink.training.throughput import FlopCounter
+from hybridlink.utils.console import log, positive
+from hybridlink.utils.files import read_json, write_json, write_text
+from hybridlink.utils.results import Record, markdown_table, read_results
+from train_sft import train
+
+# By name: the recipe, and the form of its data.
+WAYS = {
+    "text": ("text", "equations"),
+    "terse": ("text", "results"),
+    "none": ("text", "none"),
+    "pause": ("pause", "equations"),
+    "hybrid": ("hybrid", "equations"),
+}
+BASELINES = ("text", "terse", "none")
+MAIN = "new-numbers"  # the test that is audited
+_NEEDED_GAIN = 0.2
+_POSITIONS = FlopCounter(per_token=1, per_pair=0, per_logit_row=0)
+_SAMPLED_UPDATES = 50
+
+
+@dataclass(frozen=True)
+class Size:
+    positions: int  # that each way sends through the backbone, forward and back
+    batch_size: int
+    data: str  # options of `benchmarks.renumbered data`
+
+
+SIZES = {
+    "gpu": Size(200_000_000, 128, "--count 400000"),
+    "cpu": Size(600_000, 8, "--count 4000 --templates 60 --max-number 60 --max-steps 3"),
+}
+
+
+def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """The whole comparison. The same command resumes. Other options, such as --model, go to every SFT run."""
+    parser.add_argument("data", type=Path, help="a folder with gsm8k/train.jsonl.gz and gsm8k/test.jsonl.gz")
+    parser.add_argument("--size", choices=list(SIZES), required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--positions", type=positive, help="the training cost of each way, in place of the size's")
+    parser.add_argument("--max-samples", type=positive, help="of each test (default: all)")
+    parser.add_argument("--densities", help="of the thoughts and their control, such as 2,4 (default: the recipe's)")
+    parser.add_argument("--baselines-only", action="store_true", help="stop once text is set against no thought")
+    args, flags = parser.parse_known_args(argv)
+    size, out, gsm8k = SIZES[args.size], args.out, args.data / "gsm8k"
+
+    def recipe(way: str) -> SFTConfig:
+        name, form = WAYS[way]
+        own = [f"--data={out / 'data' / form}.jsonl", f"--output={out / way}"]
+        own += [f"--batch-size={size.batch_size}", f"--micro-batch-size={size.batch_size}"]
+        own += [f"--densities={args.densities}"] if args.densities and way not in BASELINES else []
+        return load_config(SFTConfig, Path(f"configs/sft/renumbered-{name}.yaml"), [*own, *flags])
+
+    recipes = {way: recipe(way) for way in WAYS}  # a bad option is refused before hours of training
+    if not (out / "data").exists():
+        files = [str(gsm8k / "train.jsonl.gz"), f"--exclude={gsm8k / 'test.jsonl.gz'}", f"--out={out / 'data'}"]
+        write_data(type(parser)(), [*files, *size.data.split()])
+    shared = ["--budget=120", "--engine.max-batch=256", *[f"--max-samples={args.max_samples}"] * bool(args.max_samples)]
+    tests = {name: ["--task=math", f"--data={out / 'data' / name}.jsonl", *shared] for name in (MAIN, "new-wording")}
+    tests["gsm8k"] = ["--task=gsm8k", f"--data={gsm8k / 'test.jsonl.gz'}", *shared]
+    costs = {}
+
+    def trained(way: str) -> SFTConfig:
+        train(config := at_cost(recipes[way], args.positions or size.positions))
+        costs[way] = round(sum(positions(config)))
+        return config
+
+    def evaluate(ways: Iterable[str], test: str, folder: str, *more: str) -> None:
+        _run("eval", *(f"--model={out / way}" for way in ways), *tests[test], *more, f"--out={out / test / folder}")
+
+    for way in BASELINES:
+        trained(way)
+    evaluate(BASELINES, MAIN, "baselines")
+    text, _, none = read_results(out / MAIN / "baselines" / "summary.json")
+    gain = text["accuracy"] - none["accuracy"]
+    print(f"Text against no thought: {100 * gain:+.1f} points.")
+    if gain < _NEEDED_GAIN:
+        log.warning("That is under %.0f, so thought matters too little here; raise --positions.", 100 * _NEEDED_GAIN)
+    if args.baselines_only:
+        return
+
+    trained("pause")
+    densities = trained("hybrid").densities
+    write_json(out / "costs.json", costs)
+    for test, options in tests.items():
+        evaluate(BASELINES, test, "baselines")
+        for density in densities:
+            evaluate(("hybrid", "pause"), test, f"density-{density}", f"--density={density}")
+            if test == MAIN and not ((folder := out / test / f"density-{density}") / "audit.json").exists():
+                models = [f"--model={out / 'hybrid'}", f"--control={out / 'pause'}", f"--density={density}"]
+                _run("audit", *models, *options, f"--out={folder}")
+        names = [f"--name={out / way}={way}" for way in WAYS]
+        _run("report", out / test, *names, f"--title={test}", f"--figures={out / test / 'figures'}")
+    print(table := frontier(out / MAIN, densities))
+    write_text(out / "frontier.md", [table, "\n"])
+
+
+def positions(config: SFTConfig) -> tuple[float, float]:
+    """What the stages send through the backbone, and what measuring surprisal does, which counts a third.
+
+    Surprisal's chunks are not known before stage 1, so they count as clauses of at most the same density.
+    """
+    data, trained = prepare(config), 0.0
+    for name in config.schedule():
+        updates, loss = plan_updates(data.for_stage(name).examples, config, name), stage_loss(name, data, config, 0)
+        sample = [episode for index in range(min(len(updates), _SAMPLED_UPDATES)) for episode in updates[index]]
+        trained += loss.flops(_POSITIONS, sample) / len(sample) * sum(map(len, updates.draws))
+    return trained, sum(data.examples[0].lengths) / 3 * (config.chunking == "surprisal")
+
+
+def at_cost(config: SFTConfig, budget: int) -> SFTConfig:
+    """The recipe with all its epochs scaled by one factor."""
+    trained, measured = positions(config)
+    if budget <= measured:
+        raise InputError(f"--positions {budget} does not even pay for measuring surprisal, which takes {measured:.0f}")
+    factor = (budget - measured) / trained
+    stages = {name: stage.model_copy(update={"epochs": stage.epochs * factor}) for name, stage in config.stages}
+    return config.model_copy(update={"stages": config.stages.model_copy(update=stages)})
+
+
+def frontier(folder: Path, densities: tuple[int, ...]) -> str:
+    """Each density beside text, no thought and its controls."""
+    text, terse, none = read_results(folder / "baselines" / "summary.json")
+
+    def row(name: str, result: Record, *more: str) -> list[str]:
+        against_text = [f"{100 * (result['accuracy'] - text['accuracy']):+.1f}"]
+        against_text += [f"{result[key] / (text[key] or 1):.0%}" for key in ("forward_passes", "seconds")]
+        return [name, f"{result['accuracy']:.1%}", *against_text, *(more or ("", ""))]
+
+    rows = [["", "accuracy", "against text", "passes", "seconds", "pause control", "gain lost to a swap"]]
+    rows += [row("text", text), row("terse text", terse), row("no thought", none)]
+    for density in densities:
+        hybrid, pause = read_results(folder / f"density-{density}" / "summary.json")
+        swapped = read_json(folder / f"density-{density}" / "audit.json")["results"]["swapped"]["change"]
+        gain = hybrid["accuracy"] - none["accuracy"]
+        lost = f"{-swapped / gain:.0%}" if gain > 0 else "no gain"
+        rows.append(row(f"density {density}", hybrid, f"{pause['accuracy']:.1%}", lost))
+    return markdown_table(rows)
+
+
+def _run(*arguments: object) -> None:
+    """A command, in this process."""
+    try:
+        main([*map(str, arguments)])
+    except SystemExit as end:
+        if end.code:
+            raise

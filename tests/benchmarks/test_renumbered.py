@@ -1,0 +1,115 @@
+"""The problems that are derived from GSM8K's calculator notes, and the comparison on them."""
+
+import argparse
+import json
+import random
+import re
+from fractions import Fraction
+
+import pytest
+
+from benchmarks.renumbered import compare
+from benchmarks.renumbered.data import FORMS, read_templates, write_data
+from benchmarks.renumbered.templates import template_of
+from hybridlink.data.io.readers import read_rows
+from hybridlink.errors import InputError
+from tests.support.sft import settings
+from tests.support.tiny import ROOT, SHARED, read_lines, write_rows
+
+QUESTION = "Al has 1,200 {eggs}, sells half and eats 30. How many are left?"
+SOLUTION = "<<1200/2=600>>600 and <<600-30=570>>570\n#### 570"
+needs_gsm8k = pytest.mark.skipif(not (SHARED / "gsm8k").exists(), reason="no GSM8K")
+
+
+def test_the_questions_numbers_become_slots_and_implied_ones_stay():
+    template = template_of("a", QUESTION, SOLUTION)
+    assert template.fill(["50", "7"]) == {
+        "question": "Al has 50 {eggs}, sells half and eats 7. How many are left?",
+        "steps": ["50/2=25", "25-7=18"],
+        "answer": "18",
+        "template": "a",
+    }
+    assert [template.fill(*bad) for bad in ([["51", "7"]], [["50", "25"]], [["50", "7"], 20])] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("question", "solution"),
+    [
+        (QUESTION.replace("half", "some"), SOLUTION),
+        (f"{QUESTION} He is 40.", SOLUTION),
+        (QUESTION.replace("30", "600"), "<<1200/2=600>> <<600*600=360000>>\n#### 360000"),
+        (QUESTION, SOLUTION.replace("#### 570", "#### 571")),
+        (QUESTION, SOLUTION.replace("600-30", "600+30")),
+        (QUESTION, SOLUTION.replace("600-30", "__import__('os')")),
+    ],
+    ids=["unexplained constant", "unused number", "two meanings", "step without a note", "wrong note", "code"],
+)
+def test_a_solution_whose_program_is_in_doubt_is_left_out(question, solution):
+    assert template_of("a", question, solution) is None
+
+
+def test_tests_share_no_question_with_training_and_new_wording_no_template(tmp_path):
+    rows = [
+        {
+            "question": f"{' '.join(letter * count for count in range(2, 9))} 40, half, 3?",
+            "answer": "<<40/2=20>> <<20-3=17>>\n#### 17",
+        }
+        for letter in "bcdf"
+    ]
+    source, test = write_rows(tmp_path / "train.jsonl", rows), write_rows(tmp_path / "test.jsonl", rows[:1])
+
+    def write(name, count):
+        options = ["--test-count=20", f"--count={count}", f"--exclude={test}", f"--out={tmp_path / name}"]
+        write_data(argparse.ArgumentParser(), [str(source), *options])
+        return [read_lines(tmp_path / name / f"{file}.jsonl") for file in ("new-numbers", "new-wording", *FORMS)]
+
+    numbers, wording, *training = first = write("a", 60)
+    assert first == write("b", 60) and len({row["question"] for row in numbers + wording + training[0]}) == 100
+    seen, unseen = ({row["template"] for row in own} for own in (training[0], wording))
+    assert seen == {row["template"] for row in numbers} and seen ^ unseen == {"gsm8k-1", "gsm8k-2", "gsm8k-3"}
+    (one, two), answer = training[0][0]["steps"], training[0][0]["answer"]
+    thoughts = [f"<latent>{one};{two}</latent>", one.partition("=")[2], ""]
+    assert [own[0]["rounds"] for own in training] == [[{"assistant": f"<think>{t}</think>{answer}"}] for t in thoughts]
+    with pytest.raises(InputError, match="of the 9999 asked for"):
+        write("c", 9999)
+    assert not (tmp_path / "c").exists()
+
+
+@needs_gsm8k
+def test_real_templates_give_their_own_answers_back_and_exact_new_ones():
+    file, rng = str(SHARED / "gsm8k" / "train.jsonl.gz"), random.Random(0)
+    answers = [str(row.first("answer")).rpartition("#### ")[2].replace(",", "") for row in read_rows(file)]
+    templates = read_templates(file)
+    assert len(templates) > 2000
+    for template in templates[::5]:
+        original = template.fill([*template.numbers])
+        assert original is None or original["answer"] == answers[int(template.id.removeprefix("gsm8k-"))]
+        for step in (template.draw(rng) or {"steps": []})["steps"]:
+            assert eval(re.sub(r"[\d.]+", r"Fraction('\g<0>')", step).replace("=", "=="), {"Fraction": Fraction}), step
+
+
+def test_recipes_are_scaled_to_one_cost(base, eight, tmp_path):
+    costs, epochs = [], []
+    for changes in ({"text_only": True}, {"tokens_per_thought": 3, "densities": [2], "chunking": "surprisal"}):
+        config = compare.at_cost(settings(base, eight, tmp_path, **changes), 50_000)
+        costs.append(sum(compare.positions(config)))
+        epochs.append(config.stages.format_activation.epochs)
+    assert costs == pytest.approx([50_000] * 2, rel=0.02) and epochs[0] > 1.7 * epochs[1]
+
+
+@pytest.mark.slow
+@needs_gsm8k
+def test_the_whole_comparison_at_toy_size(base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setitem(
+        compare.SIZES, "cpu", compare.Size(60_000, 4, "--count 40 --test-count 4 --templates 4 --max-steps 2")
+    )
+    command = [str(SHARED), "--size=cpu", f"--out={tmp_path}", "--max-samples=4", f"--model={base}", "--densities=4"]
+    compare.compare(argparse.ArgumentParser(), command)
+    names = [line.split("|")[1].strip() for line in (tmp_path / "frontier.md").read_text().splitlines()[2:]]
+    assert names == ["text", "terse text", "no thought", "density 4"]
+    assert json.loads((tmp_path / "costs.json").read_text()) == pytest.approx(
+        dict.fromkeys(compare.WAYS, 60_000), rel=0.05
+    )
+    assert "Do they beat pause tokens?" in (tmp_path / "new-numbers" / "report.html").read_text()
+    assert "Text against no thought" in capsys.readouterr().out and (tmp_path / "gsm8k" / "report.html").exists()
