@@ -30,6 +30,7 @@ COMMANDS = {
         "turn chats, solutions or multi-hop QA into trajectories",
     ),
     "data annotate": ("hybridlink.commands.data:annotate", "choose the latent spans of trajectories by entropy"),
+    "data distill": ("eval.distill.command:distill", "turn a chat model's own right episodes into trajectories"),
     "tool python": ("hybridlink.commands.tool:python", "run the code on stdin as the model's would be run"),
     "tool search": ("hybridlink.commands.tool:search", "print what the model would get for a query"),
     "tool call": ("hybridlink.commands.tool:call", "print what the model would get from one of your own tools"),
