@@ -66,6 +66,7 @@ def test_the_wheel_trains_evaluates_and_exports_in_a_folder_with_its_own_tools_a
     assert str(installed) in hybridlink("doctor")
     stages = {name: {"epochs": 1, "lr": 1e-6} for name in ("format_activation", "hybridlink_activation")}
     own = ["--model", trained, "--stages", json.dumps(stages), "--system-prompt", "Be brief.", "--span.min-steps", 2]
+    own += ["--span.max-steps", 20, "--tokens-per-thought", 1, "--text-share", 0]  # as that model was trained
     hybridlink("sft --config configs/sft/demo.yaml --data trajectories.jsonl --output runs/sft", *own)
     hybridlink("rl --config rl.yaml")
     assert read_lines(home / "runs" / "rl" / "metrics.jsonl")[0]["reward_of_brief"] > 0
