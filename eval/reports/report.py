@@ -95,19 +95,19 @@ class _Names:
 
 def _results(folders: list[Path], names: _Names) -> list[Record]:
     """Each with its `folder`, its `density`, a `name` for tables and a shorter `label` for figures."""
-    results = []
+    results: list[Record] = []
     for folder in (folder for folder in folders if (folder / SUMMARY).exists()):
         rows = read_results(folder / SUMMARY)
         density = read_json(folder / SUMMARY).get("settings", {}).get("density")
         results += [row | {"folder": folder, "density": density} for row in rows]
     alike = Counter((Label.of(one), one["density"]) for one in results)
     for one in results:
-        model, method, folder = one["model"], one["method"], one["folder"].name
+        model, method, folder_name = one["model"], one["method"], one["folder"].name
         notes = [f"density {one['density']}"] if one["density"] else []
         if alike[Label.of(one), one["density"]] > 1:
-            notes.append(folder)
-        given, whole = names.get(f"{model} ({method})", model, method), names.get(folder)
-        one["keys"] = {model, f"{model} ({method})", method, folder, given, whole}
+            notes.append(folder_name)
+        given, whole = names.get(f"{model} ({method})", model, method), names.get(folder_name)
+        one["keys"] = {model, f"{model} ({method})", method, folder_name, given, whole}
         if whole and sum((other["folder"], other["task"]) == (one["folder"], one["task"]) for other in results) == 1:
             given, notes = whole, []
         elif whole:

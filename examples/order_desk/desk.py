@@ -29,7 +29,7 @@ class OrderDesk:
         self._order_id, self._details, self._plea = order_id, details, plea
         self._start = copy.deepcopy(self._orders)
         self._goal = copy.deepcopy(self._orders)
-        changes = {
+        changes: dict[str | None, Order] = {
             None: {},
             "cancel": {"status": "cancelled"},
             "refund": {"status": "refunded"},

@@ -39,7 +39,7 @@ def chat_turns(messages: list[Message], tool_names: Mapping[str, str]) -> list[C
 
     The user's last words are left out if nobody replied to them.
     """
-    turns = []
+    turns: list[ChatTurn] = []
     while messages:
         question = "\n\n".join(message.text.strip() for message in _take(messages, "user")).strip()
         rounds: list[ChatRound] = []
