@@ -15,7 +15,6 @@ from hybridlink.errors import InputError
 from hybridlink.utils.console import log, positive, printable
 from hybridlink.utils.files import write_json
 from hybridlink.utils.journal import journal_of
-from rollout.loading import load_engine
 from rollout.options import Generation, parse_with_generation
 from tools.environments.environments import Environments, open_environments
 from tools.settings import EnvironmentSettings
@@ -100,6 +99,8 @@ def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None
 
 
 def _engine(name: str, options: Generation, environments: Environments | None = None) -> AgentLoop:
+    from rollout.loading import load_engine
+
     engine = load_engine(name, options, with_tools=False)
     trained_with = engine.model.agent_config.tools if engine.model.agent_config else ()
     engine.use_tools(agent_tools(options, trained_with, environments))

@@ -10,7 +10,6 @@ from hybridlink.config.flags import parse_with
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 from hybridlink.utils.installation import install_command
-from rollout.loading import load_engine
 from rollout.options import BackendOptions, Generation
 from rollout.teams.roster import TeamOptions
 
@@ -40,6 +39,8 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args, options = parse_with(ServeOptions, parser, argv, hidden=TeamOptions.model_fields)
     if options.team:
         parser.error("a --team answers single questions; use `hybridlink ask`")
+    from rollout.loading import load_engine
+
     try:
         import uvicorn
 

@@ -39,7 +39,7 @@ def test_the_terminal_view_reads_each_step_and_searches_thoughts(cli, dense, tra
     assert printed.count("Question:") == 1 and "' add 7'" in printed and "' plus 8'" in printed and "[right;" in printed
     printed = cli("inspect", "--model", trained, EIGHT[0]["question"], "--span.max-steps", 3, "--budget", 60)
     assert "' add'" in printed and "exit: max_steps" in printed and "capped span" in printed
-    assert "either questions or --task" in cli("inspect", "--model", dense, ok=False)
+    assert "either questions, or --task" in cli("inspect", "--model", dense, ok=False)
 
 
 def test_the_page_shows_the_readings_and_searches_across_episodes(cli, dense, eight, tmp_path, visit):

@@ -1,6 +1,5 @@
 """The token cache, and micro-batches packed to a token budget."""
 
-import logging
 
 import datasets
 import pytest
@@ -14,7 +13,6 @@ from hybridlink.model.layout import lay_out
 from hybridlink.training.sft import token_cache
 from hybridlink.training.sft.examples import prepare, split_update
 from hybridlink.training.sft.trainer import StageTrainer
-from hybridlink.utils.console import log
 from tests.support.sft import NO_SPAN, STAGES, settings
 from tests.support.tiny import EIGHT, make_base, read_lines, write_rows
 from train_sft import train
@@ -79,15 +77,13 @@ def test_a_restart_reads_no_row_and_any_change_is_noticed(base, tmp_path, parsed
     assert len({str(result) for result in [first, *changed, ids()]}) == 7
 
 
-def test_the_odd_unusable_row_is_dropped_and_named_at_every_start(base, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(log, "propagate", True)
+def test_the_odd_unusable_row_is_dropped_and_named_at_every_start(base, tmp_path, logged):
     unclosed = {"question": "Q", "rounds": [{"assistant": "<think><latent>1"}]}
     data = write_rows(tmp_path / "a.jsonl", [*EIGHT, unclosed, *EIGHT])
     for _ in range(2):
-        caplog.clear()
-        with caplog.at_level(logging.WARNING, log.name):
-            assert len(prepare(settings(base, data, tmp_path)).examples[0]) == 16
-        (warning,) = [message for message in caplog.messages if "unusable" in message]
+        logged.clear()
+        assert len(prepare(settings(base, data, tmp_path)).examples[0]) == 16
+        (warning,) = [message for message in logged.messages if "are unusable" in message]
         assert "1 of 17 rows" in warning and "line 9" in warning and "never closed" in warning
     config = settings(base, data, tmp_path)
     with pytest.raises(InputError, match=r"line 9.*max_unusable"):
