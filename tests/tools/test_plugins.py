@@ -242,9 +242,9 @@ def test_an_agent_takes_functions_and_names(agent):
 
 
 def test_a_reward_that_asks_for_something_unknown_is_refused_at_the_start(agent, tmp_path):
-    reference = f"{write(tmp_path / 'mine.py', 'def mine(answer): ...')}:mine"
+    reference = f"{write(tmp_path / 'mine.py', 'def mine(outputs): ...')}:mine"
     config = rl_settings(agent, agent / "rows.jsonl", tmp_path, tools=[], reward={"functions": reference})
-    with pytest.raises(InputError, match="asks for 'answer'; did you mean 'answers'"):
+    with pytest.raises(InputError, match="asks for 'outputs'; did you mean 'output'"):
         train_rl.train(config)
 
 
@@ -291,4 +291,5 @@ def test_a_reward_with_kwargs_gets_every_argument(tmp_path, parameters):
     source = f"def mine({parameters}): return len(given) + ('id' not in given)"
     names = [field.name for field in fields(Attempt)]
     function = HostedFunction(f"{write(tmp_path / 'mine.py', source)}:mine", timeout=30)
-    assert evaluate(function, Attempt(*names)) == len(names)
+    attempt = Attempt(**{name: name for name in names} | {"row": {"level": 3}})
+    assert evaluate(function, attempt) == len([*names, "level"])
