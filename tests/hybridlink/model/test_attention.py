@@ -34,7 +34,7 @@ def documented_varlen_attn(query, key, value, cu_q, cu_k, max_q, max_k, *, scale
     return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
 
 
-@pytest.mark.parametrize(("new", "window", "softcap"), itertools.product([1, 20, 45], [None, 9], [None, 2.0]))
+@pytest.mark.parametrize(("new", "window", "softcap"), [*itertools.product([1, 20, 45], [None, 9], [None, 2.0])])
 def test_attention_in_blocks_equals_attention_written_out(monkeypatch, new, window, softcap):
     monkeypatch.setattr(attention, "_MASKED_QUERIES", 8)
     torch.manual_seed(0)
