@@ -35,7 +35,7 @@ class Job:
 
 
 def contents(out, pattern):
-    return {path.name: path.read_bytes() for path in out.glob(pattern)}
+    return {path.relative_to(out): path.read_bytes() for path in out.rglob(pattern) if path.is_file()}
 
 
 def sft(trained, eight, folder):
