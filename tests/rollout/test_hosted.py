@@ -42,8 +42,9 @@ def play(model, environments, problems, temperature=0, budget=100):
     return [episodes[index] for index in range(len(problems))]
 
 
-def sums(*faults):
-    return [Problem("0", row["question"], (), row={"fault": fault}) for row, fault in zip(EIGHT, faults, strict=False)]
+def sums(*faults, log=None):
+    pairs = zip(EIGHT, faults, strict=False)
+    return [Problem("0", row["question"], (), row={"fault": fault, "log": fault and log}) for row, fault in pairs]
 
 
 @pytest.mark.parametrize(
@@ -56,9 +57,8 @@ def sums(*faults):
         pytest.param(["crash", "hang", "crash"], "python: ", marks=pytest.mark.slow),
     ],
 )
-def test_a_crash_or_a_hang_costs_one_episode(agent, talk, faults, reason):
-    before = {*psutil.Process().children()}
-    episodes = play(agent, talk, sums(None, None, *faults, None, None))
+def test_a_crash_or_a_hang_costs_one_episode(agent, talk, faults, reason, tmp_path):
+    episodes = play(agent, talk, sums(None, None, *faults, None, None, log=str(tmp_path / "log")))
     for index, (episode, row) in enumerate(zip(episodes, EIGHT, strict=False)):
         if 2 <= index < 2 + len(faults):
             assert reason in episode.failure and (episode.end, episode.reward) == ("invalid:environment", None)
@@ -66,7 +66,8 @@ def test_a_crash_or_a_hang_costs_one_episode(agent, talk, faults, reason):
             assert calls(episode) == [("python", f"<result>{row['answer']}</result>", "ok")]
             assert (episode.failure, episode.reward) == (None, 1)
     if faults == ["hang"]:  # the process whose thread still sleeps is gone
-        assert not left_over(before, 5)
+        host = int((tmp_path / "log").read_text().split()[-1])
+        assert not left_over([child for child in psutil.Process().children() if child.pid == host], 5)
 
 
 def test_three_turns_replay_as_sampled_and_only_the_agents_tokens_have_a_loss(agent, talk):
