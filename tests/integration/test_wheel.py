@@ -64,7 +64,12 @@ def test_the_wheel_trains_evaluates_and_exports_in_a_folder_with_its_own_tools_a
         return run(installed / "bin" / "hybridlink", *line.split(), *more, cwd=home)
 
     assert str(installed) in hybridlink("doctor")
-    stages = {name: {"epochs": 1, "lr": 1e-6} for name in ("format_activation", "hybridlink_activation")}
+    gentle = {"epochs": 1, "lr": 1e-6}
+    stages = {
+        "format_activation": gentle,
+        "hybridlink_activation": gentle,
+        "self_conditioned": gentle | {"link_lr": 1e-6},
+    }
     own = ["--model", trained, "--stages", json.dumps(stages), "--system-prompt", "Be brief.", "--span.min-steps", 2]
     own += ["--span.max-steps", 20, "--tokens-per-thought", 1, "--text-share", 0]  # as that model was trained
     hybridlink("sft --config configs/sft/demo.yaml --data trajectories.jsonl --output runs/sft", *own)

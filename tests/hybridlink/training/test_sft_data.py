@@ -1,6 +1,5 @@
 """The token cache, and micro-batches packed to a token budget."""
 
-
 import datasets
 import pytest
 
