@@ -35,7 +35,7 @@ class Job:
 
 
 def contents(out, pattern):
-    return {path.relative_to(out): path.read_bytes() for path in out.rglob(pattern) if path.is_file()}
+    return {path.relative_to(out): path.read_bytes() for path in out.glob(pattern) if path.is_file()}
 
 
 def sft(trained, eight, folder):
@@ -84,7 +84,7 @@ def annotate(trained, eight, folder):
 
 
 def export(trained, eight, folder):
-    return Job(["export", "--model", trained, "--out", "out", "--overwrite"], ".out.partial")
+    return Job(["export", "--model", trained, "--out", "out", "--overwrite"], ".out.partial", "**/*")
 
 
 def start(job, folder):
