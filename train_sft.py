@@ -44,6 +44,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
 
     from eval.runner.in_memory import validation_scores
     from hybridlink.model.checkpoint import load_model
+    from hybridlink.model.devices import training_dtype
     from hybridlink.training.sft.examples import prepare
     from hybridlink.training.sft.stages import run_stage, stage_data
     from hybridlink.training.sft.trainer import Job
@@ -73,7 +74,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         for name, result in results.items():
             if not result.exists():
                 set_seed(config.seed)
-                model = load_model(start, new_link=True)
+                model = load_model(start, dtype=training_dtype(config.cpu_bf16), new_link=True)
                 model.adopt(data.agent_config)
                 run_stage(model, name, stage_data(model, name, data, job), job, result)
                 del model

@@ -4,6 +4,7 @@ output: runs/distill/sft
 data: runs/distill/traces.jsonl
 system_prompt: Solve.
 freeze_embeddings: true
+cpu_bf16: true
 tokens_per_thought: 6
 densities: [3]
 chunking: surprisal

@@ -6,6 +6,7 @@ data: runs/renumbered/data/equations.jsonl
 system_prompt: Solve.
 text_only: true
 freeze_embeddings: true
+cpu_bf16: true
 batch_size: 128
 micro_batch_size: 128
 warmup: 0.05

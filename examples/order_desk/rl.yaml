@@ -12,6 +12,7 @@ minibatches: 2
 micro_batch_tokens: 1200
 lr: 1.0e-5
 freeze_embeddings: true
+cpu_bf16: true
 rules: {budget: 120, count_tool_tokens: false, max_tool_calls: 3, max_context: 640}
 save_every: 4
 learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

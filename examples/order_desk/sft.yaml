@@ -4,6 +4,7 @@ output: runs/order-desk/sft
 data: runs/order-desk/data/trajectories.jsonl
 span: {min_steps: 4, max_steps: 16}
 freeze_embeddings: true
+cpu_bf16: true
 batch_size: 3
 micro_batch_size: 4
 save_every: 100

@@ -31,6 +31,8 @@ class RunSettings(Settings):
     """Recompute each layer's activations in the backward pass: far less memory for a third more time."""
     compile: bool = False
     """Fuse the backbone's norms and MLPs and the head's loss with torch.compile; the first update takes longer."""
+    cpu_bf16: bool = False
+    """Train in mixed precision, as on a GPU, if the CPU has bf16 instructions (AVX512-BF16 or AMX)."""
     deepspeed: Path | None = None
     """A DeepSpeed config, which shards the optimizer (ZeRO-2) or the weights too (ZeRO-3)."""
     max_grad_norm: PositiveFloat = 1.0

@@ -28,6 +28,13 @@ def pick_dtype(device: torch.device, asked: str | None = None) -> torch.dtype:
     return torch.bfloat16 if native_bf16 else torch.float32
 
 
+def training_dtype(cpu_bf16: bool) -> torch.dtype:
+    """That of the learner's and the rollouts' products. A CPU without bf16 instructions would emulate them, slowly."""
+    device = pick_device()
+    native_bf16 = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return torch.bfloat16 if cpu_bf16 and native_bf16 else pick_dtype(device)
+
+
 def passes_check(what: str, otherwise: str, agrees: Callable[[], bool]) -> bool:
     """Whether a fast path runs and agrees with its reference. If not, the reason is logged with what runs instead."""
     try:

@@ -14,7 +14,7 @@ from tools.settings import EnvironmentSettings
 # These change a run's speed, its memory, its records or its end, and not what a step learns.
 FREE_KEYS = (
     "output", "save_every", "keep_last", "report_to", "validation.every", "steps",
-    "micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "compile", "deepspeed",
+    "micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "compile", "cpu_bf16", "deepspeed",
     "learners", "ray_address", "rollout.backend", "rollout.workers", "rollout.colocate", "rollout.weight_transport",
     "rollout.engine.*", "rollout.vllm.*",
     "*.processes", "*.max_unusable", "reward.deadline", "environment_limits.timeout",

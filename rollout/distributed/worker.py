@@ -15,6 +15,7 @@ from torch import Tensor
 from hybridlink.config.generation import Sampling
 from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode, Text, Thought
+from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.weights import LINK_PREFIX, Bucket, Shapes, checkpoint_layout, plain_parameters
 from hybridlink.training.rl.config import RLConfig
@@ -67,9 +68,10 @@ class _Versions:
 
 class RolloutWorker(Endpoint):
     def __init__(self, config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
-        rollout = config.rollout
+        rollout, context = config.rollout, config.rules.max_context
+        dtype = str(training_dtype(config.cpu_bf16)).removeprefix("torch.")
         self.model, self.vllm = load_backend(
-            folder, rollout.backend, rollout.vllm, rollout.engine, config.rules.max_context, sleeps=rollout.colocate
+            folder, rollout.backend, rollout.vllm, rollout.engine, context, dtype=dtype, sleeps=rollout.colocate
         )
         self.model.agent_config = agent_config
         self._environments = open_environments(config)

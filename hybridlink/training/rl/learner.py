@@ -17,7 +17,7 @@ from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import load_model, save_model
-from hybridlink.model.devices import pick_dtype
+from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import AgentConfig, HybridModel
 from hybridlink.model.weights import make_trainable, weights_to_save
 from hybridlink.training.compiling import compile_model
@@ -50,10 +50,10 @@ class Learner:
     ) -> None:
         self.config, self._loss = config, policy_loss(config)
         set_seed(config.seed)
-        self.model = load_model(folder)
+        self.dtype = training_dtype(config.cpu_bf16)
+        self.model = load_model(folder, dtype=self.dtype)
         self.model.agent_config = agent_config
-        self.dtype = pick_dtype(self.model.device)
-        self.reference = load_model(folder).requires_grad_(False) if config.kl else None
+        self.reference = load_model(folder, dtype=self.dtype).requires_grad_(False) if config.kl else None
         self.teacher = self._load_teacher(folder)
         self._flops = FlopCounter.of(self.model)
         self._readability = config.readability if config.latent_rounds else 0.0
@@ -78,8 +78,8 @@ class Learner:
         if self.config.distillation is None:
             return None
         if name := self.config.distillation.teacher:
-            return Teacher(load_model(name, new_link=True), self.config)
-        return Teacher(self.reference or load_model(folder), self.config)
+            return Teacher(load_model(name, dtype=self.dtype, new_link=True), self.config)
+        return Teacher(self.reference or load_model(folder, dtype=self.dtype), self.config)
 
     def update(self, groups: Sequence[Sequence[Sample]], step: int = 1) -> dict[str, float]:
         """One pass over the step's groups, with an update for each minibatch of whole groups."""

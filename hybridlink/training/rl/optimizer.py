@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from hybridlink.errors import InputError
-from hybridlink.model.devices import pick_dtype
+from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable
 from hybridlink.training import sharding
@@ -25,11 +25,11 @@ _DAMAGE = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, 
 class LocalOptimizer:
     def __init__(self, model: HybridModel, config: RLConfig) -> None:
         self._model, self._config = model, config
+        self._bf16 = training_dtype(config.cpu_bf16) == torch.bfloat16
         self._adamw = _adamw(model, config)
 
     def forward(self, *arguments: Any) -> Any:
-        device = self._model.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=pick_dtype(device) == torch.bfloat16):
+        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
             return self._model(*arguments)
 
     def backward(self, loss: Tensor) -> None:
@@ -59,7 +59,7 @@ class LocalOptimizer:
 
 class ShardedOptimizer:
     def __init__(self, model: HybridModel, config: RLConfig, settings: dict[str, Any]) -> None:
-        settings = sharding.complete(settings, pick_dtype(model.device), config.max_grad_norm, accumulation=1)
+        settings = sharding.complete(settings, training_dtype(config.cpu_bf16), config.max_grad_norm, accumulation=1)
         import deepspeed
 
         # The number of forward passes in an update varies, so each `step` says where one ends.

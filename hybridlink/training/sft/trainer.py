@@ -18,7 +18,7 @@ from transformers import PrinterCallback, TrainerCallback
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import save_model
-from hybridlink.model.devices import pick_dtype
+from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable, weights_to_save
 from hybridlink.training import sharding
@@ -79,7 +79,7 @@ class StageTrainer(trl.SFTTrainer):
     ) -> None:
         """`deepspeed` takes the place of the config's file."""
         self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
-        self.dtype = pick_dtype(model.device)
+        self.dtype = training_dtype(job.config.cpu_bf16)
         self.updates, self.batch_size = updates, len(updates[0])
         super().__init__(
             model=model,

@@ -1,5 +1,7 @@
 """The precision that GPUs train in, on a CPU: bf16 weights, fp32 for those that learn, and autocast between them."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -14,14 +16,15 @@ from tests.support.sft import settings
 from tests.support.tiny import EIGHT, final_weights, gold, read_lines, rl_settings
 from train_sft import train
 
+TRAINERS = [f"hybridlink.training.{name}" for name in ("sft.trainer", "rl.learner", "rl.optimizer")]
 WAYS = pytest.mark.parametrize(
     "changes", [{}, {"lora": {"rank": 2}, "gradient_checkpointing": True}], ids=["full", "lora"]
 )
 
 
 def use_bf16(monkeypatch):
-    for module in ("model.checkpoint", "training.sft.trainer", "training.rl.learner", "training.rl.optimizer"):
-        monkeypatch.setattr(f"hybridlink.{module}.pick_dtype", lambda device: torch.bfloat16)
+    for module in ("hybridlink.model.devices", "rollout.distributed.worker", *TRAINERS):
+        monkeypatch.setattr(f"{module}.training_dtype", lambda cpu_bf16: torch.bfloat16)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that what the trainer sets is undone afterwards
 
 
@@ -54,3 +57,17 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
         assert metrics["logprob_gap"] < 0.02 and metrics["grad_norm"] > 0
         worker.load_weights(merged_weights(learner.model, learner.dtype))
     assert worker.model.head.weight.dtype == torch.bfloat16 and learner.heldout_loss([gold(model, EIGHT[0])]) < 5
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU trains in bf16 anyway")
+def test_cpu_bf16_takes_effect_where_the_cpu_has_the_instructions(base, eight, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    native = {"avx512_bf16", "amx_bf16"} & {*Path("/proc/cpuinfo").read_text().split()}
+    expected = torch.bfloat16 if native else torch.float32
+    train(settings(base, eight, tmp_path / "sft", cpu_bf16=True))
+    assert {value.dtype for value in final_weights(tmp_path / "sft").values()} == {expected}
+    for cpu_bf16, dtype in {True: expected, False: torch.float32}.items():
+        config = rl_settings(tmp_path / "sft" / "final", eight, tmp_path / "rl", cpu_bf16=cpu_bf16)
+        setup = prepare(config)
+        assert Learner(config, setup.folder, setup.agent_config, None, None).dtype == dtype
+        assert RolloutWorker(config, setup.folder, setup.agent_config).model.head.weight.dtype == dtype
