@@ -67,6 +67,8 @@ def _ascending(values: tuple[int, ...]) -> tuple[int, ...]:
 class SFTConfig(TrainingConfig):
     data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The trajectories: one source, or a list to mix."""
+    link_loss_weight: PositiveFloat = 1
+    """The weight of the link loss and the latent decoder's loss, beside the cross-entropy; 1 is the paper's."""
     text_only: bool = False
     """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
     tokens_per_thought: PositiveInt = 1

@@ -167,7 +167,9 @@ class StageTrainer(trl.SFTTrainer):
     def compute_loss(self, model: Any, inputs: dict[str, MicroBatch], *_: Any, **__: Any) -> Tensor:
         terms = self._normalised(model, inputs["batch"])
         self.terms += terms.detach()
-        return terms.sum() * self.job.ranks  # gradients are averaged over ranks, and we want their sum
+        named, weight = Terms(*terms), self.job.config.link_loss_weight
+        loss = terms.sum() + (weight - 1) * (named.link + named.exit + named.decoder)
+        return loss * self.job.ranks  # gradients are averaged over ranks, and we want their sum
 
     def _normalised(self, model: Any, batch: MicroBatch) -> Tensor:
         sums = model(self.loss, batch.episodes)
