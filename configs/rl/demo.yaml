@@ -7,7 +7,8 @@ prompts_per_step: 8
 group_size: 4
 minibatches: 1
 micro_batch_tokens: 800
-lr: 5.0e-6
+lr: 1.0e-5
+temperature: 0.5  # few slips, so what sets a group's episodes apart is how they think
 freeze_embeddings: true
 rules: {budget: 128, max_context: 512}
 learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

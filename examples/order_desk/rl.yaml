@@ -10,7 +10,7 @@ prompts_per_step: 8
 group_size: 4
 minibatches: 2
 micro_batch_tokens: 1200
-lr: 1.0e-5
+lr: 5.0e-5  # in bf16, a few updates at 1e-5 are lost to rounding
 freeze_embeddings: true
 cpu_bf16: true
 rules: {budget: 120, count_tool_tokens: false, max_tool_calls: 3, max_context: 640}
