@@ -67,8 +67,8 @@ lint: $(DEV)  ## ruff, mypy and the import rules
 	$(RUN) -m mypy
 	$(RUN) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
-test: $(DEV)  ## The quick tests
-	$(RUN) -m pytest -m "not slow" $(ARGS)
+test: $(DEV)  ## The quick tests, on up to four cores
+	$(RUN) -m pytest -m "not slow" --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-all: $(ALL)  ## All tests: DeepSpeed, vLLM, Ray clusters and agent frameworks too
 	$(RUN) -m pytest $(ARGS)

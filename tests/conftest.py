@@ -19,6 +19,7 @@ os.environ["HF_DATASETS_CACHE"] = (_DATASETS := tempfile.TemporaryDirectory(pref
 
 import pytest
 import ray
+from filelock import FileLock
 from hypothesis import settings
 
 from hybridlink.cli import main
@@ -50,11 +51,14 @@ def base(tmp_path_factory):
 
 
 def trained_once(tmp_path_factory, name, **settings):
-    """With `TEST_MODELS=DIR` a model is kept there, which spares later test runs its training."""
-    output = Path(os.environ.get("TEST_MODELS") or tmp_path_factory.mktemp("models"), name)
-    if not (output / "final").exists():
-        sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000}
-        train(SFTConfig(output=output, system_prompt="Be brief.", **sizes, **settings))
+    """A run's processes share the model. With `TEST_MODELS=DIR` it is kept there, and later runs do too."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    output = Path(os.environ.get("TEST_MODELS") or shared / "models", name)
+    with FileLock(output.with_suffix(".lock")):
+        if not (output / "final").exists():
+            sizes = {"batch_size": 8, "micro_batch_size": 8, "save_every": 1000}
+            train(SFTConfig(output=output, system_prompt="Be brief.", **sizes, **settings))
     return output / "final"
 
 

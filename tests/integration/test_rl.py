@@ -17,6 +17,7 @@ from train_rl import train
 pytestmark = pytest.mark.usefixtures("local_ray")
 
 
+@pytest.mark.slow
 def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
     # SFT on rows that give the right answer one time in three; only the reward tells which that is.
     folder = tmp_path_factory.mktemp("unsure")

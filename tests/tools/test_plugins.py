@@ -248,6 +248,7 @@ def test_a_reward_that_asks_for_something_unknown_is_refused_at_the_start(agent,
         train_rl.train(config)
 
 
+@pytest.mark.slow
 def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, monkeypatch, capfd, caplog):
     mine = write(tmp_path / "mine.py", "def fussy(id, **_): return {'0': True, '1': 1}[id]")  # throws on the third row
     monkeypatch.setenv("TAVILY_API_KEY", KEY)
