@@ -17,4 +17,4 @@ stages:
   format_activation: {epochs: 0.72, lr: 3.0e-4}
   # Then straight to its own thoughts: after gold ones, so short a run does not learn to end a span.
   hybridlink_activation: {epochs: 0}
-  self_conditioned: {epochs: 0.6, rounds: 2, lr: 2.0e-4, link_lr: 3.0e-3}
+  self_conditioned: {epochs: 0.54, rounds: 3, lr: 2.0e-4, link_lr: 3.0e-3}  # it needs a round for each step
