@@ -37,7 +37,7 @@ help:  ## List the targets
 
 install: $(CORE)  ## Install into .venv
 
-demo: $(CORE)  ## SmolLM2-135M learns to think in text and in dense thoughts, then takes four GRPO steps with the cost reward
+demo: $(CORE)  ## SmolLM2-135M learns to think in text and in dense thoughts, and RL with the cost reward teaches it to prefer the latter
 	$(HYBRIDLINK) sft --config configs/sft/demo.yaml --nproc 1
 	$(HYBRIDLINK) rl --config configs/rl/demo.yaml
 	$(RUN) -m benchmarks.demo runs/demo
