@@ -1,8 +1,8 @@
 TEAM_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 TEAMS ?= runs/teams-1.7b
-# In fp32, as on a CPU, this model takes 7 GB and its KV cache 6 GB.
-TEAM_EVAL = --model "$(TEAM_MODEL)" --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 --budget 400 \
-	--engine.max-batch 32 --engine.cache-tokens 16000 $(ARGS)
+# In fp32, as on a CPU, this model takes 7 GB and its KV cache 13 GB.
+TEAM_EVAL = --model "$(TEAM_MODEL)" --task arc_easy,gsm8k --data "$(DATA)" --max-samples 100 --budget 300 \
+	--engine.max-batch 40 --engine.cache-tokens 32000 $(ARGS)
 
 .PHONY: teams teams-ablations
 

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 Library = Literal["mkl", "onednn"]
 _MOST_ROWS = 128  # only oneDNN gains beyond
 _LEAST_WEIGHTS = 1 << 16  # below this, the extra calls cost more than they save
+_LEAST_WIDE = 2048  # from this width on, oneDNN gains with AVX2 too, and needs no second copy for it
 _MOST_PACKED = 2 << 30  # bytes of weights in this process that get a second copy
 _packed = WeakIdKeyDictionary()  # from a weight to that copy, or to None
 
@@ -31,6 +32,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
     if library == "mkl" and 1 < rows <= _MOST_ROWS and (packed := _pack(weight, library)) is not None:
         return torch.ops.mkl._mkl_linear(inputs, packed, weight, bias, rows)
+    if library is None and _is_wide(weight):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     if library is None and rows <= _MOST_ROWS:
         return _sliced(inputs, weight, bias, rows)
     return F.linear(inputs, weight, bias)
@@ -89,3 +92,8 @@ def use_prepacked_linears(model: nn.Module) -> None:
 
 def _is_large(weight: Tensor) -> bool:
     return weight.numel() >= _LEAST_WEIGHTS
+
+
+def _is_wide(weight: Tensor) -> bool:
+    avx2 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return avx2 and weight.dtype == torch.float32 and min(weight.shape) >= _LEAST_WIDE
