@@ -202,9 +202,10 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("library", PACKERS)
-def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads, library, monkeypatch):
+@pytest.mark.parametrize("least_wide", [256, 2048], ids=["wide", "narrow"])
+def test_thin_products_equal_the_stock_layer_and_keep_its_parameters(threads, library, least_wide, monkeypatch):
     monkeypatch.setattr("hybridlink.model.prepacked._packer", lambda _: library)
-    monkeypatch.setattr("hybridlink.model.prepacked._LEAST_WIDE", 300)  # the second layer is wide, and the first not
+    monkeypatch.setattr("hybridlink.model.prepacked._LEAST_WIDE", least_wide)
     torch.manual_seed(0)
     layers = torch.nn.Sequential(
         torch.nn.Linear(256, 514), torch.nn.Linear(514, 300, bias=False), torch.nn.Linear(300, 4)
