@@ -115,7 +115,12 @@ def check_control(name: str, options: Generation) -> None:
 
 
 def run_audit(
-    engine: AgentLoop, task: Task, options: Generation, journal: Journal, control: str | None = None
+    engine: AgentLoop,
+    task: Task,
+    options: Generation,
+    journal: Journal,
+    control: str | None = None,
+    names: Sequence[str] = INTERVENTIONS,
 ) -> dict[str, Any]:
     """A resumed audit generates the intact episodes again, for their vectors."""
 
@@ -134,7 +139,7 @@ def run_audit(
 
     lengths, intact = stated_lengths(task), run("intact")
     interventions = Interventions(engine.model, intact, options.seed)
-    labels = [*INTERVENTIONS, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
+    labels = [*names, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
     scores = {"intact": [outcome.score for outcome in intact]}
     scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
     results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
@@ -157,11 +162,12 @@ def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
         low, high = results[name]["change_ci95"]
         return "no" if low > -_MARGIN else "yes" if high < 0 else "unclear"
 
-    further = {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
-    further |= {"beats_pause": CONTROL} if CONTROL in results else {}
+    tests = {"used": "swapped", "needed": "removed", "faithful": "reading"}
+    tests |= {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
+    found = {key: hurts(name) for key, name in (tests | {"beats_pause": CONTROL}).items() if name in results}
     if results["intact"]["accuracy"] <= _MARGIN:  # there is nothing to lose
-        return dict.fromkeys(("used", "needed", "faithful", *further), "unclear")
-    faithful = {"no": "yes", "yes": "no"}.get(hurts("reading"), "unclear") if hurts("swapped") == "yes" else "unclear"
-    return {"used": hurts("swapped"), "needed": hurts("removed"), "faithful": faithful} | {
-        key: hurts(name) for key, name in further.items()
-    }
+        return dict.fromkeys(found, "unclear")
+    if "faithful" in found:
+        opposite = {"no": "yes", "yes": "no"} if found["used"] == "yes" else {}
+        found["faithful"] = opposite.get(found["faithful"], "unclear")
+    return found

@@ -70,12 +70,13 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _add_arguments(parser, samples=None)
     parser.add_argument("--out", type=Path, help="folder for audit.json")
     parser.add_argument("--control", metavar="MODEL", help="the same recipe trained with `pause_tokens: true`")
+    parser.add_argument("--swap-only", action="store_true", help="run one intervention of the seven: `swapped`")
     args, options = parse_with_generation(parser, argv, hidden=["text_only"])
     if not args.task:
         parser.error("--task is required")
     task = load_task(args.task, args.data, args.max_samples)
 
-    from eval.interpret.audit import FORMAT_VERSION, check_control, describe, run_audit
+    from eval.interpret.audit import FORMAT_VERSION, INTERVENTIONS, check_control, describe, run_audit
     from hybridlink.model.checkpoint import fingerprint, locate
 
     if args.control:
@@ -84,7 +85,8 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
     weights = [fingerprint(locate(name)) for name in (args.model, args.control) if name]
     with journal_of(out, [*weights, settings, task]) as journal:
-        found = run_audit(_engine(args.model, options), task, options, journal, args.control)
+        names = ("swapped",) if args.swap_only else INTERVENTIONS
+        found = run_audit(_engine(args.model, options), task, options, journal, args.control, names)
         print(printable(describe(found)))
         if out:
             labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}

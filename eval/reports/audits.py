@@ -48,8 +48,10 @@ def findings(audit: Record) -> list[str]:
     lines = [f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
     lines += [f"Are the thoughts used? {answers['used']}. (Does another problem's span cost accuracy?)"]
     lines += [f"  {key.removeprefix('used: ')}'s? {answers[key]}." for key in answers if key.startswith("used: ")]
-    lines += [f"Are they needed? {answers['needed']}. (Does removing them?)"]
-    lines += [f"Is the reading faithful? {answers['faithful']}. (Does it serve in place of thoughts that are used?)"]
+    if "needed" in answers:
+        lines += [f"Are they needed? {answers['needed']}. (Does removing them?)"]
+    if faithful := answers.get("faithful"):
+        lines += [f"Is the reading faithful? {faithful}. (Does it serve in place of thoughts that are used?)"]
     if "beats_pause" in answers:
         lines += [f"Do they beat pause tokens? {answers['beats_pause']}. (Is {audit['control']} less accurate?)"]
     return lines

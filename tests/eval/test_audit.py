@@ -94,6 +94,10 @@ def test_the_command(cli, base, dense, eight, tmp_path):
     assert [*audit["results"]] == ["intact", *INTERVENTIONS] and (audit["n"], audit["with_thoughts"]) == (8, 8)
     assert audit["results"]["intact"]["accuracy"] == audit["results"]["reading"]["accuracy"] == 1
     assert audit["results"]["removed"]["accuracy"] < 1 and "Are the thoughts used?" in printed
+    printed = cli("audit", "--model", dense, *options, "--swap-only")
+    short = json.loads((tmp_path / "audit.json").read_text())
+    assert short["results"] == {name: audit["results"][name] for name in ("intact", "swapped")}
+    assert short["verdicts"] == {"used": audit["verdicts"]["used"]} and "needed" not in printed
     assert "no trained HybridLink" in cli("audit", "--model", base, *options, ok=False)
     assert "thought latently on 0 problems" in cli("audit", "--model", dense, *options, "--text-only", ok=False)
 
