@@ -1,6 +1,7 @@
 """Any number of word problems from GSM8K's training split, written out for each way to think."""
 
 import argparse
+import itertools
 import math
 import random
 import re
@@ -23,12 +24,13 @@ FORMS: dict[str, Callable[[list[str]], str]] = {
     "none": lambda steps: "",
 }
 _HELD_OUT = 10  # one template in so many is kept for the test of new wording
+_VALIDATION = 5  # the tests are so many times as large as the validation set
 _NEAR_COPY = 0.7  # the share of their words that two questions have in common
 _PATIENCE = 20  # draws in a row that give nothing new, after which a template is used up
 
 
 def write_data(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Draw new numbers for GSM8K's calculator notes. Writes a training file for each form, and two tests."""
+    """Draw new numbers for GSM8K's calculator notes. Writes a training file for each form, and held-out sets."""
     parser.add_argument("file", help="GSM8K's training split, with `question` and `answer`")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--count", "-n", type=positive, default=100_000, help="training problems (default: 100000)")
@@ -36,6 +38,7 @@ def write_data(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--templates", type=positive, help="train on this many templates only")
     parser.add_argument("--max-number", type=positive, help="no drawn number and no result is larger")
     parser.add_argument("--max-steps", type=positive, help="leave out templates with more steps")
+    parser.add_argument("--max-words", type=positive, help="leave out templates with a longer question")
     parser.add_argument("--exclude", metavar="FILE", help="a test set, whose near copies are left out")
     parser.add_argument("--seed", type=int, default=0, help="of the split and the draws (default: 0)")
     args = parser.parse_args(argv)
@@ -43,17 +46,24 @@ def write_data(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         raise InputError(f"--out {args.out} exists; name a new folder")
     rng, largest = random.Random(args.seed), args.max_number or math.inf
     templates = [
-        one for one in read_templates(args.file, args.exclude) if len(one.steps) <= (args.max_steps or math.inf)
+        one
+        for one in read_templates(args.file, args.exclude)
+        if len(one.steps) <= (args.max_steps or math.inf) and len(one.question.split()) <= (args.max_words or math.inf)
     ]
     rng.shuffle(templates)
     templates = [one for one in templates if one.draw(rng, largest)]
     if len(templates) < 2:
         raise InputError(f"{args.file}: {len(templates)} rows give a template; it needs notes such as <<48/2=24>>")
     held = max(1, len(templates) // _HELD_OUT)
-    unseen, seen, taken = templates[:held], templates[held:][: args.templates], set[str]()
+    unseen, seen, taken = templates[:held], templates[held:], set[str]()
+    validation_count = math.ceil(args.test_count / _VALIDATION)
+    if args.templates:
+        share = math.ceil((args.count + args.test_count + validation_count) / args.templates)
+        seen = _most_varied(seen, args.templates, share, rng, largest)
     tests = {
-        name: [*_draw(own, args.test_count, rng, largest, taken)]
-        for name, own in (("new-numbers", seen), ("new-wording", unseen))
+        "new-numbers": [*_draw(seen, args.test_count, rng, largest, taken)],
+        "new-wording": [*_draw(unseen, args.test_count, rng, largest, taken)],
+        "validation": [*_draw(seen, validation_count, rng, largest, taken)],
     }
     training = [*progress("drawing", args.count, _draw(seen, args.count, rng, largest, taken))]
     rng.shuffle(training)
@@ -84,22 +94,40 @@ def _words(question: str) -> frozenset[str]:
     return frozenset(re.findall("[a-z]+", question.lower()))
 
 
+def _most_varied(
+    templates: list[Template], count: int, share: int, rng: random.Random, largest: float
+) -> list[Template]:
+    """The first that have `share` problems each, or else those with the most. The tests could use up a smaller one."""
+    sizes = {}
+    for template in templates:
+        sizes[template] = sum(1 for _ in itertools.islice(_in_turns([template], rng, largest, set()), share))
+        if [*sizes.values()].count(share) == count:
+            break
+    return sorted(sizes, key=lambda template: -sizes[template])[:count]
+
+
 def _draw(
     templates: list[Template], count: int, rng: random.Random, largest: float, taken: set[str]
 ) -> Iterator[Problem]:
-    """The templates take turns. No question comes twice, in this call or in another with the same `taken`."""
-    failures, drawn = dict.fromkeys(templates, 0), 0
+    drawn = 0
+    for problem in itertools.islice(_in_turns(templates, rng, largest, taken), count):
+        yield problem
+        drawn += 1
+    if drawn < count:
+        advice = "ask for fewer, or raise --max-number or --templates"
+        raise InputError(f"{len(templates)} templates gave {drawn} different problems of the {count} asked for; {advice}")
+
+
+def _in_turns(templates: list[Template], rng: random.Random, largest: float, taken: set[str]) -> Iterator[Problem]:
+    """Until all are used up. No question comes twice, in this call or in another with the same `taken`."""
+    failures = dict.fromkeys(templates, 0)
     while failures:
         for template in [*failures]:
             if (problem := template.draw(rng, largest)) and problem["question"] not in taken:
                 taken.add(problem["question"])
+                failures[template] = 0
                 yield problem
-                failures[template], drawn = 0, drawn + 1
-                if drawn == count:
-                    return
             elif failures[template] == _PATIENCE:
                 del failures[template]
             else:
                 failures[template] += 1
-    advice = "ask for fewer, or raise --max-number or --templates"
-    raise InputError(f"{len(templates)} templates gave {drawn} different problems of the {count} asked for; {advice}")

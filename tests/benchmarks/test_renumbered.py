@@ -18,6 +18,7 @@ from tests.support.tiny import ROOT, SHARED, read_lines, write_rows
 
 QUESTION = "Al has 1,200 {eggs}, sells half and eats 30. How many are left?"
 SOLUTION = "<<1200/2=600>>600 and <<600-30=570>>570\n#### 570"
+HELD_OUT = ("new-numbers", "new-wording", "validation")
 needs_gsm8k = pytest.mark.skipif(not (SHARED / "gsm8k").exists(), reason="no GSM8K")
 
 
@@ -61,10 +62,11 @@ def test_tests_share_no_question_with_training_and_new_wording_no_template(tmp_p
     def write(name, count):
         options = ["--test-count=20", f"--count={count}", f"--exclude={test}", f"--out={tmp_path / name}"]
         write_data(argparse.ArgumentParser(), [str(source), *options])
-        return [read_lines(tmp_path / name / f"{file}.jsonl") for file in ("new-numbers", "new-wording", *FORMS)]
+        return [read_lines(tmp_path / name / f"{file}.jsonl") for file in (*HELD_OUT, *FORMS)]
 
-    numbers, wording, *training = first = write("a", 60)
-    assert first == write("b", 60) and len({row["question"] for row in numbers + wording + training[0]}) == 100
+    numbers, wording, validation, *training = first = write("a", 60)
+    questions = {row["question"] for row in numbers + wording + validation + training[0]}
+    assert first == write("b", 60) and len(questions) == 104
     seen, unseen = ({row["template"] for row in own} for own in (training[0], wording))
     assert seen == {row["template"] for row in numbers} and seen ^ unseen == {"gsm8k-1", "gsm8k-2", "gsm8k-3"}
     (one, two), answer = training[0][0]["steps"], training[0][0]["answer"]
@@ -73,6 +75,20 @@ def test_tests_share_no_question_with_training_and_new_wording_no_template(tmp_p
     with pytest.raises(InputError, match="of the 9999 asked for"):
         write("c", 9999)
     assert not (tmp_path / "c").exists()
+
+
+def test_few_templates_are_short_ones_that_the_tests_cannot_use_up(tmp_path):
+    def row(letter, words, number):
+        question = f"{' '.join(letter * count for count in range(2, words))} {number}, half, 3?"
+        return {"question": question, "answer": f"<<{number}/2={number // 2}>> <<{number // 2}-3={number // 2 - 3}>>"}
+
+    rows = [*(row(letter, 9, 8) for letter in "bcdfg"), *(row(letter, 9, 400) for letter in "hj"), row("k", 20, 400)]
+    rows = [one | {"answer": f"{one['answer']}\n#### {one['answer'].rpartition('=')[2][:-2]}"} for one in rows]
+    options = [str(write_rows(tmp_path / "train.jsonl", rows)), "--templates=1", "--max-words=10", "--test-count=5"]
+    for seed in range(4):
+        write_data(argparse.ArgumentParser(), [*options, "--count=90", f"--seed={seed}", f"--out={tmp_path}/{seed}"])
+        (used,) = {one["template"] for one in read_lines(tmp_path / str(seed) / "none.jsonl")}
+        assert used in ("gsm8k-5", "gsm8k-6")
 
 
 @needs_gsm8k
