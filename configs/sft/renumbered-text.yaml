@@ -7,6 +7,7 @@ system_prompt: Solve.
 text_only: true
 freeze_embeddings: true
 cpu_bf16: true
+share_prefixes: true
 batch_size: 128
 micro_batch_size: 128
 warmup: 0.05

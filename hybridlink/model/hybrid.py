@@ -162,12 +162,16 @@ class HybridModel(nn.Module):
             return torch.cat([output.last_hidden_state[0] for output in outputs])
         return self.run(embeddings, _positions(lengths, embeddings.device), Packed(lengths, embeddings.device))
 
-    def hidden_of(self, layout: Layout) -> Tensor:
-        """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once."""
-        embeddings = self.embed(layout.ids, layout.latents)
+    def hidden_of(self, layout: Layout, inputs: Tensor | None = None) -> Tensor:
+        """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once.
+
+        `inputs` replace the layout's embeddings, from which they may differ at latent steps only.
+        """
+        embeddings = self.embed(layout.ids, layout.latents) if inputs is None else inputs
         if not self.packs or len(layout.lengths) == 1:
             return self.hidden(embeddings, layout.lengths)
-        kept, source = map(layout.upload, np.unique(layout.first_occurrences(), return_inverse=True))
+        firsts = layout.first_occurrences(thoughts_differ=inputs is not None)
+        kept, source = map(layout.upload, np.unique(firsts, return_inverse=True))
         if len(kept) > _WORTH_SHARING * len(source):
             return self.hidden(embeddings, layout.lengths)
         plan = Shared(Packed(layout.lengths, embeddings.device), source, kept)

@@ -48,11 +48,12 @@ class Layout:
     def upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.ids.device, non_blocking=True)
 
-    def first_occurrences(self) -> np.ndarray:
+    def first_occurrences(self, thoughts_differ: bool = False) -> np.ndarray:
         """For each position, the first one that follows the same tokens, and so has the same state."""
+        ids = np.where(self.host_slots == Slot.THOUGHT, -1, self.host_ids) if thoughts_differ else self.host_ids
         seen: dict[tuple[int, int], int] = {}  # by the position before and the token
         firsts: list[int] = []
-        for sequence in np.split(self.host_ids, np.cumsum(self.lengths)[:-1]):
+        for sequence in np.split(ids, np.cumsum(self.lengths)[:-1]):
             first = -1
             for token in sequence.tolist():
                 first = len(firsts) if token < 0 else seen.setdefault((first, token), len(firsts))

@@ -94,6 +94,9 @@ class SFTConfig(TrainingConfig):
     """Examples in a rank's forward pass, on average. By default 1, or with `micro_batch_tokens` as many as fit."""
     micro_batch_tokens: PositiveInt | None = None
     """Pack a rank's forward passes up to this many tokens. A longer example goes alone."""
+    share_prefixes: bool = False
+    """Run what a pass's examples begin with only once, in the stages that read gold tokens or chunks with a gradient.
+    It changes only rounding. Stage 1 in the chat format always does."""
     warmup: float = Field(default=0.1, ge=0, lt=1)
     """The share of each stage's updates in which the learning rate rises."""
     stages: Stages = Stages()

@@ -139,6 +139,7 @@ class DenseLoss:
     tokens_per_thought: int
     self_conditioned: bool
     rounds: int = 1
+    shares_prefixes: bool = False  # on gold chunks only
 
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         spans = _span_counts(episodes)
@@ -160,7 +161,7 @@ class DenseLoss:
 
     def states(self, model: HybridModel, layout: Layout, gold: Tensor) -> Tensor:
         if not self.self_conditioned:
-            return model.hidden(gold, layout.lengths)
+            return model.hidden_of(layout, gold) if self.shares_prefixes else model.hidden(gold, layout.lengths)
         if self.rounds > 1:
             return self_condition(model, layout, gold, self.rounds)
         return _second_pass(model, layout, gold, gold)
@@ -188,6 +189,8 @@ class PauseLoss:
     The LM head learns how long to pause, and nothing of what the span said.
     """
 
+    shares_prefixes: bool = False
+
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         return Terms(text=TextLoss().counts(episodes).text + (EXIT_WEIGHT - 1) * _span_counts(episodes).exit)
 
@@ -199,7 +202,8 @@ class PauseLoss:
         steps = layout.where(Slot.THOUGHT)
         layout = replace(layout, ids=layout.ids.index_fill(0, steps, model.renderer.latent))
         inputs = model.embed(layout.ids)
-        hidden = model.hidden(inputs.index_put((steps,), model.think(inputs[steps]).to(inputs.dtype)), layout.lengths)
+        inputs = inputs.index_put((steps,), model.think(inputs[steps]).to(inputs.dtype))
+        hidden = model.hidden_of(layout, inputs) if self.shares_prefixes else model.hidden(inputs, layout.lengths)
         return Terms(_exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)))
 
 

@@ -91,14 +91,14 @@ def stage_loss(name: StageName, data: Data, config: SFTConfig, width: int) -> Lo
     """`width` is that of a hidden state."""
     tokens, last = data.agent_config.tokens_per_thought, config.stages.self_conditioned
     if name == "format_activation" or config.text_only:
-        return TextLoss(shares_prefixes=data.agent_config.format == "chat")
+        return TextLoss(shares_prefixes=config.share_prefixes or data.agent_config.format == "chat")
     if config.pause_tokens:
-        return PauseLoss()
+        return PauseLoss(config.share_prefixes)
     if name == "self_conditioned":
         student = self_conditioned_loss(tokens, last.rounds)
         return SelfDistillationLoss(student, last.self_distillation) if last.self_distillation else student
     if tokens > 1:
-        return DenseLoss(tokens, self_conditioned=False)
+        return DenseLoss(tokens, self_conditioned=False, shares_prefixes=config.share_prefixes)
     values = sum(sum(part.latent_steps) for part in data.examples) * width
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
     return LinkLoss(remember=config.deepspeed is None and values < _REMEMBERED_VALUES)

@@ -99,7 +99,7 @@ def span_surprisals(model: HybridModel, episodes: Sequence[Episode]) -> np.ndarr
     """Of every span token, in nats. That of a span's first is infinite: a chunk has to start there."""
     layout = model.lay_out(episodes)
     tokens = layout.where(Slot.THOUGHT)
-    hidden = model.hidden(model.embed(layout.ids), layout.lengths)
+    hidden = model.hidden_of(layout)
     values = -model.head(hidden[tokens - 1], layout.ids[tokens], layout.logit_mask[tokens])
     return values.masked_fill(layout.slots[tokens - 1] != Slot.THOUGHT, torch.inf).cpu().numpy()
 

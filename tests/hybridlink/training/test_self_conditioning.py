@@ -113,6 +113,17 @@ def test_a_batch_may_be_split_anywhere_and_no_value_is_read_from_the_device(mode
     assert all(gradient.is_meta for gradient in gradients(total(loss, model.to("meta"), episodes), model))
 
 
+@pytest.mark.parametrize("loss", [TextLoss(), DenseLoss(3, False), PauseLoss()], ids=["text", "dense", "pause"])
+def test_shared_prefixes_save_positions_and_change_no_gradient(model, loss):
+    """The last two rows differ only inside a chunk, where the layout's ids do not show it."""
+    twin = {"question": "Q", "rounds": [{"assistant": "<think><latent>1;243;5</latent></think>7"}]}
+    episodes, positions = dense_episodes(model, [EIGHT[0], ONE_SPAN, twin]), []
+    model.backbone.base_model.norm.register_forward_hook(lambda _, __, output: positions.append(output.size(1)))
+    apart, shared = (total(dataclasses.replace(loss, shares_prefixes=own), model, episodes) for own in (False, True))
+    torch.testing.assert_close(gradients(shared, model), gradients(apart, model), atol=1e-5, rtol=1e-4)
+    assert positions[1] < positions[0] == sum(episode.length for episode in episodes)
+
+
 def test_the_pause_loss_knows_nothing_of_a_spans_words(model):
     (episode,) = dense_episodes(model, [ONE_SPAN])
     other = [
