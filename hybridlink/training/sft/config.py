@@ -69,6 +69,8 @@ class SFTConfig(TrainingConfig):
     """The trajectories: one source, or a list to mix."""
     link_loss_weight: PositiveFloat = 1
     """The weight of the link loss and the latent decoder's loss, beside the cross-entropy; 1 is the paper's."""
+    decoder_loss_weight: PositiveFloat | None = None
+    """The latent decoder's own weight, in place of `link_loss_weight`."""
     text_only: bool = False
     """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
     tokens_per_thought: PositiveInt = 1

@@ -169,6 +169,8 @@ class StageTrainer(trl.SFTTrainer):
         self.terms += terms.detach()
         named, weight = Terms(*terms), self.job.config.link_loss_weight
         loss = terms.sum() + (weight - 1) * (named.link + named.exit + named.decoder)
+        if own := self.job.config.decoder_loss_weight:
+            loss = loss + (own - weight) * named.decoder
         return loss * self.job.ranks  # gradients are averaged over ranks, and we want their sum
 
     def _normalised(self, model: Any, batch: MicroBatch) -> Tensor:

@@ -188,8 +188,9 @@ def test_help_lists_the_keys(cli):
     assert all(words in cli("sft", "--help") for words in ("micro_batch_tokens", "stages.self_conditioned.link_lr"))
 
 
-def test_link_loss_weight_scales_the_link_and_decoder_losses_alone(base, eight, tmp_path):
-    train(settings(base, eight, tmp_path, tokens_per_thought=3, link_loss_weight=0.25))
+@pytest.mark.parametrize(("own", "decoder"), [(None, 0.25), (2, 2)])
+def test_the_weights_scale_the_link_and_decoder_losses_alone(base, eight, tmp_path, own, decoder):
+    train(settings(base, eight, tmp_path, tokens_per_thought=3, link_loss_weight=0.25, decoder_loss_weight=own))
     rows = [row for row in read_lines(tmp_path / "metrics.jsonl") if "decoder_loss" in row]
-    weighted = [row["text_loss"] + 0.25 * (row["link_loss"] + row["decoder_loss"]) for row in rows]
+    weighted = [row["text_loss"] + 0.25 * row["link_loss"] + decoder * row["decoder_loss"] for row in rows]
     assert len(rows) == 8 and [row["loss"] for row in rows] == pytest.approx(weighted, rel=1e-4)
