@@ -1,6 +1,8 @@
 """Train each way to think at one cost, and evaluate all on new numbers, new wording and GSM8K's test set."""
 
 import argparse
+import itertools
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from hybridlink.config.loader import load_config
 from hybridlink.errors import InputError
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.examples import plan_updates, prepare
+from hybridlink.training.sft.losses import LinkLoss
 from hybridlink.training.sft.stages import stage_loss
 from hybridlink.training.throughput import FlopCounter
 from hybridlink.utils.console import log, positive
@@ -38,11 +41,25 @@ class Size:
     positions: int  # that each way sends through the backbone, forward and back
     batch_size: int
     data: str  # options of `benchmarks.renumbered data`
+    recipes: str = ""  # what their names begin with, after `renumbered-`
+    dense_recipes: str = ""  # the same for the thoughts and their control, with --densities
+    dense_rows: int | None = None  # that those train on: measuring surprisal is part of their cost
+    other_samples: int | None = None  # of the tests beside the main one
+    audit: str = ""  # options of `hybridlink audit`
 
 
 SIZES = {
     "gpu": Size(200_000_000, 128, "--count 400000"),
-    "cpu": Size(600_000, 8, "--count 4000 --templates 60 --max-number 60 --max-steps 3"),
+    "cpu": Size(
+        150_000,
+        8,
+        "--count 4000 --templates 6 --max-number 40 --max-steps 3 --max-words 30",
+        recipes="cpu-",
+        dense_recipes="cpu-dense-",
+        dense_rows=700,
+        other_samples=300,
+        audit="--swap-only",
+    ),
 }
 
 
@@ -52,7 +69,7 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--size", choices=list(SIZES), required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--positions", type=positive, help="the training cost of each way, in place of the size's")
-    parser.add_argument("--max-samples", type=positive, help="of each test (default: all)")
+    parser.add_argument("--max-samples", type=positive, help="of each test (default: the size's)")
     parser.add_argument("--densities", help="of the thoughts and their control, such as 2,4 (default: the recipe's)")
     parser.add_argument("--baselines-only", action="store_true", help="stop once text is set against no thought")
     args, flags = parser.parse_known_args(argv)
@@ -60,18 +77,24 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
     def recipe(way: str) -> SFTConfig:
         name, form = WAYS[way]
-        own = [f"--data={out / 'data' / form}.jsonl", f"--output={out / way}"]
+        dense = args.densities and way not in BASELINES
+        source = {"path": f"{out / 'data' / form}.jsonl", "limit": size.dense_rows if dense else None}
+        own = [f"--data={json.dumps(source)}", f"--output={out / way}"]
         own += [f"--batch-size={size.batch_size}", f"--micro-batch-size={size.batch_size}"]
-        own += [f"--densities={args.densities}"] if args.densities and way not in BASELINES else []
-        return load_config(SFTConfig, Path(f"configs/sft/renumbered-{name}.yaml"), [*own, *flags])
+        own += [f"--densities={args.densities}"] if dense else []
+        file = f"configs/sft/renumbered-{size.dense_recipes if dense else size.recipes}{name}.yaml"
+        return load_config(SFTConfig, Path(file), [*own, *flags])
 
     recipes = {way: recipe(way) for way in WAYS}  # a bad option is refused before hours of training
     if not (out / "data").exists():
         files = [str(gsm8k / "train.jsonl.gz"), f"--exclude={gsm8k / 'test.jsonl.gz'}", f"--out={out / 'data'}"]
         write_data(type(parser)(), [*files, *size.data.split()])
-    shared = ["--budget=120", "--engine.max-batch=256", *[f"--max-samples={args.max_samples}"] * bool(args.max_samples)]
+    shared = ["--budget=120", "--engine.max-batch=256"]
     tests = {name: ["--task=math", f"--data={out / 'data' / name}.jsonl", *shared] for name in (MAIN, "new-wording")}
     tests["gsm8k"] = ["--task=gsm8k", f"--data={gsm8k / 'test.jsonl.gz'}", *shared]
+    for test, options in tests.items():
+        if samples := args.max_samples or (size.other_samples if test != MAIN else None):
+            options.append(f"--max-samples={samples}")
     costs = {}
 
     def trained(way: str) -> SFTConfig:
@@ -98,37 +121,46 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     write_json(out / "costs.json", costs)
     for test, options in tests.items():
         evaluate(BASELINES, test, "baselines")
-        for density in densities:
-            evaluate(("hybrid", "pause"), test, f"density-{density}", f"--density={density}")
+        for density in densities or (1,):
+            chosen = [f"--density={density}"] if densities else []
+            evaluate(("hybrid", "pause"), test, f"density-{density}", *chosen)
             if test == MAIN and not ((folder := out / test / f"density-{density}") / "audit.json").exists():
-                models = [f"--model={out / 'hybrid'}", f"--control={out / 'pause'}", f"--density={density}"]
-                _run("audit", *models, *options, f"--out={folder}")
+                models = [f"--model={out / 'hybrid'}", f"--control={out / 'pause'}", *chosen]
+                _run("audit", *models, *options, *size.audit.split(), f"--out={folder}")
         names = [f"--name={out / way}={way}" for way in WAYS]
         _run("report", out / test, *names, f"--title={test}", f"--figures={out / test / 'figures'}")
-    print(table := frontier(out / MAIN, densities))
+    print(table := frontier(out / MAIN, densities or (1,)))
     write_text(out / "frontier.md", [table, "\n"])
 
 
 def positions(config: SFTConfig) -> tuple[float, float]:
-    """What the stages send through the backbone, and what measuring surprisal does, which counts a third.
+    """What training the backbone sends through it, and what is read once with no gradient, which counts a third.
 
+    That is the data when surprisal is measured, and the rows on whose states the link alone trains.
     Surprisal's chunks are not known before stage 1, so they count as clauses of at most the same density.
     """
     data, trained = prepare(config), 0.0
+    read = float(sum(data.examples[0].lengths) * (config.chunking == "surprisal"))
     for name in config.schedule():
         updates, loss = plan_updates(data.for_stage(name).examples, config, name), stage_loss(name, data, config, 0)
         sample = [episode for index in range(min(len(updates), _SAMPLED_UPDATES)) for episode in updates[index]]
-        trained += loss.flops(_POSITIONS, sample) / len(sample) * sum(map(len, updates.draws))
-    return trained, sum(data.examples[0].lengths) / 3 * (config.chunking == "surprisal")
+        each, draws = loss.flops(_POSITIONS, sample) / len(sample), [*itertools.chain(*updates.draws)]
+        if isinstance(loss, LinkLoss):
+            read += each * len({*draws})
+        else:
+            trained += each * len(draws)
+    return trained, read / 3
 
 
 def at_cost(config: SFTConfig, budget: int) -> SFTConfig:
-    """The recipe with all its epochs scaled by one factor."""
-    trained, measured = positions(config)
-    if budget <= measured:
-        raise InputError(f"--positions {budget} does not even pay for measuring surprisal, which takes {measured:.0f}")
-    factor = (budget - measured) / trained
+    """The recipe with the epochs of every stage that trains the backbone scaled by one factor."""
+    trained, read = positions(config)
+    if budget <= read:
+        raise InputError(f"--positions {budget} does not even pay for reading the data once, which takes {read:.0f}")
+    factor = (budget - read) / trained
     stages = {name: stage.model_copy(update={"epochs": stage.epochs * factor}) for name, stage in config.stages}
+    if config.tokens_per_thought == 1 and not config.pause_tokens:
+        del stages["hybridlink_activation"]
     return config.model_copy(update={"stages": config.stages.model_copy(update=stages)})
 
 

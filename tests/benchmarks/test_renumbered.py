@@ -1,6 +1,7 @@
 """The problems that are derived from GSM8K's calculator notes, and the comparison on them."""
 
 import argparse
+import dataclasses
 import json
 import random
 import re
@@ -113,17 +114,30 @@ def test_recipes_are_scaled_to_one_cost(base, eight, tmp_path):
     assert costs == pytest.approx([50_000] * 2, rel=0.02) and epochs[0] > 1.7 * epochs[1]
 
 
+def test_states_that_the_link_alone_trains_on_cost_a_third_and_only_once(base, eight, tmp_path):
+    def stages(epochs):
+        return {"stages": {"hybridlink_activation": {"epochs": epochs}, "self_conditioned": {"epochs": 0}}}
+
+    once, often = (compare.at_cost(settings(base, eight, tmp_path, **stages(epochs)), 50_000) for epochs in (1, 30))
+    assert compare.positions(often) == pytest.approx(compare.positions(once), rel=0.02)
+    assert often.stages.hybridlink_activation.epochs == 30
+    one_epoch = compare.positions(once)[0] / once.stages.format_activation.epochs
+    assert 0 < compare.positions(once)[1] < one_epoch / 3
+
+
 @pytest.mark.slow
 @needs_gsm8k
-def test_the_whole_comparison_at_toy_size(base, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("size", "density", "options"), [("gpu", 4, ["--densities=4"]), ("cpu", 1, [])])
+def test_the_whole_comparison_at_toy_size(base, tmp_path, monkeypatch, capsys, size, density, options):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setitem(
-        compare.SIZES, "cpu", compare.Size(60_000, 4, "--count 40 --test-count 4 --templates 4 --max-steps 2")
-    )
-    command = [str(SHARED), "--size=cpu", f"--out={tmp_path}", "--max-samples=4", f"--model={base}", "--densities=4"]
+    data = "--count 40 --test-count 4 --templates 4 --max-steps 2"
+    toy = dataclasses.replace(compare.SIZES[size], positions=60_000, batch_size=4, data=data)
+    monkeypatch.setitem(compare.SIZES, size, toy)
+    command = [str(SHARED), f"--size={size}", f"--out={tmp_path}", "--max-samples=4", f"--model={base}", *options]
+    command += ["--stages.format_activation.lr=4e-4"]  # a random model has to learn to open a span
     compare.compare(argparse.ArgumentParser(), command)
     names = [line.split("|")[1].strip() for line in (tmp_path / "frontier.md").read_text().splitlines()[2:]]
-    assert names == ["text", "terse text", "no thought", "density 4"]
+    assert names == ["text", "terse text", "no thought", f"density {density}"]
     assert json.loads((tmp_path / "costs.json").read_text()) == pytest.approx(
         dict.fromkeys(compare.WAYS, 60_000), rel=0.05
     )
