@@ -115,7 +115,7 @@ def _draw(
         drawn += 1
     if drawn < count:
         advice = "ask for fewer, or raise --max-number or --templates"
-        raise InputError(f"{len(templates)} templates gave {drawn} different problems of the {count} asked for; {advice}")
+        raise InputError(f"{len(templates)} templates gave {drawn} problems of the {count} asked for; {advice}")
 
 
 def _in_turns(templates: list[Template], rng: random.Random, largest: float, taken: set[str]) -> Iterator[Problem]:
