@@ -18,14 +18,21 @@ _STEP_END = re.compile(r"(?:[.,;:!?][\"')]*|\n\s*)$")
 
 
 def chunk_sizes(pieces: Sequence[str], limit: int) -> list[int]:
-    """`pieces` are the texts of a span's tokens. A chunk ends with its clause, or with the last word that fits."""
+    """`pieces` are the texts of a span's tokens. A chunk ends with its clause, or with the last word that fits.
+
+    An equation without spaces is cut after its `=`, or else after an operator, so that its numbers stay whole.
+    """
     sizes: list[int] = []
-    start = word = 0  # of the open chunk, and of its last word
+    start = word = result = operand = 0  # where the open chunk begins, and the last of each
     for index, piece in enumerate(pieces):
         if piece[:1].isspace():
             word = index
+        elif piece[:1].isdigit() and pieces[index - 1].endswith("="):
+            result = index
+        elif piece[:1].isdigit() and pieces[index - 1].endswith(("+", "-", "*", "/")):
+            operand = index
         if index - start == limit:
-            sizes.append((word if word > start else index) - start)
+            sizes.append(next(cut for cut in (word, result, operand, index) if cut > start) - start)
             start += sizes[-1]
         following = pieces[index + 1] if index + 1 < len(pieces) else None
         in_number = piece in (".", ",", ":") and pieces[index - 1][-1:].isdigit() and (following or "")[:1].isdigit()

@@ -33,6 +33,9 @@ from tests.support.tiny import EIGHT, assert_same_episode, favour, gold, rl_sett
         ("It| is| |1|,|2|5|0|.|5|.| Yes", 16, [11, 1]),  # a number's punctuation ends nothing
         (" take| |1|2| app|les| away", 3, [1, 3, 3]),  # words stay whole
         ("1|2|3|4|5", 2, [2, 2, 1]),
+        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 3, [3, 2, 3, 2, 3]),  # an equation's numbers stay whole
+        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 6, [5, 3, 5]),  # and its result has a step of its own
+        ("So| x|=|1|2|+|5", 4, [1, 2, 4]),  # a word that fits comes first
     ],
 )
 def test_chunks_follow_the_reasoning(tokens, limit, sizes):
