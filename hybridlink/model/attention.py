@@ -21,6 +21,7 @@ _WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}  # at least so many sequen
 # Not cuDNN's, which builds a kernel for each new shape: ours change with every pass.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASKED_QUERIES = 512  # in one call with a mask, whose size is queries x keys
+_AMX = torch.cpu.get_capabilities().get("amx_bf16")  # without it, a CPU's SDPA is slower in bf16 than in fp32
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Kernel:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Without a mask, it is causal."""
+        if query.is_cpu and torch.is_autocast_enabled("cpu") and not _AMX:
+            with torch.autocast("cpu", enabled=False):
+                return self._attend(query.float(), key.float(), value.float(), mask).to(value.dtype)
         if self.softcap is None or mask is None:
             grouped = query.size(1) != key.size(1)
             with nullcontext() if query.is_cpu else sdpa_kernel(_BACKENDS):

@@ -86,3 +86,15 @@ def test_flash_attention_is_used_only_if_it_passes_its_check(monkeypatch, logged
         flash, "varlen_attn", lambda *a, **k: documented_varlen_attn(*a, **k | {"window_size": (-1, 0)})
     )
     assert not flash.check_flash.__wrapped__(CPU)
+
+
+@pytest.mark.parametrize("amx", [False, True])
+def test_a_cpu_without_amx_attends_in_fp32_under_autocast(monkeypatch, amx):
+    monkeypatch.setattr("hybridlink.model.attention._AMX", amx)
+    query, key, value = torch.randn(3, 1, 2, 9, 8, generator=torch.manual_seed(0))
+    kernel, value = Kernel(0.5, None, None, 0.0), value.bfloat16()
+    exact = kernel.causal(query, key, value.float()).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = kernel.causal(query, key, value)
+    torch.testing.assert_close(ours, exact, atol=0.03, rtol=0)
+    assert torch.equal(ours, exact) != amx
