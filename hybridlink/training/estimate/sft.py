@@ -38,8 +38,7 @@ def plan_sft(
         passes = _passes(config) if name == "self_conditioned" else 1
         # The ranks run in lockstep, so an update takes as long as its busiest rank.
         busiest = [_busiest(update, gpus) for update in updates]
-        if name == "hybridlink_activation" and config.tokens_per_thought == 1 and not config.pause_tokens:
-            # The backbone is frozen.
+        if config.trains_link_alone(name):
             seconds += sum(map(counter.forward, busiest)) / (MFU * card.flops)
             continue
         flops = sum(counter.forward([*lengths] * passes, sum(lengths)) for lengths in busiest)

@@ -17,7 +17,7 @@ from hybridlink.config.loader import Settings
 from hybridlink.data.sources import Source, as_list
 from hybridlink.training.config import TrainingConfig
 
-StageName = Literal["format_activation", "hybridlink_activation", "self_conditioned"]
+StageName = Literal["format_activation", "hybridlink_activation", "link_refit", "self_conditioned"]
 
 
 class Stage(Settings):
@@ -38,6 +38,13 @@ class LinkStage(Stage):
     """The link's own peak learning rate, for dense thoughts, where the backbone trains too. By default `lr`."""
 
 
+class RefitStage(Stage):
+    epochs: NonNegativeFloat = 0
+    """Passes over the data. It may be a fraction, and 0 skips the stage."""
+    lr: PositiveFloat = 3e-3
+    """The peak learning rate of the cosine schedule."""
+
+
 class SelfConditionedStage(Stage):
     link_lr: PositiveFloat = 5e-5
     """The link's peak learning rate; `lr` is the backbone's."""
@@ -52,6 +59,8 @@ class Stages(Settings):
     """Stage 1: the backbone learns the format, with spans as text."""
     hybridlink_activation: LinkStage = LinkStage()
     """Stage 2: the link learns to predict the next gold embedding."""
+    link_refit: RefitStage = RefitStage()
+    """For dense thoughts, and off by default: the link alone catches up with the backbone that stage 2 left."""
     self_conditioned: SelfConditionedStage = SelfConditionedStage()
     """Stage 3: backbone and link train together, on the link's own outputs."""
 
@@ -102,7 +111,7 @@ class SFTConfig(TrainingConfig):
     warmup: float = Field(default=0.1, ge=0, lt=1)
     """The share of each stage's updates in which the learning rate rises."""
     stages: Stages = Stages()
-    """The epochs and learning rates of the three stages."""
+    """The epochs and learning rates of the stages."""
 
     @model_validator(mode="after")
     def _something_to_do(self) -> Self:
@@ -124,7 +133,14 @@ class SFTConfig(TrainingConfig):
         if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):
             control = "text_only" if self.text_only else "pause_tokens"
             raise ValueError(f"with {control} there are no thoughts for `rounds` or `self_distillation` to train")
+        if self.stages.link_refit.epochs and (self.text_only or self.pause_tokens or self.tokens_per_thought == 1):
+            raise ValueError("`stages.link_refit` needs tokens_per_thought above 1, and no text_only or pause_tokens")
         return self
+
+    def trains_link_alone(self, name: StageName) -> bool:
+        """Whether the backbone is frozen in that stage."""
+        one_token = self.tokens_per_thought == 1 and not self.pause_tokens
+        return name == "link_refit" or (name == "hybridlink_activation" and one_token)
 
     def schedule(self) -> dict[StageName, Stage]:
         """The stages that run, in order."""

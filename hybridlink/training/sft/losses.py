@@ -1,4 +1,4 @@
-"""The losses of the three stages.
+"""The losses of the stages.
 
 Each returns sums. The trainer divides them by the counts of the whole update, over all ranks and accumulation steps,
 so the result does not depend on how a batch is split.
@@ -82,16 +82,51 @@ class LinkLoss:
         return counter.forward([_span_reach(one) for one in episodes if _key(one) not in (self._states or ())])
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
-        layout = model.lay_out(episodes)
+        return _link_terms(model, self.states(model, episodes), model.lay_out(episodes))
+
+    def inputs(self, model: HybridModel, layout: Layout) -> Tensor:
+        return model.embed(layout.ids)
+
+    def states(self, model: HybridModel, episodes: Sequence[Episode]) -> Tensor:
+        """Those that predict each latent step and exit."""
         states = {} if self._states is None else self._states
         if new := [episode for episode in episodes if _key(episode) not in states]:
             sizes = [int(_span_counts([episode]).link) for episode in new]
             unseen = model.lay_out(new)
             with torch.no_grad():
                 states |= zip(
-                    map(_key, new), _span_states(model, unseen, model.embed(unseen.ids)).split(sizes), strict=True
+                    map(_key, new), _span_states(model, unseen, self.inputs(model, unseen)).split(sizes), strict=True
                 )
-        return _link_terms(model, torch.cat([states[_key(episode)] for episode in episodes]), layout)
+        return torch.cat([states[_key(episode)] for episode in episodes])
+
+
+class RefitLoss(LinkLoss):
+    """The same for dense thoughts. The latent decoder follows the link, and has no gradient to pull it off its targets.
+
+    It reads one step of each episode, since the LM head would otherwise cost many times the rest of an update.
+    """
+
+    def __init__(self, tokens_per_thought: int, remember: bool = False) -> None:
+        super().__init__(remember)
+        self._size = tokens_per_thought
+
+    def counts(self, episodes: Sequence[Episode]) -> Terms:
+        sizes = [size for episode in episodes for size in _chunk_sizes(episode)]
+        return _span_counts(episodes)._replace(decoder=sum(min(sizes[at] + 1, self._size) for at in _read(episodes)))
+
+    def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
+        assert model.link is not None
+        layout, read = model.lay_out(episodes), _read(episodes)
+        with torch.no_grad():
+            targets = self.inputs(model, layout)[layout.where(Slot.THOUGHT, Slot.EXIT)]
+        latents = model.link(self.states(model, episodes))
+        errors = link_error(latents, targets)
+        steps = latents[layout.in_spans(Slot.THOUGHT)][layout.upload(np.array(read, dtype=np.int64))].detach()
+        decoder = _decoder_nll(model, layout, steps, [layout.chunks[at] for at in read], self._size)
+        return Terms(link=errors.sum(), exit=errors[layout.in_spans(Slot.EXIT)].sum(), decoder=decoder)
+
+    def inputs(self, model: HybridModel, layout: Layout) -> Tensor:
+        return _with_chunks(model, layout)
 
 
 @dataclass(frozen=True)
@@ -144,7 +179,7 @@ class DenseLoss:
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         spans = _span_counts(episodes)
         text = sum(episode.forward_passes for episode in episodes) + (EXIT_WEIGHT - 1) * spans.exit
-        sizes = (size for one in episodes for span in one.of_type(Thought) for size in span.chunks or [1] * span.steps)
+        sizes = (size for episode in episodes for size in _chunk_sizes(episode))
         return spans._replace(text=text, decoder=sum(min(size + 1, self.tokens_per_thought) for size in sizes))
 
     def flops(self, counter: FlopCounter, episodes: Sequence[Episode]) -> float:
@@ -157,7 +192,7 @@ class DenseLoss:
         return self.terms(model, layout, gold, self.states(model, layout, gold))
 
     def inputs(self, model: HybridModel, layout: Layout) -> Tensor:
-        return model.embed(layout.ids).index_put((layout.where(Slot.THOUGHT),), model.embed_chunks(layout.chunks))
+        return _with_chunks(model, layout)
 
     def states(self, model: HybridModel, layout: Layout, gold: Tensor) -> Tensor:
         if not self.self_conditioned:
@@ -167,18 +202,12 @@ class DenseLoss:
         return _second_pass(model, layout, gold, gold)
 
     def terms(self, model: HybridModel, layout: Layout, gold: Tensor, hidden: Tensor) -> Terms:
-        assert model.link is not None and model.link.reader is not None
+        assert model.link is not None
         spans, is_step = layout.where(Slot.THOUGHT, Slot.EXIT), layout.in_spans(Slot.THOUGHT)
         text = _exit_weighted_nll(model, hidden, layout, layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT))
         latents = model.link(hidden[spans - 1])
         errors = link_error(latents, gold[spans].detach())
-        # `</latent>` tells the reader where a short chunk ends.
-        size = self.tokens_per_thought
-        readings = [[*chunk, model.renderer.end_latent][:size] for chunk in layout.chunks]
-        places = [step * size + offset for step, reading in enumerate(readings) for offset in range(len(reading))]
-        labels = layout.upload(np.array([token for reading in readings for token in reading], dtype=np.int64))
-        states = model.link.reader(latents[is_step]).flatten(0, 1)[layout.upload(np.array(places, dtype=np.int64))]
-        decoder = -model.head(states, labels, torch.zeros_like(labels)).sum()
+        decoder = _decoder_nll(model, layout, latents[is_step], layout.chunks, self.tokens_per_thought)
         return Terms(text, errors.sum(), errors[layout.in_spans(Slot.EXIT)].sum(), decoder)
 
 
@@ -227,6 +256,31 @@ def _nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) 
 def _exit_weighted_nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
     weights = torch.where(layout.slots[positions] == Slot.EXIT, EXIT_WEIGHT, 1.0)
     return (weights * _nll(model, hidden, layout, positions)).sum()
+
+
+def _with_chunks(model: HybridModel, layout: Layout) -> Tensor:
+    return model.embed(layout.ids).index_put((layout.where(Slot.THOUGHT),), model.embed_chunks(layout.chunks))
+
+
+def _chunk_sizes(episode: Episode) -> list[int]:
+    return [size for span in episode.of_type(Thought) for size in span.chunks or [1] * span.steps]
+
+
+def _read(episodes: Sequence[Episode]) -> list[int]:
+    """One latent step of each episode, counted through all. Its length picks it, so no split of a batch changes it."""
+    starts = itertools.accumulate((one.latent_steps for one in episodes), initial=0)
+    pairs = zip(starts, episodes, strict=False)
+    return [start + one.length % one.latent_steps for start, one in pairs if one.latent_steps]
+
+
+def _decoder_nll(model: HybridModel, layout: Layout, latents: Tensor, chunks: Sequence[list[int]], size: int) -> Tensor:
+    """`</latent>` tells the reader where a short chunk ends."""
+    assert model.link is not None and model.link.reader is not None
+    readings = [[*chunk, model.renderer.end_latent][:size] for chunk in chunks]
+    places = [step * size + offset for step, reading in enumerate(readings) for offset in range(len(reading))]
+    labels = layout.upload(np.array([token for reading in readings for token in reading], dtype=np.int64))
+    states = model.link.reader(latents).flatten(0, 1)[layout.upload(np.array(places, dtype=np.int64))]
+    return -model.head(states, labels, torch.zeros_like(labels)).sum()
 
 
 def _span_counts(episodes: Sequence[Episode]) -> Terms:

@@ -16,14 +16,22 @@ from hybridlink.training.run_folder import step_of
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import Data, plan_updates
-from hybridlink.training.sft.losses import DenseLoss, LinkLoss, Loss, PauseLoss, TextLoss, self_conditioned_loss
+from hybridlink.training.sft.losses import (
+    DenseLoss,
+    LinkLoss,
+    Loss,
+    PauseLoss,
+    RefitLoss,
+    TextLoss,
+    self_conditioned_loss,
+)
 from hybridlink.training.sft.self_distillation import SelfDistillationLoss
 from hybridlink.training.sft.surprisal import by_surprisal
 from hybridlink.training.sft.trainer import Job, StageTrainer
 from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
 
-_REMEMBERED_VALUES = 1 << 29  # stage 2 keeps the backbone's states if they fit in 2 GiB
+_REMEMBERED_VALUES = 1 << 29  # a stage of the link alone keeps the backbone's states if they fit in 2 GiB
 # The rules that need a trained model. The token cache has cut the spans by clause already.
 _RECHUNKING = {"surprisal": by_surprisal}
 
@@ -97,8 +105,10 @@ def stage_loss(name: StageName, data: Data, config: SFTConfig, width: int) -> Lo
     if name == "self_conditioned":
         student = self_conditioned_loss(tokens, last.rounds)
         return SelfDistillationLoss(student, last.self_distillation) if last.self_distillation else student
-    if tokens > 1:
+    if not config.trains_link_alone(name):
         return DenseLoss(tokens, self_conditioned=False, shares_prefixes=config.share_prefixes)
-    values = sum(sum(part.latent_steps) for part in data.examples) * width
+    limit, rows = config.schedule()[name].limit, sum(map(len, data.examples[: len(config.data)]))
+    values = sum(sum(part.latent_steps) for part in data.examples) * width * min(1, (limit or rows) / rows)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
-    return LinkLoss(remember=config.deepspeed is None and values < _REMEMBERED_VALUES)
+    remember = config.deepspeed is None and values < _REMEMBERED_VALUES
+    return RefitLoss(tokens, remember) if tokens > 1 else LinkLoss(remember)
