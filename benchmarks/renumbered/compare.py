@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,9 @@ from benchmarks.renumbered.data import write_data
 from hybridlink.cli import main
 from hybridlink.config.loader import load_config
 from hybridlink.errors import InputError
-from hybridlink.training.sft.config import SFTConfig
+from hybridlink.model.devices import training_dtype
+from hybridlink.training.sft.config import SFTConfig, Stage
 from hybridlink.training.sft.examples import plan_updates, prepare
-from hybridlink.training.sft.losses import LinkLoss
 from hybridlink.training.sft.stages import stage_loss
 from hybridlink.training.throughput import FlopCounter
 from hybridlink.utils.console import log, positive
@@ -42,8 +41,6 @@ class Size:
     batch_size: int
     data: str  # options of `benchmarks.renumbered data`
     recipes: str = ""  # what their names begin with, after `renumbered-`
-    dense_recipes: str = ""  # the same for the thoughts and their control, with --densities
-    dense_rows: int | None = None  # that those train on: measuring surprisal is part of their cost
     other_samples: int | None = None  # of the tests beside the main one
     audit: str = ""  # options of `hybridlink audit`
 
@@ -51,12 +48,10 @@ class Size:
 SIZES = {
     "gpu": Size(200_000_000, 128, "--count 400000"),
     "cpu": Size(
-        150_000,
-        8,
-        "--count 4000 --templates 6 --max-number 40 --max-steps 3 --max-words 30",
+        1_200_000,
+        16,
+        "--count 10000 --templates 24 --max-number 20 --max-steps 4 --max-words 30",
         recipes="cpu-",
-        dense_recipes="cpu-dense-",
-        dense_rows=700,
         other_samples=300,
         audit="--swap-only",
     ),
@@ -77,19 +72,17 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
     def recipe(way: str) -> SFTConfig:
         name, form = WAYS[way]
-        dense = args.densities and way not in BASELINES
-        source = {"path": f"{out / 'data' / form}.jsonl", "limit": size.dense_rows if dense else None}
-        own = [f"--data={json.dumps(source)}", f"--output={out / way}"]
+        own = [f"--data={out / 'data' / form}.jsonl", f"--output={out / way}"]
         own += [f"--batch-size={size.batch_size}", f"--micro-batch-size={size.batch_size}"]
-        own += [f"--densities={args.densities}"] if dense else []
-        file = f"configs/sft/renumbered-{size.dense_recipes if dense else size.recipes}{name}.yaml"
-        return load_config(SFTConfig, Path(file), [*own, *flags])
+        own += [f"--densities={args.densities}"] if args.densities and way not in BASELINES else []
+        return load_config(SFTConfig, Path(f"configs/sft/renumbered-{size.recipes}{name}.yaml"), [*own, *flags])
 
     recipes = {way: recipe(way) for way in WAYS}  # a bad option is refused before hours of training
     if not (out / "data").exists():
         files = [str(gsm8k / "train.jsonl.gz"), f"--exclude={gsm8k / 'test.jsonl.gz'}", f"--out={out / 'data'}"]
         write_data(type(parser)(), [*files, *size.data.split()])
-    shared = ["--budget=120", "--engine.max-batch=256"]
+    dtype = str(training_dtype(recipes["text"].cpu_bf16)).removeprefix("torch.")
+    shared = ["--budget=120", "--engine.max-batch=256", f"--dtype={dtype}"]
     tests = {name: ["--task=math", f"--data={out / 'data' / name}.jsonl", *shared] for name in (MAIN, "new-wording")}
     tests["gsm8k"] = ["--task=gsm8k", f"--data={gsm8k / 'test.jsonl.gz'}", *shared]
     for test, options in tests.items():
@@ -145,7 +138,7 @@ def positions(config: SFTConfig) -> tuple[float, float]:
         updates, loss = plan_updates(data.for_stage(name).examples, config, name), stage_loss(name, data, config, 0)
         sample = [episode for index in range(min(len(updates), _SAMPLED_UPDATES)) for episode in updates[index]]
         each, draws = loss.flops(_POSITIONS, sample) / len(sample), [*itertools.chain(*updates.draws)]
-        if isinstance(loss, LinkLoss):
+        if config.trains_link_alone(name):
             read += each * len({*draws})
         else:
             trained += each * len(draws)
@@ -158,9 +151,10 @@ def at_cost(config: SFTConfig, budget: int) -> SFTConfig:
     if budget <= read:
         raise InputError(f"--positions {budget} does not even pay for reading the data once, which takes {read:.0f}")
     factor = (budget - read) / trained
-    stages = {name: stage.model_copy(update={"epochs": stage.epochs * factor}) for name, stage in config.stages}
-    if config.tokens_per_thought == 1 and not config.pause_tokens:
-        del stages["hybridlink_activation"]
+    scaled = {name: stage for name, stage in config.schedule().items() if not config.trains_link_alone(name)}
+    stages: dict[str, Stage] = {
+        name: stage.model_copy(update={"epochs": stage.epochs * factor}) for name, stage in scaled.items()
+    }
     return config.model_copy(update={"stages": config.stages.model_copy(update=stages)})
 
 

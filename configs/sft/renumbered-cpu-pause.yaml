@@ -3,6 +3,6 @@ extends: renumbered-cpu-hybrid.yaml
 output: runs/renumbered-cpu/pause
 pause_tokens: true
 stages:
-  format_activation: {epochs: 0.1}
-  hybridlink_activation: {epochs: 0.3, limit: null, lr: 1.0e-4, link_lr: 1.0e-3}
-  self_conditioned: {epochs: 0}
+  hybridlink_activation: {epochs: 1.45}
+  link_refit: {epochs: 0}
+  self_conditioned: {epochs: 0, rounds: 1}

@@ -2,7 +2,7 @@
 extends: renumbered-text.yaml
 output: runs/renumbered-cpu/text
 data: runs/renumbered-cpu/data/equations.jsonl
-batch_size: 8
-micro_batch_size: 8
+batch_size: 16
+micro_batch_size: 16
 stages:
-  format_activation: {lr: 1.0e-4}
+  format_activation: {lr: 2.0e-4}
