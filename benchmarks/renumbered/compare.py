@@ -41,6 +41,7 @@ class Size:
     batch_size: int
     data: str  # options of `benchmarks.renumbered data`
     recipes: str = ""  # what their names begin with, after `renumbered-`
+    dense_recipes: str = ""  # the same for the thoughts and their control, with --densities
     other_samples: int | None = None  # of the tests beside the main one
     audit: str = ""  # options of `hybridlink audit`
 
@@ -48,10 +49,11 @@ class Size:
 SIZES = {
     "gpu": Size(200_000_000, 128, "--count 400000"),
     "cpu": Size(
-        1_200_000,
+        300_000,
         16,
         "--count 10000 --templates 24 --max-number 20 --max-steps 4 --max-words 30",
         recipes="cpu-",
+        dense_recipes="cpu-dense-",
         other_samples=300,
         audit="--swap-only",
     ),
@@ -74,8 +76,10 @@ def compare(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         name, form = WAYS[way]
         own = [f"--data={out / 'data' / form}.jsonl", f"--output={out / way}"]
         own += [f"--batch-size={size.batch_size}", f"--micro-batch-size={size.batch_size}"]
-        own += [f"--densities={args.densities}"] if args.densities and way not in BASELINES else []
-        return load_config(SFTConfig, Path(f"configs/sft/renumbered-{size.recipes}{name}.yaml"), [*own, *flags])
+        dense = args.densities and way not in BASELINES
+        own += [f"--densities={args.densities}"] if dense else []
+        file = f"configs/sft/renumbered-{size.dense_recipes if dense else size.recipes}{name}.yaml"
+        return load_config(SFTConfig, Path(file), [*own, *flags])
 
     recipes = {way: recipe(way) for way in WAYS}  # a bad option is refused before hours of training
     if not (out / "data").exists():

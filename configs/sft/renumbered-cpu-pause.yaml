@@ -3,6 +3,5 @@ extends: renumbered-cpu-hybrid.yaml
 output: runs/renumbered-cpu/pause
 pause_tokens: true
 stages:
-  hybridlink_activation: {epochs: 1.45}
-  link_refit: {epochs: 0}
-  self_conditioned: {epochs: 0, rounds: 1}
+  format_activation: {epochs: 0.1}
+  hybridlink_activation: {epochs: 0.3, limit: null, lr: 2.0e-4, link_lr: 1.0e-3}
