@@ -86,9 +86,9 @@ class SFTConfig(TrainingConfig):
     """The most gold tokens that a latent step stands for; 1 is the paper's method."""
     densities: Annotated[tuple[PositiveInt, ...], BeforeValidator(_numbers), AfterValidator(_ascending)] = ()
     """Teach these densities, such as `2,4,8`, of which a request picks one. A density is the most tokens in a step
-    with `chunking: clause`, and the mean that is aimed at with `surprisal`. None is above `tokens_per_thought`."""
-    chunking: Literal["clause", "surprisal"] = "clause"
-    """Where chunks start: after a clause, or at the tokens that the stage-1 model finds hardest."""
+    or, with `chunking: surprisal`, the mean that is aimed at. None is above `tokens_per_thought`."""
+    chunking: Literal["clause", "surprisal", "digit"] = "clause"
+    """Where chunks start: after a clause, at the tokens that the stage-1 model finds hardest, or at each digit."""
     pause_tokens: bool = False
     """Train the control: spans take as many steps, but every step's input is one learnt vector."""
     text_share: float = Field(default=0, ge=0, lt=1)
@@ -128,6 +128,8 @@ class SFTConfig(TrainingConfig):
             raise ValueError(f"a density of {self.densities[-1]} needs tokens_per_thought of at least that")
         if self.chunking == "surprisal" and not self.densities:
             raise ValueError("`chunking: surprisal` needs `densities`, the mean tokens in a step")
+        if self.chunking == "digit" and (self.text_only or self.tokens_per_thought == 1):
+            raise ValueError("`chunking: digit` needs tokens_per_thought above 1, and no text_only")
         if self.text_only and self.pause_tokens:
             raise ValueError("text_only and pause_tokens are two controls; choose one")
         if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):

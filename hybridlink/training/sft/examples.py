@@ -79,7 +79,7 @@ def prepare(config: SFTConfig) -> Data:
                 f"validation.data: the training data is in the {agent_config.format} format, and this is not"
             )
         heldout = _by_density(source, renderer, agent_config, context)
-    if config.chunking == "clause":  # or the chunks are only stand-ins until stage 1 has run
+    if config.chunking == "clause":  # or the chunks are only stand-ins, which a later stage cuts again
         check_span_bounds([one for part in examples for row in part.column("span_steps") for one in row], config.span)
     return Data(agent_config, examples, heldout)
 

@@ -25,6 +25,7 @@ from hybridlink.training.sft.losses import (
     TextLoss,
     self_conditioned_loss,
 )
+from hybridlink.training.sft.rechunking import by_digit
 from hybridlink.training.sft.self_distillation import SelfDistillationLoss
 from hybridlink.training.sft.surprisal import by_surprisal
 from hybridlink.training.sft.trainer import Job, StageTrainer
@@ -32,14 +33,14 @@ from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
 
 _REMEMBERED_VALUES = 1 << 29  # a stage of the link alone keeps the backbone's states if they fit in 2 GiB
-# The rules that need a trained model. The token cache has cut the spans by clause already.
-_RECHUNKING = {"surprisal": by_surprisal}
 
 
 def stage_data(model: HybridModel, name: StageName, data: Data, job: Job) -> Data:
     """`model` is the one that the stage starts from."""
-    if name != "format_activation" and (rechunk := _RECHUNKING.get(job.config.chunking)):
-        data = rechunk(data, model, job.config, job.run.path / "stages", job.terminate)
+    if name != "format_activation" and job.config.chunking == "surprisal":
+        data = by_surprisal(data, model, job.config, job.run.path / "stages", job.terminate)
+    elif name != "format_activation" and job.config.chunking == "digit":
+        data = by_digit(data, model.renderer, job.config)
     return data.for_stage(name)
 
 

@@ -1,11 +1,8 @@
 """Chunks chosen by surprisal: measuring it under the stage-1 model, once for a run, and cutting the examples by it."""
 
-import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,43 +12,19 @@ import torch.distributed as dist
 from safetensors.numpy import load_file, save_file
 
 from hybridlink.data.chunks import starts_by_surprisal, surprisal_threshold
-from hybridlink.episode import Episode, Thought
+from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.layout import Slot
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.examples import Data, check_span_bounds
-from hybridlink.training.sft.token_cache import Example, Examples
+from hybridlink.training.sft.rechunking import Rechunked
+from hybridlink.training.sft.token_cache import Examples
 from hybridlink.utils.console import log, progress
 from hybridlink.utils.files import partial_name, publish, writing_tensors
 
 _TOKENS = 8192  # in a forward pass
-
-
-@dataclass(frozen=True, eq=False)
-class _Rechunked(Examples):
-    """`starts` has an entry for each span token of all rows, in order: whether a chunk starts there."""
-
-    starts: np.ndarray = field(kw_only=True)
-
-    @functools.cached_property
-    def _offsets(self) -> np.ndarray:
-        return np.cumsum([0, *self.column("latent_tokens")])
-
-    @functools.cached_property
-    def latent_steps(self) -> list[int]:
-        counted = np.cumsum(np.concatenate([[0], self.starts])) if self.condensed else np.arange(len(self.starts) + 1)
-        return np.diff(counted[self._offsets]).tolist()
-
-    def __getitem__(self, index: int) -> Example:  # type: ignore[override]
-        example, offset = super().__getitem__(index), self._offsets[index]
-        for place, part in enumerate(example.segments):
-            if isinstance(part, Thought) and self.condensed:
-                own, offset = self.starts[offset : offset + len(part.gold_ids)], offset + len(part.gold_ids)
-                sizes = np.diff(np.flatnonzero(own), append=len(own))
-                example.segments[place] = dataclasses.replace(part, chunks=sizes.tolist())
-        return example
 
 
 def by_surprisal(data: Data, model: HybridModel, config: SFTConfig, folder: Path, stop: threading.Event) -> Data:
@@ -71,14 +44,14 @@ def by_surprisal(data: Data, model: HybridModel, config: SFTConfig, folder: Path
     values = load_file(path)
     training = np.concatenate([values[str(index)] for index in range(sources)])
 
-    examples: list[_Rechunked] = []
-    heldout: list[_Rechunked] = []
+    examples: list[Rechunked] = []
+    heldout: list[Rechunked] = []
     spans = []
     for variant, density in enumerate(config.densities):
         threshold = surprisal_threshold(training, density)
         parts = [*data.examples[variant * sources : (variant + 1) * sources], *data.heldout[variant : variant + 1]]
         cut = [
-            _Rechunked(
+            Rechunked(
                 part.table,
                 part.rows,
                 starts=starts_by_surprisal(values[str(index)], threshold, config.tokens_per_thought),

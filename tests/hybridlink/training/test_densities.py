@@ -19,10 +19,11 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.rl.setup import prepare as prepare_rl
 from hybridlink.training.sft.examples import plan_updates, prepare
+from hybridlink.training.sft.rechunking import by_digit
 from hybridlink.training.sft.surprisal import by_surprisal
 from rollout import Agent, Rules, Sampling
 from rollout.agent import make_request
-from tests.support.sft import NO_SPAN, settings
+from tests.support.sft import NO_SPAN, STAGES, seeded_metrics, settings
 from tests.support.tiny import EIGHT, gold, hybridlink, read_lines, rl_settings, write_rows
 from train_sft import train
 
@@ -111,6 +112,7 @@ def test_the_densities_take_turns_and_every_row_meets_each(base, eight, tmp_path
         ({"densities": [2, 4]}, "density of 4 needs tokens_per_thought"),
         ({"chunking": "surprisal"}, "needs `densities`"),
         ({"densities": 1, "text_only": True}, "text_only"),
+        ({"chunking": "digit", "text_only": True}, "text_only"),
     ],
 )
 def test_densities_that_cannot_be_taught_are_refused(tmp_path, changes, message):
@@ -174,3 +176,21 @@ def test_two_ranks_measure_the_surprisal_of_one_and_train_with_every_option(trai
     np.testing.assert_allclose(one, two, atol=1e-4)
     one, two = ([row["loss"] for row in read_lines(tmp_path / name / "metrics.jsonl")] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-3)
+
+
+def test_a_chunk_starts_at_each_digit_and_a_run_trains_on_those(base, model, tmp_path):
+    row = {"question": "Q", "rounds": [{"assistant": "<think><latent>(13+4)*2=34</latent></think>34"}]}
+    rows = str(write_rows(tmp_path / "rows.jsonl", [NO_SPAN, row]))
+    changes = {"chunking": "digit", "tokens_per_thought": 3, "densities": [2, 3]}
+    config = settings(base, rows, tmp_path / "run", validation={"data": rows, "generate": False}, **changes)
+    data = by_digit(prepare(config), model.renderer, config).for_stage("self_conditioned")
+    for parts in (data.examples, data.heldout):
+        chunks = [[*map(model.renderer.decode, model.lay_out([part[1]]).chunks)] for part in parts]
+        assert [*map("|".join, chunks)] == ["(|1|3+|4)|*|2=|3|4", "(|1|3+|4)*|2=|3|4"]
+        assert [part.latent_steps for part in parts] == [[0, 8], [0, 7]]
+    train(config)
+    train(config.model_copy(update={"chunking": "clause", "output": tmp_path / "clause"}))
+    digit, clause = (
+        {row["stage"]: row.get("eval_loss") for row in seeded_metrics(tmp_path / name)} for name in ("run", "clause")
+    )
+    assert [digit[stage] == clause[stage] for stage in STAGES] == [True, False, False]
