@@ -86,7 +86,7 @@ def sync(part: Part) -> None:
 def sft_config(part: Part) -> SFTConfig:
     scale = part.scale
     values = {"batch_size": scale.batch, "micro_batch_tokens": scale.micro_batch * scale.length, "system_prompt": ""}
-    values |= {"stages": {name: {"epochs": STEPS} for name in Stages.model_fields}}
+    values |= {"stages": {name: {"epochs": STEPS} for name, stage in Stages() if stage.epochs}}
     return SFTConfig.model_validate(_settings(part, "training", trajectories(scale)) | values)
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu_check.preparation import save
 from benchmarks.gpu_check.scale import Shape
 from hybridlink.episode import Episode, Prompt, Text
-from hybridlink.model import head
+from hybridlink.model import attention, head
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.estimate import memory
 from hybridlink.training.estimate.rl import plan_rl
@@ -83,5 +83,6 @@ if __name__ == "__main__":
     for module in (learner, optimizer):
         module.training_dtype = lambda *_: torch.bfloat16
     head.CHUNK_LOGITS = memory.GPU_CHUNK_LOGITS = 100 * SHAPE.tokens
+    attention._AMX = True  # it stays in bf16, as on a GPU
     save(SHAPE, torch.device("cpu"), torch.bfloat16, out / "model")
     (out / "ratios.json").write_text(json.dumps({name: estimate_over_peak(out, *CASES[name]) for name in CASES}))

@@ -42,7 +42,8 @@ class Rechunked(Examples):
 def by_digit(data: Data, renderer: Renderer, config: SFTConfig) -> Data:
     """Surprisal's rule with digits as the hard tokens, so that no step has more than one to copy or to work out."""
     is_digit = functools.cache(lambda token: renderer.decode([token]).lstrip()[:1].isdigit())
-    limits, sources, steps = config.densities or (config.tokens_per_thought,), len(config.data), []
+    limits, sources = config.densities or (config.tokens_per_thought,), len(config.data)
+    steps: list[int] = []
 
     def cut(part: Examples, limit: int) -> Rechunked:
         spans = (span.gold_ids for row in range(len(part)) for span in part[row].of_type(Thought))
