@@ -4,6 +4,7 @@ Every other layer works position by position, so with this one function a batch 
 prefill, decode text and take latent steps share a forward pass.
 """
 
+import functools
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,7 +22,12 @@ _WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}  # at least so many sequen
 # Not cuDNN's, which builds a kernel for each new shape: ours change with every pass.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASKED_QUERIES = 512  # in one call with a mask, whose size is queries x keys
-_AMX = torch.cpu.get_capabilities().get("amx_bf16")  # without it, a CPU's SDPA is slower in bf16 than in fp32
+
+
+@functools.cache
+def _has_amx() -> bool:
+    """Without it, a CPU's SDPA is slower in bf16 than in fp32."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Kernel:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Without a mask, it is causal."""
-        if query.is_cpu and torch.is_autocast_enabled("cpu") and not _AMX:
+        if query.is_cpu and torch.is_autocast_enabled("cpu") and not _has_amx():
             with torch.autocast("cpu", enabled=False):
                 return self._attend(query.float(), key.float(), value.float(), mask).to(value.dtype)
         if self.softcap is None or mask is None:

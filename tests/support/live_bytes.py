@@ -83,6 +83,6 @@ if __name__ == "__main__":
     for module in (learner, optimizer):
         module.training_dtype = lambda *_: torch.bfloat16
     head.CHUNK_LOGITS = memory.GPU_CHUNK_LOGITS = 100 * SHAPE.tokens
-    attention._AMX = True  # it stays in bf16, as on a GPU
+    attention._has_amx = lambda: True  # it stays in bf16, as on a GPU
     save(SHAPE, torch.device("cpu"), torch.bfloat16, out / "model")
     (out / "ratios.json").write_text(json.dumps({name: estimate_over_peak(out, *CASES[name]) for name in CASES}))

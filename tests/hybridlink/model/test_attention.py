@@ -90,7 +90,7 @@ def test_flash_attention_is_used_only_if_it_passes_its_check(monkeypatch, logged
 
 @pytest.mark.parametrize("amx", [False, True])
 def test_a_cpu_without_amx_attends_in_fp32_under_autocast(monkeypatch, amx):
-    monkeypatch.setattr("hybridlink.model.attention._AMX", amx)
+    monkeypatch.setattr("hybridlink.model.attention._has_amx", lambda: amx)
     query, key, value = torch.randn(3, 1, 2, 9, 8, generator=torch.manual_seed(0))
     kernel, value = Kernel(0.5, None, None, 0.0), value.bfloat16()
     exact = kernel.causal(query, key, value.float()).bfloat16()

@@ -40,7 +40,7 @@ def per_position(config, sharded):
 @pytest.mark.parametrize(("family", "kind"), [("llama", "bf16"), *(("qwen3", kind) for kind in KINDS)])
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 def test_the_activations_are_what_autograd_keeps(tmp_path, monkeypatch, family, kind, checkpointing):
-    monkeypatch.setattr("hybridlink.model.attention._AMX", True)  # attention stays in bf16, as on a GPU
+    monkeypatch.setattr("hybridlink.model.attention._has_amx", lambda: True)  # attention stays in bf16, as on a GPU
     settings, sharded = KINDS[kind]
     base = make_base(tmp_path, family, **SIZES)
     config = RunSettings(model=str(base), output=tmp_path, gradient_checkpointing=checkpointing, **settings)
