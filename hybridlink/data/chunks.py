@@ -15,6 +15,7 @@ from hybridlink.episode import Episode, Thought
 from hybridlink.model.renderer import Renderer
 
 _STEP_END = re.compile(r"(?:[.,;:!?][\"')]*|\n\s*)$")
+_RESULT = re.compile(r"= ?[$-]{0,2}(\d+(?:[.,]\d+)*)")
 
 
 def chunk_sizes(pieces: Sequence[str], limit: int) -> list[int]:
@@ -53,6 +54,26 @@ def starts_by_surprisal(surprisals: np.ndarray, threshold: float, limit: int) ->
     """A chunk starts at a token above `threshold`, and runs through the predictable ones after it, up to `limit`."""
     places = np.arange(len(surprisals))
     return (places - np.maximum.accumulate(places * (surprisals > threshold))) % limit == 0
+
+
+def starts_by_digit(pieces: Sequence[str], limit: int) -> np.ndarray:
+    """Surprisal's rule with digits as the hard tokens, so that no step has more than one to copy or to work out."""
+    return starts_by_surprisal(_digits(pieces), 0, limit)
+
+
+def starts_by_equation(pieces: Sequence[str], limit: int) -> np.ndarray:
+    """By clause, and at each digit of a number after `=`: a step can copy several digits, but works out only one."""
+    text = "".join(pieces)
+    in_result = np.zeros(len(text) + 1, bool)  # by the offset after a character
+    for result in _RESULT.finditer(text):
+        in_result[result.start(1) + 1 : result.end(1) + 1] = True
+    starts = _digits(pieces) & in_result[np.cumsum([*map(len, pieces)], dtype=int)]
+    starts[np.cumsum([0, *chunk_sizes(pieces, limit)])[:-1]] = True
+    return starts
+
+
+def _digits(pieces: Sequence[str]) -> np.ndarray:
+    return np.array([piece.lstrip()[:1].isdigit() for piece in pieces], bool)
 
 
 def condense(episodes: Iterable[Episode], renderer: Renderer, tokens_per_thought: int) -> list[Episode]:

@@ -15,6 +15,7 @@ import train_sft
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from tests.support.ranks import LORA, sft_settings, sharding
+from tests.support.sft import STAGES
 from tests.support.tiny import (
     EIGHT,
     ROOT,
@@ -55,10 +56,14 @@ def test_deepspeed_sft_matches_one_process(trained, eight, tmp_path, name, lora)
     torch.testing.assert_close(*logits, atol=2e-2, rtol=0)
 
 
-def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path):
-    more = {"tokens_per_thought": 3, "text_share": 0.3, "lora": LORA}
+@pytest.mark.parametrize(
+    ("name", "lora"), [("zero3", LORA), ("zero2", None), (None, None)], ids=["zero3", "zero2", "ddp"]
+)
+def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path, name, lora):
+    stages = {stage: {"epochs": 1, "lr": 1e-3} for stage in STAGES} | {"link_refit": {"epochs": 2, "lr": 1e-3}}
+    more = {"tokens_per_thought": 3, "text_share": 0.3, "lora": lora, "stages": stages, "chunking": "equation"}
     train_sft.train(sft_settings(dense, eight, tmp_path, "one", **more))
-    config = sft_settings(dense, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
+    config = sft_settings(dense, eight, tmp_path, "two", deepspeed=name and sharding(tmp_path, name), **more)
     hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
     assert_same_training(tmp_path / "two", tmp_path / "one", dense)
 

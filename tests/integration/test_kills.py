@@ -13,6 +13,7 @@ import pytest
 
 from hybridlink.cli import main
 from hybridlink.training.sft.config import SFTConfig
+from tests.support.sft import STAGES
 from tests.support.tiny import assert_same_training, left_over, rl_settings, sum_row, write_config, write_rows
 
 pytestmark = pytest.mark.slow
@@ -38,13 +39,17 @@ def contents(out, pattern):
     return {path.relative_to(out): path.read_bytes() for path in out.glob(pattern) if path.is_file()}
 
 
-def sft(trained, eight, folder):
-    stages = {name: {"epochs": 12, "lr": 1e-3} for name in SFTConfig.model_fields["stages"].default.model_dump()}
+def sft(trained, eight, folder, names=STAGES, **changes):
+    stages = {name: {"epochs": 12, "lr": 1e-3} for name in names}
     values = {"model": str(trained), "data": str(eight), "output": "out", "batch_size": 4, "save_every": 3}
-    config = SFTConfig(**values, stages=stages, python={"sandbox": "monty"})
+    config = SFTConfig(**values, stages=stages, python={"sandbox": "monty"}, **changes)
     return Job(
         ["sft", "--config", write_config(folder / "sft.yaml", config)], "out/metrics.jsonl", "samples.jsonl", trained
     )
+
+
+def dense_sft(trained, eight, folder):
+    return sft(trained, eight, folder, (*STAGES, "link_refit"), tokens_per_thought=3, chunking="equation")
 
 
 def rl(trained, eight, folder):
@@ -137,7 +142,7 @@ def kill(process):
     return children
 
 
-@pytest.mark.parametrize("make", [sft, rl, evaluation, audit, generate, convert, annotate, export])
+@pytest.mark.parametrize("make", [sft, dense_sft, rl, evaluation, audit, generate, convert, annotate, export])
 def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make, trained, eight, tmp_path):
     job, rng = make(trained, eight, tmp_path), random.Random(0)
     process, began = start(job, tmp_path / "whole"), time.monotonic()

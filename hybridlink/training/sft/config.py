@@ -87,8 +87,9 @@ class SFTConfig(TrainingConfig):
     densities: Annotated[tuple[PositiveInt, ...], BeforeValidator(_numbers), AfterValidator(_ascending)] = ()
     """Teach these densities, such as `2,4,8`, of which a request picks one. A density is the most tokens in a step
     or, with `chunking: surprisal`, the mean that is aimed at. None is above `tokens_per_thought`."""
-    chunking: Literal["clause", "surprisal", "digit"] = "clause"
-    """Where chunks start: after a clause, at the tokens that the stage-1 model finds hardest, or at each digit."""
+    chunking: Literal["clause", "surprisal", "digit", "equation"] = "clause"
+    """Where chunks start: after a clause, at the tokens that the stage-1 model finds hardest, at each digit, or
+    with `equation` after a clause and at each digit of a result."""
     pause_tokens: bool = False
     """Train the control: spans take as many steps, but every step's input is one learnt vector."""
     text_share: float = Field(default=0, ge=0, lt=1)
@@ -128,8 +129,8 @@ class SFTConfig(TrainingConfig):
             raise ValueError(f"a density of {self.densities[-1]} needs tokens_per_thought of at least that")
         if self.chunking == "surprisal" and not self.densities:
             raise ValueError("`chunking: surprisal` needs `densities`, the mean tokens in a step")
-        if self.chunking == "digit" and (self.text_only or self.tokens_per_thought == 1):
-            raise ValueError("`chunking: digit` needs tokens_per_thought above 1, and no text_only")
+        if self.chunking in ("digit", "equation") and (self.text_only or self.tokens_per_thought == 1):
+            raise ValueError(f"`chunking: {self.chunking}` needs tokens_per_thought above 1, and no text_only")
         if self.text_only and self.pause_tokens:
             raise ValueError("text_only and pause_tokens are two controls; choose one")
         if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hybridlink.data.chunks import starts_by_surprisal
+from hybridlink.data.chunks import starts_by_digit, starts_by_equation
 from hybridlink.episode import Thought
 from hybridlink.model.renderer import Renderer
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.examples import Data, check_span_bounds
 from hybridlink.training.sft.token_cache import Example, Examples
+
+RULES = {"digit": starts_by_digit, "equation": starts_by_equation}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +41,15 @@ class Rechunked(Examples):
         return example
 
 
-def by_digit(data: Data, renderer: Renderer, config: SFTConfig) -> Data:
-    """Surprisal's rule with digits as the hard tokens, so that no step has more than one to copy or to work out."""
-    is_digit = functools.cache(lambda token: renderer.decode([token]).lstrip()[:1].isdigit())
+def by_rule(data: Data, renderer: Renderer, config: SFTConfig) -> Data:
+    """By one of `RULES`, which go by the tokens' texts and need no model."""
+    rule, text_of = RULES[config.chunking], functools.cache(lambda token: renderer.decode([token]))
     limits, sources = config.densities or (config.tokens_per_thought,), len(config.data)
     steps: list[int] = []
 
     def cut(part: Examples, limit: int) -> Rechunked:
         spans = (span.gold_ids for row in range(len(part)) for span in part[row].of_type(Thought))
-        starts = [starts_by_surprisal(np.array([*map(is_digit, ids)]), 0, limit) for ids in spans]
+        starts = [rule([*map(text_of, ids)], limit) for ids in spans]
         steps.extend(int(own.sum()) for own in starts)
         return Rechunked(part.table, part.rows, starts=np.concatenate([np.zeros(0, bool), *starts]))
 

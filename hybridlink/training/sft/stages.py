@@ -25,7 +25,7 @@ from hybridlink.training.sft.losses import (
     TextLoss,
     self_conditioned_loss,
 )
-from hybridlink.training.sft.rechunking import by_digit
+from hybridlink.training.sft.rechunking import RULES, by_rule
 from hybridlink.training.sft.self_distillation import SelfDistillationLoss
 from hybridlink.training.sft.surprisal import by_surprisal
 from hybridlink.training.sft.trainer import Job, StageTrainer
@@ -39,8 +39,8 @@ def stage_data(model: HybridModel, name: StageName, data: Data, job: Job) -> Dat
     """`model` is the one that the stage starts from."""
     if name != "format_activation" and job.config.chunking == "surprisal":
         data = by_surprisal(data, model, job.config, job.run.path / "stages", job.terminate)
-    elif name != "format_activation" and job.config.chunking == "digit":
-        data = by_digit(data, model.renderer, job.config)
+    elif name != "format_activation" and job.config.chunking in RULES:
+        data = by_rule(data, model.renderer, job.config)
     return data.for_stage(name)
 
 

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 
-from hybridlink.data.chunks import starts_by_surprisal, surprisal_threshold
+from hybridlink.data.chunks import chunk_sizes, starts_by_equation, starts_by_surprisal, surprisal_threshold
 from hybridlink.episode import Thought
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.rl.setup import prepare as prepare_rl
 from hybridlink.training.sft.examples import plan_updates, prepare
-from hybridlink.training.sft.rechunking import by_digit
+from hybridlink.training.sft.rechunking import by_rule
 from hybridlink.training.sft.surprisal import by_surprisal
 from rollout import Agent, Rules, Sampling
 from rollout.agent import make_request
@@ -113,6 +113,7 @@ def test_the_densities_take_turns_and_every_row_meets_each(base, eight, tmp_path
         ({"chunking": "surprisal"}, "needs `densities`"),
         ({"densities": 1, "text_only": True}, "text_only"),
         ({"chunking": "digit", "text_only": True}, "text_only"),
+        ({"chunking": "equation", "text_only": True}, "`chunking: equation` needs"),
     ],
 )
 def test_densities_that_cannot_be_taught_are_refused(tmp_path, changes, message):
@@ -178,19 +179,50 @@ def test_two_ranks_measure_the_surprisal_of_one_and_train_with_every_option(trai
     assert one == pytest.approx(two, rel=1e-3)
 
 
-def test_a_chunk_starts_at_each_digit_and_a_run_trains_on_those(base, model, tmp_path):
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        "1,3,+,4,=|1|7,;|1,7,-,3,=|1|4",
+        "9,*,4,.,0,=|3|6,;|2,+,2,=|4",
+        "1,0,0,+|2,0,0,=|3|0|0",
+        "3, /, 2, =| 1,.|5, cups,.| Add, 1,2,.",
+        "So, x, =, -|1|2",
+        "No, sums,.| Only, 1,2, words",
+    ],
+)
+def test_an_equation_takes_a_step_for_its_left_side_and_one_for_each_digit_of_its_result(chunks):
+    expected = [chunk.split(",") for chunk in chunks.split("|")]
+    starts = starts_by_equation([piece for chunk in expected for piece in chunk], 6)
+    assert np.diff(np.flatnonzero(starts), append=len(starts)).tolist() == [*map(len, expected)]
+
+
+@given(st.lists(st.sampled_from([*"12=+;.", "", " ", " 3", " so"])), st.integers(1, 6))
+def test_equations_only_add_cuts_to_those_of_the_clauses(pieces, limit):
+    starts, clauses = starts_by_equation(pieces, limit), np.cumsum([0, *chunk_sizes(pieces, limit)])[:-1]
+    assert len(starts) == len(pieces) and starts[clauses].all()
+    assert all(pieces[at].strip().isdigit() and "=" in pieces[:at] for at in {*np.flatnonzero(starts)} - {*clauses})
+
+
+@pytest.mark.parametrize(
+    ("chunking", "expected"),
+    [
+        ("digit", ["(|1|3+|4)|*|2=|3|4", "(|1|3+|4)*|2=|3|4"]),
+        ("equation", ["(1|3+|4)|*|2=|3|4", "(13|+|4)*|2=|3|4"]),
+    ],
+)
+def test_a_run_trains_on_the_chunks_of_its_rule(base, model, tmp_path, chunking, expected):
     row = {"question": "Q", "rounds": [{"assistant": "<think><latent>(13+4)*2=34</latent></think>34"}]}
     rows = str(write_rows(tmp_path / "rows.jsonl", [NO_SPAN, row]))
-    changes = {"chunking": "digit", "tokens_per_thought": 3, "densities": [2, 3]}
+    changes = {"chunking": chunking, "tokens_per_thought": 3, "densities": [2, 3]}
     config = settings(base, rows, tmp_path / "run", validation={"data": rows, "generate": False}, **changes)
-    data = by_digit(prepare(config), model.renderer, config).for_stage("self_conditioned")
+    data = by_rule(prepare(config), model.renderer, config).for_stage("self_conditioned")
     for parts in (data.examples, data.heldout):
         chunks = [[*map(model.renderer.decode, model.lay_out([part[1]]).chunks)] for part in parts]
-        assert [*map("|".join, chunks)] == ["(|1|3+|4)|*|2=|3|4", "(|1|3+|4)*|2=|3|4"]
-        assert [part.latent_steps for part in parts] == [[0, 8], [0, 7]]
+        assert [*map("|".join, chunks)] == expected
+        assert [part.latent_steps for part in parts] == [[0, one.count("|") + 1] for one in expected]
     train(config)
     train(config.model_copy(update={"chunking": "clause", "output": tmp_path / "clause"}))
-    digit, clause = (
+    own, clause = (
         {row["stage"]: row.get("eval_loss") for row in seeded_metrics(tmp_path / name)} for name in ("run", "clause")
     )
-    assert [digit[stage] == clause[stage] for stage in STAGES] == [True, False, False]
+    assert [own[stage] == clause[stage] for stage in STAGES] == [True, False, False]
