@@ -1,4 +1,4 @@
-"""The settings that govern a generation. `rollout.engine.sequence` applies them."""
+"""These settings govern a generation. `rollout.engine.sequence` applies them."""
 
 from typing import Literal, Self
 
@@ -7,10 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from hybridlink.config.loader import Settings, validate
 
 ExitRule = Literal["head", "cosine", "sampled"]
+DraftSource = Literal["link", "ngram", "none"]
 
 
 class Span(Settings):
-    """When a latent span ends. A checkpoint carries its own."""
+    """These settings say when a latent span ends. A checkpoint carries its own."""
 
     exit_rule: ExitRule = "head"
     """`head`: a span ends when the LM head's best token is `</latent>`. `cosine`: when the embedding nearest to the
@@ -28,7 +29,7 @@ class Span(Settings):
 
 
 class SpanChanges(Settings):
-    """Those that are given replace the checkpoint's."""
+    """Each span setting that is given here replaces the checkpoint's."""
 
     exit_rule: ExitRule | None = None
     """`head`: a span ends when the LM head's best token is `</latent>`. `cosine`: when the embedding nearest to the
@@ -55,7 +56,7 @@ class Sampling(Settings):
 
 class Rules(Settings):
     budget: PositiveInt = 4096
-    """Forward passes in one turn: text tokens and latent steps."""
+    """KV positions that one turn may generate: text tokens and latent steps."""
     count_tool_tokens: bool = False
     """The tokens of tool results use up the budget too."""
     max_context: PositiveInt | None = None
@@ -64,6 +65,12 @@ class Rules(Settings):
     """Changes to the checkpoint's bounds and exit rule for latent spans."""
     density: PositiveInt | None = None
     """Tokens of reasoning in a latent step: one of the checkpoint's `densities`. By default its lowest."""
+    confidence: float | None = Field(default=None, ge=0, le=1)
+    """With the lookahead link, a token joins a merged thought if the link gives it this probability. A lower value
+    saves more forward passes, and risks more errors. By default the checkpoint's."""
+    draft: DraftSource | None = None
+    """Speculative decoding, which changes no text: `link` drafts with the lookahead link, and `ngram` by prompt lookup.
+    By default `link` where the checkpoint and the back end have it, and otherwise `none`."""
     text_only: bool = False
     """Never open a latent span."""
     max_tool_calls: NonNegativeInt = 5
@@ -83,7 +90,7 @@ class Rules(Settings):
 
 
 class EngineSettings(Settings):
-    """These change speed and memory, never results."""
+    """These settings change speed and memory, never results."""
 
     max_batch: PositiveInt = 64
     """Sequences in one forward pass."""
