@@ -22,6 +22,7 @@ from hybridlink.data import generator
 from hybridlink.data.conversion import Record
 from hybridlink.data.convert.layouts import LAYOUTS, Options, convert_rows, detect_format
 from hybridlink.data.convert.report import reported
+from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.io.readers import parse_pairs, read_rows, scan_rows
 from hybridlink.data.io.rows import MAX_UNUSABLE, Decimals
 from hybridlink.data.llm_judge import Judge, JudgeSettings
@@ -149,11 +150,11 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         judge("Reply with [].")
 
     from hybridlink.data.annotate import Annotator
-    from hybridlink.model.checkpoint import fingerprint, load_model, locate
+    from hybridlink.model.checkpoint import load_model, locate
 
     annotator = Annotator(load_model(args.model, args.device), args.model, settings.span, args.max_length, judge)
     rows = iter(_ticking("measuring", itertools.chain([first], rows)))
-    how = [args.model, fingerprint(locate(args.model)), settings, args.max_length, args.threshold, args.share]
+    how = [fingerprint(models={args.model: locate(args.model)}), settings, args.max_length, args.threshold, args.share]
     with journal_of(args.out, how) as journal:
         _emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
 

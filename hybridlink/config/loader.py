@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
+from hybridlink.config.retired import RETIRED, without_retired
 from hybridlink.errors import InputError, suggest
 from hybridlink.utils.installation import RECIPES, or_shipped, shipped_recipes
 
@@ -55,7 +56,9 @@ def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A file of the user's, or else a shipped recipe."""
+    """Read a file of the user's, a shipped recipe, or the config that a run folder stores."""
+    if path.name == "config.yaml" and path.with_name("run.json").exists():
+        return without_retired(read_yaml(path))
     if path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
         raise InputError(
             f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"
@@ -92,6 +95,9 @@ def validate(schema: type[M], values: Any, where: str) -> M:
         # A misspelt key also leaves the right one missing; the misspelling is the useful half.
         error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
     key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden" and key in RETIRED:
+        advice = "a run that used it still opens, and its checkpoints can start a new run as --model"
+        raise InputError(f"{where}: {key!r} no longer exists (see CHANGELOG.md); {advice}")
     if error["type"] == "extra_forbidden":
         hint = suggest(str(error["loc"][-1]), _schema_at(schema, error["loc"][:-1]).model_fields)
         raise InputError(f"{where}: unknown key {key!r}; {hint}")

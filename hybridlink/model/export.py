@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hybridlink import markup
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
+from hybridlink.utils.digests import weights_digest
 from hybridlink.utils.files import new_folder, write_json
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def write_export(
     from hybridlink.model.call_syntax import syntax_of
     from hybridlink.model.card import model_card, results_for
     from hybridlink.model.chat_template import with_system_prompt
-    from hybridlink.model.checkpoint import fingerprint, load_model, locate, read_agent_config, save_model
+    from hybridlink.model.checkpoint import load_model, locate, read_agent_config, save_model
     from hybridlink.model.weights import plain_parameters
 
     folder = locate(name)
@@ -65,7 +66,7 @@ def write_export(
     if agent_config is None:
         raise InputError(f"model {name} is not a HybridLink checkpoint")
     beside = folder.parent / "eval" / "summary.json"
-    rows = results_for(results or beside, fingerprint(folder)) if results or beside.exists() else []
+    rows = results_for(results or beside, weights_digest(folder)) if results or beside.exists() else []
     if results and not rows:
         raise InputError(f"--results {results} has no result for these weights; evaluate {name} first")
     if any(getattr(agent_config, key) != value for key, value in changes.items()) and not results:

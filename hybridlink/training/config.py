@@ -9,6 +9,7 @@ from hybridlink.config.generation import Rules
 from hybridlink.config.loader import Settings
 from hybridlink.config.run import RunSettings
 from hybridlink.data.sources import Source
+from hybridlink.utils.published import public_settings
 from tools.settings import ToolSettings
 
 
@@ -30,15 +31,10 @@ class TrainingConfig(RunSettings, ToolSettings):
     """Experiment trackers: `tensorboard`, `wandb`, `trackio`."""
 
     def recipe(self, kind: str) -> dict[str, Any]:
-        """The settings that a checkpoint remembers. Those of the machine stay out, and paths keep their last part."""
+        """Return the settings that a checkpoint remembers. They are fit to publish, and omit the machine's own."""
         values = self.model_dump(
             mode="json", exclude={"output", "ray_address", "report_to", *ToolSettings.model_fields}
         )
-        for source in [*values["data"], *([values["validation"]["data"]] if self.validation else [])]:
-            source["path"] = Path(source["path"]).name
-        for term in values.get("reward", {}).get("functions", ()):
-            term["function"] = Path(term["function"]).name
-        values["deepspeed"] = self.deepspeed and self.deepspeed.name
         if Path(self.model).exists():
-            values["model"], values["local_model"] = Path(self.model).resolve().name, True
-        return {"stage": kind, **values}
+            values |= {"model": str(Path(self.model).resolve()), "local_model": True}
+        return public_settings({"stage": kind, **values})

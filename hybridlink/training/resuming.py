@@ -1,17 +1,14 @@
-"""What has to stay the same for a run to resume: the settings that decide what it learns, and its data."""
+"""A run resumes only if the settings and the inputs that decide what it learns are unchanged."""
 
-import hashlib
-import json
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from hybridlink.config.loader import differences, validate
-from hybridlink.data.io import hub
-from hybridlink.data.sources import Source
+from hybridlink.data.fingerprint import Fingerprint, fingerprint
 from hybridlink.training.config import TrainingConfig
-from tools.settings import EnvironmentSettings
 
-# These change a run's speed, its memory, its records or its end, and not what a step learns.
+# These keys change a run's speed, its memory, its records or its end, and not what a step learns.
 FREE_KEYS = (
     "output", "save_every", "keep_last", "report_to", "validation.every", "steps",
     "micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "compile", "cpu_bf16", "deepspeed",
@@ -23,30 +20,19 @@ FREE_KEYS = (
 )  # fmt: skip
 
 
-def changed_setting(stored: dict[str, Any], config: TrainingConfig, where: str) -> str | None:
-    """A key that the run's release did not have counts as its default."""
-    before, now = (one.model_dump(mode="json") for one in (validate(type(config), stored, where), config))
-    changes = (change for change in differences(before, now) if not any(fnmatchcase(change.key, k) for k in FREE_KEYS))
-    return next(map(str, changes), None)
+def changed_setting(stored: dict[str, Any], config: TrainingConfig, where: str, free: Sequence[str] = ()) -> str | None:
+    """Describe the first setting that differs. A key that the stored config lacks counts as its default."""
+    before = validate(type(config), stored, where).model_dump(mode="json")
+    for change in differences(before, config.model_dump(mode="json")):
+        if not any(fnmatchcase(change.key, pattern) for pattern in (*FREE_KEYS, *free)):
+            return str(change)
+    return None
 
 
-def input_digests(config: TrainingConfig) -> dict[str, str]:
-    """SHA-256 of the content of each data file, Hub data set, search corpus and environment's file, by its name."""
-    sources = [*dict(config)["data"], *([config.validation.data] if config.validation else [])]
-    if config.search.corpus:
-        sources.append(Source(path=config.search.corpus))
-    named = {" ".join(filter(None, (one.path, one.config, one.split))): one for one in sources}
-    code = config.environment_digests() if isinstance(config, EnvironmentSettings) else {}
-    return {name: digest for name, source in named.items() if (digest := _digest(source))} | code
+def run_fingerprint(config: TrainingConfig, sandbox: str | None) -> Fingerprint:
+    from hybridlink.model.checkpoint import locate
 
-
-def _digest(source: Source) -> str | None:
-    if hub.is_data_set(source.path):
-        digest = hashlib.sha256()
-        for row in hub.data_set_rows(source.path, source.config, source.split):
-            digest.update(json.dumps(row, default=str).encode())
-        return digest.hexdigest()
-    if not (path := hub.local_file(source.path)).is_file():  # generated data, a pipe, or a corpus that no tool reads
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    values = dict(config)
+    teacher = getattr(values.get("distillation"), "teacher", None)
+    models = {name: locate(name) for name in (config.model, teacher) if name}
+    return fingerprint(config, models, [*values["data"], config.validation and config.validation.data], sandbox)

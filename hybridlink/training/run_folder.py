@@ -13,12 +13,13 @@ from typing import Any
 
 import yaml
 
-from hybridlink.config.loader import read_yaml
+from hybridlink.config.loader import read_config
+from hybridlink.data.fingerprint import SANDBOX, changed_input
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.training.config import TrainingConfig
 from hybridlink.training.integrity import STATE as STATE
 from hybridlink.training.integrity import damage
-from hybridlink.training.resuming import changed_setting, input_digests
+from hybridlink.training.resuming import changed_setting, run_fingerprint
 from hybridlink.utils.console import log
 from hybridlink.utils.files import (
     append_jsonl,
@@ -30,10 +31,13 @@ from hybridlink.utils.files import (
     write_jsonl,
     write_text,
 )
+from hybridlink.utils.outputs import own_files, remove_own
 
 FORMAT_VERSION = 1
 _PACKAGES = ("hybridlink", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "ray", "vllm")
-_CONTENTS = ("final", "best", "stages", "checkpoints", "logs", "metrics.jsonl", "samples.jsonl", "config.yaml")
+# A run writes these, and never touches anything else in its folder.
+_WEIGHTS = ("final", "best", "stages", "checkpoints")
+_RECORDS = ("metrics.jsonl", "samples.jsonl", "config.yaml", "logs/**/events.out.tfevents.*")
 
 
 class RunFolder:
@@ -56,38 +60,41 @@ class RunFolder:
             yield
 
     def _open(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> None:
-        present = [self.path / name for name in _CONTENTS if (self.path / name).exists()]
         if not (self.path / "run.json").exists():
-            if present:
+            if present := own_files(self.path, _WEIGHTS + _RECORDS):
                 raise InputError(f"{self.path} holds {present[0].name} but is not a run folder; choose another output")
-        elif overwrite or not any(part.is_dir() and part.name != "logs" for part in present):  # nothing saved yet
-            if any(Path(config.model).resolve().is_relative_to(part.resolve()) for part in present):
-                raise InputError(f"--overwrite would delete the model to train, {config.model}; choose another output")
-            for part in present:
-                discard(part) if part.is_dir() else part.unlink()
-        else:
-            self._continue(config)
+        elif (saved := own_files(self.path, _WEIGHTS)) and not overwrite:
+            self._continue(config, sandbox)
             return
+        elif any(Path(config.model).resolve().is_relative_to(part.resolve()) for part in saved):
+            raise InputError(f"--overwrite would delete the model to train, {config.model}; choose another output")
+        inputs = run_fingerprint(config, sandbox)
+        remove_own(self.path, _WEIGHTS + _RECORDS)
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
         record = {"format_version": FORMAT_VERSION, "kind": kind, "sandbox": sandbox, "versions": versions}
-        write_json(self.path / "run.json", record | {"inputs": input_digests(config)})
+        write_json(self.path / "run.json", record | {"fingerprint": inputs})
         self._write_config(config)
 
-    def _continue(self, config: TrainingConfig) -> None:
-        record, stored = read_json(self.path / "run.json"), read_yaml(self.path / "config.yaml")
+    def _continue(self, config: TrainingConfig, sandbox: str | None) -> None:
+        record = read_json(self.path / "run.json")
         check_format_version(record.get("format_version"), FORMAT_VERSION, self.path)
+        stored, free = read_config(self.path / "config.yaml"), []
+        if "fingerprint" not in record:
+            # Such a folder has hashes of its data at most, and its validation did not inherit the run's rules.
+            known = record.pop("inputs", {}) | {SANDBOX: record.get("sandbox")}
+            record["fingerprint"] = {name: digest for name, digest in known.items() if digest}
+            free = ["validation.rules*"]
         advice = "choose another output, or --overwrite"
-        if changed := changed_setting(stored, config, str(self.path / "config.yaml")):
+        if changed := changed_setting(stored, config, str(self.path / "config.yaml"), free):
             raise InputError(f"{self.path} holds a run with another {changed}; {advice}")
-        digests = input_digests(config)
-        for name, digest in record.get("inputs", {}).items():
-            if digests.get(name) != digest:
-                raise InputError(f"{name} has changed since the run in {self.path} began; restore it, {advice}")
+        inputs = run_fingerprint(config, sandbox)
+        if changed := changed_input(record["fingerprint"], inputs):
+            raise InputError(f"{changed} has changed since the run in {self.path} began; restore it, {advice}")
         if not self.final.exists() or dict(config).get("steps", 0) > stored.get("steps", 0):
-            write_json(self.path / "run.json", record | {"inputs": digests})
+            write_json(self.path / "run.json", record | {"fingerprint": inputs})
             self._write_config(config)
 
     def _write_config(self, config: TrainingConfig) -> None:

@@ -1,6 +1,5 @@
-"""The results of a long job so far, kept beside its output until that is whole."""
+"""A journal keeps the finished results of a long job beside its output, so that no restart repeats or loses them."""
 
-import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -10,44 +9,59 @@ from typing import IO, Any, TypeVar
 
 from hybridlink import __version__
 from hybridlink.utils.console import log
+from hybridlink.utils.digests import value_digest
 from hybridlink.utils.files import lock, naming
 
 T = TypeVar("T")
 
 
 class Journal:
-    """A line for each item: a hash of it, of the settings and of the release, and its result."""
+    """Each line holds a result, under a hash of its item, the settings and the version. Lines are only added."""
 
     def __init__(self, file: IO[bytes] | None, settings: Any) -> None:
-        self._file, self._settings = file, _digest([__version__, settings])
+        self._file, self._settings = file, value_digest([__version__, settings])
+        self._offsets = _index(file) if file else {}
+        self.unused = set(self._offsets)
 
     def results(
         self, items: Iterable[T], work: Callable[[Iterator[T]], Iterable[Any]], key: Callable[[T], Any] = repr
     ) -> Iterator[Any]:
-        """A result in JSON for each item: the stored ones up to the first item that differs, then those of `work`."""
+        """Yield a JSON result for each item, in order. `work` gets only the items that have no stored result."""
         if not (file := self._file):
             yield from work(iter(items))
             return
-        marked = ((_digest([self._settings, key(item)]), item) for item in items)
-        file.seek(0)
-        for done, (mark, item) in enumerate(marked):
-            start = file.tell()
-            if stored := _stored(file.readline(), mark):
-                yield stored[0]
+        marked = ((value_digest([self._settings, key(item)]), item) for item in items)
+        for done, first in enumerate(marked):
+            if first[0] in self._offsets:
+                yield self._stored(file, first[0])
                 continue
             if done:
                 log.info("Resuming: %d are done already", done)
-            file.truncate(start)
-            marks, rest = itertools.tee(itertools.chain([(mark, item)], marked))
-            for result, (own, _) in zip(work(item for _, item in rest), marks, strict=True):
-                file.write(json.dumps([own, result]).encode() + b"\n")
+            ahead, behind = itertools.tee(itertools.chain([first], marked))
+            fresh = iter(work(item for mark, item in ahead if mark not in self._offsets))
+            for mark, _ in behind:
+                if mark in self._offsets:
+                    yield self._stored(file, mark)
+                    continue
+                result = next(fresh)
+                file.write(json.dumps([mark, result]).encode() + b"\n")
                 file.flush()
                 yield result
+            next(fresh, None)  # This lets `work` run to its end.
+
+    def _stored(self, file: IO[bytes], mark: str) -> Any:
+        self.unused.discard(mark)
+        file.seek(self._offsets[mark])
+        return json.loads(file.readline())[1]
 
 
 @contextmanager
-def journal_of(out: Path | None, settings: Any) -> Iterator[Journal]:
-    """Without an `out`, nothing is kept. The block writes `out`; unless it raises, the journal then goes."""
+def journal_of(out: Path | None, settings: Any, keep: bool = False) -> Iterator[Journal]:
+    """Open the journal of `out`, which the block writes. Without an `out`, nothing is stored.
+
+    The journal is deleted only when the block succeeds and has used every line, so that `out` holds all of its work.
+    With `keep` it always stays, which suits samples that were costly and can be used in other ways.
+    """
     if out is None:
         yield Journal(None, settings)
         return
@@ -55,23 +69,26 @@ def journal_of(out: Path | None, settings: Any) -> Iterator[Journal]:
     path = out.with_name(f".{out.name}.journal")
     with naming(path), path.open("a+b") as file:
         lock(file, f"{out}: another process is writing it")
+        journal, spent = Journal(file, settings), False
         try:
-            yield Journal(file, settings)
-        except BaseException:
-            if not path.stat().st_size:
+            yield journal
+            spent = not (keep or journal.unused)
+        finally:
+            if spent or not path.stat().st_size:
                 path.unlink()
-            raise
-        path.unlink()
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
-
-
-def _stored(line: bytes, mark: str) -> list[Any]:
-    """The line's result, in a list. It is empty if the line is another item's, or was cut short."""
-    try:
-        own, result = json.loads(line)
-    except (ValueError, TypeError):
-        return []
-    return [result] if own == mark and line.endswith(b"\n") else []
+def _index(file: IO[bytes]) -> dict[str, int]:
+    """Map each hash to the offset of its line. A last line that a crash cut short is removed."""
+    offsets, start = {}, file.seek(0)
+    for line in file:
+        if not line.endswith(b"\n"):
+            break
+        try:
+            mark, _ = json.loads(line)
+            offsets[mark] = start
+        except (ValueError, TypeError):
+            pass  # The item of a damaged line is worked on again.
+        start += len(line)
+    file.truncate(start)
+    return offsets

@@ -31,6 +31,7 @@ def stopped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         write_rows(tmp_path / f"{name}.jsonl", [{"question": "1+1?", "answer": "2"}])
+    shutil.copytree(SAMPLES / "base", "m")
     run = claim()
     for step in (3, 6):
         shutil.copytree(CHECKPOINT, run.checkpoint(step))
@@ -94,9 +95,9 @@ def test_without_a_whole_checkpoint_the_run_stops_and_nothing_is_moved(stopped, 
     assert len(stopped.checkpoints()) == 2
 
 
-def test_a_run_of_format_1_has_no_digests_and_gains_them(stopped):
+def test_a_run_without_a_fingerprint_resumes_and_gains_one(stopped):
     record = json.loads((stopped.path / "run.json").read_text())
-    digests = record.pop("inputs")
+    digests = record.pop("fingerprint")
     (stopped.path / "run.json").write_text(json.dumps(record))
     claim()
-    assert json.loads((stopped.path / "run.json").read_text())["inputs"] == digests and len(digests) == 3
+    assert json.loads((stopped.path / "run.json").read_text())["fingerprint"] == digests and len(digests) == 5

@@ -31,12 +31,20 @@ def test_only_what_is_missing_is_worked_on_and_nothing_is_left(stopped):
     assert not [*stopped.parent.iterdir()]
 
 
-def test_results_count_up_to_the_first_item_that_changed(stopped):
-    assert squares(stopped, [0, 1, 7, 3]) == ([None, 1, 49, 9], [7, 3])
+def test_only_the_item_that_changed_is_worked_on(stopped):
+    assert squares(stopped, [0, 1, 7, 3, 8]) == ([None, 1, 49, 9, 64], [7, 8])
 
 
-def test_other_settings_start_afresh(stopped):
-    assert squares(stopped, range(3), settings="b")[1] == [0, 1, 2]
+@pytest.mark.parametrize("other", [{"items": range(3), "settings": "b"}, {"items": range(2)}], ids=["option", "limit"])
+def test_a_finished_job_with_other_options_loses_no_result(stopped, other):
+    assert squares(stopped, **other)[1] == ([0, 1, 2] if "settings" in other else [])
+    assert squares(stopped, range(6))[1] == [4, 5]
+
+
+def test_samples_outlive_their_job(tmp_path):
+    with journal_of(tmp_path / "out", "a", keep=True) as journal:
+        assert [*journal.results([2], lambda items: (item**2 for item in items))] == [4]
+    assert squares(tmp_path / "out", [2, 3]) == ([4, 9], [3])
 
 
 @pytest.mark.parametrize("lost", [1, 2, 5])

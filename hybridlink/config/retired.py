@@ -1,0 +1,27 @@
+"""The migration of a run folder's `config.yaml`, which may hold keys that no longer exist."""
+
+from typing import Any
+
+# Each key is listed with the value at which it did nothing. For a section, only the listed part has to match.
+RETIRED: dict[str, Any] = {
+    "rollout.overlap": False,
+    "chunking": "clause",
+    "densities": [],
+    "decoder_loss_weight": None,
+    "stages.link_refit": {"epochs": 0},
+    "stages.self_conditioned.self_distillation": 0,
+}
+
+
+def without_retired(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Drop the retired keys that did nothing. The others stay, since the run cannot go on without their effect."""
+    return {
+        name: without_retired(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if not _is_idle(f"{prefix}{name}", value)
+    }
+
+
+def _is_idle(key: str, value: Any) -> bool:
+    idle = RETIRED.get(key, ...)
+    return idle.items() <= value.items() if isinstance(idle, dict) and isinstance(value, dict) else value == idle
