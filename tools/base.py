@@ -1,4 +1,4 @@
-"""What every tool looks like to the engine."""
+"""The interface that every tool has."""
 
 import functools
 import logging
@@ -7,15 +7,16 @@ from typing import Any, Literal, Protocol
 
 # `error` and `timeout` are the model's doing; `failed` means that the tool itself broke.
 Status = Literal["ok", "error", "timeout", "failed"]
-PLAIN_TOOLS = ("python", "search")  # these take plain text; every other tool is called as <tool>{JSON}</tool>
+Schema = dict[str, Any]  # {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}
+PLAIN_TOOLS = ("python", "search")  # These take plain text. Every other tool is called as <tool>{JSON}</tool>.
 
 
 class ToolUnavailable(ValueError):
-    """A tool cannot do what the job needs on this machine. Raised before any work starts."""
+    """A tool cannot do what the job needs on this machine. It is raised before any work starts."""
 
 
 class CallFailed(Exception):
-    """One call has no result. The message takes its place."""
+    """A tool call has no result, and the model gets this message instead."""
 
     def __init__(self, message: str, status: Status = "failed") -> None:
         super().__init__(message)
@@ -41,7 +42,11 @@ class Tool(Protocol):
     def __call__(self, argument: Any) -> ToolResult: ...
 
 
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Schema:
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
 @functools.lru_cache(256)
 def report_failure(tool: str, reason: str) -> None:
-    """Once for each reason: a dead service fails every call in the same way."""
+    """Log each reason only once, because a dead service fails every call in the same way."""
     logging.getLogger("hybridlink.tools").warning("The %s tool failed: %r", tool, reason[:300])

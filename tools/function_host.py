@@ -4,6 +4,8 @@ It imports nothing of ours, so that the user's folder may come first on the path
 """
 
 import asyncio
+import contextlib
+import functools
 import importlib.util
 import inspect
 import json
@@ -31,9 +33,31 @@ class _KeywordSchema(GenerateJsonSchema):
 
 class Function:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._checked: TypeAdapter = TypeAdapter(function, config=_CONFIG)  # type: ignore[arg-type]
-        self.doc = inspect.getdoc(function) or ""
-        self.schema = self._checked.json_schema(schema_generator=_KeywordSchema)
+        self._function = function
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON schema of the arguments, which pydantic derives from the annotations."""
+        return self._checked.json_schema(schema_generator=_KeywordSchema)
+
+    @functools.cached_property
+    def _checked(self) -> TypeAdapter:
+        return TypeAdapter(self._function, config=_CONFIG)  # type: ignore[arg-type]
+
+    def tool_schema(self, name: str) -> dict[str, Any]:
+        """Describe the function as a tool, be it a plug-in, an `Agent`'s tool or an environment's method.
+
+        The schema is the one that TRL shows. TRL refuses a function without a type and a description for every
+        argument, and such a function gets pydantic's.
+        """
+        doc = inspect.getdoc(self._function) or ""
+        if doc and ("Args:" in doc or not inspect.signature(self._function).parameters):  # This import takes seconds.
+            from transformers.utils import chat_template_utils as utils
+
+            with contextlib.suppress(utils.DocstringParsingException, utils.TypeHintParsingException):
+                schema = utils.get_json_schema(self._function)
+                return schema | {"function": schema["function"] | {"name": name}}
+        return {"type": "function", "function": {"name": name, "description": doc, "parameters": self.parameters}}
 
     def __call__(self, arguments: dict[str, Any]) -> tuple[str, Literal["ok", "error", "failed"]]:
         """Text and status. Wrong arguments and a ValueError are the caller's doing; anything else is a failure."""
@@ -90,9 +114,9 @@ def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any
     return found
 
 
-def take_standard_streams(mode: Literal["t", "b"]) -> tuple[IO[Any], IO[Any]]:
-    """For requests and replies. The user's code then reads nothing, and what it prints is a log."""
-    requests, replies = os.fdopen(os.dup(0), "r" + mode), os.fdopen(os.dup(1), "w" + mode)
+def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Reserve stdin and stdout for requests and replies. The user's code then reads nothing, and prints to stderr."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     return requests, replies
@@ -103,18 +127,26 @@ def _plain(value: Any) -> Any:
 
 
 def _serve(file: str, name: str, patience: int) -> None:
-    requests, replies = take_standard_streams("t")
+    """Answer each line of stdin: a JSON object is a call's arguments, and `null` asks for the tool schema."""
+    requests, replies = take_standard_streams()
+
+    def send(reply: Any) -> None:
+        replies.write(json.dumps(reply, default=str).encode() + b"\n")
+        replies.flush()
+
     try:
         function = Function(load_object(file, name, "function"))
+        send({"parameters": function.parameters})
     except BaseException as error:
-        print(json.dumps({"error": fault_in(file, error)}), file=replies, flush=True)
-        return
-    print(json.dumps({"doc": function.doc, "schema": function.schema}, default=str), file=replies, flush=True)
-    for request in requests:
-        signal.alarm(patience)  # ends a call that hangs after its caller was killed
-        result = function(json.loads(request))
+        return send({"error": fault_in(file, error)})
+    for arguments in map(json.loads, requests):
+        if arguments is None:
+            send(function.tool_schema(name))
+            continue
+        signal.alarm(patience)  # The alarm ends a call that hangs after its caller was killed.
+        result = function(arguments)
         signal.alarm(0)
-        print(json.dumps(result), file=replies, flush=True)
+        send(result)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tools.base import CallFailed, ToolResult, ToolUnavailable
+from tools.base import CallFailed, Schema, ToolResult, ToolUnavailable
 from tools.output import hide_secrets
 from tools.pool import Pool
 
@@ -30,10 +30,14 @@ class FunctionWorkers:
         """`path` is the folder that the file's imports are looked for in first."""
         self._pool = Pool(functools.partial(_Worker, file, name, timeout, path), processes)
 
-    def describe(self) -> tuple[str, dict[str, Any]]:
-        """The function's docstring, and the JSON schema of its arguments."""
+    def parameters(self) -> dict[str, Any]:
+        """Return the JSON schema of the function's arguments."""
         with self._pool.borrow() as worker:
-            return worker.greeting["doc"], worker.greeting["schema"]
+            return worker.greeting["parameters"]
+
+    def tool_schema(self) -> Schema:
+        with self._pool.borrow() as worker:
+            return worker.call(None, _LOAD_SECONDS)
 
     def call(self, arguments: dict[str, Any]) -> ToolResult:
         """Raises `CallFailed` if the worker hangs or dies."""
@@ -44,7 +48,16 @@ class FunctionWorkers:
 class _Worker:
     def __init__(self, file: str, name: str, timeout: float, path: Path) -> None:
         self._file, self._timeout = file, timeout
-        self._command = [sys.executable, "-P", "-u", str(_HOST), file, name, str(path), str(math.ceil(timeout) + 5)]
+        self._command = [
+            sys.executable,
+            "-Pu",
+            "-Xutf8",
+            str(_HOST),
+            file,
+            name,
+            str(path),
+            str(math.ceil(timeout) + 5),
+        ]
         self._start()
 
     def _start(self) -> None:
@@ -61,7 +74,7 @@ class _Worker:
             self.close()
             raise ToolUnavailable(f"{file} did not load: {error}") if isinstance(error, CallFailed) else error from None
 
-    def call(self, arguments: dict[str, Any]) -> Any:
+    def call(self, arguments: dict[str, Any] | None, seconds: float | None = None) -> Any:
         if self._process.poll() is not None:  # it was killed while idle, which is no fault of this call
             self.close()
             self._start()
@@ -69,7 +82,7 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError):  # the missing reply will say so
             self._process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
             self._process.stdin.flush()
-        return self._reply(self._timeout)
+        return self._reply(seconds or self._timeout)
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._process:

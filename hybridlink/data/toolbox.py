@@ -71,9 +71,7 @@ def _plugins(settings: ToolSettings) -> dict[str, PluginTool]:
         function = HostedFunction(reference, plugins.timeout, plugins.processes)
         if function.name in found:
             raise ToolUnavailable(f"plugins.functions: two functions are called {function.name!r}")
-        found[function.name] = PluginTool(
-            function.name, function.doc, function.schema, function, plugins.max_output_chars
-        )
+        found[function.name] = PluginTool(function.tool_schema(), function, plugins.max_output_chars)
     if plugins.mcp:
         if not importlib.util.find_spec("mcp"):
             raise ToolUnavailable(f"plugins.mcp needs the `mcp` package; run `{install_command('mcp')}`")

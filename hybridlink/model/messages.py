@@ -53,6 +53,13 @@ def read_messages(given: Iterable[Any]) -> list[Message]:
     return ordered
 
 
+def join_parts(content: Any) -> Any:
+    """Join a list of text parts with line breaks, as vLLM does. Any other content is returned unchanged."""
+    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+        return "\n".join(str(part["text"]) for part in content)
+    return content
+
+
 def calls_of(message: Message) -> list[Call]:
     return [Call(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", [])]
 
@@ -95,10 +102,7 @@ def _read(message: Any, where: str) -> Message:
         raise InputError(f"{where}: expected an object with `role` and `content`")
     if (role := str(message.get("role"))) not in _ROLES:
         raise InputError(f"{where}: unknown role {role!r}; {suggest(role, _ROLES)}")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not isinstance(content, str | None):
+    if not isinstance(content := join_parts(message.get("content")), str | None):
         raise InputError(f"{where}: only text is supported as content")
     read: Message = {"role": _ROLES[role], "content": content or ""}
     if read["role"] == "tool":

@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, PositiveInt, field_validator, model_validator
 
+from hybridlink.model.messages import join_parts
+
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of 500,000 items would hold up all streams
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "text"]
@@ -113,7 +115,7 @@ def as_text(content: Any) -> Any:
         return "" if content is None else content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("only text is supported")
-    return "".join(part["text"] for part in content)
+    return join_parts(content)
 
 
 class Function(BaseModel):

@@ -13,6 +13,7 @@ class Move(Action):
     """Move along the line."""
 
     by: int
+    tool_name: str = "legs"  # MCP's actions have a field of this name too.
 
 
 class Place(Observation):
@@ -21,7 +22,7 @@ class Place(Observation):
 
 class Line(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
-    state = property(lambda self: State())
+    state = property(lambda self: State(step_count=self.at))  # It raises before the first reset.
 
     def reset(self, seed=None, **_):
         self.at = seed

@@ -197,7 +197,7 @@ def test_episodes_queue_for_an_openenv_servers_sessions():
         environments = opened(url)
         (tool,) = environments.descriptions[""].tools
         assert tool["function"]["description"] == "Move along the line."
-        assert [*tool["function"]["parameters"]["properties"]] == ["by"]
+        assert [*tool["function"]["parameters"]["properties"]] == ["by", "tool_name"]
         results = run(environments, *map(episode, range(7)))
     assert results == [(f"At {start}.", ["error", "ok", "ok", "error"], "At 10.", 0.75) for start in range(7)]
     assert isinstance(run(environments, episode(0))[0], OSError | EnvironmentFailed)

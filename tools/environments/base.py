@@ -5,9 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tools.base import ToolResult
-
-Schema = dict[str, Any]  # of a tool, as OpenAI and transformers write it
+from tools.base import Schema, ToolResult
 
 
 class EnvironmentFailed(Exception):
@@ -52,10 +50,6 @@ class Provider(Protocol):
 
     def session(self, alone: bool = False) -> AbstractAsyncContextManager[Session]:
         """Waits for room. `alone` asks that no other episode share its process."""
-
-
-def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Schema:
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
 def as_reward(text: str) -> float:

@@ -132,7 +132,7 @@ class _Host:
             self._process.stdin.write(pickle.dumps(request))
 
     async def _run(self, reference: str, timeout: float) -> None:
-        command = [sys.executable, "-P", "-u", str(_HOST), *reference.rsplit(":", 1), str(timeout)]
+        command = [sys.executable, "-Pu", "-Xutf8", str(_HOST), *reference.rsplit(":", 1), str(timeout)]
         pipe = asyncio.subprocess.PIPE
         try:
             self._load_error = "its process ended while it loaded the file"

@@ -28,27 +28,15 @@ def _public_methods(instance: Any) -> list[str]:
     return [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if not name.startswith("_")]
 
 
-def _schema(method: Callable[..., Any]) -> dict[str, Any]:
-    """TRL's. It refuses a method without a type and a description for each argument, which a plug-in may lack."""
-    from transformers.utils import chat_template_utils as utils
-
-    try:
-        return utils.get_json_schema(method)
-    except (utils.DocstringParsingException, utils.TypeHintParsingException):
-        function = _host["Function"](method)
-        described = {"name": method.__name__, "description": function.doc, "parameters": function.schema}
-        return {"type": "function", "function": described}
-
-
 def _describe(factory: Callable[[], Any]) -> dict[str, Any]:
     instance = factory()
     methods = _public_methods(instance)
     if "reset" not in methods:
         raise TypeError("an environment needs a `reset` method")
-    tools = {name: _schema(getattr(instance, name)) for name in methods if name not in _NOT_TOOLS}
+    tools = [name for name in methods if name not in _NOT_TOOLS]
     named = [one for one in _parameters(instance.reset) if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     return {
-        "tools": [tool | {"function": tool["function"] | {"name": name}} for name, tool in tools.items()],
+        "tools": [_host["Function"](getattr(instance, name)).tool_schema(name) for name in tools],
         "gives_reward": "get_reward" in methods,
         "responds": "respond" in methods,
         "required_columns": tuple(one.name for one in named if one.default is one.empty),
@@ -123,7 +111,7 @@ class _Server:
 
     def __init__(self, file: str, name: str, timeout: float) -> None:
         self._file, self._timeout = file, timeout
-        self._requests, self._replies = _host["take_standard_streams"]("b")
+        self._requests, self._replies = _host["take_standard_streams"]()
         self._episodes: dict[int, _Episode] = {}
         try:
             self._factory = _host["load_object"](file, name, "class")

@@ -11,9 +11,9 @@ from typing import Any
 import mcp
 
 from tools.base import ToolResult, ToolUnavailable
-from tools.environments.base import Description, EnvironmentFailed, as_reward, tool_schema
+from tools.environments.base import Description, EnvironmentFailed, as_reward
 from tools.output import hide_secrets
-from tools.plugins.mcp_server import START_SECONDS, call_tool, list_tools, why_not_started
+from tools.plugins.mcp_server import START_SECONDS, call_tool, list_tools, schema_of, why_not_started
 from tools.settings import EnvironmentLimits
 
 _HOOKS = ("reset", "respond", "get_reward")  # tools of these names are the class's methods, and hidden from the model
@@ -32,7 +32,7 @@ class McpProvider:
             raise ToolUnavailable(hide_secrets(str(error))) from None
         shown = [tool for name, tool in tools.items() if name not in _HOOKS]
         return Description(
-            [tool_schema(tool.name, tool.description or "", tool.input_schema) for tool in shown],
+            [*map(schema_of, shown)],
             gives_reward="get_reward" in tools,
             responds="respond" in tools,
             required_columns=tuple(tools["reset"].input_schema.get("required", ())) if "reset" in tools else (),
@@ -43,7 +43,7 @@ class McpProvider:
         program, *words = shlex.split(self._command)
         parameters = mcp.StdioServerParameters(command=program, args=words, env=dict(os.environ))
         async with self._room, contextlib.AsyncExitStack() as stack:
-            log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+            log = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
             try:
                 client = mcp.Client(mcp.stdio_client(parameters, log), read_timeout_seconds=START_SECONDS)
                 tools = await list_tools(await stack.enter_async_context(client))

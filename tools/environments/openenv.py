@@ -14,8 +14,8 @@ import httpx2
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from tools.base import ToolResult, ToolUnavailable
-from tools.environments.base import Description, EnvironmentFailed, Schema, as_reward, tool_schema
+from tools.base import Schema, ToolResult, ToolUnavailable, tool_schema
+from tools.environments.base import Description, EnvironmentFailed, as_reward
 from tools.settings import EnvironmentLimits
 
 _PATIENCE = 10  # time limits, for which an episode waits while other clients hold all of a server's sessions
@@ -42,7 +42,8 @@ class OpenEnvProvider:
         try:
             async with httpx2.AsyncClient(base_url=self._url, timeout=self._timeout) as client:
                 action = (await client.get("/schema")).raise_for_status().json()["action"]
-            self._has_tools = "tool_name" in action.get("properties", ()) or action.get("title") == "Action"
+            kind = action.get("properties", {}).get("type", {}).get("const")
+            self._has_tools = kind == "call_tool" or action.get("title") == "Action"
             return Description(await self._listed_tools() if self._has_tools else [_step_tool(action)], True)
         except (httpx2.HTTPError, WebSocketException, OSError, EnvironmentFailed, LookupError, ValueError) as error:
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -69,13 +70,16 @@ class OpenEnvProvider:
         socket = await connect(f"ws{self._url.removeprefix('http')}/ws", open_timeout=self._timeout, max_size=None)
         session = _Session(socket, self._timeout, self._has_tools)
         try:
-            await session.ask("state")  # a full server accepts the connection, and only then says so
-            return session
+            # A full server accepts the connection and only then says so. An unknown message touches no environment.
+            await session.ask("ping")
         except BaseException as error:
+            if isinstance(error, _Refused) and error.code == "UNKNOWN_TYPE":
+                return session
             await socket.close()
             if isinstance(error, _Refused) and error.code == "CAPACITY_REACHED":
                 return None
             raise
+        return session
 
     async def _listed_tools(self) -> list[Schema]:
         async with self.session() as session:

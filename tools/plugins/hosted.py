@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tools.base import CallFailed, ToolResult, ToolUnavailable
+from tools.base import CallFailed, Schema, ToolResult, ToolUnavailable
 from tools.output import hide_secrets
 from tools.workers import FunctionWorkers
 
@@ -12,7 +12,10 @@ class HostedFunction:
     def __init__(self, reference: str, timeout: float, processes: int = 1) -> None:
         self.file, _, self.name = reference.rpartition(":")
         self._workers = FunctionWorkers(self.file, self.name, timeout, processes, path=Path(self.file).parent)
-        self.doc, self.schema = self._workers.describe()
+        self.schema = self._workers.parameters()
+
+    def tool_schema(self) -> Schema:
+        return self._workers.tool_schema()
 
     def __call__(self, arguments: dict[str, Any]) -> ToolResult:
         try:

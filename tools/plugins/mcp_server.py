@@ -12,7 +12,7 @@ from typing import IO, Any
 import mcp
 from anyio.from_thread import start_blocking_portal
 
-from tools.base import ToolResult, ToolUnavailable
+from tools.base import Schema, ToolResult, ToolUnavailable, tool_schema
 from tools.output import hide_secrets
 from tools.plugins.tool import PluginTool
 from tools.pool import Pool
@@ -35,13 +35,7 @@ def server_tools(server: McpServer, settings: PluginSettings) -> list[PluginTool
 
     with pool.borrow() as connection:
         return [
-            PluginTool(
-                tool.name,
-                tool.description or "",
-                tool.input_schema,
-                functools.partial(call, tool.name),
-                settings.max_output_chars,
-            )
+            PluginTool(schema_of(tool), functools.partial(call, tool.name), settings.max_output_chars)
             for tool in connection.tools
         ]
 
@@ -60,7 +54,9 @@ class _Connection:
             cwd=server.cwd,
         )
         self._timeout = timeout
-        with tempfile.TemporaryFile("w+", errors="replace") as log:  # whatever it wrote is quoted if it fails
+        with tempfile.TemporaryFile(
+            "w+", encoding="utf-8", errors="replace"
+        ) as log:  # whatever it wrote is quoted if it fails
             try:
                 with ExitStack() as stack:
                     self._portal = stack.enter_context(start_blocking_portal())
@@ -90,10 +86,20 @@ async def call_tool(client: mcp.Client, name: str, arguments: dict[str, Any], ti
 
 
 async def list_tools(client: mcp.Client) -> list[mcp.types.Tool]:
-    pages = [await client.list_tools()]
-    while pages[-1].next_cursor:
-        pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-    return [tool for page in pages for tool in page.tools]
+    """Read all pages. A cursor is opaque, so an empty one leads to a page too, but a repeated one ends the list."""
+    tools: dict[str, mcp.types.Tool] = {}
+    cursors: list[str | None] = []
+    cursor = None
+    while cursor not in cursors:
+        cursors.append(cursor)
+        page = await client.list_tools(cursor=cursor)
+        tools |= {tool.name: tool for tool in page.tools}
+        cursor = page.next_cursor
+    return [*tools.values()]
+
+
+def schema_of(tool: mcp.types.Tool) -> Schema:
+    return tool_schema(tool.name, tool.description or "", tool.input_schema)
 
 
 def why_not_started(error: Exception, log: IO[str]) -> str:

@@ -4,21 +4,20 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tools.base import PLAIN_TOOLS, ToolResult, ToolUnavailable, report_failure
+from tools.base import PLAIN_TOOLS, Schema, ToolResult, ToolUnavailable, report_failure
 from tools.output import cut_middle, hide_secrets
 
 
 class PluginTool:
-    def __init__(
-        self, name: str, doc: str, schema: Mapping[str, Any], call: Callable[[dict[str, Any]], ToolResult], limit: int
-    ) -> None:
-        """`schema` is the JSON schema of the arguments, and `limit` the most characters of output."""
-        self.name, self.schema, self._call, self._limit = name, schema, call, limit
-        parameters, required = schema.get("properties", {}), schema.get("required", [])
+    def __init__(self, schema: Schema, call: Callable[[dict[str, Any]], ToolResult], limit: int) -> None:
+        """`limit` is the most characters of output that the model gets."""
+        function = schema["function"]
+        self.name, self.schema, self._call, self._limit = function["name"], schema, call, limit
+        parameters, required = function["parameters"].get("properties", {}), function["parameters"].get("required", [])
         self._first = next(iter([*required, *parameters]), "")
-        self.summary = " ".join(doc.strip().partition("\n\n")[0].split())
-        self.description = self.summary.rstrip(".") or f"calls {name}"
-        if name not in PLAIN_TOOLS:
+        summary = " ".join(function["description"].strip().partition("\n\n")[0].split())
+        self.description = summary.rstrip(".") or f"calls {self.name}"
+        if self.name not in PLAIN_TOOLS:
             listed = (_parameter(key, value, key in required) for key, value in parameters.items())
             self.description += f". Arguments: {', '.join(listed) or 'none'}"
 
@@ -37,7 +36,7 @@ def local_tool(function: Callable[..., Any], limit: int) -> PluginTool:
     if not getattr(function, "__name__", "").isidentifier():
         raise ToolUnavailable(f"{function!r} has no name that a model could call it by")
     checked = Function(function)
-    return PluginTool(function.__name__, checked.doc, checked.schema, lambda given: ToolResult(*checked(given)), limit)
+    return PluginTool(checked.tool_schema(function.__name__), lambda given: ToolResult(*checked(given)), limit)
 
 
 def _parameter(name: str, schema: Any, required: bool) -> str:

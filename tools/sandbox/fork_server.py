@@ -1,6 +1,6 @@
 """The warm interpreter inside bubblewrap. It forks a sandbox for each call, and never reads a call's code or output.
 
-    server ── supervisor ── init (pid 1 of new namespaces) ── program
+    server -> supervisor -> init (pid 1 of new namespaces) -> program
 
 A call gets what a bubblewrap of its own would give it: its own processes, mounts, scratch space, network, IPC, session
 and user, and no capabilities. Its source is passed to `python -c`, followed by the runner's, so it may use the standard

@@ -11,8 +11,9 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-_RUNNER = Path(__file__).with_name("runner.py").read_text()
-_FORK_SERVER = Path(__file__).with_name("fork_server.py").read_text()
+# Both sources become command-line arguments, which under some locales can only be ASCII.
+_RUNNER = Path(__file__).with_name("runner.py").read_text("ascii")
+_FORK_SERVER = Path(__file__).with_name("fork_server.py").read_text("ascii")
 _PYTHON_FLAGS = ("-X", "utf8", "-u", "-c")
 _END_SECONDS = 10
 
