@@ -8,7 +8,7 @@ from __future__ import annotations
 import html
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from hybridlink.markup import END_LATENT, Call, FormatName
@@ -59,28 +59,46 @@ class Text:
     logprobs: list[float] = field(default_factory=list)
     logit_mask: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
     policy_version: int = field(default=0, compare=False)  # in RL, the steps taken by the weights that began it
-
-    @property
-    def bans(self) -> list[int]:
-        """The name of `logit_mask` in the first release."""
-        return self.logit_mask
+    drafted: int = field(default=0, compare=False)  # This many of the tokens were accepted drafts, and cost no pass.
 
 
 @dataclass(frozen=True)
 class Thought:
-    """A latent span and the `</latent>` that closes it: recorded vectors, or in SFT data the gold tokens."""
+    """A latent span and the `</latent>` that closes it.
+
+    A generated thought has its vectors. A merged thought also has the tokens that they were made from, and a thought
+    in SFT data has only tokens.
+    """
 
     latents: Tensor | None = None  # [steps, hidden], on the CPU
     exit: ExitReason = "anchor"
-    gold_ids: list[int] = field(default_factory=list)
-    chunks: list[int] = field(default_factory=list)  # gold tokens in each step; empty: one
-    logprobs: list[float] = field(default_factory=list)  # of each sampled choice to go on or to exit
-    policy_version: int = field(default=0, compare=False)  # as in `Text`
-    readings: tuple[str, ...] = field(default=(), compare=False)  # what each step says, where an `Agent` decoded it
+    ids: list[int] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)  # Each step has this many of `ids`; if empty, each has one.
+    # A merged thought has a log-prob and a mask for each chunk's first token, and for an exit that it chose. With the
+    # paper's link and the `sampled` exit rule, there is a log-prob for each choice between a step and the exit.
+    logprobs: list[float] = field(default_factory=list)
+    logit_mask: list[int] = field(default_factory=list)
+    policy_version: int = field(default=0, compare=False)  # This means what it does in `Text`.
+    readings: tuple[str, ...] = field(default=(), compare=False)  # An `Agent` puts the text of each step here.
+    gold_ids: InitVar[list[int] | None] = None
+
+    def __post_init__(self, gold_ids: list[int] | None) -> None:
+        self.ids.extend(gold_ids or ())
 
     @property
     def steps(self) -> int:
-        return len(self.chunks or self.gold_ids) if self.latents is None else len(self.latents)
+        return len(self.chunks or self.ids) if self.latents is None else len(self.latents)
+
+    @property
+    def merged(self) -> bool:
+        """Whether the lookahead link generated it, so that `ids` say exactly what its vectors hold."""
+        return bool(self.logit_mask)
+
+    @property
+    def chunk_ids(self) -> list[list[int]]:
+        """The tokens of each step, if the thought has tokens."""
+        tokens = iter(self.ids)
+        return [[*itertools.islice(tokens, size)] for size in self.chunks or [1] * len(self.ids)]
 
     @property
     def closed(self) -> bool:
@@ -151,8 +169,6 @@ class Episode:
         turn = self.last_turn().segments[1:]
         return "".join("<result></result>" if isinstance(part, Observation) else part.text for part in turn)
 
-    own_words = completion_text  # its name in the first release
-
     @property
     def thoughts(self) -> list[str]:
         """From an `Agent`: each latent span, decoded. `hybridlink audit` tests whether such readings are faithful."""
@@ -177,8 +193,19 @@ class Episode:
         return sum(thought.steps for thought in self.of_type(Thought))
 
     @property
-    def forward_passes(self) -> int:
+    def merged_tokens(self) -> int:
+        """The tokens inside merged thoughts."""
+        return sum(len(thought.ids) for thought in self.of_type(Thought) if thought.merged)
+
+    @property
+    def kv_positions(self) -> int:
+        """The generated positions in the KV cache. Budgets count these, and drafts do not change them."""
         return self.text_tokens + self.latent_steps
+
+    @property
+    def forward_passes(self) -> int:
+        """The passes of the backbone that the episode took: one for each generated position, less accepted drafts."""
+        return self.kv_positions - sum(text.drafted for text in self.of_type(Text))
 
     @property
     def tool_calls(self) -> int:
@@ -188,7 +215,7 @@ class Episode:
     def length(self) -> int:
         """Positions that the episode takes in working memory."""
         given = sum(len(part.ids) for part in self.segments if isinstance(part, Prompt | Observation))
-        return given + self.forward_passes
+        return given + self.kv_positions
 
     def record(self) -> dict[str, Any]:
         """The episode as JSON, without ids and vectors."""
@@ -201,6 +228,8 @@ class Episode:
             "text_tokens": self.text_tokens,
             "latent_steps": self.latent_steps,
             "forward_passes": self.forward_passes,
+            "kv_positions": self.kv_positions,
+            "merged_tokens": self.merged_tokens,
             "tool_calls": self.tool_calls,
             "spans": [{"steps": thought.steps, "exit": thought.exit} for thought in self.of_type(Thought)],
             "calls": [{"tool": result.tool, "status": result.status} for result in self.of_type(Observation)],

@@ -83,7 +83,7 @@ def condense(episodes: Iterable[Episode], renderer: Renderer, tokens_per_thought
     text_of = functools.cache(lambda token: renderer.decode([token]))
 
     def dense(thought: Thought) -> Thought:
-        return dataclasses.replace(thought, chunks=chunk_sizes([*map(text_of, thought.gold_ids)], tokens_per_thought))
+        return dataclasses.replace(thought, chunks=chunk_sizes([*map(text_of, thought.ids)], tokens_per_thought))
 
     return [
         Episode([dense(part) if isinstance(part, Thought) else part for part in episode.segments], episode.end)

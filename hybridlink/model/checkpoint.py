@@ -21,20 +21,22 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import ANCHORS
+from hybridlink.model.agent_config import AgentConfig, Link
 from hybridlink.model.anchors import add_anchor_tokens, add_anchors, add_missing_rows
 from hybridlink.model.chat_template import without_system_prompt
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import AgentConfig, HybridModel, context_length
-from hybridlink.model.link import HybridLink
+from hybridlink.model.hybrid import HybridModel, context_length
+from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.renderer import Renderer, configured_stops
 from hybridlink.model.weights import LINK_PREFIX, checkpoint_layout
 from hybridlink.utils.console import log
 from hybridlink.utils.files import read_json, write_json, writing_tensors
 
-FORMAT_VERSION = 2  # of a checkpoint that uses one of these fields; any other stays at 1
-_SINCE_V2 = ("format", "densities")
+FORMAT_VERSION = 3
+# A checkpoint has the lowest format version that knows all the fields that it uses.
+_SINCE = {"format": 2, "densities": 2, "lookahead": 3, "confidence": 3, "untrained_anchors": 3, "tool_schemas": 3}
 PROFILE_FILE, LINK_FILE = "hybridlink.json", "hybridlink.safetensors"
-LINK_TYPE = "ln_res_adapter"
+LINK_TYPE, LOOKAHEAD_LINK_TYPE = "ln_res_adapter", "lookahead"
 _UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
 _UPSTREAM_NOTE = (
     "%s is in the layout of the paper's release, which stores no system prompt and no tools; the default is none, and "
@@ -68,7 +70,7 @@ def read_agent_config(folder: Path) -> AgentConfig | None:
     if (folder / PROFILE_FILE).exists():
         values = read_json(folder / PROFILE_FILE)
         check_format_version(values.pop("format_version", None), FORMAT_VERSION, folder / PROFILE_FILE)
-        if (link := values.pop("link", None)) != LINK_TYPE:
+        if (link := values.pop("link", None)) != (LOOKAHEAD_LINK_TYPE if values.get("lookahead") else LINK_TYPE):
             raise InputError(f"{folder / PROFILE_FILE}: unknown link {link!r}")
         return validate(AgentConfig, values, str(folder / PROFILE_FILE))
     if (folder / LINK_FILE).exists():
@@ -127,7 +129,7 @@ def load_model(
     table = backbone.get_input_embeddings()
     if len(tokenizer) > len(table.weight):
         raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens but the model {len(table.weight)}")
-    link = None
+    link: Link | None = None
     if agent_config:
         link = load_link(folder, tokenizer, table.weight.size(1), agent_config)
     elif new_link:
@@ -165,10 +167,16 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
         write_json(
             folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(rest, "model.safetensors")}
         )
-    unused = {name for name in _SINCE_V2 if getattr(model.agent_config, name) == getattr(AgentConfig(), name)}
-    agent_config = model.agent_config.model_dump(mode="json", exclude=unused)
-    version = 1 if len(unused) == len(_SINCE_V2) else FORMAT_VERSION
-    write_json(folder / PROFILE_FILE, {"format_version": version, "link": LINK_TYPE, **agent_config})
+    write_agent_config(model.agent_config, folder)
+
+
+def write_agent_config(agent_config: AgentConfig, folder: Path) -> None:
+    unused = {name for name in _SINCE if getattr(agent_config, name) == getattr(AgentConfig(), name)}
+    header = {
+        "format_version": max((version for name, version in _SINCE.items() if name not in unused), default=1),
+        "link": LOOKAHEAD_LINK_TYPE if agent_config.lookahead else LINK_TYPE,
+    }
+    write_json(folder / PROFILE_FILE, header | agent_config.model_dump(mode="json", exclude=unused))
 
 
 def fingerprint(folder: Path) -> str:
@@ -200,12 +208,12 @@ def _is_upstream(folder: Path) -> bool:
     return (folder / _UPSTREAM_LINK).exists() or (config.exists() and "adapter_type" in read_json(config))
 
 
-def load_link(folder: Path, tokenizer: Any, width: int, agent_config: AgentConfig) -> HybridLink:
+def load_link(folder: Path, tokenizer: Any, width: int, agent_config: AgentConfig) -> Link:
     if absent := [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]:
         raise InputError(f"{folder}: the tokenizer lacks {absent[0]}; it is not this checkpoint's")
     ours = (folder / PROFILE_FILE).exists()
     path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
-    link = HybridLink(width, tokens_per_thought=agent_config.tokens_per_thought)
+    link = agent_config.new_link(width)
     with _reported(path):
         link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
     if not ours:

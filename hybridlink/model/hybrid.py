@@ -1,56 +1,25 @@
 """A causal LM with its link."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hybridlink.config.generation import Span
-from hybridlink.config.loader import Settings
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
-from hybridlink.markup import FormatName
+from hybridlink.model.agent_config import DENSITY_LINE, AgentConfig, Link  # noqa: F401
 from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
-from hybridlink.model.link import HybridLink, LatentDecoder, offset_signs
+from hybridlink.model.links.lookahead import LookaheadLink
+from hybridlink.model.links.paper import HybridLink, LatentDecoder, offset_signs
 from hybridlink.model.renderer import Renderer, configured_stops
 
 T = TypeVar("T")
-DENSITY_LINE = "Thought density: "
 _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
-
-
-class AgentConfig(Settings):
-    """How a checkpoint was trained to be run."""
-
-    format: FormatName = "paper"
-    text_only: bool = False
-    tokens_per_thought: PositiveInt = 1
-    densities: tuple[PositiveInt, ...] = ()  # ascending; a request picks one
-    span: Span = Span()
-    system_prompt: str | None = None
-    tools: tuple[str, ...] = ()
-    recipe: tuple[dict[str, Any], ...] = Field(
-        default=(), repr=False
-    )  # the training runs behind it, for the model card
-
-    def with_density(self, system: str | None, density: int | None) -> str | None:
-        """The system prompt that asks for `density`, in its first line. None keeps such a line, or takes the lowest."""
-        if not self.densities:
-            if density is not None:
-                raise InputError("density: this model has no choice of them; it was trained without `densities`")
-            return system
-        line = re.match(rf"{DENSITY_LINE}([0-9]{{1,9}})(?:\n|\Z)", system or "")
-        density = density or (int(line[1]) if line else self.densities[0])
-        if density not in self.densities:
-            raise InputError(f"density: this model has {', '.join(map(str, self.densities))}, and not {density}")
-        return "\n".join(filter(None, [f"{DENSITY_LINE}{density}", (system or "")[line.end() if line else 0 :]]))
 
 
 def context_length(config: Any) -> int:
@@ -89,9 +58,7 @@ class Embedder(nn.Module):
 class HybridModel(nn.Module):
     """`link` and `agent_config` are None for a model that HybridSFT has not touched."""
 
-    def __init__(
-        self, backbone: Any, tokenizer: Any, link: HybridLink | None, agent_config: AgentConfig | None
-    ) -> None:
+    def __init__(self, backbone: Any, tokenizer: Any, link: Link | None, agent_config: AgentConfig | None) -> None:
         super().__init__()
         self.backbone = backbone
         self.link = link
@@ -111,6 +78,15 @@ class HybridModel(nn.Module):
     def device(self) -> torch.device:
         return self.head.weight.device
 
+    @property
+    def lookahead(self) -> LookaheadLink | None:
+        return self.link if isinstance(self.link, LookaheadLink) else None
+
+    @property
+    def paper_link(self) -> HybridLink:
+        assert isinstance(self.link, HybridLink)
+        return self.link
+
     def forward(self, objective: Callable[..., T], *arguments: Any) -> T:
         """Compute a loss. It has to happen inside `forward`, which DDP, DeepSpeed and autocast wrap."""
         return objective(self, *arguments)
@@ -127,7 +103,13 @@ class HybridModel(nn.Module):
         return embeddings.index_put((places,), latents.to(embeddings))
 
     def embed_chunks(self, chunks: Sequence[list[int]]) -> Tensor:
-        """A vector for each chunk that keeps its tokens' order: `Σ s_j ⊙ E[x_j] / √n`. One token is its embedding."""
+        """Return the input vector of each chunk [chunks, hidden]. A chunk of one token is that token's embedding.
+
+        The lookahead link's merger makes them. For the paper's link they are `Σ s_j ⊙ E[x_j] / √n`, with fixed signs
+        `s_j` that keep the tokens' order.
+        """
+        if self.lookahead:
+            return self.lookahead.merge(self.embedder, self.padded(chunks, self.lookahead.max_chunk))
         ids = self.padded(chunks, max(map(len, chunks), default=1))
         vectors = self.embedder(ids.clamp(min=0).flatten()).unflatten(0, ids.shape)
         weights = (ids >= 0) / (ids >= 0).sum(1, keepdim=True).sqrt()
@@ -141,8 +123,7 @@ class HybridModel(nn.Module):
 
     def think(self, hidden: Tensor) -> Tensor:
         """One latent step: the input that follows `hidden`."""
-        assert self.link is not None
-        return self.link(hidden).to(self.head.weight.dtype)
+        return self.paper_link(hidden).to(self.head.weight.dtype)
 
     def token_directions(self) -> Tensor:
         """Unit-length input embeddings, for finding the token nearest to a latent vector."""
@@ -183,21 +164,38 @@ class HybridModel(nn.Module):
         )
         return output.last_hidden_state[0]
 
-    def replay(self, layout: Layout, temperature: float) -> Tensor:
-        """The log-prob of all that was sampled, with the recorded vectors as constants and the recorded logit_mask."""
-        hidden = self.hidden_of(layout)
+    def with_chunks(self, layout: Layout) -> Tensor:
+        """Return the input embeddings [positions, hidden], with each latent step's vector computed from its tokens."""
+        embeddings = self.embed(layout.ids)
+        return embeddings.index_put((layout.where(Slot.THOUGHT),), self.embed_chunks(layout.chunks).to(embeddings))
+
+    def replay_states(self, layout: Layout) -> Tensor:
+        """Return the hidden states of recorded episodes. Merged thoughts are merged again, with a gradient."""
+        return self.hidden_of(layout, self.with_chunks(layout) if self.lookahead else None)
+
+    def replay(self, layout: Layout, temperature: float, hidden: Tensor | None = None) -> Tensor:
+        """Return the log-prob of all that was sampled, under the recorded logit masks, from `replay_states`."""
+        hidden = self.replay_states(layout) if hidden is None else hidden
         chosen = layout.upload(np.flatnonzero(layout.host_sampled))
-        went_on = layout.slots[chosen] == Slot.THOUGHT
+        if self.lookahead:
+            first_tokens = self.padded(layout.chunks, 1)[:, 0]
+            targets = layout.ids.index_put((layout.where(Slot.THOUGHT),), first_tokens)[chosen]
+            return self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
+        went_on = layout.slots[chosen] == Slot.THOUGHT  # There the choice was not to exit.
         targets = layout.ids[chosen].masked_fill(went_on, self.renderer.end_latent)
         logprobs = self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
         return torch.where(went_on, complement(logprobs), logprobs)
 
     def adopt(self, agent_config: AgentConfig) -> None:
-        """Take the agent_config of a new SFT run. Another `tokens_per_thought` needs another reader."""
-        assert self.link is not None and self.agent_config is not None
-        if (tokens := agent_config.tokens_per_thought) != self.agent_config.tokens_per_thought:
-            like = self.link.proj1.weight
-            self.link.reader = LatentDecoder(len(like), tokens).to(like) if tokens > 1 else None
+        """Take the config of a new SFT stage. The parts of the link that no longer fit it start afresh."""
+        assert self.agent_config is not None
+        old, like = self.agent_config, self.head.weight
+        resized = agent_config.tokens_per_thought != old.tokens_per_thought
+        if agent_config.lookahead != old.lookahead or (resized and old.lookahead):
+            self.link = agent_config.new_link(like.size(1)).to(like)
+        elif resized:
+            tokens = agent_config.tokens_per_thought
+            self.paper_link.reader = LatentDecoder(like.size(1), tokens).to(like) if tokens > 1 else None
         self.agent_config = agent_config
 
     def train_only_anchor_rows(self) -> None:

@@ -1,6 +1,5 @@
 """The one way from episodes to model input, for SFT, RL replay and generation alike."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -73,10 +72,10 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
         start = len(ids)
         for segment in episode.segments:
             if isinstance(segment, Thought):
-                tokens = iter(segment.gold_ids)
-                own = [[*itertools.islice(tokens, size)] for size in segment.chunks or [1] * len(segment.gold_ids)]
-                chunks += own
-                ids += ([chunk[0] for chunk in own] or [-1] * segment.steps) + [end_latent] * segment.closed
+                chunks += (own := segment.chunk_ids)
+                ids += [chunk[0] for chunk in own] if segment.latents is None else [-1] * segment.steps
+                ids += [end_latent] * segment.closed
+                logit_mask += segment.logit_mask
                 slots += [Slot.THOUGHT] * segment.steps + [Slot.EXIT] * segment.closed
                 choices = len(segment.logprobs)  # the last ones: the first `min_steps` are no choice
                 sampled += [False] * (segment.steps + (segment.exit == "anchor") - choices) + [True] * choices

@@ -1,12 +1,15 @@
 """Reading latent vectors: what each says, and how much of it that accounts for."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hybridlink.episode import Thought
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.paper import HybridLink
 
 _NEAREST = 5
 
@@ -22,8 +25,16 @@ class Reading:
 class ThoughtReader:
     def __init__(self, model: HybridModel) -> None:
         self._model = model
-        with torch.inference_mode():
-            self._directions = model.token_directions()
+
+    @functools.cached_property
+    def _directions(self) -> Tensor:
+        return self._model.token_directions()
+
+    def read_thought(self, thought: Thought) -> list[Reading]:
+        """Return a reading of each step. Those of a merged thought are exact, since its vectors were made from them."""
+        if thought.merged:
+            return [Reading(chunk, 1.0, [], 0.0) for chunk in thought.chunk_ids]
+        return [] if thought.latents is None else self.read(thought.latents)
 
     @torch.inference_mode()
     def read(self, latents: Tensor) -> list[Reading]:
@@ -36,7 +47,7 @@ class ThoughtReader:
 
     def _decode(self, latents: Tensor) -> tuple[list[list[int]], list[float | None]] | None:
         model = self._model
-        if not (model.link and model.link.reader):
+        if not (isinstance(model.link, HybridLink) and model.link.reader):
             return None
         chunks: list[list[int]] = []
         confidences: list[float | None] = []

@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from hybridlink.data.io.readers import make_row
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Observation, Text, Thought
+from hybridlink.model.agent_config import AgentConfig, LookaheadConfig
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.weights import weights_to_save
 from hybridlink.training.rl.config import RLConfig
@@ -88,6 +89,20 @@ def make_base(folder, family="llama", tied=True, template=CHATML, spare_rows=0, 
 
 def make_model(folder, **options):
     return load_model(make_base(folder, **options), "cpu", new_link=True)
+
+
+def make_lookahead_model(folder, max_chunk=4, **options):
+    """A random model with an untrained lookahead link, whose probabilities are spread between about 0.1 and 0.9."""
+    model = make_model(folder, **options)
+    shape = LookaheadConfig.of(model.renderer, range(0, model.renderer.size, 2), width=32, layers=2, window=24)
+    span = {"min_steps": 1, "max_steps": 12}
+    model.adopt(AgentConfig(lookahead=shape, tokens_per_thought=max_chunk, confidence=0.3, span=span))
+    ids = torch.arange(64)
+    with torch.no_grad():
+        model.link.initialise(model.embedder, model.hidden(model.embed(ids), [len(ids)]))
+        model.link.output_proj.weight *= 4
+        model.link.merger.down_proj.weight.normal_(std=0.05)
+    return model
 
 
 def save(model, folder):

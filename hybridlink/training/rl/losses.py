@@ -78,7 +78,7 @@ def by_budget(lengths: Sequence[int], budget: int) -> list[float]:
 def overlong_penalty(episode: Episode, rules: Rules, buffer: float) -> float:
     """DAPO: from 0, where the last `buffer` of the budget begins, to 1 at its end. Each turn has its own budget."""
     spent = max(
-        turn.forward_passes + rules.count_tool_tokens * sum(len(result.ids) for result in turn.of_type(Observation))
+        turn.kv_positions + rules.count_tool_tokens * sum(len(result.ids) for result in turn.of_type(Observation))
         for turn in episode.turns()
     )
     return min(max(1 - (rules.budget - spent) / (buffer * rules.budget), 0.0), 1.0)

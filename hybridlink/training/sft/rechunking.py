@@ -35,7 +35,7 @@ class Rechunked(Examples):
         example, offset = super().__getitem__(index), self._offsets[index]
         for place, part in enumerate(example.segments):
             if isinstance(part, Thought) and self.condensed:
-                own, offset = self.starts[offset : offset + len(part.gold_ids)], offset + len(part.gold_ids)
+                own, offset = self.starts[offset : offset + len(part.ids)], offset + len(part.ids)
                 sizes = np.diff(np.flatnonzero(own), append=len(own))
                 example.segments[place] = dataclasses.replace(part, chunks=sizes.tolist())
         return example
@@ -48,7 +48,7 @@ def by_rule(data: Data, renderer: Renderer, config: SFTConfig) -> Data:
     steps: list[int] = []
 
     def cut(part: Examples, limit: int) -> Rechunked:
-        spans = (span.gold_ids for row in range(len(part)) for span in part[row].of_type(Thought))
+        spans = (span.ids for row in range(len(part)) for span in part[row].of_type(Thought))
         starts = [rule([*map(text_of, ids)], limit) for ids in spans]
         steps.extend(int(own.sum()) for own in starts)
         return Rechunked(part.table, part.rows, starts=np.concatenate([np.zeros(0, bool), *starts]))

@@ -77,7 +77,7 @@ class Examples(Sequence[Example]):
 
     def _segment(self, kind: int, ids: list[int], chunks: list[int]) -> Segment:
         if _KINDS[kind] is Thought:
-            return Thought(gold_ids=ids, chunks=chunks if self.condensed else [])
+            return Thought(ids=ids, chunks=chunks if self.condensed else [])
         return Observation(ids, "", "") if _KINDS[kind] is Observation else _KINDS[kind](ids, "")  # type: ignore
 
     def column(self, name: str) -> list[Any]:
@@ -224,7 +224,7 @@ def _tokenised(renderer: Renderer, agent_config: AgentConfig, own_prompts: bool,
     dense = condense(episodes, renderer, agent_config.tokens_per_thought)
     return {
         "kinds": [[_KINDS.index(type(part)) for part in one.segments] for one in dense],
-        "ids": [[part.gold_ids if isinstance(part, Thought) else part.ids for part in one.segments] for one in dense],
+        "ids": [[part.ids for part in one.segments] for one in dense],
         "chunks": [[part.chunks if isinstance(part, Thought) else [] for part in one.segments] for one in dense],
         "length": [one.length for one in episodes],
         "latent_tokens": [one.latent_steps for one in episodes],

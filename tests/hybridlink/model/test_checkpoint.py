@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.link import HybridLink
+from hybridlink.model.links.paper import HybridLink
 from rollout import Agent, Rules
 from tests.support.tiny import EIGHT, FAMILIES, assert_same_episode, make_base, make_model, make_tokenizer, save
 
@@ -56,7 +56,7 @@ DAMAGE = {
     "more layers": (change_layers(3), "the weights lack"),
     "fewer layers": (change_layers(1), "has no place for"),
     "a false tie flag": (edit("config.json", tie_word_embeddings=False), "the weights lack"),
-    "a newer format": (edit("hybridlink.json", format_version=3), "upgrade HybridLink"),
+    "a newer format": (edit("hybridlink.json", format_version=99), "upgrade HybridLink"),
     "an unknown link": (edit("hybridlink.json", link="other"), "unknown link"),
 }
 

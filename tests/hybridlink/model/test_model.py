@@ -11,7 +11,7 @@ from hybridlink.markup import ANCHORS
 from hybridlink.model import head
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
-from hybridlink.model.link import HybridLink
+from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.prepacked import ThinLinear, use_prepacked_linears
 from hybridlink.model.weights import weights_to_save
 from hybridlink.training.sft.losses import SelfConditionedLoss

@@ -12,7 +12,7 @@ from hybridlink.data.chunks import chunk_sizes, condense
 from hybridlink.episode import Text, Thought
 from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.hybrid import AgentConfig
-from hybridlink.model.link import offset_signs
+from hybridlink.model.links.paper import offset_signs
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
@@ -129,7 +129,7 @@ def test_a_refit_mends_a_link_that_lags_and_leaves_the_backbone(dense, eight, tm
         return next(episode.of_type(Thought)).latents[:1]
 
     chunk = next(condense([gold(lagging, EIGHT[0])], lagging.renderer, 3)[0].of_type(Thought))
-    ids, refitted = chunk.gold_ids[: chunk.chunks[0]], first_thought(tmp_path / "run")
+    ids, refitted = chunk.ids[: chunk.chunks[0]], first_thought(tmp_path / "run")
     target = lagging.embed_chunks([ids])
     assert link_error(refitted, target) < link_error(first_thought(start), target) / 10
     assert ThoughtReader(load_model(tmp_path / "run")).read(refitted)[0].ids == ids
@@ -152,7 +152,7 @@ def test_a_dense_model_gives_the_same_replies_in_fewer_passes_and_its_thoughts_c
         assert (episode.output, episode.latent_steps, spelled.latent_steps) == (spelled.output, 3, 9)
         for thought, expected in zip(episode.of_type(Thought), spelled.of_type(Thought), strict=True):
             readings = reader.read(thought.latents)
-            assert [token for reading in readings for token in reading.ids] == expected.gold_ids
+            assert [token for reading in readings for token in reading.ids] == expected.ids
             assert all(reading.confidence > 0.5 > reading.unexplained for reading in readings)
     assert all(reading.unexplained > 0.5 for reading in reader.read(torch.randn(4, 64, generator=torch.manual_seed(0))))
 

@@ -127,7 +127,7 @@ def test_shared_prefixes_save_positions_and_change_no_gradient(model, loss):
 def test_the_pause_loss_knows_nothing_of_a_spans_words(model):
     (episode,) = dense_episodes(model, [ONE_SPAN])
     other = [
-        dataclasses.replace(part, gold_ids=part.gold_ids[::-1]) if isinstance(part, Thought) else part
+        dataclasses.replace(part, ids=part.ids[::-1]) if isinstance(part, Thought) else part
         for part in episode.segments
     ]
     assert total(PauseLoss(), model, [episode]) == total(PauseLoss(), model, [Episode(other)])
