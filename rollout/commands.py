@@ -61,19 +61,19 @@ def cost_line(episode: Episode) -> str:
 
 def _open(name: str, options: Generation) -> Conversation:
     from rollout.agent import Agent
-    from rollout.loading import load_engine
+    from rollout.loading import open_engine, open_tools
 
-    agent = Agent(load_engine(name, options), options.system_prompt)
+    engine = open_engine(name, options)
+    agent = Agent(engine, open_tools(engine.model, options), options.system_prompt)
     return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed)
 
 
 def _ask_team(name: str, question: str, options: Generation) -> Episode:
-    from rollout.loading import load_engine
+    from rollout.loading import open_engine, open_tools
     from rollout.teams.team import Team
 
-    engine = load_engine(name, options)
-    ((_, episode),) = engine.run_rollouts([Team(engine, options).solve(question, "", options.seed)])
-    return episode
+    engine = open_engine(name, options)
+    return engine.run(Team(engine, open_tools(engine.model, options), options).solve(question, "", options.seed))
 
 
 def _reply(conversation: Conversation, message: str) -> None:

@@ -1,12 +1,61 @@
-"""From a model's name and the generation options to an engine."""
+"""These functions build an engine and its tools from a model and the generation options."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from hybridlink.config.generation import EngineSettings
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import locate
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.schemas import check_schemas, tool_schemas
+from rollout.backends.hf import HfBackend
 from rollout.backends.load import load_backend
+from rollout.engine.async_engine import AsyncEngine
+from rollout.engine.backend import Backend
+from rollout.engine.engine import Engine
+from rollout.engine.sequence import Mode
+from rollout.envs.base import ToolEnvironment
 from rollout.envs.loop import AgentLoop
 from rollout.options import BackendOptions, Generation
+from tools.base import Tool
+from tools.environments.environments import Environments
+
+
+def make_engine(
+    model: HybridModel, settings: EngineSettings | None = None, backend: Backend | None = None
+) -> AsyncEngine:
+    """Build an engine for a loaded model. The hf back end takes the steps that `backend` does not."""
+    settings = settings or EngineSettings()
+    modes = tuple(mode for mode in (Mode.TEXT, Mode.LATENT) if not (backend and mode in backend.modes))
+    return AsyncEngine(Engine(model, settings, HfBackend(model, settings, modes) if modes else None, backend))
+
+
+def open_engine(name: str | Path, options: Generation) -> AsyncEngine:
+    """Load a checkpoint folder or a Hub id on the back end that the options choose."""
+    chosen = options if isinstance(options, BackendOptions) else BackendOptions()
+    if chosen.backend == "vllm_native" and options.device:
+        raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
+    model, backend = load_backend(
+        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device, options.dtype
+    )
+    return make_engine(model, options.engine, backend)
+
+
+def open_tools(model: HybridModel, options: Generation) -> ToolEnvironment:
+    """Build the tools that the options name, or else those that the checkpoint was trained with."""
+    trained_with = model.agent_config.tools if model.agent_config else ()
+    return checked_tools(model, options.build_tools(trained_with), options.engine.tool_threads)
+
+
+def checked_tools(
+    model: HybridModel, tools: Iterable[Tool], threads: int | None = None, environments: Environments | None = None
+) -> ToolEnvironment:
+    """Wrap tools as an environment. Refuse any, those of `environments` too, that do not fit their trained schema."""
+    env = ToolEnvironment(tools, threads)
+    if model.agent_config:
+        hosted = [tool for own in environments.descriptions.values() for tool in own.tools] if environments else []
+        check_schemas([*tool_schemas(env.tools.values()), *hosted], model.agent_config.tool_schemas)
+    return env
 
 
 def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> AgentLoop:

@@ -18,8 +18,9 @@ from hybridlink.model.layout import Slot
 from hybridlink.model.realignment import Realignment, SoftToken
 from hybridlink.model.renderer import Renderer
 from hybridlink.utils.console import log
+from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import LatentTurn, Request
-from rollout.envs.loop import AgentLoop, Coroutine
+from rollout.loading import make_engine
 from rollout.teams.roster import TeamOptions
 
 SOFT_TEMPERATURE = 0.3
@@ -89,19 +90,19 @@ def harm(model: HybridModel, step: Step, steps: int) -> float:
     if not (turns := min(_SILENT_TURNS, model.max_context // needed - 1)) > 0:
         return 0.0
     settings = EngineSettings(cache_tokens=2 * len(_PROBES) * turns * needed, enforce_eager=True)
-    loop = AgentLoop(model, settings=settings)
-    thought = [one for _, one in loop.run_rollouts(_probe(loop, question, step, steps, turns) for question in _PROBES)]
+    engine = make_engine(model, settings)
+    thought = engine.gather(_probe(engine, question, step, steps, turns) for question in _PROBES)
     bare = [Episode([part for part in one.segments if not isinstance(part, Thought)]) for one in thought]
     return float((_reply_logprob(model, bare) - _reply_logprob(model, thought)).nan_to_num(torch.inf))
 
 
-def _probe(loop: AgentLoop, question: str, step: Step, steps: int, turns: int) -> Coroutine[Episode]:
-    renderer, rules = loop.model.renderer, Rules(text_only=True, loop_window=0)
+async def _probe(engine: AsyncEngine, question: str, step: Step, steps: int, turns: int) -> Episode:
+    renderer, rules = engine.model.renderer, Rules(text_only=True, loop_window=0)
     prompt = first = renderer.prompt(question, None)
     history: tuple[Segment, ...] = ()
     for _ in range(turns):
-        turn = loop.submit(Request(prompt, rules, history=history, latent_turn=LatentTurn(steps, step.function)))
-        yield [turn]
+        turn = engine.add(Request(prompt, rules, history=history, latent_turn=LatentTurn(steps, step.function)))
+        await engine.generate(turn)
         history = tuple(turn.episode().segments)
         prompt = after_closed_turn(first, first, renderer) if step.closes_turn else first
     return Episode([*history, prompt, renderer.earlier_reply(_PROBES[question], prompt.opens_think)])

@@ -5,18 +5,20 @@ from typing import Any
 
 from hybridlink import markup
 from hybridlink.episode import Episode, Prompt, Segment
-from rollout.agent import make_request
+from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.pages import common_length
 from rollout.engine.sequence import LatentTurn, Request, Rewrite, Sequence
-from rollout.envs.loop import AgentLoop, RolloutCoroutine
+from rollout.envs.base import ToolEnvironment
+from rollout.episode import make_request, run_turn
 from rollout.options import Generation
 from rollout.teams.roster import NO_CUTS_ON_VLLM, Member, load_roster
 from rollout.teams.steps import Step, after_closed_turn, choose_step
 
 
 class Team:
-    def __init__(self, engine: AgentLoop, options: Generation) -> None:
+    def __init__(self, engine: AsyncEngine, tools: ToolEnvironment, options: Generation) -> None:
+        self._tools = tools
         self._engine, self._options, self._roster = engine, options, load_roster(options.team)
         self._model = model = engine.model
         self._linked = bool(model.agent_config and not model.agent_config.text_only) and options.hand_on != "text"
@@ -32,13 +34,14 @@ class Team:
         decided = {"step_rule": "soft"} if self._step.closes_turn else {}
         return self._roster.model_dump(mode="json") | decided | ({"share_prompts": True} if self._shares else {})
 
-    def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> RolloutCoroutine:
+    async def solve(self, question: str, instruction: str, seed: int, rewrite: Rewrite | None = None) -> Episode:
         """The episode holds every member's turn, in order."""
         *helpers, writer = self._roster.members
         stages = [helpers] if self._options.independent else [[member] for member in helpers]
         segments: list[Segment] = []
         notes: list[str] = []
         thinkers: list[Sequence] = []  # those of the last stage that had any
+        sequences: list[Sequence] = []
         try:
             for stage in [*stages, [writer]]:
                 requests = []
@@ -51,9 +54,8 @@ class Team:
                     requests.append(self._inherit(request, thinkers) if inherits else request)
                 sequences = [self._submit(request, requests, thinkers) for request in requests]
                 thinkers = [sequence for sequence in sequences if sequence.request.latent_turn] or thinkers
-                yield sequences
-                for sequence in sequences:
-                    turn = sequence.episode().last_turn()
+                for sequence in sequences:  # All are in the batch already, so they are generated together.
+                    turn = (await run_turn(self._engine, self._tools, sequence)).last_turn()
                     segments += turn.segments
                     if not sequence.request.latent_turn:
                         notes.append(f"{turn.agent}: {_reply(turn)}")
@@ -61,7 +63,7 @@ class Team:
                         return Episode(segments, sequence.end)
             return Episode(segments, sequences[0].end)
         finally:
-            for sequence in thinkers:
+            for sequence in [*sequences, *thinkers]:
                 self._engine.drop(sequence)
 
     def _words(self, member: Member, values: dict[str, str], remembers: bool) -> str:
@@ -77,8 +79,8 @@ class Team:
         options, renderer = self._options, self._model.renderer
         answers = member is self._roster.members[-1]
         system = options.system_prompt
-        if system is None and answers and self._engine.tools and not self._model.agent_config:
-            described = [(tool.name, tool.description) for tool in self._engine.tools.values()]
+        if system is None and answers and self._tools.tools and not self._model.agent_config:
+            described = [(tool.name, tool.description) for tool in self._tools.tools.values()]
             system = markup.default_system_prompt(described, latent=False)
         changes = {"budget": options.latent_steps + 1, "loop_window": 0} if latent_only else {}
         rules = options.rules.model_copy(
@@ -114,7 +116,8 @@ class Team:
 
     def _submit(self, request: Request, stage: list[Request], thinkers: list[Sequence]) -> Sequence:
         if not self._options.cuts:  # the sequence itself goes to the next member
-            return self._engine.submit(request, bool(request.latent_turn), thinkers[0] if request.history else None)
+            after = thinkers[0] if request.history else None
+            return self._engine.add(request, self._tools.tools, bool(request.latent_turn), after)
         if request.latent_turn:
             prompts = [other.prompt.ids for other in stage if other.latent_turn]
             start = request.past.length if request.past else 0
@@ -123,11 +126,11 @@ class Team:
             elif request.prompt.ids is not prompts[0]:  # the start that their prompts share is handed on once
                 start += min(common_length(prompts[0], other) for other in prompts)
             request = replace(request, latent_turn=replace(request.latent_turn, slice_from=start))
-        return self._engine.submit(request)
+        return self._engine.add(request, self._tools.tools)
 
 
-def _obstacle_to_cuts(engine: AgentLoop) -> str | None:
-    if engine.backend:
+def _obstacle_to_cuts(engine: AsyncEngine) -> str | None:
+    if engine.core.backend:
         return NO_CUTS_ON_VLLM
     config = engine.model.config.get_text_config()
     layers = getattr(config, "layer_types", None)
