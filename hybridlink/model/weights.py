@@ -1,4 +1,4 @@
-"""Which weights train, and how they turn back into those of a plain model."""
+"""Chooses the weights that train, and turns them back into the state of a plain model."""
 
 import copy
 import functools
@@ -29,7 +29,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def make_trainable(model: HybridModel, config: RunSettings, *, backbone: bool, link: bool, sharded: bool) -> None:
-    """Choose what learns. Those weights are kept in fp32 whatever the precision of the rest."""
+    """Choose the weights that train. They are kept in fp32, whatever the precision of the rest."""
     assert model.link is not None
     model.requires_grad_(backbone)
     if backbone and config.lora:
@@ -39,8 +39,8 @@ def make_trainable(model: HybridModel, config: RunSettings, *, backbone: bool, l
     model.link.requires_grad_(link)
     if backbone and config.gradient_checkpointing:
         model.backbone.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        model.backbone.disable_input_require_grads()  # only reentrant checkpointing needs that hook
-    if not sharded:  # DeepSpeed keeps master weights of its own
+        model.backbone.disable_input_require_grads()  # Only reentrant checkpointing needs that hook.
+    if not sharded:  # DeepSpeed keeps master weights of its own.
         for parameter in trainable(model).values():
             parameter.data = parameter.data.float()
 
@@ -51,8 +51,14 @@ def _add_lora(model: HybridModel, config: RunSettings) -> None:
     assert config.lora
     targets = list(config.lora.targets) or "all-linear"
     transposed = any(type(module).__name__ == "Conv1D" for module in model.backbone.modules())
+    # Mamba's fused kernel reads the output projection's weight directly, so it would skip an adapter there.
+    fused = [f"{name}.out_proj" for name, module in model.backbone.named_modules() if hasattr(module, "D")]
     lora = LoraConfig(
-        r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets, fan_in_fan_out=transposed
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules=targets,
+        exclude_modules=fused if fused and not config.lora.targets else None,
+        fan_in_fan_out=transposed,
     )
     try:
         inject_adapter_in_model(lora, model.backbone)
@@ -70,7 +76,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def save_trainable(model: nn.Module, folder: Path) -> None:
-    """The weights as they are in training, unmerged and unrounded, which is what resuming needs."""
+    """Save the weights as they are in training, unmerged and unrounded, which is what resuming needs."""
     save_file({name: parameter.data for name, parameter in trainable(model).items()}, folder / _TRAINABLE)
 
 
@@ -80,23 +86,27 @@ def load_trainable(model: nn.Module, folder: Path) -> None:
         parameter.data.copy_(saved[name])
 
 
-def plain_parameters(model: HybridModel) -> dict[str, nn.Parameter]:
-    """The parameters under their names in a model without adapters. A tied one appears once."""
+def plain_parameters(model: HybridModel) -> dict[str, Tensor]:
+    """Return the parameters and stored buffers, named as in a model without adapters. A tied one appears once."""
     assert model.link is not None
-    own = {name: parameter for name, parameter in model.backbone.named_parameters() if ".lora_" not in name}
-    link = {LINK_PREFIX + name: parameter for name, parameter in model.link.named_parameters()}
-    return {name.replace(".base_layer.", "."): parameter for name, parameter in own.items()} | link
+    own = {name.replace(".base_layer", ""): tensor for name, tensor in _state(model.backbone) if ".lora_" not in name}
+    return own | {LINK_PREFIX + name: tensor for name, tensor in _state(model.link)}
+
+
+def _state(module: nn.Module) -> list[tuple[str, Tensor]]:
+    stored = module.state_dict(keep_vars=True)
+    return [*module.named_parameters(), *((name, buffer) for name, buffer in module.named_buffers() if name in stored)]
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Some weights, end to end in one tensor, so that one copy or one collective moves them all."""
+    """A bucket holds some weights end to end in one tensor, so that one copy or one collective moves them all."""
 
     shapes: Shapes
     data: Tensor
 
     def tensors(self) -> dict[str, Tensor]:
-        """Views of `data`."""
+        """Return each weight as a view of `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
@@ -104,12 +114,18 @@ class Bucket:
 def weight_buckets(
     model: HybridModel, dtype: torch.dtype, keep: bool = True, size: int = _BUCKET_BYTES
 ) -> Iterator[Bucket]:
-    """The plain model's weights on its device, with LoRA and the anchor shifts folded in, about `size` bytes a time.
+    """Yield the plain model's state on its device, with LoRA and the anchor shifts merged, about `size` bytes a time.
 
-    Under ZeRO-3 every rank must go through all buckets, as each is one all-gather. `keep` is false on the ranks that
-    only help to gather: their buckets are empty.
+    Weights are cast to `dtype`, while buffers and what the architecture keeps in fp32 stay exact. Under ZeRO-3 every
+    rank must go through all buckets, as each is one all-gather. `keep` is false on the ranks that only help to gather,
+    whose buckets are empty.
     """
-    adapters = {id(m.base_layer.weight): m for m in model.backbone.modules() if hasattr(m, "get_delta_weight")}
+    adapters = {
+        # PEFT adapts stacked experts and routers as bare parameters, and other layers through their `weight`.
+        id(getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))): module
+        for module in model.backbone.modules()
+        if hasattr(module, "get_delta_weight")
+    }
     shifts = {
         id(model.embedder.table.weight): model.embedder.anchor_shift,
         id(model.head.weight): model.head.anchor_shift,
@@ -117,7 +133,7 @@ def weight_buckets(
     anchors = list(model.renderer.anchors)
 
     @torch.no_grad()
-    def pack(parameters: dict[str, nn.Parameter]) -> Bucket:
+    def pack(parameters: dict[str, Tensor], dtype: torch.dtype) -> Bucket:
         needed = [*parameters.values()]
         for key in map(id, parameters.values()):
             needed += adapters[key].parameters() if key in adapters else ()
@@ -134,12 +150,17 @@ def weight_buckets(
                     target[anchors] = (parameter[anchors].float() + shift).to(dtype)
         return bucket
 
-    return map(pack, _batches(plain_parameters(model), size // dtype.itemsize))
+    in_fp32 = tuple(model.backbone._keep_in_fp32_modules_strict or ())
+    by_dtype: dict[torch.dtype, dict[str, Tensor]] = {dtype: {}}
+    for name, tensor in plain_parameters(model).items():
+        wanted = torch.float32 if any(part in name for part in in_fp32) else dtype
+        by_dtype.setdefault(wanted if isinstance(tensor, nn.Parameter) else tensor.dtype, {})[name] = tensor
+    return (pack(batch, kind) for kind, state in by_dtype.items() for batch in _batches(state, size // kind.itemsize))
 
 
-def _batches(parameters: dict[str, nn.Parameter], elements: int) -> Iterator[dict[str, nn.Parameter]]:
+def _batches(parameters: dict[str, Tensor], elements: int) -> Iterator[dict[str, Tensor]]:
     """The weights of one block, such as an attention's, stay together: a checkpoint may store them fused."""
-    batch: dict[str, nn.Parameter] = {}
+    batch: dict[str, Tensor] = {}
     for _, block in itertools.groupby(parameters, key=lambda name: name.rsplit(".", 2)[0]):
         batch |= {name: parameters[name] for name in block}
         if sum(math.prod(_shape(parameter)) for parameter in batch.values()) >= elements:
@@ -150,7 +171,7 @@ def _batches(parameters: dict[str, nn.Parameter], elements: int) -> Iterator[dic
 
 
 def merged_weights(model: HybridModel, dtype: torch.dtype, keep: bool = True) -> Iterator[tuple[str, Tensor]]:
-    """`weight_buckets`, one weight at a time."""
+    """Yield the contents of `weight_buckets` one weight at a time."""
     return (item for bucket in weight_buckets(model, dtype, keep) for item in bucket.tensors().items())
 
 
@@ -159,20 +180,20 @@ def weights_to_save(model: HybridModel, dtype: torch.dtype, keep: bool = True) -
 
 
 def checkpoint_layout(config: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-    """From the weights as transformers holds them to those that checkpoints store and vLLM loads.
+    """Return the conversion from the weights as transformers holds them to those that files store and vLLM loads.
 
-    A Mixtral's experts, for one, are stacked in memory. A loaded model only knows the conversions that its own file
-    needed, so an empty one is asked.
+    For example, a Mixtral's experts are stacked in memory and separate on disk. A loaded model only knows the
+    conversions that its own file needed, so an empty model is asked.
     """
     with torch.device("meta"):
         empty = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
     return functools.partial(revert_weight_conversion, empty)
 
 
-def _shape(parameter: nn.Parameter) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves an empty tensor in its place
+def _shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves an empty tensor in its place.
 
 
-def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
+def _gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
     sharded = [*{parameter.ds_id: parameter for parameter in parameters if hasattr(parameter, "ds_id")}.values()]
     return sys.modules["deepspeed"].zero.GatheredParameters(sharded) if sharded else nullcontext()
