@@ -27,7 +27,5 @@ def score(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         if "output" not in row.values:
             raise InputError(f"{row.where}: no `output`")
         output = "" if row.values["output"] is None else str(row.values["output"])
-        print(
-            json.dumps({"score": scorers.score(prediction(output, args.kind), parse_answers(row), args.kind)}),
-            flush=True,
-        )
+        value = scorers.score(prediction(output, args.kind), parse_answers(row, args.kind), args.kind)
+        print(json.dumps({"score": value}), flush=True)

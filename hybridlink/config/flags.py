@@ -36,9 +36,10 @@ def parse_with(
 ) -> tuple[argparse.Namespace, M]:
     """Add a flag for every key of `schema`, such as `--top-p` and `--span.max-steps`, and parse.
 
-    `hidden` names the keys and sections that the command cannot use. They are still accepted, but not shown.
+    `hidden` names the keys and sections that the command cannot use, which get no flag.
     """
-    keys = {key: field for key, field in keys_of(schema, lists=False) if is_list(field) or not nested_schema(field)}
+    known = {key: field for key, field in keys_of(schema, lists=False) if is_list(field) or not nested_schema(field)}
+    keys = {key: field for key, field in known.items() if not {key, key.partition(".")[0]} & {*hidden}}
     own = (action for action in parser._actions if action.required or not action.option_strings)
     parser.usage = " ".join(["%(prog)s", *map(_usage, own), "[options]"])
     group = parser.add_argument_group("settings")
@@ -51,11 +52,11 @@ def parse_with(
             metavar="BOOL" if switch else "X",
             nargs="?" if switch else None,
             const="true" if switch else None,
-            help=argparse.SUPPRESS if {key, key.partition(".")[0]} & {*hidden} else _help(field).replace("%", "%%"),
+            help=_help(field).replace("%", "%%"),
         )
     for name in (word[2:].partition("=")[0] for word in argv if word.startswith("--")):
-        if "." in name and name.replace("-", "_") not in keys:
-            load_config(schema, None, [f"--{name}"])  # whose error names the nearest key
+        if "." in name and name.replace("-", "_") not in known:
+            load_config(schema, None, [f"--{name}"])  # Its error names the nearest key.
     args = parser.parse_args(argv)
     return args, load_config(schema, None, [f"--{key}={value}" for key in keys for value in getattr(args, key) or ()])
 

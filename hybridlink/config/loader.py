@@ -52,7 +52,9 @@ class _StrictLoader(yaml.SafeLoader):
 
 def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -> M:
     values = read_config(path) if path else {}
-    return validate(schema, merge(values, _parse_flags(schema, flags)), str(path or "options"))
+    for change in _parse_flags(schema, flags):
+        values = merge(values, change, schema)
+    return validate(schema, values, str(path or "options"))
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -169,9 +171,9 @@ def _schema_at(schema: type[BaseModel], location: Sequence[int | str]) -> type[B
     return schema
 
 
-def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> dict[str, Any]:
-    """A list's flags add up, and together replace the file's list."""
-    values: dict[str, Any] = {}
+def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield each flag as a nested mapping. A list's flags add up, and together replace the file's list."""
+    changes: list[tuple[tuple[str, ...], Any]] = []
     lists: dict[tuple[str, ...], list[Any]] = {}
     words = list(flags)
     while words:
@@ -185,10 +187,13 @@ def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> dict[str, Any
         field = _schema_at(schema, path[:-1]).model_fields.get(path[-1])
         if field and is_list(field) and value is not None and path[-1] != "command":  # a command line is one value
             value = lists[path] = [*lists.get(path, ()), *_items(field, value)]
+        changes.append((path, value))
+    # A list or a source is set before its parts, whatever the order of the flags.
+    changes.sort(key=lambda change: (len(change[0]), [*filter(str.isdigit, change[0])], change[0][-1] != "path"))
+    for path, value in changes:
         for part in reversed(path):
             value = {part: value}
-        values = merge(values, value)
-    return values
+        yield value
 
 
 def _items(field: FieldInfo, value: Any) -> list[Any]:
@@ -209,14 +214,28 @@ def _flag_value(text: str) -> Any:
     return text
 
 
-def merge(base: Any, change: Any) -> Any:
-    if isinstance(base, list) and isinstance(change, dict) and all(str(key).isdigit() for key in change):
+def merge(base: Any, change: Any, schema: type[BaseModel] | None = None) -> Any:
+    """Lay `change` over `base`. With their `schema`, a change also reaches into a section that is in shorthand."""
+    if not isinstance(change, dict):
+        return change
+    if isinstance(base, list) and all(str(key).isdigit() for key in change):
         items = list(base)
         for key, value in change.items():
-            if int(key) >= len(items):
+            if int(key) > len(items):
                 raise InputError(f"an option names item {key} of a list that has {len(items)}; items count from 0")
-            items[int(key)] = merge(items[int(key)], value)
+            items[int(key) : int(key) + 1] = [merge(items[int(key)] if int(key) < len(items) else None, value, schema)]
         return items
-    if isinstance(base, dict) and isinstance(change, dict):
-        return {**base, **{key: merge(base.get(key), value) for key, value in change.items()}}
-    return change
+    if schema and isinstance(base, str):  # In shorthand, a section is the value of its first key.
+        base = {next(iter(schema.model_fields)): base}
+    merged = dict(base) if isinstance(base, dict) else {}
+    for key, value in change.items():
+        field = schema.model_fields.get(key) if schema else None
+        nested, old = field and nested_schema(field), merged.get(key)
+        if field and nested and is_list(field) and isinstance(value, dict) and value:
+            old = old if isinstance(old, list) else [] if old is None else [old]
+            if not all(str(name).isdigit() for name in value):
+                # Without an index, a key goes to every item, and a new path takes the place of several.
+                old = [] if len(old) > 1 and next(iter(nested.model_fields)) in value else old
+                value = dict.fromkeys(range(len(old) or 1), value)
+        merged[key] = merge(old, value, nested or None)
+    return merged

@@ -24,9 +24,10 @@ from hybridlink.model.head import CHUNK_LOGITS
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from hybridlink.utils.journal import Journal
+from hybridlink.utils.published import public_settings
 
 _CALIBRATION_ROWS = 64
-_JUDGE_PATIENCE = 8  # failures in a row, after which it is no longer asked
+_JUDGE_PATIENCE = 8  # So many failures in a row stop the job.
 _QUOTED_CHARS = 500  # of a tool result, for the judge
 _INSTRUCTION = """\
 Below is an assistant's work, with its reasoning steps numbered. Routine steps, such as arithmetic, restating and \
@@ -55,7 +56,8 @@ class _Item:
 
 class Annotator:
     def __init__(self, model: HybridModel, name: str, bounds: Span, max_length: int, judge: Judge | None) -> None:
-        self._model, self._name, self._bounds, self._judge = model, name, bounds, judge
+        self._model, self._bounds, self._judge = model, bounds, judge
+        self._name = public_settings({"model": name})["model"]
         self._max_length = min(max_length, model.max_context)
         self._failures = 0
 
@@ -101,13 +103,15 @@ class Annotator:
             step.latent = not step.decides and step.entropy <= threshold
         if not (self._judge and any(step.latent for step in outline.steps)):
             return row, outline, None
-        if self._failures >= _JUDGE_PATIENCE:
-            return row, outline, False
         try:
             for step in _visible_steps(outline, self._judge):
                 step.latent = False
         except JudgeFailed as error:
             self._failures += 1
+            if self._failures >= _JUDGE_PATIENCE:
+                raise JudgeFailed(
+                    f"{error}; that is {self._failures} rows in a row. The same command resumes"
+                ) from None
             log.warning("%s: %s", row.where, error)
             return row, outline, False
         self._failures = 0

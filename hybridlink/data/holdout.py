@@ -16,7 +16,9 @@ def heldout_rows(questions: Iterable[str], size: int, seed: int = 0) -> set[int]
     for index, question in enumerate(questions):
         rows_of.setdefault(value_digest(question.casefold().split()), []).append(index)
     groups, held = list(rows_of.values()), set[int]()
-    for group in random.Random(seed).sample(groups, min(size, len(groups))):
+    small = [group for group in groups if len(group) <= size]  # A greeting that opens many chats would overshoot.
+    candidates = small if sum(map(len, small)) >= size else groups
+    for group in random.Random(seed).sample(candidates, min(size, len(candidates))):
         if len(held) < size:
             held.update(group)
     if len(held) == (total := sum(map(len, groups))):

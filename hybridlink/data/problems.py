@@ -231,7 +231,9 @@ def _answer_text(value: Any, row: Row) -> str:
         raise InputError(f"{row.where}: an answer should be text or a number, not {str(value)[:40]!r}")
     if _FULL_WIDTH_NUMBER.fullmatch(str(value).strip()):
         value = unicodedata.normalize("NFKC", str(value))
-    check_backslashes(str(value), row.where)  # a list in a table's cell is parsed only now
+    check_backslashes(str(value), row.where)  # A list in a table's cell is parsed only now.
+    if re.search(r"[\b\f][a-z]", str(value)):
+        raise InputError(f"{row.where}: the answer {value!r:.40} has a control character; in JSON, double each \\")
     return re.split(r"(?m)^#### ", str(value))[-1].strip()  # GSM8K's answers follow their solutions
 
 

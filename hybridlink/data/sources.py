@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.loader import Settings
+from hybridlink.data.conversion import Unusable
+from hybridlink.data.convert.chats import MESSAGE_COLUMNS, in_chat_format
 from hybridlink.data.generator import explained, generate
 from hybridlink.data.io.readers import Row, make_row, scan_rows
 from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals
@@ -92,7 +94,7 @@ class Source(Settings):
             solutions = map(explained, self._generated()) if self.explain else self._generated()
             records = run_solutions(solutions, PythonTool(python))
             return [parse_trajectory(make_row(record, GENERATED)) for record in records if record]
-        return self._usable(lambda row, _: parse_trajectory(row))
+        return self._usable(_trajectory)
 
     def has_trajectories(self) -> bool:
         if self.path == GENERATED:
@@ -126,6 +128,16 @@ class Source(Settings):
         if self.path == GENERATED:
             return (make_row(as_problem(solution).record(), GENERATED) for solution in self._generated())
         return itertools.islice(scan_rows(self.path, self.config, self.split, self.columns, self.decimals), self.limit)
+
+
+def _trajectory(row: Row, index: int) -> Trajectory:
+    """A raw chat log is converted as `data convert --format chat` would convert it."""
+    if is_trajectory(row) or row.first(*MESSAGE_COLUMNS) is None:
+        return parse_trajectory(row)
+    try:
+        return parse_trajectory(Row(in_chat_format(row, index, {}), row.where))
+    except Unusable as reason:
+        raise InputError(f"{row.where}: {reason}") from None
 
 
 def as_problem(solution: Solution) -> Problem:

@@ -30,6 +30,7 @@ class _Record(BaseModel):
 class Round(_Record):
     assistant: str
     tool_result: str | None = None
+    weight: Literal[0, 1] | None = None  # A round of weight 0 is context, and takes no loss.
 
     @property
     def call(self) -> markup.Call | None:
@@ -229,6 +230,8 @@ def parse_trajectory(row: Row) -> Trajectory:
         for number, step in enumerate(turn.rounds, 1):
             if fault := step.fault(last=number == len(turn.rounds), last_turn=turn is trajectory.turns[-1]):
                 raise InputError(f"{row.where}, round {number}: {fault}")
+    if all(step.weight == 0 for step in trajectory.rounds()):
+        raise InputError(f"{row.where}: every round has weight 0, so there is nothing to train on")
     return trajectory
 
 
@@ -258,11 +261,17 @@ def gold_episode(trajectory: Trajectory, renderer: Renderer, system: str | None,
         for step in turn.rounds:
             text = step.text(isinstance(segments[-1], Prompt | Observation) and segments[-1].opens_think)
             text = text if step.call else text.removesuffix(end_token)
-            if text_only:
+            if text_only or step.weight == 0:
                 text = text.replace(LATENT, "").replace(END_LATENT, "")
             ids, results = step.ending(form)
-            segments += [*_assistant_segments(text, renderer, ids), *results]
+            written = [*_assistant_segments(text, renderer, ids), *results]
+            segments += map(_as_context, written) if step.weight == 0 else written
     return Episode(segments, "eos")
+
+
+def _as_context(segment: Segment) -> Segment:
+    """Give the model's own text the one kind of segment that stays within a turn and takes no loss."""
+    return Observation(segment.ids, segment.text, tool="") if isinstance(segment, Text) else segment
 
 
 def _assistant_segments(text: str, renderer: Renderer, ending: list[int]) -> Iterator[Text | Thought]:

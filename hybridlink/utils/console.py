@@ -64,6 +64,11 @@ def progress(label: str, total: int, items: Iterable | None = None, done: int = 
     return tqdm(items, label, total, initial=done, mininterval=interval, maxinterval=60, smoothing=0, disable=not show)
 
 
+def counting(label: str, items: Iterable) -> tqdm:
+    """Show a count of the rows so far, where their number is not known in advance."""
+    return tqdm(items, label, unit=" rows", delay=2, mininterval=0.2 if sys.stderr.isatty() else 30)
+
+
 def printable(text: str) -> str:
     """Text from a model or a tool, without the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

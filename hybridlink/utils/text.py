@@ -1,7 +1,8 @@
-"""Bytes that a user saved, as text: UTF-8, UTF-16, or the Windows-1252 that Excel writes."""
+"""Decode a user's file. JSON is Unicode by its standard, and chardet tells the encoding of any other text."""
 
 import functools
 import io
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,11 @@ from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 
 _SAMPLE_BYTES, _PIECE_CHARS = 1 << 20, 1 << 16
-# With more to choose from, chardet takes a short file's é or € for a letter of another code page.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# Excel writes these. With more to choose from, chardet takes a short file's é for a letter of a DOS code page.
+_ENCODINGS = (
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
+    "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949",
+)  # fmt: skip
 _detect = functools.partial(
     chardet.detect, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None
 )
@@ -22,13 +26,14 @@ def read_text(stream: Any, name: object) -> str:
     return "".join(text_lines(stream, name))
 
 
-def text_lines(stream: Any, name: object) -> Iterator[str]:
-    """The lines of a binary stream, a long one in pieces. Every line end is a line feed. `name` is for messages."""
+def text_lines(stream: Any, name: object, is_json: bool = False) -> Iterator[str]:
+    """Yield the lines of a binary stream, each ending in a line feed, and a long one in pieces."""
     data, line = io.BufferedReader(stream, _SAMPLE_BYTES), 1
-    found = _detect(data.peek())["encoding"]
-    if found == "Windows-1252":
-        log.warning("%s: read as Windows-1252. If its characters come out wrong, save it as UTF-8.", name)
-    with io.TextIOWrapper(data, "utf-8" if found in ("ascii", None) else found) as text:  # ASCII may go on as UTF-8
+    found = json.detect_encoding(data.peek()) if is_json else _detect(data.peek())["encoding"]
+    encoding = "utf-8" if found in ("ascii", None) else str(found)  # A file that starts as ASCII may go on as UTF-8.
+    if not encoding.lower().startswith("utf"):
+        log.warning("%s: read as %s. If its characters come out wrong, save it as UTF-8.", name, encoding)
+    with io.TextIOWrapper(data, encoding) as text:
         try:
             while piece := text.readline(_PIECE_CHARS):
                 if "\0" in piece:
@@ -36,5 +41,5 @@ def text_lines(stream: Any, name: object) -> Iterator[str]:
                 line += piece.endswith("\n")
                 yield piece
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding).count("\n")
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
             raise InputError(f"{name}, line {line}: not text in {text.encoding}; save the file as UTF-8") from None

@@ -13,13 +13,21 @@ from hybridlink.errors import InputError
 
 
 def from_alpaca(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
-    """An output that leads to a final answer is a solution. Any other is a reply."""
+    if is_solution(row):
+        return from_solution(row, index, tool_names)
+    return from_messages(row, index, read_alpaca(row), tool_names)
+
+
+def is_solution(row: Row) -> bool:
+    """An output that leads to a final answer is a solution, and any other is a reply."""
+    return not row.nested("history") and bool(final_answer(row))
+
+
+def read_alpaca(row: Row) -> list[Message]:
     history = row.nested("history") or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise InputError(f"{row.where}: `history` should be a list of [question, reply] pairs")
-    if not history and final_answer(row):
-        return from_solution(row, index, tool_names)
     messages = []
     for question, reply in [*history, (parse_question(row), solution_text(row))]:
         messages += [Message("user", str(question)), *read_reply(str(reply))]
-    return from_messages(row, index, messages, tool_names)
+    return messages

@@ -1,6 +1,6 @@
 """Chats as trajectories: OpenAI's `messages` and ShareGPT's `conversations`, with the roles of their relatives."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,14 @@ from hybridlink.data.convert.message import Message, Role, json_calls
 from hybridlink.data.convert.parts import plain_text, read_content
 from hybridlink.data.convert.rounds import chat_turns, turns_of
 from hybridlink.data.convert.toolace import bracketed_calls
-from hybridlink.data.io.rows import Row, notice, unpack
+from hybridlink.data.io.rows import Row, unpack
 from hybridlink.data.problems import ANSWER_COLUMNS, SYSTEM_COLUMNS, parse_answers, parse_id
-from hybridlink.data.toolbox import tool_schemas
 from hybridlink.data.trajectories import ChatTrajectory, Trajectory, Turn
 from hybridlink.errors import InputError, suggest
 from hybridlink.model.messages import Schema, read_schemas
+from hybridlink.model.schemas import tool_schemas
+
+Reader = Callable[[Row], list[Message]]
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _GOLD_COLUMNS = [column for column in ANSWER_COLUMNS if column != "solution"]
@@ -31,11 +33,11 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 
 
 def from_chat(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
-    return from_messages(row, index, _messages(row), tool_names)
+    return from_messages(row, index, read_chat(row), tool_names)
 
 
-def in_chat_format(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
-    messages = _messages(row)
+def in_chat_format(row: Row, index: int, tool_names: Mapping[str, str], read: Reader | None = None) -> Record:
+    messages = (read or read_chat)(row)
     system = _system(row, [message.text for message in messages if message.role == "system"])
     schemas = [one | {"parameters": unpack(one["parameters"])} for one in _functions(row, tool_names)]
     try:
@@ -47,13 +49,10 @@ def in_chat_format(row: Row, index: int, tool_names: Mapping[str, str]) -> Recor
     return _with_gold(row, index, ChatTrajectory(system=system or None, tools=tools, turns=turns))
 
 
-def needs_chat_format(row: Row) -> bool:
-    """A conversation with tools that the assistant opens or the user closes, which the paper's format cannot hold."""
-    try:
-        roles = [message.role for message in _messages(row) if message.role != "system"] if row.first("tools") else []
-    except (InputError, Unusable):
-        return False
-    return "assistant" in roles and (roles[0] == "assistant" or roles[-1] == "user")
+def fits_paper_format(messages: list[Message]) -> bool:
+    """The paper's format needs a user who speaks first, and a last reply that boxes its answer, as its prompt asks."""
+    spoken = [message for message in messages if message.role != "system"]
+    return bool(spoken) and spoken[0].role == "user" and spoken[-1].role == "assistant" and "\\boxed" in spoken[-1].text
 
 
 def _with_built_ins(message: Message, tools: list[Schema], tool_names: Mapping[str, str]) -> Message:
@@ -70,8 +69,9 @@ def _with_built_ins(message: Message, tools: list[Schema], tool_names: Mapping[s
     return replace(message, calls=calls)
 
 
-def _messages(row: Row) -> list[Message]:
-    entries = unpack(row.require("messages", *MESSAGE_COLUMNS))
+def read_chat(row: Row) -> list[Message]:
+    row.require("messages", *MESSAGE_COLUMNS)
+    entries = row.nested(*MESSAGE_COLUMNS)
     if not isinstance(entries, list):
         raise InputError(f"{row.where}: the messages should be a list")
     messages: list[Message] = []
@@ -80,9 +80,8 @@ def _messages(row: Row) -> list[Message]:
         if not isinstance(entry, Mapping):
             raise InputError(f"{where}: expected an object with `role` and `content`, or `from` and `value`")
         read = list(_read(entry, where, after_call=bool(messages and messages[-1].calls)))
-        if read and read[0].role == "assistant" and 0 in (entry.get(key) for key in ("weight", "loss_weight", "loss")):
-            notice(row.where, "a reply is marked to take no loss, but every reply of a trajectory is trained on")
-        messages += read
+        trained = 0 not in (entry.get(key) for key in ("weight", "loss_weight", "loss"))
+        messages += [replace(message, trained=trained) for message in read]
     return messages
 
 
@@ -110,6 +109,8 @@ def _system(row: Row, instructions: Sequence[str]) -> str:
 
 
 def _with_gold(row: Row, index: int, trajectory: Trajectory) -> Record:
+    if all(step.weight == 0 for step in trajectory.rounds()):
+        raise Unusable("every reply is marked to take no loss")
     record = {"id": parse_id(row, index), **trajectory.record()}
     if "question" in record and (answers := gold_answers(row)):
         record["answer"] = answers[0] if len(answers) == 1 else list(answers)

@@ -1,5 +1,6 @@
 """Which converter takes a row, and running them over a file."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from hybridlink.data.conversion import Converter, Record, Unusable, in_order
 from hybridlink.data.convert import arithmetic, chats
-from hybridlink.data.convert.alpaca import from_alpaca
+from hybridlink.data.convert.alpaca import from_alpaca, is_solution, read_alpaca
 from hybridlink.data.convert.multihop import from_multihop
 from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_solution
 from hybridlink.data.io.rows import BadRow, Row
@@ -57,18 +58,30 @@ LAYOUTS: dict[str, Callable[[Options], Converter]] = {
 }
 
 
-_BY_FORMAT = {"paper": LAYOUTS, "chat": dict.fromkeys(["messages", "sharegpt"], _renaming(chats.in_chat_format))}
+_READERS = {"messages": chats.read_chat, "sharegpt": chats.read_chat, "alpaca": read_alpaca}
+_BY_FORMAT = {
+    "paper": LAYOUTS,
+    "chat": {name: _renaming(functools.partial(chats.in_chat_format, read=read)) for name, read in _READERS.items()},
+}
 
 
-def detect_format(rows: Iterator[Row | BadRow]) -> tuple[FormatName, Iterator[Row | BadRow]]:
-    """The paper's, unless it would lose over a tenth of the first rows for being conversations. And the rows again."""
-    first = [*itertools.islice(rows, 1)]
-    if any(isinstance(row, Row) and row.first("tools") for row in first):
-        first += itertools.islice(rows, _FIRST_ROWS - 1)
-    lost = sum(isinstance(row, Row) and chats.needs_chat_format(row) for row in first)
-    if lost <= len(first) / 10:
+def detect_format(rows: Iterator[Row | BadRow], layout: str | None) -> tuple[FormatName, Iterator[Row | BadRow]]:
+    """Choose the chat format if the first rows are chats and over a tenth of them do not fit the paper's.
+
+    The rows are returned too, since some of them have been read.
+    """
+    first, fits = [], []
+    for row in itertools.islice(rows, _FIRST_ROWS):
+        first.append(row)
+        with contextlib.suppress(InputError, Unusable):  # The conversion will report this row.
+            if isinstance(row, Row):
+                if (name := layout or detect_layout(row)) not in _READERS:
+                    return "paper", itertools.chain(first, rows)
+                fits.append((name == "alpaca" and is_solution(row)) or chats.fits_paper_format(_READERS[name](row)))
+    if (unfit := fits.count(False)) <= len(fits) / 10:
         return "paper", itertools.chain(first, rows)
-    log.info("Writing the chat format, as --format paper cannot hold %d of the first %d rows.", lost, len(first))
+    message = "Writing the chat format, as %d of the first %d rows do not lead from a question to a boxed answer."
+    log.info(message, unfit, len(fits))
     return "chat", itertools.chain(first, rows)
 
 

@@ -24,7 +24,8 @@ class Message:
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
-    call_id: Any = None  # of the call that a tool's message answers
+    call_id: Any = None  # A tool's message names the call that it answers.
+    trained: bool = True  # A reply that is marked with `weight: 0` is only context.
 
 
 def json_calls(value: Any) -> list[Call]:

@@ -26,7 +26,7 @@ _IN_PROMPT = re.compile(_FOREIGN_TAG)
 _IN_REPLY = re.compile(rf"{_FOREIGN_TAG}|&lt;/?(?:think|result|{'|'.join(markup.CALL_TAGS)})>")
 
 
-def reported(results: Iterable[Record | Dropped], file: str, holdout: int, max_unusable: float) -> Iterator[Record]:
+def reported(results: Iterable[Record | Dropped], file: str, max_unusable: float) -> Iterator[Record]:
     """The records, and after them the report."""
     made: Counter[str] = Counter()
     dropped: Counter[str] = Counter()
@@ -54,7 +54,7 @@ def reported(results: Iterable[Record | Dropped], file: str, holdout: int, max_u
     report += f", {made['unsupported']} of them without their evidence" if made["unsupported"] else ""
     report += "".join(f"; {count} dropped, first at {first[why]}: {why}" for why, count in dropped.most_common())
     report += f"; {broken} dropped as malformed, first at {first[_MALFORMED]}" if broken else ""
-    if made["rows"] <= holdout:
+    if not made["rows"]:
         raise InputError(f"{file}: no rows left to train on: {report}")
     for place, count in tagged.items():
         log.warning(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 from hybridlink import markup
 from hybridlink.data.conversion import Unusable
@@ -22,12 +23,13 @@ def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator
             reasoning = "\n".join(reply.reasoning for reply in replies if reply.reasoning).strip()
             text = "\n".join(reply.text for reply in replies if reply.text).strip()
             calls, results = [call for reply in replies for call in reply.calls], _take(messages, "tool")
+            weight = _weight(replies)
             if not (calls or results):
-                rounds.append(_last_round(reasoning, text, first=not rounds))
+                rounds.append(Round(assistant=_final_reply(reasoning, text, first=not rounds), weight=weight))
             opening = _thought(reasoning, text, first=not rounds)
             for call, result in _paired(calls, one_result_each(calls, results)):
                 written = _written(tool_names.get(call.name, call.name), call)
-                rounds.append(Round(assistant=opening + written, tool_result=markup.wrap_result(result)))
+                rounds.append(Round(assistant=opening + written, tool_result=markup.wrap_result(result), weight=weight))
                 opening = ""
         if not question or not rounds or rounds[-1].tool_result is not None:
             raise Unusable("a turn has no question or no final reply (--format chat allows that)")
@@ -48,7 +50,8 @@ def chat_turns(messages: list[Message], tool_names: Mapping[str, str]) -> list[C
         if messages and not rounds:
             raise Unusable("tool calls and their results do not pair up")
         if rounds and rounds[-1].calls and any(message.role == "assistant" for message in messages):
-            rounds.append(ChatRound())  # the user spoke before the assistant had replied to the results
+            # The user spoke before the assistant had replied to the results.
+            rounds.append(ChatRound(weight=rounds[-1].weight))
         if rounds and turns and not question:
             raise Unusable("a user's message is empty")
         turns += [ChatTurn(question=question, rounds=rounds)] if rounds else []
@@ -69,7 +72,12 @@ def _chat_round(replies: list[Message], results: list[Message], tool_names: Mapp
         ToolCall(name=tool_names.get(call.name, call.name), arguments=call.arguments, result=result)
         for call, result in pairs
     ]
-    return ChatRound(assistant=f"{think_block(reasoning)}\n\n{words}" if reasoning else words, tool_calls=made or None)
+    text = f"{think_block(reasoning)}\n\n{words}" if reasoning else words
+    return ChatRound(assistant=text, tool_calls=made or None, weight=_weight(replies))
+
+
+def _weight(replies: list[Message]) -> Literal[0] | None:
+    return None if all(reply.trained for reply in replies) else 0
 
 
 def think_block(reasoning: str, aloud: str = "") -> str:
@@ -104,12 +112,12 @@ def _thought(reasoning: str, remark: str, first: bool) -> str:
     return think_block(remark) if remark or first else ""
 
 
-def _last_round(reasoning: str, text: str, first: bool) -> Round:
+def _final_reply(reasoning: str, text: str, first: bool) -> str:
     block = re.fullmatch(r"(.*)<answer>(.*)</answer>(.*)", text, re.DOTALL)
     remark, reply = (block[1], block[2] + block[3]) if block else ("", text)
     if not (reply := re.sub(r"</?answer>", "", reply).strip()):
         raise Unusable("a turn has no question or no final reply")
-    return Round(assistant=f"{_thought(reasoning, remark.strip(), first)}<answer>{markup.escape_tags(reply)}</answer>")
+    return f"{_thought(reasoning, remark.strip(), first)}<answer>{markup.escape_tags(reply)}</answer>"
 
 
 def _written(name: str, call: Call) -> str:

@@ -2,7 +2,7 @@
 
 import difflib
 import gzip
-import itertools
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +16,7 @@ from hybridlink.errors import InputError
 from hybridlink.utils.text import text_lines
 
 __all__ = ["Row", "make_row", "parse_pairs", "read_rows", "scan_rows"]
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]")  # The bracket may follow a byte-order mark.
 
 
 def read_rows(
@@ -58,7 +59,7 @@ def scan_rows(
 def _checked(raw: Row, columns: Mapping[str, str]) -> Row | BadRow | None:
     """With our column names, or None if it is blank."""
     try:
-        row = make_row(raw.values, raw.where, raw.decimal_mark)
+        row = make_row(raw.values, raw.where, raw.decimal_mark, raw.padded)
         return None if row.first(*row.values) is None else row.renamed(columns)
     except BadRow as fault:
         return fault
@@ -88,19 +89,17 @@ def _read(
             return
         if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{path}: a workbook or a zip archive; save the table as CSV, or unpack the archive")
-        lines = text_lines(stream, path)
-        start = [*itertools.islice(lines, 10)]
-        text, suffix = itertools.chain(start, lines), Path(path.lower().removesuffix(".gz")).suffix
+        suffix = Path(path.lower().removesuffix(".gz")).suffix
         # Excel saves its UTF-16 tables as `.txt`, which may also be JSON.
-        if suffix in (".csv", ".tsv") or (suffix == ".txt" and "".join(start).lstrip()[:1] not in "{["):
+        if suffix in (".csv", ".tsv") or (suffix == ".txt" and not _JSON_START.match(stream.peek(256))):
             named = {column_name(part) for name in columns.values() for part in (name, name.partition(".")[0])}
-            yield from table_rows(text, path, named, decimals)
+            yield from table_rows(text_lines(stream, path), path, named, decimals)
         else:
-            yield from json_rows(text, path)
+            yield from json_rows(text_lines(stream, path, is_json=True), path)
 
 
 def _numbered(records: Iterator[dict[str, Any]], path: str) -> Iterator[Row]:
-    return (Row(values, f"{path}, row {number}") for number, values in enumerate(records, 1))
+    return (Row(values, f"{path}, row {number}", padded=True) for number, values in enumerate(records, 1))
 
 
 def _parquet(stream: IO[bytes], path: str) -> Iterator[dict[str, Any]]:

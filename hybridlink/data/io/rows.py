@@ -20,8 +20,11 @@ QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "
 Decimals = Literal["auto", "point", "comma"]  # what the user says of a table's numbers
 DecimalMark = Literal["point", "comma", "guessed point", "guessed comma", "unknown"]
 
-# `\boxed`, `\frac` or `\times` after a single backslash was taken for an escape. A line feed is too common to tell.
-_LOST_COMMAND = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|heta|frac|riangle|ext[a-z]{0,2}\{)|\right\W")
+# JSON takes the start of a LaTeX command after a single backslash for an escape. A line feed is too common to tell.
+_LOST_COMMAND = re.compile(
+    r"(?:\x08(?:oxed|egin|eta|inom|ar|f|[mi][a-z]{1,3})|\f(?:rac|orall|box)|\t(?:imes|heta|frac|riangle)|\right)"
+    r"(?![A-Za-z])|\text[a-z]{0,2}\{"
+)
 _noticed: set[tuple[str, str]] = set()
 
 
@@ -36,6 +39,7 @@ class Row:
     # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
     mapped: frozenset[str] = field(default=frozenset(), repr=False)
     decimal_mark: DecimalMark | None = None  # only a table has one
+    padded: bool = field(default=False, repr=False)  # Arrow gave each object the keys of all the others, as nulls.
     given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # by the file's own names
 
     @property
@@ -56,8 +60,9 @@ class Row:
         return value
 
     def nested(self, *columns: str) -> Any:
-        """As `first`, for a list or an object, which a table holds as text."""
-        return unpack(self.first(*columns))
+        """Return the first filled column as a list or an object, which a table holds as text and Arrow pads."""
+        value = self.first(*columns)
+        return unpack(_without_nulls(value) if self.padded else value)
 
     def renamed(self, columns: Mapping[str, str]) -> "Row":
         """`columns` leads from our names to the file's, in which a dot goes one level down."""
@@ -77,7 +82,7 @@ class Row:
         return value
 
 
-def make_row(values: Any, where: str, decimal_mark: DecimalMark | None = None) -> Row:
+def make_row(values: Any, where: str, decimal_mark: DecimalMark | None = None, padded: bool = False) -> Row:
     if not isinstance(values, Mapping):
         raise BadRow(f"{where}: expected an object with named fields, found {type(values).__name__}")
     for text in _texts(values, where):
@@ -88,7 +93,8 @@ def make_row(values: Any, where: str, decimal_mark: DecimalMark | None = None) -
         if _filled(named.get(name)) and _filled(value) and named[name] != value:
             raise BadRow(f"{where}: two columns are called {name!r}")
         named[name] = value if _filled(value) else named.get(name, value)
-    return Row(named, where, decimal_mark=decimal_mark, given=values)
+    padded = padded or _has_null_parameter(named.get("tools"))
+    return Row(named, where, decimal_mark=decimal_mark, padded=padded, given=values)
 
 
 def column_name(name: object) -> str:
@@ -116,8 +122,9 @@ def notice(where: str, doubt: str) -> None:
 
 
 def check_backslashes(text: str, where: str) -> None:
-    if _LOST_COMMAND.search(text):
-        notice(where, r"LaTeX such as \boxed, \frac or \times has become control characters; in JSON write \\boxed")
+    if lost := _LOST_COMMAND.search(text):
+        command = json.dumps(lost[0]).strip('"{')
+        raise BadRow(f"{where}: the LaTeX {command} has become a control character; in JSON, write \\{command}")
 
 
 def too_long(where: str) -> InputError:
@@ -126,6 +133,20 @@ def too_long(where: str) -> InputError:
 
 def too_deep(where: str) -> InputError:
     return InputError(f"{where}: nested too deeply; the limit is {MAX_DEPTH} levels")
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _has_null_parameter(tools: Any) -> bool:
+    """No valid schema has a null parameter, so it shows that this JSON was written from an Arrow table."""
+    if isinstance(tools, Mapping) and isinstance(properties := tools.get("properties"), Mapping):
+        return None in properties.values()
+    parts = tools.values() if isinstance(tools, Mapping) else tools if isinstance(tools, list) else ()
+    return any(map(_has_null_parameter, parts))
 
 
 def _python_literal(text: str) -> Any:

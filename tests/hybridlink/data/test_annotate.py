@@ -37,7 +37,7 @@ def spans(record):
 def annotate(cli, base, tmp_path):
     def run(*options, rows=(ROW,), ok=True):
         files = [write_rows(tmp_path / "in.jsonl", rows), "--out", tmp_path / "out.jsonl"]
-        message = cli("data", "annotate", *files, "--model", base, *options, ok=ok)
+        message = cli("data", "annotate", *files, "--model", base, "--overwrite", *options, ok=ok)
         return read_lines(tmp_path / "out.jsonl") if ok else message
 
     return run
@@ -59,7 +59,7 @@ def test_decisions_calls_and_answers_stay_in_text(annotate, base):
     (record,) = annotate("--share", 1)
     assert spans(record) == [STEPS[0] + STEPS[1], STEPS[3], "It gave 42.\n"]
     assert json.loads(re.sub("</?latent>", "", json.dumps(record))).items() >= ROW.items()
-    assert record["span_labels"].items() >= {"source": "model-labelled", "entropy_model": str(base)}.items()
+    assert record["span_labels"].items() >= {"source": "model-labelled", "entropy_model": base.name}.items()
 
 
 def test_the_most_predictable_steps_become_latent(annotate, base):
@@ -87,6 +87,9 @@ def test_a_judge_returns_steps_to_text(annotate, monkeypatch, tmp_path):
         judged, unjudged = annotate("--share", 1, "--judge.url", server.url, "--judge.model", "wise", rows=rows)
     assert (spans(judged), judged["span_labels"]["judge"]) == ([STEPS[0], STEPS[3]], "wise")
     assert (len(spans(unjudged)), unjudged["span_labels"]["judge"]) == (3, None)
+    with mock_judge(lambda _: "Who knows") as server:
+        error = annotate("--share", 1, "--judge.url", server.url, "--judge.model", "wise", rows=rows * 6, ok=False)
+    assert "rows in a row" in error
     assert "[2] Each holds 7.\n" in server.requests[-1]["messages"][0]["content"]
     assert server.requests[-1]["key"] == "Bearer sesame" and "sesame" not in (tmp_path / "out.jsonl").read_text()
 

@@ -58,7 +58,7 @@ def data(cli):
 
 @pytest.mark.parametrize("name", CONVERTED)
 def test_a_public_layout_converts(data, logged, name):
-    (record,) = data("convert", f"{name}.jsonl")
+    (record,) = data("convert", f"{name}.jsonl", "--format", "paper")
     assert record["rounds"] == CONVERTED[name]
     assert "Tags" not in logged.text and logged.messages[-1].startswith("1 of 1 rows converted. Made ")
 
@@ -93,6 +93,5 @@ def test_a_stray_quote_is_named_by_its_line(cli):
     assert "line 2: a quoted cell runs over" in cli("data", "show", CASES / "stray-quote.csv", ok=False)
 
 
-def test_a_single_backslash_earns_a_warning(data, logged):
-    data("show", "single-backslash.jsonl")
-    assert "line 1: LaTeX such as" in logged.text
+def test_a_single_backslash_is_refused(cli):
+    assert "line 1: the LaTeX \\frac has" in cli("data", "show", CASES / "single-backslash.jsonl", ok=False)

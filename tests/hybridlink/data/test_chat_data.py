@@ -2,17 +2,20 @@
 
 import json
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 import torch
 
 from hybridlink.config.generation import Rules, Span
 from hybridlink.data.io.readers import make_row
-from hybridlink.data.toolbox import tool_schemas
+from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Prompt, Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model, read_agent_config
 from hybridlink.model.layout import Slot, lay_out
+from hybridlink.model.schemas import tool_schemas
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.losses import TextLoss
 from hybridlink.training.sft.stages import stage_loss
@@ -22,6 +25,7 @@ from tests.support.chat import SAMPLE, TOOLS, call, log
 from tests.support.sft import STAGES, settings
 from tests.support.tiny import EIGHT, SHARED, make_base, read_lines, write_rows
 from tools.base import ToolResult
+from tools.settings import PythonSettings
 from train_sft import train
 
 LOGS = SHARED.parent / "cases" / "support-logs.jsonl"
@@ -38,7 +42,7 @@ def parsed(record):
 
 
 def test_a_support_log_keeps_its_greeting_its_words_and_its_parallel_calls(convert, logged):
-    records = convert([log(1), log(5)])
+    records = convert([log(1), log(5)], form=None)
     assert records == STORED and "Writing the chat format" in logged.text and "4 spans, 4 calls" in logged.text
     assert records[0] | {"id": None} == {
         "id": None,
@@ -62,10 +66,15 @@ def test_a_support_log_keeps_its_greeting_its_words_and_its_parallel_calls(conve
     }
 
 
-def test_the_papers_format_stays_the_default_for_chats_that_it_holds(convert):
+def test_the_papers_format_is_the_default_only_where_the_answers_are_boxed(convert):
     row = log(1) | {"messages": log(1)["messages"][2:-1]}
-    assert convert([row])[0]["format_version"] == 1
-    assert convert([row], "--format", "chat")[0]["question"] == "1 and 2?"
+    (record,) = convert([row], form=None)
+    assert (record["format"], record["question"]) == ("chat", "1 and 2?") and "boxed" not in json.dumps(record)
+    row["messages"][-1] = said("assistant", "\\boxed{1}")
+    assert convert([row], form=None)[0]["format_version"] == 1
+    told = {"instruction": "Greet.", "output": "Hello."}
+    assert convert([told], form=None)[0]["rounds"] == [{"assistant": "Hello."}]
+    assert convert([told | {"output": "\\boxed{1}"}], form=None)[0]["format_version"] == 1
     assert "--format chat allows that" in convert([log(1)], "--format", "paper", ok=False)
     assert "is written from messages" in convert([{"question": "Q", "solution": "S"}], "--format", "chat", ok=False)
 
@@ -80,6 +89,37 @@ def test_a_chat_may_end_with_calls_or_go_on_without_a_reply_to_them(convert):
     renderer = chat.renderer_with("qwen3")
     last = gold_episode(parsed(open_call), renderer, None, False).segments[-1]
     assert renderer.tokenizer.decode(last.ids).endswith("</tool_call><|im_end|>")
+
+
+@pytest.mark.parametrize("form", ["paper", "chat"])
+def test_a_reply_of_weight_0_is_context_and_no_target(convert, form):
+    asking = said("assistant", "<think>guess</think>", tool_calls=[call("a", "look", order="1")], weight=0)
+    poor = [said("user", "Q"), asking, said("tool", "sent"), said("assistant", "Rude.", weight=0)]
+    (record,) = convert([{"messages": [*poor, said("user", "Again"), said("assistant", "Kind.", weight=1)]}], form=form)
+    renderer = chat.renderer_with("qwen3")
+    layout = lay_out([gold_episode(parsed(record), renderer, "Be brief.", text_only=False)], renderer.end_latent)
+    seen, trained = (renderer.decode(ids.tolist()) for ids in (layout.ids, layout.ids[layout.slots == Slot.CHOSEN]))
+    assert "Kind." in trained and all(word in seen and word not in trained for word in ("guess", "look", "Rude."))
+    assert "every reply is marked to take no loss" in convert([{"messages": poor}], form=form, ok=False)
+
+
+def test_arrows_padding_is_no_part_of_a_tool_or_a_call(cli, tmp_path):
+    def row(name, **arguments):
+        calls = [{"function": {"name": name, "arguments": arguments}}]
+        tool = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
+        return {"messages": [said("user", "Q"), said("assistant", "", tool_calls=calls)], "tools": [tool]}
+
+    table = pyarrow.Table.from_pylist(rows := [row("stock", item="jam"), row("pack", jars="12")])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    clean = cli("data", "convert", write_rows(tmp_path / "a.jsonl", rows))
+    assert cli("data", "convert", tmp_path / "a.parquet") == clean
+    assert cli("data", "convert", write_rows(tmp_path / "padded.jsonl", table.to_pylist())) == clean
+    assert '{"item": null}' in cli("data", "convert", write_rows(tmp_path / "b.jsonl", [row("stock", item=None)]))
+
+
+def test_sft_reads_raw_logs_as_their_conversion(tmp_path):
+    source = Source(path=str(write_rows(tmp_path / "logs.jsonl", [log(1), log(5)])))
+    assert source.trajectories(PythonSettings()) == [*map(parsed, STORED)]
 
 
 def test_only_built_in_tools_become_the_checkpoints(convert, base, tmp_path):

@@ -11,7 +11,7 @@ from hybridlink.data.convert.chats import from_chat
 from hybridlink.data.io.readers import make_row
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import parse_trajectory
-from tests.support.tiny import write_rows
+from tests.support.tiny import read_lines, write_rows
 
 PAGES = {
     "Blue Hour (novel)": "Blue Hour is a novel by Ines Maro.",
@@ -137,7 +137,8 @@ def test_sharegpt_in_json_and_in_a_table(cli, convert, tmp_path):
     ]
     with (tmp_path / "in.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["Dialogue", "Answer"], [SHAREGPT, "Maro"]])
-    assert json.loads(cli("data", "convert", tmp_path / "in.csv", "--columns", "conversations=Dialogue")) == record
+    options = ["--columns", "conversations=Dialogue", "--format", "paper"]
+    assert json.loads(cli("data", "convert", tmp_path / "in.csv", *options)) == record
 
 
 def test_a_question_with_its_solution(convert):
@@ -164,8 +165,31 @@ def test_a_question_with_its_solution(convert):
 )
 def test_a_row_that_cannot_be_converted_is_explained_and_nothing_is_overwritten(convert, tmp_path, row, message):
     (tmp_path / "out.jsonl").write_text("precious")
-    assert message in convert([row], "--out", tmp_path / "out.jsonl", ok=False)
+    assert message in convert([row], "--out", tmp_path / "out.jsonl", "--overwrite", ok=False)
     assert (tmp_path / "out.jsonl").read_text() == "precious"
+
+
+def test_a_file_is_replaced_only_when_asked(cli, convert, tmp_path):
+    (out := tmp_path / "out.jsonl").write_text("precious")
+    assert "pass --overwrite" in convert([SOLUTION], "--out", out, ok=False)
+    assert "pass --overwrite" in cli("data", "generate", "--out", out, ok=False)
+    assert out.read_text() == "precious"
+    convert([SOLUTION], "--out", out, "--overwrite")
+    assert len(read_lines(out)) == 1
+
+
+def test_no_held_out_question_is_trained_on_even_after_a_later_conversion(convert, tmp_path):
+    rows = [SOLUTION | {"problem": f"Q{number}?" + " " * trace} for trace in range(4) for number in range(20)]
+    out, heldout = tmp_path / "out.jsonl", tmp_path / "out.heldout.jsonl"
+    convert(rows, "--out", out, "--holdout", 10)
+    kept, held = ([row["question"] for row in read_lines(path)] for path in (out, heldout))
+    assert (len(kept), len(held)) == (68, 12) and not {*kept} & {*held}
+    assert "nothing to train on" in convert(rows[::20], "--out", out, "--holdout", 1, "--overwrite", ok=False)
+    convert(rows, "--out", out, "--overwrite")
+    assert len(read_lines(out)) == 80 and not heldout.exists()
+    write_rows(heldout, [SOLUTION])
+    convert(rows, "--out", out, "--overwrite")
+    assert read_lines(heldout) == [SOLUTION]
 
 
 def test_an_output_that_would_be_misnamed_is_refused(convert, tmp_path):
@@ -198,7 +222,10 @@ def test_tags_in_a_chat_never_break_its_trajectory(reasoning, remark, argument, 
 def test_sft_and_rl_take_what_was_converted(cli, convert, search, base, tmp_path, logged):
     rows = [{"messages": CHAT, "tools": TOOLS}, {"conversations": SHAREGPT}, SOLUTION]
     convert(rows, "--out", tmp_path / "chats.jsonl")
-    hops = [BRIDGE | {"id": number, "supporting_facts": GOLD} for number in range(3)]
+    questions = [BRIDGE["question"] + "?" * number for number in range(3)]
+    hops = [
+        BRIDGE | {"id": number, "question": text, "supporting_facts": GOLD} for number, text in enumerate(questions)
+    ]
     convert(hops, *search, "--out", tmp_path / "hops.jsonl", "--holdout", 1)
     ids = [[one.id for one in Source(path=str(tmp_path / f"hops{end}.jsonl")).problems()] for end in ("", ".heldout")]
     assert len(ids[1]) == 1 and sorted(ids[0] + ids[1]) == ["0", "1", "2"]
@@ -228,9 +255,10 @@ def test_help_shows_no_flag_that_the_command_cannot_use(cli, command, shown, unu
     assert shown in text and unusable not in text
 
 
-def test_repeated_mappings_add_up_and_a_hidden_flag_is_still_taken(convert):
+def test_repeated_mappings_add_up_and_an_unusable_flag_is_refused(convert):
     reply = '<tool_call>[{"name": "a"}, {"name": "b"}]</tool_call><result>1</result><result>2</result>So.'
-    flags = "--columns question=q --columns response=r --tool-names a=first --tool-names b=second --plugins.timeout 5"
+    flags = "--columns question=q --columns response=r --tool-names a=first --tool-names b=second"
     (record,) = convert([{"q": "Q?", "r": reply}], *flags.split())
     assert record["question"] == "Q?"
+    assert "unrecognized arguments: --plugins.timeout" in convert([SOLUTION], "--plugins.timeout=5", ok=False)
     assert '"first"' in record["rounds"][0]["assistant"] and '"second"' in record["rounds"][1]["assistant"]

@@ -166,7 +166,7 @@ def test_converters_run_the_code_and_drop_rows_where_it_disagrees(cli, tmp_path)
         "assistant": "<think>Plan:<latent> Half is 48/2 = 24. So 72.</latent></think><python>x1=48/2\n48+x1</python>",
         "tool_result": "<result>72.0</result>",  # as Python prints it, not as the data set has it
     }
-    cli("data", "convert", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl", "--holdout", 1)
+    cli("data", "convert", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl", "--holdout", 1, "--overwrite")
     parts = read_lines(tmp_path / "out.jsonl") + read_lines(tmp_path / "out.heldout.jsonl")
     assert sorted(parts, key=lambda row: row["id"]) == [first, second]
     assert "replace the input" in cli(

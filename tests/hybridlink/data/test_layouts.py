@@ -200,16 +200,13 @@ def test_a_solution_in_a_list_beside_its_final_answer(convert):
 
 
 def test_the_report_warns_of_what_may_have_been_misread(convert, logged):
-    unweighted = chat("So.")
-    unweighted["messages"][1]["weight"] = 0
     rows = [
-        unweighted,
+        chat("So."),
         chat("<functioncall> f"),
         chat("A <result>1</result>"),
         chat("So.") | {"system": "Use <tool_call>."},
     ]
     convert(rows)
-    assert "line 1: a reply is marked to take no loss" in logged.text
     assert "left in the replies of 2 rows, such as <functioncall> in the one with id 1" in logged.text
     assert "left in the prompts of 1 row, such as <tool_call> in the one with id 3" in logged.text
     assert "No row has reasoning" in logged.text

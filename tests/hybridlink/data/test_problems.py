@@ -69,6 +69,11 @@ def test_training_and_evaluation_agree_on_a_choice(tmp_path, logged):
             read()
 
 
+def test_score_refuses_a_gold_that_evaluation_refuses(cli, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"output": "Paris", "answer": "Paris"}])
+    assert "line 1: the answer to a choice should be a letter" in cli("score", "--kind", "choice", path, ok=False)
+
+
 def test_prose_is_no_gold_for_the_math_scorer(tmp_path):
     prose = "Three socks may all differ, so one more must repeat a colour, as was claimed."
     path = str(write_rows(tmp_path / "a.jsonl", [{"question": "Q?", "solution": prose}]))
@@ -134,18 +139,20 @@ def test_rows_between_two_stray_quotes_are_not_merged_in_silence(show, logged):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "warned"),
+    ("name", "content", "lost"),
     [
         ("a.jsonl", r'{"question": "\frac{1}{2}?", "answer": "1"}', True),
         ("a.jsonl", r'{"question": "2 \times 3?", "answer": "1"}', True),
         ("a.jsonl", r'{"question": "Q?", "answer": "1", "rounds": [{"assistant": "\boxed{1}"}]}', True),
+        ("a.jsonl", r'{"question": "Q?", "answer": "\frac{4}{2}"}', True),
+        ("a.jsonl", r'{"question": "Q?", "answer": "\boldsymbol{x}"}', True),
+        ("a.jsonl", r'{"question": "A page ends.\fracial is the next word.", "answer": "1"}', False),
         ("a.csv", "question,answer\nQ?,['1 \\times 2']", True),
         ("a.jsonl", r'{"question": "\\frac{1}{2}?\n\textend(a)\n\ttime()\r\nright", "answer": "1"}', False),
     ],
 )
-def test_latex_that_lost_its_backslash_earns_a_warning(show, logged, name, content, warned):
-    show(content, name=name)
-    assert ("has become control characters" in logged.text) == warned
+def test_latex_that_lost_its_backslash_is_refused(show, name, content, lost):
+    assert ("control character" in show(content, name=name, ok=not lost)) == lost
 
 
 @pytest.mark.parametrize(

@@ -115,9 +115,10 @@ def test_an_endless_row_is_refused_at_the_limit(tmp_path, name, start, filler):
 @pytest.mark.parametrize(("command", "name"), [("show", "a.json"), ("show", "a.csv"), ("convert", "a.json")])
 def test_memory_does_not_grow_with_the_file(cli, tmp_path, command, name):
     def peak(count):
-        rows, path = [{"question": "Q" * 20_000, "solution": "\\boxed{1}"}] * count, tmp_path / name
+        rows = [{"question": f"{number}{'Q' * 20_000}", "solution": "\\boxed{1}"} for number in range(count)]
+        path = tmp_path / name
         write_table(path, rows) if name == "a.csv" else path.write_text(json.dumps(rows))
-        options = ["--out", tmp_path / "out.jsonl", "--holdout", 1] if command == "convert" else []
+        options = ["--out", tmp_path / "out.jsonl", "--holdout", 1, "--overwrite"] if command == "convert" else []
         with (tmp_path / "printed").open("w") as printed, redirect_stdout(printed):
             tracemalloc.start()
             cli("data", command, path, *options)
@@ -125,7 +126,7 @@ def test_memory_does_not_grow_with_the_file(cli, tmp_path, command, name):
             tracemalloc.stop()
         return size
 
-    assert peak(50) + 1_000_000 > peak(500)  # of 9 MB more
+    assert peak(150) + 1_000_000 > peak(500)  # The larger file has 7 MB more.
 
 
 def test_a_column_mapping_beats_the_usual_names(cli, tmp_path):
@@ -209,6 +210,22 @@ def test_a_table_as_excel_saves_it(cli, tmp_path, logged, encoding, name):
         "answer": "Müller",
     }
     assert ("read as Windows-1252" in logged.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [("cp1251", "Сколько будет два плюс два?"), ("gbk", "二加二等于几？"), ("shift_jis", "二足す二はいくつですか？")],
+)
+def test_a_table_in_another_code_page(tmp_path, encoding, question):
+    (tmp_path / "a.csv").write_bytes(f"question,answer\r\n{question},4\r\n".encode(encoding))
+    assert [row.values["question"] for row in read_rows(tmp_path / "a.csv")] == [question]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_one_bad_byte_in_json_is_refused_with_its_line(cli, tmp_path, name):
+    row = '{"question": "Zoë?", "answer": "1"}\n'
+    (tmp_path / name).write_bytes(row.encode() * 200 + row.encode("cp1252"))
+    assert "line 201: not text in utf-8" in cli("data", "show", tmp_path / name, ok=False)
 
 
 def test_verls_layouts(tmp_path):
