@@ -1,8 +1,11 @@
-"""Generation with latent thinking for a HybridLink export, which holds this file as `custom_generate/generate.py`.
+"""An export holds this file as `custom_generate/generate.py`, so that it can think latently without HybridLink.
 
 It needs only torch and transformers, and runs only with `trust_remote_code=True`. HybridLink itself never runs it.
 
-In the ids, a latent step is a `<latent>` that follows another: `<latent><latent><latent></latent>` is a span of two.
+In the ids, the first `<latent>` opens a span, and each further one ends a latent step. With the paper's link,
+`<latent><latent><latent></latent>` is a span of two steps. A merged thought's tokens come before its `<latent>`, so
+`<latent>add them<latent> up<latent></latent>` has two steps too.
+
 Generation stops after a tool call, or in the chat format after a message of calls. Append the results to the ids and
 call again: earlier steps are recomputed from the ids, or taken from `past_key_values` if you pass the same cache.
 """
@@ -16,44 +19,62 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn import functional as F
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.utils import cached_file
 
-_BUDGET = 4096  # tokens and latent steps, unless `max_new_tokens` or `max_length` is given
+from hybridlink.model.links.lookahead import LookaheadLink
+from hybridlink.model.links.paper import HybridLink
+from hybridlink.model.span_rows import PREFIX, SpanRows
+
+_BUDGET = 4096  # A reply may take this many tokens and latent steps, unless `max_new_tokens` or `max_length` is given.
+
+# A position of the KV cache holds a token, or a latent step with its merged tokens. The paper's link merges none.
+Position = int | tuple[int, ...]
 
 
 class _Agent:
     def __init__(self, model: Any) -> None:
-        name, revision = model.name_or_path, getattr(model.config, "_commit_hash", None)
-        settings, link = (
+        # transformers keeps a Hub repository's code in a folder that is named after the commit. The model itself does
+        # not record its revision, and a local folder ignores one.
+        name, revision = model.name_or_path, Path(__file__).parents[1].name
+        settings_file, link_file = (
             Path(str(cached_file(name, file, revision=revision)))
             for file in ("custom_generate/settings.json", "hybridlink.safetensors")
         )
-        self.model, self.link, self.settings = model, load_file(link), json.loads(settings.read_bytes())
+        self.model, self.settings = model, json.loads(settings_file.read_bytes())
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
         self.think, self.end_think, self.latent, self.end_latent = self.settings["anchors"]
         self.embed = model.get_input_embeddings()
+        width, shape = self.embed.weight.size(1), self.settings["lookahead"]
+        tokens = self.settings["tokens_per_thought"]
+        self.link = LookaheadLink(width, tokens, **shape) if shape else HybridLink(width, tokens_per_thought=tokens)
+        self.link.load_state_dict({key: value for key, value in load_file(link_file).items() if PREFIX not in key})
+        if rows := SpanRows.read(link_file):
+            rows.restore(model.get_output_embeddings().weight)
 
-    def step(self, hidden: Tensor) -> Tensor:
-        """The link: from a hidden state to the next input embedding."""
-        self.link = {name: weight.to(hidden) for name, weight in self.link.items()}
-        pre, first, second, post = (
-            (self.link[f"{name}.weight"], self.link[f"{name}.bias"]) for name in ("pre_ln", "proj1", "proj2", "post_ln")
-        )
-        inner = F.linear(F.gelu(F.linear(F.layer_norm(hidden, hidden.shape, *pre), *first)), *second)
-        return F.layer_norm(hidden + inner, hidden.shape, *post)
+    def positions(self, ids: list[int]) -> list[Position]:
+        sizes = range(1, self.link.max_chunk + 1) if isinstance(self.link, LookaheadLink) else [0]
+        reserved = {*self.settings["anchors"], *self.settings["stop_ids"]}
+        positions: list[Position] = []
+        last = None  # This is the index in `ids` of the last `<latent>`.
+        for index, token in enumerate(ids):
+            positions.append(token)
+            if token == self.latent:
+                if last is not None and len(chunk := ids[last + 1 : index]) in sizes and reserved.isdisjoint(chunk):
+                    positions[-len(chunk) - 1 :] = [tuple(chunk)]
+                last = index
+        return positions
 
-    def feed(self, ids: list[int], cache: Any, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Run what the cache lacks. Returns the last position's hidden state and logits."""
-        steps = [at for at in range(cache.get_seq_length() or 1, len(ids)) if ids[at - 1] == ids[at] == self.latent]
-        while (start := cache.get_seq_length()) < len(ids):
-            end = next((at for at in steps if at > start), len(ids))
-            inputs = self.embed(torch.tensor(ids[start:end], device=self.model.device))
-            if start in steps:
-                if hidden is None:
-                    raise ValueError("past_key_values ends inside a latent span; call again without it")
-                inputs[0] = self.step(hidden)
+    def feed(self, positions: list[Position], cache: Any, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run the positions that the cache lacks. Return the last one's state [hidden] and logits [vocabulary]."""
+        while (start := cache.get_seq_length()) < len(positions):
+            # A step of the paper's link needs the state before it, so it starts a forward pass.
+            end = next((at for at in range(start + 1, len(positions)) if positions[at] == ()), len(positions))
+            run = positions[start:end]
+            inputs = self.embed(self.tensor([0 if isinstance(position, tuple) else position for position in run]))
+            for at, position in enumerate(run):
+                if isinstance(position, tuple):
+                    inputs[at] = self.vector(position, hidden)
             output = self.model(
                 inputs_embeds=inputs[None],
                 past_key_values=cache,
@@ -61,49 +82,89 @@ class _Agent:
                 output_hidden_states=True,
                 logits_to_keep=1,
             )
-            hidden = output.hidden_states[-1][0, -1]
+            hidden = output.hidden_states[-1][0, -1].to(inputs)
         assert hidden is not None
         return hidden, output.logits[0, -1, : self.settings["vocabulary"]].float()
 
-    def exits(self, steps: int, hidden: Tensor, logits: Tensor, temperature: float) -> bool:
+    def vector(self, chunk: tuple[int, ...], hidden: Tensor | None) -> Tensor:
+        """Return a latent step's input [hidden]."""
+        if isinstance(self.link, LookaheadLink):
+            return self.link.merge(self.embed, self.tensor([[*chunk, *[-1] * (self.link.max_chunk - len(chunk))]]))[0]
+        if hidden is None:
+            raise ValueError("past_key_values ends inside a latent span; call again without it")
+        return self.link(hidden)
+
+    def latent_step(
+        self, positions: list[Position], hidden: Tensor, logits: Tensor, config: Any, confidence: float
+    ) -> Position:
+        """Return what comes next in a span: a step, or the token that ends the span."""
         span = self.settings["span"]
-        if steps < span["min_steps"] or 0 < span["max_steps"] <= steps:
-            return steps >= span["min_steps"]
-        if span["exit_rule"] == "sampled":
+        steps = next(count for count, position in enumerate(reversed(positions)) if position == self.latent)
+        if 0 < span["max_steps"] <= steps:
+            return self.end_latent
+        may_exit = steps >= span["min_steps"]
+        if not isinstance(self.link, LookaheadLink):
+            return self.end_latent if may_exit and self.exits(hidden, logits, config) else ()
+        masked = [self.think, self.end_think, self.latent, *[self.end_latent] * (not may_exit)]
+        token = self.sample(positions, logits, masked, config)
+        if token == self.end_latent or token in self.settings["stop_ids"]:
+            return token
+        history = self.tensor([[*_tokens(positions), token][-self.link.window :]])
+        chunk = self.link.think(self.embed, hidden[None], history, self.tensor([confidence]))[0][0]
+        return tuple(chunk[chunk >= 0].tolist())
+
+    def exits(self, hidden: Tensor, logits: Tensor, config: Any) -> bool:
+        """Apply the exit rule of the paper's link."""
+        rule, temperature = self.settings["span"]["exit_rule"], (config.temperature or 1) if config.do_sample else 0
+        if rule == "sampled":
             chance = (logits / (temperature or 1)).softmax(-1)[self.end_latent].item()
             return chance > (torch.rand(()).item() if temperature else 0.5)
-        if span["exit_rule"] == "cosine":
+        if rule == "cosine":
             table = self.embed.weight[: len(logits)]
-            logits = table @ self.step(hidden).to(table) / table.norm(dim=-1)
+            logits = table @ self.vector((), hidden).to(table) / table.norm(dim=-1)
         return int(logits.argmax()) == self.end_latent
 
-    def run(self, ids: list[int], budget: int, cache: Any, config: Any, streamer: Any) -> list[int]:
-        """`ids` with what follows them, up to the end of the turn or of a tool call."""
-        if cache.get_seq_length() >= len(ids):
-            raise ValueError("past_key_values must hold fewer positions than there are ids")
-        reply = self.tokenizer.decode(ids).rpartition(self.settings["reply_opening"])[2].rpartition("</result>")[2]
-        thinking = reply.rfind("<think>") > reply.rfind("</think>")
-        processors, start, hidden = _processors(config), len(ids), None
-        while len(ids) - start < budget:
-            hidden, logits = self.feed(ids, cache, hidden)
-            if ids[-1] == self.latent:
-                steps = next(count for count, token in enumerate([*ids[-2::-1], None]) if token != self.latent)
-                temperature = (config.temperature or 1) if config.do_sample else 0
-                token = self.end_latent if self.exits(steps, hidden, logits, temperature) else self.latent
+    def sample(self, positions: list[Position], logits: Tensor, masked: list[int], config: Any) -> int:
+        logits[masked + self.settings["never_sampled"]] = -torch.inf
+        logits = _processors(config)(self.tensor([_tokens(positions)]).to(logits.device), logits[None])[0]
+        return int(logits.softmax(-1).multinomial(1) if config.do_sample else logits.argmax())
+
+    def run(self, ids: list[int], budget: int, cache: Any, config: Any, confidence: float, streamer: Any) -> list[int]:
+        """Return the ids that follow `ids`, up to the end of the turn or of a tool call."""
+        self.link.to(self.embed.weight.device, self.embed.weight.dtype)
+        positions = self.positions(ids)
+        if cache.get_seq_length() >= len(positions):
+            raise ValueError("past_key_values must hold fewer positions than the ids take")
+        so_far = self.tokenizer.decode(ids).rpartition(self.settings["reply_opening"])[2].rpartition("</result>")[2]
+        thinking, hidden = so_far.rfind("<think>") > so_far.rfind("</think>"), None
+        reply: list[int] = []
+        text: list[int] = []  # A tag that stops generation counts only in these tokens, which are outside spans.
+        for _ in range(min(budget, self.settings["context"] - len(positions))):
+            hidden, logits = self.feed(positions, cache, hidden)
+            if positions[-1] == self.latent or isinstance(positions[-1], tuple):
+                position = self.latent_step(positions, hidden, logits, config, confidence)
             else:
-                logits[[self.end_latent, self.think if thinking else self.end_think]] = -torch.inf
-                if self.settings["text_only"] or not thinking:
-                    logits[self.latent] = -torch.inf
-                logits = processors(torch.tensor([ids], device=logits.device), logits[None])[0]
-                token = int(logits.softmax(-1).multinomial(1) if config.do_sample else logits.argmax())
-                thinking = token == self.think or (thinking and token != self.end_think)
-            ids.append(token)
+                masked = [self.end_latent, self.think if thinking else self.end_think]
+                masked += [self.latent] * (self.settings["text_only"] or not thinking)
+                position = self.sample(positions, logits, masked, config)
+                thinking = position == self.think or (thinking and position != self.end_think)
+                text.append(position)
+            positions.append(position)
+            written = [*position, self.latent] if isinstance(position, tuple) else [position]
+            reply += written
             if streamer:
-                streamer.put(torch.tensor([token]))
-            tail = self.tokenizer.decode(ids[start:][-16:])  # enough for the longest tag, a character at a time
-            if token in self.settings["stop_ids"] or any(tag in tail for tag in self.settings["stop_tags"]):
+                streamer.put(torch.tensor(written))
+            tail = self.tokenizer.decode(text[-16:])  # That is enough for the longest tag, a character at a time.
+            if position in self.settings["stop_ids"] or any(tag in tail for tag in self.settings["stop_tags"]):
                 break
-        return ids
+        return reply
+
+    def tensor(self, values: list) -> Tensor:
+        return torch.tensor(values, device=self.embed.weight.device)
+
+
+def _tokens(positions: list[Position]) -> list[int]:
+    return [token for position in positions for token in (position if isinstance(position, tuple) else [position])]
 
 
 def _processors(config: Any) -> Any:
@@ -127,9 +188,13 @@ def generate(
     past_key_values: Any = None,
     generation_config: Any = None,
     streamer: Any = None,
+    confidence: float | None = None,
     **options: Any,
 ) -> Any:
-    """As `model.generate`, greedy or sampled. The rows of a batch run one after another."""
+    """Generate as `model.generate` does, greedy or sampled. The rows of a batch run one after another.
+
+    A token joins a merged thought if the lookahead link gives it the probability `confidence`, by default the export's.
+    """
     input_ids = input_ids if inputs is None else inputs
     config = copy.deepcopy(generation_config or model.generation_config)
     known = {"max_new_tokens", "max_length", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
@@ -142,6 +207,9 @@ def generate(
     if not hasattr(model, "_hybridlink"):
         model._hybridlink = _Agent(model)
     agent = model._hybridlink
+    if confidence is not None and not (agent.settings["lookahead"] and 0 <= confidence <= 1):
+        raise ValueError("confidence must be between 0 and 1, and needs a model with the lookahead link")
+    confidence = agent.settings["confidence"] if confidence is None else confidence
     budget = config.max_new_tokens or (config.max_length - input_ids.size(1) if config.max_length else _BUDGET)
     if streamer:
         streamer.put(input_ids.cpu())
@@ -149,10 +217,9 @@ def generate(
     for row, mask in zip(
         input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask, strict=True
     ):
-        ids = row[mask.bool()].tolist()
         cache = transformers.DynamicCache(config=model.config) if past_key_values is None else past_key_values
-        room = min(budget, agent.settings["context"] - len(ids))
-        replies.append(row.new_tensor(agent.run([*ids], room, cache, config, streamer)[len(ids) :]))
+        ids = row[mask.bool()].tolist()
+        replies.append(row.new_tensor(agent.run(ids, budget, cache, config, confidence, streamer)))
     if streamer:
         streamer.end()
     padding = agent.settings["stop_ids"][0] if config.pad_token_id is None else config.pad_token_id

@@ -1,4 +1,4 @@
-"""An export without HybridLink: its `generate`, its chat template and its card's snippet."""
+"""An export runs without HybridLink: with its own `generate`, its chat template and its card's snippet, or plainly."""
 
 import re
 import subprocess
@@ -6,23 +6,29 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, dynamic_module_utils, pipeline
 
 from hybridlink.config.generation import Rules, Span
+from hybridlink.episode import Thought
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.export import write_export
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.span_rows import SpanRows
 from rollout import Agent
-from tests.support.tiny import CHATML, EIGHT, NO_SYSTEM, REWRITING, Adder, make_model, save
+from tests.support.tiny import CHATML, EIGHT, NO_SYSTEM, REWRITING, Adder, make_lookahead_model, make_model, save
 
 
 @pytest.fixture(autouse=True)
 def modules(tmp_path, monkeypatch):
-    """Where transformers copies a repository's code."""
+    """transformers copies a repository's code to this folder."""
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     (tmp_path / "modules").mkdir()
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:  # They are another test's.
+        del sys.modules[name]
 
 
 def exported(folder, out, **changes):
@@ -40,26 +46,15 @@ def prompt(tokenizer, question, *before):
 
 
 def ids_of(episode, model):
-    """As the export writes them, with `<latent>` for each step."""
-    ids = model.lay_out([episode]).ids
-    return ids.masked_fill(ids < 0, model.renderer.latent).tolist()
+    """Return the ids as the export writes them: each latent step is its merged tokens, if any, and `<latent>`."""
+    chunks = iter([chunk for thought in episode.of_type(Thought) if thought.merged for chunk in thought.chunk_ids])
+    positions = model.lay_out([episode]).ids.tolist()
+    return [token for at in positions for token in ([at] if at >= 0 else [*next(chunks, []), model.renderer.latent])]
 
 
 def run_alone(program, typed, folder):
-    """In a process that can import neither HybridLink nor what only it depends on."""
-    absent = [
-        "hybridlink",
-        "rollout",
-        "tools",
-        "rewards",
-        "eval",
-        "trl",
-        "peft",
-        "datasets",
-        "accelerate",
-        "ray",
-        "vllm",
-    ]
+    """Run a program in a process that can import neither HybridLink nor what only it depends on."""
+    absent = ["hybridlink", "rollout", "tools", "rewards", "eval", "trl", "peft", "datasets", "accelerate", "ray"]
     command = [sys.executable, "-I", "-c", f"import sys\nsys.modules |= dict.fromkeys({absent})\n{program}"]
     return subprocess.run(command, input=typed, capture_output=True, text=True, cwd=folder)
 
@@ -95,7 +90,7 @@ def test_any_family_template_and_exit_rule_give_our_episodes(tmp_path, family, t
     ours = make_model(tmp_path / "base", family=family, template=template, tied=False)
     renderer, system = ours.renderer, 'It\'s "{{ 7 * 7 }}" {%- x %} \\n\n\N{EARTH GLOBE AMERICAS} in <think>'
     ours.agent_config = AgentConfig(system_prompt=system, span=Span(exit_rule=rule, min_steps=1, max_steps=5))
-    ours.head.weight.data[[*renderer.anchors]] *= 6  # so that a random model often chooses them
+    ours.head.weight.data[[*renderer.anchors]] *= 6  # A random model then often chooses them.
     ours.link.post_ln.bias.data = 0.5 * ours.embedder.table.weight.data[renderer.end_latent]
     out = exported(save(ours, tmp_path / "saved"), tmp_path / "out")
     model, tokenizer = plain(out)
@@ -112,6 +107,62 @@ def test_any_family_template_and_exit_rule_give_our_episodes(tmp_path, family, t
     ):
         ids, expected = row[int((mask == 0).sum()) :].tolist(), ids_of(episode, ours)
         assert ids[: len(expected)] == expected and {*ids[len(expected) :]} <= {0}
+
+
+def test_merged_thoughts_are_the_engines_at_each_confidence_and_go_on_from_their_ids(tmp_path):
+    ours = make_lookahead_model(tmp_path / "base", tied=False)
+    ours.head.weight.data[[*ours.renderer.anchors]] *= 6
+    out = exported(save(ours, tmp_path / "saved"), tmp_path / "out")
+    (model, tokenizer), agent, sizes = plain(out), Agent.from_pretrained(out), {}
+    questions = ["What is it?", "What is the sum of 12 and 34, then?", "Add", "Plan: 1", "check it", "9 times"]
+    for confidence in (None, 0, 1):
+        episodes = agent.run_many(questions, rules=Rules(budget=30, loop_window=0, confidence=confidence))
+        sizes[confidence] = {size for episode in episodes for span in episode.of_type(Thought) for size in span.chunks}
+        for question, episode in zip(questions, episodes, strict=True):
+            start = torch.tensor([prompt(tokenizer, question)])
+            ids = model.generate(start, max_new_tokens=min(18, episode.kv_positions), confidence=confidence)
+            if episode.kv_positions > 18:
+                ids = model.generate(ids, max_new_tokens=12, confidence=confidence)
+            assert ids[0].tolist() == ids_of(episode, ours)
+    assert sizes[1] == {1} and 4 in sizes[0] and len(sizes[None]) > 1
+    with pytest.raises(ValueError, match="confidence must be between 0 and 1"):
+        model.generate(start, confidence=2)
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_loaded_as_a_plain_model_an_export_opens_no_span_and_we_still_get_its_true_weights(tmp_path, tied):
+    ours = make_model(tmp_path / "base", tied=tied)
+    renderer, question = ours.renderer, "What is the sum of 12 and 34, then?"
+    ids = torch.tensor([[*renderer.prompt(question, None).ids, renderer.think]])
+    state = ours.hidden(ours.embed(ids[0]), [ids.numel()])[-1]
+    ours.head.weight.data[renderer.latent] = state.detach()  # The checkpoint is now sure to open a span here.
+    saved = save(ours, tmp_path / "saved")
+    out = exported(saved, tmp_path / "out")
+    before, after = (AutoModelForCausalLM.from_pretrained(folder)(ids).logits[0, -1] for folder in (saved, out))
+    assert before.argmax() == renderer.latent and after.softmax(-1)[renderer.latent] < 1 / renderer.size
+    others = torch.arange(renderer.size)
+    others = others[(others != renderer.latent) & (others != renderer.end_latent)]
+    assert torch.equal(after[others], before[others])
+    again = exported(out, tmp_path / "again")
+    assert torch.equal(load_model(again).head.weight, ours.head.weight)
+
+    rows, stored = SpanRows.read(out / "hybridlink.safetensors"), load_file(out / "model.safetensors")
+    restored = {name: rows.restored(weight) for name, weight in stored.items()}  # vLLM's loader does this.
+    torch.testing.assert_close(restored, load_file(saved / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_an_export_at_a_pinned_revision_takes_its_link_from_that_revision(trained, model, tmp_path, monkeypatch):
+    """The Hub's cache holds two commits of a repository, and `main` is the other one."""
+    repository, pinned, newest = tmp_path / "hub" / "models--me--agent", "1" * 40, "2" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(newest)
+    exported(save(model, tmp_path / "untrained"), repository / "snapshots" / newest)
+    local, tokenizer = plain(exported(trained, repository / "snapshots" / pinned))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    from_hub = AutoModelForCausalLM.from_pretrained("me/agent", revision=pinned, trust_remote_code=True)
+    ids = torch.tensor([prompt(tokenizer, EIGHT[0]["question"])])
+    assert torch.equal(from_hub.generate(ids, max_new_tokens=40), local.generate(ids))
 
 
 def test_its_code_runs_only_if_trusted_and_serves_pipelines_and_sampling(trained, tmp_path):
