@@ -1,1 +1,1 @@
-"""Evaluation: tasks, the runner and its statistics."""
+"""This package evaluates models, reads their thoughts and reports on runs."""

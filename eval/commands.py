@@ -1,4 +1,4 @@
-"""`hybridlink eval` and `hybridlink compare`."""
+"""This module has the commands `hybridlink eval` and `hybridlink compare`."""
 
 import argparse
 import json

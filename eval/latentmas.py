@@ -1,4 +1,4 @@
-"""The command line of the original LatentMAS: its flags as ours, and its last line of output."""
+"""`hybridlink eval` takes the flags of the original LatentMAS, and prints the same last line."""
 
 import argparse
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _DEFAULTS = ["--seed=42", "--temperature=0.6", "--top-p=0.95", "--step-rule=orig
 
 
 def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[str], bool]:
-    """Our arguments, and whether the command is the original's: `--model_name` brings that one's defaults."""
+    """Return our arguments, and whether the command is the original's. `--model_name` brings its defaults too."""
     theirs = type(parser)(prog=parser.prog, add_help=False, allow_abbrev=False)
     for flag in (*_RENAMED, *_FOR_VLLM, "--device2"):
         theirs.add_argument(flag, dest=flag)
@@ -31,7 +31,7 @@ def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[st
     found, rest = theirs.parse_known_args(argv)
     given = vars(found)
     names = _RENAMED | (_FOR_VLLM if given["--use-vllm"] else {})
-    ours = [f"{names[flag]}={given[flag]}" for flag in names if given[flag] not in (None, "-1")]  # -1: no limit
+    ours = [f"{names[flag]}={given[flag]}" for flag in names if given[flag] not in (None, "-1")]  # -1 means no limit.
     original = given["--model-name"] is not None
     if original and not any(word.partition("=")[0] == "--task" for word in rest):
         ours.append("--task=gsm8k")
@@ -39,10 +39,10 @@ def translate(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[st
 
 
 def summary_line(result: Record, episodes: Sequence[Record], split: str | None, seed: int) -> Record:
-    """The original's keys, then our counts. The times leave out loading and scoring."""
+    """The line has the original's keys, and then our counts. Its times leave out loading and scoring."""
     line = {"method": result["method"], "model": result["model"], "split": split or "test", "seed": seed}
     line |= {"max_samples": result["n"], "accuracy": result["accuracy"]}
     line |= {"correct": sum(episode["score"] == 1 for episode in episodes), "total_time_sec": result["seconds"]}
     line["time_per_sample_sec"] = round(result["seconds"] / len(episodes), 4)
-    ours = ("task", "ci95", "text_tokens", "latent_steps", "forward_passes", "tool_calls", "truncated", "unparsed")
-    return line | {key: result[key] for key in ours}
+    counts = ("text_tokens", "latent_steps", "forward_passes", "kv_positions", "tool_calls", "truncated", "unparsed")
+    return line | {key: result[key] for key in ("task", "ci95", *counts)}

@@ -1,1 +1,1 @@
-"""Reading latent thoughts, and auditing that they matter."""
+"""This package reads latent thoughts, and audits whether they matter."""

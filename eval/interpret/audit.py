@@ -1,4 +1,4 @@
-"""Are the thoughts used, and is their reading faithful? Each span is replaced as it ends, and the turn goes on."""
+"""An audit tests whether thoughts are used and read faithfully. It replaces each span as it ends, and goes on."""
 
 import itertools
 import zlib
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from eval.interpret.chain_lengths import by_length, stated_lengths
 from eval.reports.audits import CONTROL
-from eval.reports.audits import FORMAT_VERSION as FORMAT_VERSION
-from eval.reports.audits import describe as describe
 from eval.runner.in_memory import Outcome, run_task
 from eval.statistics import ci95, paired_ci95
 from eval.tasks.task import Task
@@ -21,29 +19,32 @@ from hybridlink.episode import Thought
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_description, load_link, locate, read_agent_config
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.journal import Journal
+from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Rewrite
-from rollout.envs.loop import AgentLoop
-from rollout.loading import load_engine
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import open_engine
 from rollout.options import Generation
+from tools.environments.environments import Environments
 
 INTERVENTIONS = ("removed", "shuffled", "mean", "noise", "swapped", "nearest", "reading")
-_MARGIN = 0.05  # a loss of accuracy below this does not count against a reading
+_MARGIN = 0.05  # An intervention does not hurt if its loss of accuracy is surely below this.
 
 
 class Place(NamedTuple):
     problem: int
     agent: str
-    number: int  # of the span, in that agent's turn
+    number: int  # This counts the spans of that agent's turn.
 
 
 class Interventions:
-    """Each takes a span's place and its vectors."""
+    """Each intervention takes a span's place and its vectors [steps, hidden], and returns the vectors to use."""
 
     def __init__(self, model: HybridModel, intact: Sequence[Outcome], seed: int) -> None:
         self._model, self._reader, self._seed = model, ThoughtReader(model), seed
-        self._spans: dict[str, dict[int, list[Tensor]]] = {}  # by team member, then by problem
+        self._spans: dict[str, dict[int, list[Tensor]]] = {}  # The keys are a team member, and then a problem.
         for problem, outcome in enumerate(intact):
             for turn in outcome.episode.turns():
                 if spans := [thought.latents for thought in turn.of_type(Thought) if thought.latents is not None]:
@@ -56,7 +57,7 @@ class Interventions:
 
     @property
     def members(self) -> list[str]:
-        """Of a team, those who thought latently."""
+        """Name the team's members who thought latently."""
         return [name for name in self._spans if name]
 
     def rewrite(self, name: str, problem: int, only: str | None = None) -> Rewrite:
@@ -82,11 +83,11 @@ class Interventions:
         return latents.mean(0).expand_as(latents)
 
     def noise(self, place: Place, latents: Tensor) -> Tensor:
-        """Gaussian, with each dimension's mean and spread over all the intact thoughts."""
+        """The noise is Gaussian, with each dimension's mean and spread over all the intact thoughts."""
         return self._centre + self._spread * torch.randn(latents.shape, generator=self._generator(place))
 
     def swapped(self, place: Place, latents: Tensor) -> Tensor:
-        """From a later problem, and of the same length if any is, so that only the content differs."""
+        """Take a later problem's span, of the same length if there is one, so that only the content differs."""
         others = ((index, spans) for index, spans in self._spans.get(place.agent, {}).items() if index != place.problem)
         spans = ((index < place.problem, own[min(place.number, len(own) - 1)]) for index, own in others)
         return min(spans, key=lambda item: (abs(len(item[1]) - len(latents)), item[0]), default=(False, latents))[1]
@@ -95,7 +96,7 @@ class Interventions:
         return self._model.embed_chunks([[reading.nearest[0][0]] for reading in self._reader.read(latents)])
 
     def reading(self, place: Place, latents: Tensor) -> Tensor:
-        """The decoded chunks, embedded as gold ones are in training. All that the reading omits is lost."""
+        """Embed the decoded chunks as training embeds gold ones, so that whatever the reading omits is lost."""
         return self._model.embed_chunks([reading.ids for reading in self._reader.read(latents)])
 
     def _generator(self, place: Place) -> torch.Generator:
@@ -103,19 +104,22 @@ class Interventions:
 
 
 def check_control(name: str, options: Generation) -> None:
-    """Before the audit, which takes long."""
+    """Refuse a model that is not a pause control, before the audit spends its time."""
     if options.team:
         raise InputError("--control is for a trained agent, not for a --team")
     agent_config = read_agent_config(folder := locate(name))
     config, tokenizer = load_description(folder)
     width = config.get_text_config().hidden_size
-    if not (agent_config and load_link(folder, tokenizer, width, agent_config).is_pause):
+    link = agent_config and load_link(folder, tokenizer, width, agent_config)
+    if not (agent_config and isinstance(link, HybridLink) and link.is_pause):
         raise InputError(f"--control {name} is not a pause control; train one with `pause_tokens: true`")
     agent_config.with_density(None, options.density)
 
 
 def run_audit(
-    engine: AgentLoop,
+    engine: AsyncEngine,
+    tools: ToolEnvironment,
+    environments: Environments | None,
     task: Task,
     options: Generation,
     journal: Journal,
@@ -124,27 +128,34 @@ def run_audit(
 ) -> dict[str, Any]:
     """A resumed audit generates the intact episodes again, for their vectors."""
 
-    def run(label: str, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
-        return run_task(engine, task, "latent_mas" if options.team else "hybrid", options, label, rewrites)
+    def run(label: str, rewrites: Sequence[Rewrite] = (), on: AsyncEngine = engine) -> list[Outcome]:
+        method = "latent_mas" if options.team else "hybrid"
+        return run_task(on, tools, task, method, options, label, rewrites, environments=environments)
 
     def scores_with(label: str) -> list[float]:
         if control and label == CONTROL:
-            engine.sleep()
-            return [
-                outcome.score for outcome in run_task(load_engine(control, options), task, "hybrid", options, label)
-            ]
+            engine.core.sleep()
+            return [outcome.score for outcome in run(label, on=open_engine(control, options))]
         name, _, member = label.partition(": ")
         rewrites = [interventions.rewrite(name, index, member or None) for index in range(len(intact))]
         return [outcome.score for outcome in run(label, rewrites)]
 
     lengths, intact = stated_lengths(task), run("intact")
     interventions = Interventions(engine.model, intact, options.seed)
+    merged = any(thought.merged for outcome in intact for thought in outcome.episode.of_type(Thought))
+    names = [name for name in names if not (merged and name == "reading")]  # It would give back the same vectors.
     labels = [*names, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
     scores = {"intact": [outcome.score for outcome in intact]}
     scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
     results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
-    found = {"n": len(intact), "with_thoughts": thought, "results": results, "verdicts": verdicts(results)}
+    found = {
+        "n": len(intact),
+        "with_thoughts": thought,
+        "merged": merged,
+        "results": results,
+        "verdicts": verdicts(results),
+    }
     groups = by_length(lengths or [outcome.episode.latent_steps for outcome in intact], scores)
     measure = "steps of the solution" if lengths else "latent steps when intact"
     return found | {"control": control, "by_chain_length": {"measure": measure, "groups": groups}}
@@ -165,7 +176,7 @@ def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
     tests = {"used": "swapped", "needed": "removed", "faithful": "reading"}
     tests |= {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
     found = {key: hurts(name) for key, name in (tests | {"beats_pause": CONTROL}).items() if name in results}
-    if results["intact"]["accuracy"] <= _MARGIN:  # there is nothing to lose
+    if results["intact"]["accuracy"] <= _MARGIN:  # There is no accuracy to lose.
         return dict.fromkeys(found, "unclear")
     if "faithful" in found:
         opposite = {"no": "yes", "yes": "no"} if found["used"] == "yes" else {}

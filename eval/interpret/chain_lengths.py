@@ -1,4 +1,4 @@
-"""Accuracy by the length of a problem's chain of reasoning. Short chains can often be solved without a thought."""
+"""An audit splits accuracy by the length of a problem's reasoning, since short chains often need no thought."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,23 +10,23 @@ from eval.tasks.task import Task
 from hybridlink.data.io.readers import read_rows
 from hybridlink.data.io.rows import Row
 
-_GROUPS = 10  # at the most: neighbouring lengths are joined until each group has that share of the problems
+_GROUPS = 10  # Neighbouring lengths are joined until each group has a tenth of the problems.
 
 
 def stated_lengths(task: Task) -> list[int] | None:
-    """The steps of each problem's solution, if the data gives them for all."""
+    """Return the number of steps in each problem's solution, if the data gives it for all of them."""
     if not task.source:
         return None
     own = BENCHMARKS.get(task.name)
     part = (own.config, own.split) if own and own.hub_id == task.source else (None, None)
     rows = (row for index, row in enumerate(read_rows(task.source, *part)) if not own or own.adapter(row, index))
     lengths = [*map(_length, itertools.islice(rows, len(task.problems)))]
-    known = [one for one in lengths if one is not None]
+    known = [length for length in lengths if length is not None]
     return known if len(known) == len(task.problems) else None
 
 
 def _length(row: Row) -> int | None:
-    """A column `steps`, as a list or a count, or the calculator notes of a solution like GSM8K's."""
+    """Read the column `steps`, as a list or a count, or count the calculator notes of a solution like GSM8K's."""
     steps, solution = row.nested("steps", "chain_length"), str(row.first("answer", "solution"))
     if isinstance(steps, list):
         return len(steps)

@@ -1,4 +1,4 @@
-"""Episodes with every latent step read out, for the terminal and for a page."""
+"""The inspector reads out every latent step of an episode, for the terminal and for a page."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,10 +29,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # text, result, thought, or agent: the start of a team member's turn, or a user's next message
+    kind: str  # The kinds are text, result, thought and agent, which starts a team member's or a user's turn.
     text: str
     steps: list[Step]
     exit: str = ""
+    merged: bool = False  # The steps of a merged thought are exact, so they have no figures.
 
     @property
     def readability(self) -> float:
@@ -44,7 +45,7 @@ class View:
     question: str
     episode: Episode
     parts: list[Part]
-    verdict: str  # right or wrong, where the answer is known
+    verdict: str  # This says right or wrong, where the answer is known.
 
     @property
     def flags(self) -> list[str]:
@@ -66,33 +67,36 @@ def view(question: str, episode: Episode, verdict: str, reader: ThoughtReader, r
         if isinstance(segment, Prompt):
             parts.append(Part("agent", f"--- {segment.agent}" if segment.agent else f"User: {segment.text}", []))
         elif isinstance(segment, Thought):
-            readings = [] if segment.latents is None else reader.read(segment.latents)
-            steps = [
-                Step(
-                    renderer.decode(one.ids), one, [(renderer.decode([token]), cosine) for token, cosine in one.nearest]
-                )
-                for one in readings
-            ]
-            parts.append(Part("thought", "".join(step.text for step in steps), steps, segment.exit))
+            steps = [_step(reading, renderer) for reading in reader.read_thought(segment)]
+            text = renderer.decode([token for step in steps for token in step.reading.ids])
+            parts.append(Part("thought", text, steps, segment.exit, segment.merged))
         else:
             parts.append(Part("result" if isinstance(segment, Observation) else "text", segment.text, []))
     return View(question, episode, parts, verdict)
 
 
-def lines(one: View) -> Iterator[str]:
-    episode = one.episode
-    yield f"Question: {one.question}"
-    for part in one.parts:
+def _step(reading: Reading, renderer: Renderer) -> Step:
+    nearest = [(renderer.decode([token]), cosine) for token, cosine in reading.nearest]
+    return Step(renderer.decode(reading.ids), reading, nearest)
+
+
+def lines(shown: View) -> Iterator[str]:
+    episode = shown.episode
+    yield f"Question: {shown.question}"
+    for part in shown.parts:
         if part.kind != "thought":
             yield part.text
+        elif part.merged:
+            yield f"  merged, exactly: {' '.join(repr(step.text) for step in part.steps)}"
         elif part.steps:
             yield f"  {'step':<6}{'reading':<28}{'confidence':<12}{'unexplained':<13}{'readability':<13}nearest tokens"
-        for number, step in enumerate(part.steps, 1):
+        for number, step in enumerate([] if part.merged else part.steps, 1):
             confidence = "-" if step.reading.confidence is None else f"{step.reading.confidence:.2f}"
             figures = f"{confidence:<12}{step.reading.unexplained:<13.0%}{step.readability:<13.2f}"
             nearest = " ".join(repr(text) for text, _ in step.nearest)
             yield f"  {str(number) + '?' * step.unreadable:<6}{step.text!r:<27} {figures}{nearest}"
         if part.kind == "thought":
             yield f"  exit: {part.exit}"
-    notes = [one.verdict, f"{episode.forward_passes} forward passes", f"end: {episode.end}", *one.flags]
+    costs = f"{episode.forward_passes} forward passes, {episode.kv_positions} KV positions"
+    notes = [shown.verdict, costs, f"end: {episode.end}", *shown.flags]
     yield f"[{'; '.join(filter(None, notes))}]"

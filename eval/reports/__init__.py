@@ -1,1 +1,1 @@
-"""Comparisons and HTML reports."""
+"""This package compares runs and writes HTML reports."""

@@ -1,14 +1,15 @@
-"""An audit's findings in words and tables, for the terminal and the report."""
+"""This module puts an audit's findings into words and tables, for the terminal and the report."""
 
 from pathlib import Path
 
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.utils.files import read_json
+from hybridlink.utils.published import public_name
 from hybridlink.utils.results import Record, markdown_table
 
-FORMAT_VERSION = 1  # of audit.json
+FORMAT_VERSION = 1  # This is the version of audit.json.
 CONTROL = "pause control"
-BY_LENGTH = ("intact", "swapped", "mean", "removed", CONTROL)  # those that are shown; audit.json has all
+BY_LENGTH = ("intact", "swapped", "mean", "removed", CONTROL)  # These are shown, and audit.json has all.
 
 
 def read_audit(path: Path) -> Record:
@@ -31,7 +32,7 @@ def intervention_rows(audit: Record) -> list[list[str]]:
 
 
 def length_rows(audit: Record) -> list[list[str]]:
-    """Empty for an audit of the first release, or one whose problems are all of one length."""
+    """There are no rows if the audit stores no chain lengths, or if its problems are all of one length."""
     found = audit.get("by_chain_length")
     if not found or len(found["groups"]) < 2:
         return []
@@ -52,8 +53,10 @@ def findings(audit: Record) -> list[str]:
         lines += [f"Are they needed? {answers['needed']}. (Does removing them?)"]
     if faithful := answers.get("faithful"):
         lines += [f"Is the reading faithful? {faithful}. (Does it serve in place of thoughts that are used?)"]
-    if "beats_pause" in answers:
-        lines += [f"Do they beat pause tokens? {answers['beats_pause']}. (Is {audit['control']} less accurate?)"]
+    if audit.get("merged"):
+        lines += ["The thoughts are merged from tokens, so their reading is exact and needs no test."]
+    if beats := answers.get("beats_pause"):
+        lines += [f"Do they beat pause tokens? {beats}. (Is {public_name(audit['control'])} less accurate?)"]
     return lines
 
 

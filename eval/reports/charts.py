@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""This module draws the report's figures."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from eval.reports.audits import length_rows
 from hybridlink.utils.results import Record
 
-Draw = Callable[[Any], None]  # on matplotlib's axes
+Draw = Callable[[Any], None]  # It draws on matplotlib's axes.
 
 _SFT_CHARTS = {
     "SFT loss": ("text_loss", "link_loss", "decoder_loss", "teacher_loss", "distillation_loss", "eval_loss"),
@@ -22,7 +22,7 @@ _RL_CHARTS = {
     "Tool calls per episode": ("tool_calls",),
     "Log-prob gap": ("logprob_gap",),
 }
-_MARKERS = "os^DvP"  # matplotlib has ten colours
+_MARKERS = "os^DvP"  # The marker changes after matplotlib's ten colours.
 
 
 def render(draw: Draw, file_format: str) -> bytes:
@@ -71,15 +71,15 @@ def _over_time(lines: dict[str, list[tuple[int, float]]], stages: list[int], log
 
 
 def trade_off(results: list[Record]) -> Draw:
-    """Each result has a `label` and a `density`. A line joins the densities of one checkpoint."""
+    """Plot accuracy against forward passes. A line joins the confidences or densities of one checkpoint."""
 
     def draw(axes: Any) -> None:
         dials: dict[tuple[str, str], list[tuple[float, float]]] = {}
         for number, result in enumerate(results):
             point, errors = (result["forward_passes"], result["accuracy"]), _errors([result], "accuracy", "ci95")
-            label = result["label"].replace("_", " _", result["label"].startswith("_"))  # or the legend leaves it out
+            label = result["label"].replace("_", " _", result["label"].startswith("_"))  # A legend hides `_names`.
             axes.errorbar(*point, errors, fmt=_MARKERS[number // 10 % len(_MARKERS)], capsize=3, label=label)
-            if result["density"]:
+            if result["density"] or result.get("confidence") is not None:
                 dials.setdefault((result["model"], result["method"]), []).append(point)
         for points in dials.values():
             axes.plot(*zip(*sorted(points), strict=True), color="grey", linewidth=1, zorder=0)
@@ -93,12 +93,14 @@ def trade_off(results: list[Record]) -> Draw:
 
 
 def changes(named: list[tuple[str, Record]], label: str) -> Draw:
-    """Paired differences with their intervals, in points."""
+    """Plot paired differences with their intervals, in points."""
 
     def draw(axes: Any) -> None:
         records = [record for _, record in named]
         errors = [[100 * value for value in side] for side in _errors(records, "change", "change_ci95")]
-        axes.errorbar([100 * one["change"] for one in records], range(len(named)), xerr=errors, fmt="o", capsize=3)
+        axes.errorbar(
+            [100 * record["change"] for record in records], range(len(named)), xerr=errors, fmt="o", capsize=3
+        )
         axes.axvline(0, color="grey", linewidth=1)
         axes.set_yticks(range(len(named)), [name for name, _ in named])
         axes.set(xlabel=label, ylim=(len(named) - 0.5, -0.5))
@@ -119,6 +121,6 @@ def by_chain_length(audit: Record) -> Draw:
 
 def _errors(records: list[Record], value: str, interval: str) -> list[list[float]]:
     return [
-        [max(one[value] - one[interval][0], 0) for one in records],
-        [max(one[interval][1] - one[value], 0) for one in records],
+        [max(record[value] - record[interval][0], 0) for record in records],
+        [max(record[interval][1] - record[value], 0) for record in records],
     ]

@@ -1,4 +1,4 @@
-"""Two runs on the same problems. Pairing takes the problems' difficulty out of the difference."""
+"""Two runs are compared on the same problems, since pairing takes the problems' difficulty out of the difference."""
 
 import json
 from collections import defaultdict
@@ -7,26 +7,28 @@ from statistics import fmean
 from typing import Any
 
 from eval.runner.folder import Label
+from eval.runner.summary import counted_scores
 from eval.statistics import paired_ci95
 from hybridlink.errors import InputError
-from hybridlink.utils.results import Record, markdown_table
+from hybridlink.utils.results import Record, kv_positions, markdown_table, variant
 
-Problems = dict[str, list[Record]]  # a problem's scored samples
+Problems = dict[str, list[Record]]  # This maps each problem to the records of its samples.
 
 
 def compare_runs(runs: Iterable[tuple[Label, Mapping[Any, Record]]]) -> list[Record]:
-    """Each run against the first one on its task, over the problems that both have."""
-    firsts: dict[str, tuple[Label, Problems]] = {}
+    """Compare each run with the first one on its task, over the problems that both have."""
+    firsts: dict[str, tuple[Label, Problems, set[str]]] = {}
     comparisons = []
     for label, episodes in runs:
-        own = _by_problem(episodes.values())
-        first, theirs = firsts.setdefault(label.task, (label, own))
+        records = [record for record in episodes.values() if "scorer" in record]  # The others still await scoring.
+        own, scorers = _by_problem(records), {record["scorer"] for record in records}
+        first, theirs, their_scorers = firsts.setdefault(label.task, (label, own, scorers))
         if theirs is not own and (shared := [problem for problem in own if problem in theirs]):
-            scorers = sorted({problems[shared[0]][0]["scorer"] for problems in (own, theirs)})
-            if len(scorers) > 1:
-                raise InputError(f"{label} and {first} do not compare: they are scored by {' and by '.join(scorers)}")
-            names = label._asdict() | {"against": {"model": first.model, "method": first.method}}
-            comparisons.append(names | _difference([own[one] for one in shared], [theirs[one] for one in shared]))
+            if len(both := sorted(scorers | their_scorers)) > 1:
+                raise InputError(f"{label} and {first} do not compare: they are scored by {' and by '.join(both)}")
+            against = {"model": first.model, "method": first.method, "confidence": first.confidence}
+            difference = _difference([own[problem] for problem in shared], [theirs[problem] for problem in shared])
+            comparisons.append(label._asdict() | {"against": against} | difference)
     return comparisons
 
 
@@ -35,20 +37,29 @@ def comparison_table(comparisons: Sequence[Record]) -> str:
 
 
 def comparison_rows(comparisons: Sequence[Record]) -> list[list[str]]:
-    rows = [["task", "run", "against", "n", "change in points (95% CI)", "better", "worse", "change in passes"]]
-    for one in comparisons:
-        low, high = one["change_ci95"]
-        rows.append([one["task"], *(f"{run['model']} ({run['method']})" for run in (one, one["against"]))])
-        rows[-1] += [str(one["n"]), f"{100 * one['change']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"]
-        rows[-1] += [str(one["better"]), str(one["worse"]), f"{one['forward_passes_change']:+.1f}"]
-    return rows
+    header = ["task", "run", "against", "n", "change in points (95% CI)", "better", "worse", "in passes", "in KV"]
+    rows = [
+        [
+            pair["task"],
+            *(f"{run['model']} ({variant(run)})" for run in (pair, pair["against"])),
+            *(str(pair["n"]), change_in_points(pair), str(pair["better"]), str(pair["worse"])),
+            *(f"{pair[key]:+.1f}" for key in ("forward_passes_change", "kv_positions_change")),
+        ]
+        for pair in comparisons
+    ]
+    return [header, *rows]
 
 
-def _by_problem(records: Iterable[Record]) -> Problems:
+def change_in_points(pair: Record) -> str:
+    low, high = pair["change_ci95"]
+    return f"{100 * pair['change']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def _by_problem(records: Sequence[Record]) -> Problems:
     problems = defaultdict(list)
-    for record in records:
-        if record["score"] is not None:
-            problems[json.dumps([record["id"], record["question"], record["answer"]])].append(record)
+    for record, score in zip(records, counted_scores(records), strict=True):
+        key = json.dumps([record["id"], record["question"], record["answer"]])
+        problems[key].append(record | {"score": score, "kv_positions": kv_positions(record)})
     return problems
 
 
@@ -56,12 +67,13 @@ def _difference(own: list[list[Record]], theirs: list[list[Record]]) -> Record:
     def means(key: str) -> list[list[float]]:
         return [[fmean(record[key] for record in samples) for samples in run] for run in (own, theirs)]
 
-    (scores, others), (passes, other_passes) = means("score"), means("forward_passes")
+    scores, others = means("score")
+    costs = {key: means(key) for key in ("forward_passes", "kv_positions")}
     return {
         "n": len(scores),
         "change": fmean(scores) - fmean(others),
         "change_ci95": paired_ci95(scores, others),
         "better": sum(score > other for score, other in zip(scores, others, strict=True)),
         "worse": sum(score < other for score, other in zip(scores, others, strict=True)),
-        "forward_passes_change": fmean(passes) - fmean(other_passes),
+        **{f"{key}_change": fmean(after) - fmean(before) for key, (after, before) in costs.items()},
     }

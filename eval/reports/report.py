@@ -1,31 +1,36 @@
-"""`hybridlink report`: a run's curves, results, comparisons and audits on one page."""
+"""`hybridlink report` puts a run's curves, results, comparisons and audits on one page, which names no local path."""
 
 import argparse
 import base64
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from eval.reports import charts
 from eval.reports.audits import findings, intervention_rows, length_rows, read_audit
 from eval.reports.comparison import compare_runs, comparison_rows
-from eval.reports.pages import write_page
+from eval.reports.pages import check_page, write_page
 from eval.runner.folder import EPISODES, SUMMARY, Label, read_episodes
 from hybridlink.errors import InputError, suggest
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.utils.console import log
+from hybridlink.utils.digests import weights_digest
 from hybridlink.utils.files import read_json
-from hybridlink.utils.results import Record, read_results, result_rows
+from hybridlink.utils.published import public_name
+from hybridlink.utils.results import Record, read_results, result_rows, variant
 
-_LABEL_CHARS = 20  # of a model's path, in a figure
+_LABEL_CHARS = 20  # A figure's legend shows this much of a model's name.
+
+Figure = tuple[str, charts.Draw]  # A figure has a title and a function that draws it.
 
 
 def report(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Plot a run, finished or not. Runs, evaluations and audits in its sub-folders are included."""
     parser.add_argument("run", type=Path)
     parser.add_argument("--out", type=Path, help="default: RUN/report.html")
-    parser.add_argument("--title", help="default: RUN")
+    parser.add_argument("--overwrite", action="store_true", help="let --out replace a file that is no page of ours")
+    parser.add_argument("--title", help="default: the name of RUN")
     parser.add_argument(
         "--name",
         metavar="OLD=NEW",
@@ -39,48 +44,82 @@ def report(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if faulty := [pair for pair in args.name if not all(pair.partition("="))]:
         parser.error(f"--name: expected OLD=NEW, got {faulty[0]!r}")
-    names = _Names(args.name)
-    folders = [args.run, *sorted(args.run.glob("*/"))]
-    runs = {folder: rows for folder in folders if (rows := RunFolder(folder).read("metrics.jsonl"))}
-    results = _results(folders, names)
-    audits = [_audit(folder, names) for folder in folders if (folder / "audit.json").exists()]
-    if not (runs or results or audits):
-        raise InputError(f"{args.run}: no metrics.jsonl, summary.json or audit.json there, or in a folder of it")
-    figures: list[tuple[str, charts.Draw]] = []
-    for folder, rows in sorted(runs.items(), key=lambda item: "stage" not in item[1][0]):
-        label = "" if folder == args.run else f" ({names.get(folder.name) or folder.name})"
-        figures += [(name + label, draw) for name, draw in charts.curves(rows)]
-    names.require_all_used()
-    comparisons = _comparisons(results, args.against)
-    figures += _result_figures(results, comparisons, audits)
-
-    files = _file_names([name for name, _ in figures])
+    check_page(out := args.out or args.run / "report.html", args.overwrite)
+    figures = write_report(args.run, out, args.title, args.name, args.against)
     if args.figures:
         args.figures.mkdir(parents=True, exist_ok=True)
-        for file, (_, draw) in zip(files, figures, strict=True):
+        for file, (_, draw) in figures.items():
             (args.figures / f"{file}.{args.figure_format}").write_bytes(charts.render(draw, args.figure_format))
         log.info("Wrote %d figures to %s", len(figures), args.figures)
-    tables = [("Evaluation", result_rows([one | {"model": one["name"]} for one in results]))] if results else []
+
+
+def write_report(
+    run: Path, out: Path, title: str | None = None, renames: Sequence[str] = (), against: str | None = None
+) -> dict[str, Figure]:
+    """Write the page, and return its figures by file name."""
+    folders = [run, *sorted(run.glob("*/"))]
+    runs = {folder: rows for folder in folders if (rows := RunFolder(folder).read("metrics.jsonl"))}
+    summaries = {folder: read_json(folder / SUMMARY) for folder in folders if (folder / SUMMARY).exists()}
+    results = [
+        result | {"folder": folder, "density": summary.get("settings", {}).get("density")}
+        for folder, summary in summaries.items()
+        for result in read_results(folder / SUMMARY)
+    ]
+    audits = [read_audit(path) | {"folder": path.parent} for own in folders if (path := own / "audit.json").exists()]
+    if not (runs or results or audits):
+        raise InputError(f"{run}: no metrics.jsonl, summary.json or audit.json there, or in a folder of it")
+    names = _Names(renames, [record["model"] for record in (*results, *audits)])
+    _name_results(results, names)
+    for audit in audits:
+        name = names.get(f"{audit['model']} (hybrid)", audit["model"], audit["folder"].name)
+        density = audit.get("settings", {}).get("density")
+        parts = [name or names.public[audit["model"]], density and f"density {density}", audit["task"]]
+        audit["title"] = ", ".join(filter(None, parts))
+    stale = [record for record in (*results, *audits) if _is_stale(record)]
+    results, audits = ([record for record in records if record not in stale] for records in (results, audits))
+    changed = dict.fromkeys(names.public[record["model"]] for record in stale)
+    notes = [f"Results of {name} are left out, since its weights have changed. Evaluate it again." for name in changed]
+    for note in notes:
+        log.warning("%s", note)
+
+    figures: list[Figure] = []
+    for folder, rows in sorted(runs.items(), key=lambda item: "stage" not in item[1][0]):
+        label = "" if folder == run else f" ({names.get(folder.name) or folder.name})"
+        figures += [(name + label, draw) for name, draw in charts.curves(rows)]
+    names.require_all_used()
+    comparisons = _comparisons(results, against)
+    figures += _result_figures(results, comparisons, audits)
+    by_file = dict(zip(_file_names([name for name, _ in figures]), figures, strict=True))
+    tables = [("Evaluation", result_rows([own | {"model": own["name"]} for own in results]))] if results else []
     tables += [("Paired comparison", comparison_rows(comparisons))] if comparisons else []
+    current = (own for folder, own in summaries.items() if all(record["folder"] != folder for record in stale))
     write_page(
-        out := args.out or args.run / "report.html",
+        out,
         "report.html",
-        title=args.title or str(args.run),
-        charts=[  # as an image, an SVG can run nothing
+        title=title or run.resolve().name,
+        verdicts=[(own["verdict"]["lines"], own["verdict"]["table"]) for own in current if "verdict" in own],
+        stale=notes,
+        charts=[  # An SVG that is shown as an image can run no script.
             (name, file, base64.b64encode(charts.render(draw, "svg")).decode())
-            for file, (name, draw) in zip(files, figures, strict=True)
+            for file, (name, draw) in by_file.items()
         ],
         tables=tables,
-        audits=[(one["title"], findings(one), [intervention_rows(one), length_rows(one)]) for one in audits],
+        audits=[(audit["title"], findings(audit), [intervention_rows(audit), length_rows(audit)]) for audit in audits],
     )
     log.info("Wrote %s", out)
+    return by_file
 
 
 class _Names:
-    """The user's `OLD=NEW` pairs, in which either side may hold a `=`. One that fits nothing is refused."""
+    """These are the user's `OLD=NEW` pairs, in which either side may hold a `=`, and the models' public names."""
 
-    def __init__(self, pairs: list[str]) -> None:
+    def __init__(self, pairs: Sequence[str], models: Sequence[str]) -> None:
         self._pairs, self._known = pairs, dict[str, None]()
+        self.public: dict[str, str] = {}
+        seen: Counter[str] = Counter()
+        for model in dict.fromkeys(models):
+            seen[name := public_name(model)] += 1
+            self.public[model] = name if seen[name] == 1 else f"{name} #{seen[name]}"
 
     def get(self, *keys: str) -> str | None:
         self._known |= dict.fromkeys(keys)
@@ -93,72 +132,66 @@ class _Names:
                 raise InputError(f"--name: nothing is called {old!r}; {suggest(old, self._known)}")
 
 
-def _results(folders: list[Path], names: _Names) -> list[Record]:
-    """Each with its `folder`, its `density`, a `name` for tables and a shorter `label` for figures."""
-    results: list[Record] = []
-    for folder in (folder for folder in folders if (folder / SUMMARY).exists()):
-        rows = read_results(folder / SUMMARY)
-        density = read_json(folder / SUMMARY).get("settings", {}).get("density")
-        results += [row | {"folder": folder, "density": density} for row in rows]
-    alike = Counter((Label.of(one), one["density"]) for one in results)
-    for one in results:
-        model, method, folder_name = one["model"], one["method"], one["folder"].name
-        notes = [f"density {one['density']}"] if one["density"] else []
-        if alike[Label.of(one), one["density"]] > 1:
+def _is_stale(record: Record) -> bool:
+    """A result or an audit is stale if its checkpoint now has other weights. One that is gone cannot be checked."""
+    named = record["folder"] / record["checkpoint"] if "checkpoint" in record else Path(record["model"])
+    folder = next((own for own in (named, named / "final") if (own / "config.json").is_file()), None)
+    return bool(folder and "fingerprint" in record and weights_digest(folder) != record["fingerprint"])
+
+
+def _name_results(results: list[Record], names: _Names) -> None:
+    """Give each result a `name` for tables, a shorter `label` for figures, and the `keys` that --against takes."""
+    alike = Counter((Label.of(result), result["density"]) for result in results)
+    in_folder = Counter((result["folder"], result["task"]) for result in results)
+    for result in results:
+        model, method, folder_name = result["model"], variant(result), result["folder"].name
+        notes = [f"density {result['density']}"] if result["density"] else []
+        if alike[Label.of(result), result["density"]] > 1:
             notes.append(folder_name)
-        given, whole = names.get(f"{model} ({method})", model, method), names.get(folder_name)
-        one["keys"] = {model, f"{model} ({method})", method, folder_name, given, whole}
-        if whole and sum((other["folder"], other["task"]) == (one["folder"], one["task"]) for other in results) == 1:
+        keys = [f"{model} ({method})", f"{model} ({result['method']})", model, method, result["method"]]
+        given, whole, public = names.get(*keys), names.get(folder_name), names.public[model]
+        result["keys"] = {*keys, folder_name, given, whole, public}
+        if whole and in_folder[result["folder"], result["task"]] == 1:
             given, notes = whole, []
         elif whole:
             notes = [whole]
-        one["name"] = ", ".join([given or model, *notes])
-        one["label"] = ", ".join([given or f"{method}, {model[-_LABEL_CHARS:]}", *notes])
-    return results
-
-
-def _audit(folder: Path, names: _Names) -> Record:
-    audit = read_audit(folder / "audit.json")
-    density = audit.get("settings", {}).get("density")
-    name = names.get(f"{audit['model']} (hybrid)", audit["model"], folder.name) or audit["model"]
-    return audit | {"title": f"{name}{f', density {density}' if density else ''}, {audit['task']}"}
+        result["name"] = ", ".join([given or public, *notes])
+        result["label"] = ", ".join([given or f"{method}, {public[-_LABEL_CHARS:]}", *notes])
 
 
 def _comparisons(results: list[Record], against: str | None) -> list[Record]:
-    """Over the folders that still have their episodes."""
-    if against and not any(against in one["keys"] for one in results):
-        known = sorted({key for one in results for key in one["keys"] if key})
+    """Pair the results whose folders still have their episodes. Those of different scorers are never paired."""
+    if against and not any(against in result["keys"] for result in results):
+        known = sorted({key for result in results for key in result["keys"] if key})
         raise InputError(f"--against: no result is called {against!r}; {suggest(against, known)}")
-    paths = dict.fromkeys(one["folder"] / EPISODES for one in results)
+    paths = dict.fromkeys(result["folder"] / EPISODES for result in results)
     episodes = {path.parent: read_episodes(path) for path in paths if path.exists()}
-    ordered = sorted(results, key=lambda one: against not in one["keys"] if against else False)
+    ordered = sorted(results, key=lambda result: against not in result["keys"] if against else False)
     runs = [
-        (Label(str(number), one["task"], one["method"]), own)
-        for number, one in enumerate(ordered)
-        if (own := episodes.get(one["folder"], {}).get(Label.of(one)))
+        (Label.of(result)._replace(model=str(number)), own)
+        for number, result in enumerate(ordered)
+        if (own := episodes.get(result["folder"], {}).get(Label.of(result)))
     ]
-    scorers = dict.fromkeys(ordered[int(label.model)].get("scorer") for label, _ in runs)  # others do not compare
+    scorers = dict.fromkeys(ordered[int(label.model)].get("scorer") for label, _ in runs)
     groups = ([run for run in runs if ordered[int(run[0].model)].get("scorer") == scorer] for scorer in scorers)
-    comparisons = [one for group in groups for one in compare_runs(group)]
-    for run in (run for one in comparisons for run in (one, one["against"])):
+    comparisons = [pair for group in groups for pair in compare_runs(group)]
+    for run in (run for pair in comparisons for run in (pair, pair["against"])):
         result = ordered[int(run["model"])]
         run |= {"model": result["name"], "label": result["label"]}
     return comparisons
 
 
-def _result_figures(
-    results: list[Record], comparisons: list[Record], audits: list[Record]
-) -> Iterator[tuple[str, charts.Draw]]:
+def _result_figures(results: list[Record], comparisons: list[Record], audits: list[Record]) -> Iterator[Figure]:
     for task in dict.fromkeys(result["task"] for result in results):
         own = [row for row in results if row["task"] == task]
         yield f"Accuracy against forward passes ({task})", charts.trade_off(own)
-    for task, against in dict.fromkeys((one["task"], one["against"]["label"]) for one in comparisons):
-        pairs = [
-            (one["label"], one) for one in comparisons if (one["task"], one["against"]["label"]) == (task, against)
-        ]
+    changes: dict[tuple[str, str], list[tuple[str, Record]]] = {}
+    for pair in comparisons:
+        changes.setdefault((pair["task"], pair["against"]["label"]), []).append((pair["label"], pair))
+    for (task, against), pairs in changes.items():
         yield f"Change from {against} ({task})", charts.changes(pairs, "points of accuracy")
     for audit in audits:
-        replaced = [pair for pair in audit["results"].items() if pair[0] != "intact"]
+        replaced = [item for item in audit["results"].items() if item[0] != "intact"]
         yield f"Audit ({audit['title']})", charts.changes(replaced, "points of accuracy, against intact")
         if length_rows(audit):
             yield f"Accuracy by chain length ({audit['title']})", charts.by_chain_length(audit)

@@ -1,1 +1,1 @@
-"""Running models on tasks, in this process or on Ray."""
+"""This package runs models on tasks, and stores their episodes and results."""

@@ -1,4 +1,4 @@
-"""Evaluation from Python."""
+"""This module plans an evaluation, for the command and for `hybridlink.evaluate`."""
 
 import html
 import os
@@ -21,14 +21,18 @@ from hybridlink.utils.results import Record, result_rows, results_table
 
 @dataclass(frozen=True)
 class EvalResult:
-    """One model on one task. Counts are means over the episodes."""
+    """This is the result of one model on one task. Its counts are means over the episodes."""
 
-    accuracy: float  # with an environment, the mean of its reward
+    accuracy: float  # With an environment, this is the mean reward.
     ci95: tuple[float, float]
     forward_passes: float
     seconds: float
-    summary: Record = field(repr=False)  # its entry in summary.json
-    episodes: list[Record] = field(repr=False)  # its lines of episodes.jsonl
+    summary: Record = field(repr=False)  # This is the result's entry in summary.json.
+    episodes: list[Record] = field(repr=False)  # These are the result's lines of episodes.jsonl.
+
+    @property
+    def kv_positions(self) -> float:
+        return self.summary["kv_positions"]
 
     def __str__(self) -> str:
         return results_table([self.summary])
@@ -80,11 +84,11 @@ def evaluate(
 
 @dataclass(frozen=True)
 class Plan:
-    """Every model on every task, by every method."""
+    """A plan runs every model on every task, by every method."""
 
     models: list[str]
     tasks: list[str]
-    methods: list[str]  # none: as each model was trained
+    methods: list[str]  # If there is none, each model runs as it was trained.
     options: EvalOptions
 
     def run(
@@ -106,11 +110,13 @@ class Plan:
         if one_task and len(tasks) > 1:
             raise InputError(f"{self.tasks[0]} is a suite; evaluate each of {', '.join(task.name for task in tasks)}")
 
-        from eval.runner.evaluation import Evaluation  # it needs torch, and faulty options should be answered at once
+        from eval.runner.evaluation import Candidate, Evaluation  # It loads torch, which faulty options need not await.
 
         settings = options.model_dump(mode="json") | vars(part) | {"data": data, "max_samples": max_samples}
+        methods: list[str | None] = [*self.methods] or [None]
+        candidates = [Candidate(model, method, options.confidence) for model in self.models for method in methods]
         with open_folder(out, settings, overwrite) as folder:
-            return [*Evaluation(self.models, self.methods or [None], tasks, options, folder).results()]
+            return [*Evaluation(candidates, tasks, options, folder).results()]
 
 
 @contextmanager

@@ -1,95 +1,110 @@
-"""Models, methods and tasks, one run after another. Only what the folder lacks is generated and scored."""
+"""An evaluation runs models, methods and tasks in turn. It generates and scores only what its folder lacks."""
 
 import functools
-import gc
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
+from typing import NamedTuple
 
 from eval.runner.environment import agent_tools, check_environments
 from eval.runner.folder import Folder, Label, Run
 from eval.runner.in_memory import final_answer
-from eval.runner.methods import check_conversations, choose_method, uses_tools
+from eval.runner.methods import as_chat_model, check_conversations, choose_method
 from eval.runner.options import EvalOptions
 from eval.runner.summary import summarise, tool_failed
-from eval.runner.worker import Worker
+from eval.runner.worker import AnyWorker, start_worker, uses_tools
 from eval.tasks.grading import Grade, Grader
 from eval.tasks.task import Task
+from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.errors import InputError, RunStopped
-from hybridlink.model.checkpoint import fingerprint, locate, read_agent_config
+from hybridlink.model.checkpoint import locate, read_agent_config
 from hybridlink.utils.console import log, progress
+from hybridlink.utils.digests import value_digest, weights_digest
 from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
 from tools.environments.environments import open_environments
 
-if TYPE_CHECKING:
-    from eval.runner.shards import Shards
+
+class Candidate(NamedTuple):
+    """A model and one way to run it. None stands for what the checkpoint was trained for."""
+
+    model: str
+    method: str | None = None
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
 class _Model:
-    name: str
     folder: Path
-    methods: list[str]
+    runs: list[tuple[Task, Run]]
+    needs_tools: bool
 
 
 class Evaluation:
-    """Whatever can be refused is refused here, before the first model runs."""
+    """The constructor refuses whatever can be refused, so that no fault shows only after a model has run."""
 
     def __init__(
-        self, models: list[str], methods: Sequence[str | None], tasks: list[Task], options: EvalOptions, folder: Folder
+        self, candidates: Sequence[Candidate], tasks: list[Task], options: EvalOptions, folder: Folder
     ) -> None:
+        names = list(dict.fromkeys(candidate.model for candidate in candidates))
         if options.backend != "hf":
             require_vllm(options.backend, "--backend")
-            if len(models) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends
+            if len(names) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends.
                 options = options.model_copy(update={"workers": 1})
         self._tasks, self._options, self._folder = tasks, options, folder
         judge = Judge(options.judge) if options.judge != JudgeSettings() else None
         self._environments, rewarded = open_environments(options), False
         if self._environments:
             check_environments(self._environments, tasks)
-            rewarded = any(one.gives_reward for one in self._environments.descriptions.values())
-        self._graders = {one.name: Grader(one, options.python, options.code_timeout, judge, rewarded) for one in tasks}
+            rewarded = any(description.gives_reward for description in self._environments.descriptions.values())
+        self._graders = {
+            task.name: Grader(task, options.python, options.code_timeout, judge, rewarded) for task in tasks
+        }
         if judge and not any(task.rubric for task in tasks):
             raise InputError("none of these tasks is scored by a judge; for a file of your own, use --task judged")
         if lacking := [name for name, grader in self._graders.items() if grader.is_fallback]:
             log.warning("No --judge.url, so these get a fallback metric, not their own: %s", ", ".join(lacking))
-        self._models = [self._plan(name, methods) for name in models]
+        folder.require_same_inputs(fingerprint(options))
+        self._models = [self._plan(name, [own for own in candidates if own.model == name]) for name in names]
+        labels = [run.label for model in self._models for _, run in model.runs]
+        if options.confidence is not None and all(label.confidence is None for label in labels):
+            raise InputError("--confidence needs --method hybrid and a model with the lookahead link")
 
     def results(self) -> Iterator[tuple[Record, Run]]:
         for model in self._models:
             yield from self._evaluate(model)
-            gc.collect()
-            torch.cuda.empty_cache()  # the next model sizes its cache by what is free
 
-    def _plan(self, name: str, asked: Sequence[str | None]) -> _Model:
-        agent_config = read_agent_config(locate(name, weights=False))
-        methods = [choose_method(method, agent_config, name) for method in asked]
-        if agent_config and any(map(uses_tools, methods)):
-            agent_tools(self._options, agent_config.tools, self._environments)
-        model = _Model(name, locate(name), methods)
-        weights = {"fingerprint": fingerprint(model.folder)}
-        if self._environments:
-            weights["environment"] = " ".join(self._options.environment_digests().values())
-        weights_and_prompt = weights | {"system_prompt": agent_config.system_prompt if agent_config else None}
-        for method, task, run in self._runs(model):
-            check_conversations(method, task, self._environments is not None)
-            instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
-            self._folder.require_same(run, (weights_and_prompt if uses_tools(method) else weights) | instruction)
-            self._check_episodes(run, task)
-            run.how["data"] = task.source
-        return model
-
-    def _runs(self, model: _Model) -> list[tuple[str, Task, Run]]:
-        pairs = ((method, task) for method in model.methods for task in self._tasks)
-        return [(method, task, self._folder.run(Label(model.name, task.name, method))) for method, task in pairs]
+    def _plan(self, name: str, candidates: Sequence[Candidate]) -> _Model:
+        options, agent_config = self._options, read_agent_config(locate(name, weights=False))
+        methods = [choose_method(candidate.method, agent_config, name, options.backend) for candidate in candidates]
+        if needs_tools := any(uses_tools(method, agent_config, options) for method in methods):
+            agent_tools(options, agent_config, self._environments)
+        folder, runs = locate(name), []
+        files = value_digest([*fingerprint(models={"": folder}).values()])
+        weights = {"fingerprint": weights_digest(folder), "config_digest": files}
+        prompt = {"system_prompt": agent_config.system_prompt if agent_config else None}
+        for method, candidate in zip(methods, candidates, strict=True):
+            confidence = None
+            if method == "hybrid" and agent_config and agent_config.lookahead:
+                confidence = agent_config.confidence if candidate.confidence is None else candidate.confidence
+            for task in self._tasks:
+                run = self._folder.run(Label(name, task.name, method, confidence))
+                check_conversations(method, task, self._environments is not None)
+                instruction = {"instruction": task.instruction} if run.how.get("instruction") is not None else {}
+                own_prompt = {} if as_chat_model(method, agent_config) else prompt
+                self._folder.require_same(run, weights | own_prompt | instruction)
+                self._check_episodes(run, task)
+                run.how |= {
+                    "data": task.source,
+                    "checkpoint": os.path.relpath(folder.resolve(), self._folder.path.resolve()),
+                }
+                runs.append((task, run))
+        return _Model(folder, runs, needs_tools)
 
     def _check_episodes(self, run: Run, task: Task) -> None:
         for (index, sample), record in run.episodes.items():
@@ -102,8 +117,14 @@ class Evaluation:
 
     def _evaluate(self, model: _Model) -> Iterator[tuple[Record, Run]]:
         with ExitStack() as stack:
-            worker = functools.cache(lambda: stack.enter_context(self._start(model)))  # only if there is work for it
-            for _, task, run in self._runs(model):
+
+            @functools.cache
+            def worker() -> AnyWorker:
+                """A model is loaded only once there is work for it."""
+                start = start_worker(model.folder, self._options, model.needs_tools, self._environments)
+                return stack.enter_context(start)
+
+            for task, run in model.runs:
                 self._generate(run, task, worker)
                 self._grade(run, task)
                 result = self._result(run, task)
@@ -113,18 +134,8 @@ class Evaluation:
                     raise RunStopped(f"{run.label}: the environment failed in every episode, first in {cause}")
                 yield result, run
 
-    def _start(self, model: _Model) -> AbstractContextManager["Worker | Shards"]:
-        arguments = model.folder, self._options, any(map(uses_tools, model.methods))
-        if not self._options.workers:
-            return nullcontext(Worker(*arguments, self._environments))
-        try:
-            from eval.runner.shards import start_shards
-        except ModuleNotFoundError as error:
-            raise InputError(f"--workers, and vLLM with several models, need Ray: {error}") from None
-        return start_shards(*arguments)
-
-    def _generate(self, run: Run, task: Task, worker: Callable[[], "Worker | Shards"]) -> None:
-        options, method = self._options, run.label.method
+    def _generate(self, run: Run, task: Task, worker: Callable[[], AnyWorker]) -> None:
+        options = self._options
         wanted = [(index, sample) for index in range(len(task.problems)) for sample in range(options.samples)]
         done = {key for key, record in run.episodes.items() if not (options.retry_failed and tool_failed(record))}
         missing = [key for key in wanted if key not in done]
@@ -132,29 +143,47 @@ class Evaluation:
             log.info("%s: %d of %d episodes are there already", run.label, len(done), len(wanted))
         if not missing:
             return
-        self._folder.require_same(run, worker().describe(method, task))
-        rest = replace(task, problems=[task.problems[index] for index, _ in missing])
-        seeds = [options.seed + index + (sample << 32) for index, sample in missing]  # whatever else is asked for
-        devices, last = (options.workers or 1) * options.devices_per_worker, time.perf_counter()
-        episodes = worker().attempt(method, rest, seeds)
+        self._folder.require_same(run, worker().describe(run.label.method, task))
+        devices = (options.workers or 1) * options.devices_per_worker
         try:
-            for place, episode in progress(f"{task.name} ({method})", len(wanted), episodes, len(done)):
-                now = time.perf_counter()
-                run.seconds += now - last
-                run.device_seconds += (now - last) * devices
-                last = now
-                record = run.label._asdict() | dict(zip(("index", "sample"), missing[place], strict=True))
-                record |= rest.problems[place].record_with(episode)
-                self._folder.add(run, record | {"prediction": final_answer(episode, task.scorer), "score": None})
+            with progress(f"{task.name} ({run.label.variant})", len(wanted), done=len(done)) as bar:
+                for timed in (True, False):
+                    keys = [key for key in missing if (key[0] < options.timed) == timed]
+                    for record, seconds in self._records(run.label, task, keys, worker(), timed) if keys else ():
+                        run.seconds += seconds
+                        run.device_seconds += seconds * devices
+                        self._folder.add(run, record | ({"seconds": seconds} if timed else {}))
+                        bar.update()
         finally:
             self._folder.note_progress()
 
+    def _records(
+        self, label: Label, task: Task, keys: list[tuple[int, int]], worker: AnyWorker, timed: bool
+    ) -> Iterator[tuple[Record, float]]:
+        """Yield the record of each (problem, sample) in `keys`, with the seconds since the one before it finished.
+
+        Timed episodes follow one on the last problem, which is discarded, so that none of them pays for compilation.
+        """
+        keys = [*[(len(task.problems) - 1, 0)] * timed, *keys]
+        rest = replace(task, problems=[task.problems[index] for index, _ in keys])
+        seeds = [self._options.seed + index + (sample << 32) for index, sample in keys]
+        last = time.perf_counter()
+        for place, episode in worker.attempt(label.method, rest, seeds, label.confidence, timed):
+            seconds, last = (now := time.perf_counter()) - last, now
+            if place or not timed:
+                record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
+                record |= rest.problems[place].record_with(episode)
+                yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds
+
     def _grade(self, run: Run, task: Task) -> None:
         grader = self._graders[task.name]
-        records = [one for one in run.episodes.values() if one["score"] is None or one["scorer"] != grader.name]
+        records = [
+            record for record in run.episodes.values() if record["score"] is None or record["scorer"] != grader.name
+        ]
 
-        def grade_of(one: Record) -> Grade:
-            return grader(task.problems[one["index"]], one["prediction"], one["output"], one.get("environment_reward"))
+        def grade_of(record: Record) -> Grade:
+            problem = task.problems[record["index"]]
+            return grader(problem, record["prediction"], record["output"], record.get("environment_reward"))
 
         pool = ThreadPoolExecutor(grader.threads)
         try:
@@ -166,9 +195,14 @@ class Evaluation:
             pool.shutdown(cancel_futures=True)
 
     def _result(self, run: Run, task: Task) -> Record:
-        price = self._options.price
-        costs = {"seconds": round(run.seconds, 2), "device_seconds": round(run.device_seconds, 2)}
-        cost = {"cost": None if price is None else run.device_seconds / 3600 * price}
+        price, records = self._options.price, list(run.episodes.values())
+        timed = [record["seconds"] for record in records if "seconds" in record]
+        costs = {
+            "seconds": round(sum(timed) or run.seconds, 3),
+            "timed": len(timed),
+            "device_seconds": round(run.device_seconds, 3),
+            "cost": None if price is None else run.device_seconds / 3600 * price,
+        }
         grader = self._graders[task.name]
         scorer = {"scorer": grader.name, "fallback": grader.is_fallback}
-        return run.label._asdict() | summarise(list(run.episodes.values())) | costs | cost | scorer | run.how
+        return run.label._asdict() | summarise(records) | costs | scorer | run.how

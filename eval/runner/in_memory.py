@@ -1,4 +1,4 @@
-"""One engine on one task, in memory: for the audit, the inspector and validation during training."""
+"""The audit, the inspector and validation during training run one engine on one task, and store nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +17,10 @@ from hybridlink.training.config import TrainingConfig
 from hybridlink.utils.console import progress
 from rewards.scorers.extraction import prediction
 from rewards.scorers.registry import score
+from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Rewrite
-from rollout.envs.loop import AgentLoop
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import make_engine
 from rollout.options import Generation
 from tools.environments.environments import Environments
 
@@ -35,16 +37,16 @@ def final_answer(episode: Episode, scorer: str) -> str | None:
     """An episode that was cut off counts only if it had given its answer: its last number is not one."""
     if episode.failure:
         return None
-    if episode.reward is not None:  # then nothing is looked for in it
+    if episode.reward is not None:  # The environment has scored the episode, so no answer is extracted.
         return reply_text(episode)
     words = episode.completion_text if episode.format == "paper" else reply_text(episode)
     gave_answer = episode.end == "eos" or "</answer>" in words or "\\boxed" in words
-    gave_answer |= scorer == "code" and "```" in words  # a block that was not closed is no program
+    gave_answer |= scorer == "code" and "```" in words  # The extractor takes only a block that was closed.
     return prediction(words, scorer) if gave_answer else None
 
 
 def outcome_of(problem: Problem, episode: Episode, scorer: str) -> Outcome:
-    """The environment's reward, or else the answer's score."""
+    """The outcome's score is the environment's reward, or else the score of the answer."""
     answer = final_answer(episode, scorer)
     if episode.reward is not None or not problem.answers:
         return Outcome(problem, episode, answer, episode.reward or 0.0)
@@ -52,7 +54,8 @@ def outcome_of(problem: Problem, episode: Episode, scorer: str) -> Outcome:
 
 
 def run_task(
-    engine: AgentLoop,
+    engine: AsyncEngine,
+    tools: ToolEnvironment,
     task: Task,
     method: str,
     options: Generation,
@@ -61,10 +64,10 @@ def run_task(
     show_progress: bool = True,
     environments: Environments | None = None,
 ) -> list[Outcome]:
-    """The outcomes in the task's order."""
+    """Return an outcome for each problem, in the task's order."""
     grader = Grader(task, options.python)
     seeds = range(options.seed, options.seed + len(task.problems))
-    stream = attempt(engine, method, task, seeds, options, rewrites, environments)
+    stream = attempt(engine, tools, method, task, seeds, options, rewrites, environments)
     episodes = dict(iter(progress(f"{task.name} ({label or method})", len(seeds), stream, show=show_progress)))
     outcomes = []
     for index, problem in enumerate(task.problems):
@@ -75,13 +78,13 @@ def run_task(
 
 
 def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank: int, ranks: int) -> list[float]:
-    """Greedy scores of a checkpoint on one rank's share of the held-out problems."""
+    """Score a checkpoint's greedy episodes on one rank's share of the held-out problems."""
     assert config.validation is not None
     model = load_model(checkpoint)
     assert model.agent_config is not None
-    short_lived = EngineSettings(compile=False)  # compiling would take longer than it saves
-    engine = AgentLoop(model, build_tools(model.agent_config.tools, config), short_lived)
+    engine = make_engine(model, EngineSettings(compile=False))  # Compiling would take longer than it saves.
+    tools = ToolEnvironment(build_tools(model.agent_config.tools, config))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
     method = choose_method(None, model.agent_config, str(checkpoint))
     options = Generation(**dict(config.validation.rules), seed=config.seed)
-    return [outcome.score for outcome in run_task(engine, share, method, options, show_progress=False)]
+    return [outcome.score for outcome in run_task(engine, tools, share, method, options, show_progress=False)]

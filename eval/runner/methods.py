@@ -1,37 +1,53 @@
-"""The ways to run a model on problems. Resuming, sharding, back ends and scoring know nothing of them."""
+"""The methods by which a model is run on problems. Resuming, sharding and scoring are the same for all of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
+from hybridlink.markup import END_THINK, THINK
+from hybridlink.model.schemas import tool_schemas
 from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
 
 if TYPE_CHECKING:
     from eval.tasks.task import Task
+    from hybridlink.config.generation import DraftSource, Rules
     from hybridlink.data.problems import Problem
-    from hybridlink.episode import Episode
-    from hybridlink.model.hybrid import AgentConfig
+    from hybridlink.episode import Episode, Prompt
+    from hybridlink.model.agent_config import AgentConfig
+    from hybridlink.model.hybrid import HybridModel
+    from hybridlink.model.messages import Message
+    from hybridlink.model.renderer import Renderer
+    from rollout.engine.async_engine import AsyncEngine
     from rollout.engine.sequence import Request, Rewrite
-    from rollout.envs.loop import AgentLoop, RolloutCoroutine
+    from rollout.envs.base import ToolEnvironment
     from rollout.options import Generation
     from rollout.teams.team import Team
     from tools.environments.environments import Environments
 
 TEAM_METHODS = ("text_mas", "latent_mas")
-METHODS = ("hybrid", "text", "baseline", *TEAM_METHODS)
+DRAFT_METHODS: dict[str, DraftSource] = {"verified": "link", "ngram": "ngram"}
+METHODS = ("hybrid", "text", *DRAFT_METHODS, "baseline", "concise", "no_thought", *TEAM_METHODS)
+_BE_CONCISE = "Be concise."
+_ANSWER_AT_ONCE = "Give only the final answer, with no explanation."
 
 
-def choose_method(asked: str | None, agent_config: AgentConfig | None, model: str) -> str:
+def choose_method(asked: str | None, agent_config: AgentConfig | None, model: str, backend: str = "hf") -> str:
+    """Return `asked` if the model can run it, or by default the method that the model was trained for."""
     natural = "baseline" if agent_config is None else "text" if agent_config.text_only else "hybrid"
+    can_draft = bool(agent_config and agent_config.lookahead)
     if asked == "hybrid" and natural != "hybrid":
         raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
     if asked == "text" and natural == "baseline":
         raise InputError(f"--method text: {model} was not trained as an agent; use --method baseline")
-    return asked or natural
+    if asked == "verified" and not can_draft:
+        raise InputError(f"--method verified: {model} has no lookahead link to draft with; use --method ngram")
+    if asked in DRAFT_METHODS and backend != "hf":
+        raise InputError(f"--method {asked}: speculative decoding needs --backend hf")
+    return asked or ("verified" if natural == "text" and can_draft and backend == "hf" else natural)
 
 
 def check_team(methods: Sequence[str], options: Generation, backend: str) -> None:
@@ -54,59 +70,107 @@ def check_conversations(method: str, task: Task, in_environment: bool) -> None:
         raise InputError(f"a team ({method}) answers single questions: it takes no --environment and no earlier turns")
 
 
-def uses_tools(method: str) -> bool:
-    return method != "baseline"
+def as_chat_model(method: str, agent_config: AgentConfig | None) -> bool:
+    """Say whether the model is prompted as a plain chat model: with the task's instruction, and no system prompt."""
+    return method == "baseline" or (agent_config is None and method not in TEAM_METHODS)
 
 
-def describe_method(engine: AgentLoop, method: str, task: Task, options: Generation) -> dict[str, Any]:
-    """What a result records of its method."""
+def describe_method(
+    engine: AsyncEngine, tools: ToolEnvironment, method: str, task: Task, options: Generation
+) -> dict[str, Any]:
+    """Return the fields in which a result records its method."""
+    instructed = method in TEAM_METHODS or as_chat_model(method, engine.model.agent_config)
     return {
-        "span": engine.span_for(options.rules).model_dump() if method == "hybrid" else None,
-        "instruction": task.instruction if method in ("baseline", *TEAM_METHODS) else None,
-        "team": _team(engine, method, options).record() if method in TEAM_METHODS else None,
+        "span": engine.core.span_for(options.rules).model_dump() if method == "hybrid" else None,
+        "instruction": task.instruction if instructed else None,
+        "team": _team(engine, tools, method, options).record() if method in TEAM_METHODS else None,
     }
 
 
-def _team(engine: AgentLoop, method: str, options: Generation) -> Team:
-    from rollout.teams.team import Team
-
-    return Team(engine, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))
-
-
 def attempt(
-    engine: AgentLoop,
+    engine: AsyncEngine,
+    tools: ToolEnvironment,
     method: str,
     task: Task,
     seeds: Sequence[int],
     options: Generation,
     rewrites: Sequence[Rewrite] = (),
     environments: Environments | None = None,
+    one_at_a_time: bool = False,
 ) -> Iterator[tuple[int, Episode]]:
-    """One episode for each of the task's problems and its seed, with the problem's index, as each finishes."""
-    from rollout.agent import make_request, offered_tools
-    from rollout.envs.hosted import problem_episode
+    """Run an episode for each of the task's problems and its seed. Yield each with its index as it finishes."""
+    from rollout.envs.problems import run_problem
 
     check_conversations(method, task, environments is not None)
-    jobs = zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False)
-    if method in TEAM_METHODS:
-        team = _team(engine, method, options)
-        return engine.run_rollouts(
-            team.solve(one.question, task.instruction, seed, rewrite) for one, seed, rewrite in jobs
-        )
-    rules = options.rules.model_copy(update={"text_only": options.text_only or method != "hybrid"})
-    offered = offered_tools(engine)
+    team = _team(engine, tools, method, options) if method in TEAM_METHODS else None
+    offered = tool_schemas(tools.tools.values()) if engine.model.agent_config is None else []
 
-    def episode(problem: Problem, seed: int, rewrite: Rewrite | None) -> RolloutCoroutine:
-        system = problem.system_prompt(options.system_prompt)
-        if method == "baseline":
-            system = system or ""
-            if task.instruction:
-                problem = replace(problem, question=f"{problem.question}\n{task.instruction}".strip())
-
-        def first_request(prompt: Any, tools: Any) -> Request:
-            request = make_request(engine.model, prompt, rules, options.sampling, seed, system, tools)
+    def episode(problem: Problem, seed: int, rewrite: Rewrite | None) -> Coroutine[Any, Any, Episode]:
+        def first_request(prompt: Any, schemas: Any) -> Request:
+            own = {schema["function"]["name"] for schema in schemas or ()}
+            shown = [schema for schema in offered if schema["function"]["name"] not in own]
+            schemas = [*shown, *(schemas or ())] if shown else schemas
+            request = _first_request(engine.model, method, task, options, problem, seed, prompt, schemas)
             return replace(request, rewrite=rewrite)
 
-        return problem_episode(engine, environments, problem, first_request, offered)
+        if team:
+            return team.solve(problem.question, task.instruction, seed, rewrite)
+        return run_problem(engine, tools, environments, problem, first_request)
 
-    return engine.run_rollouts(starmap(episode, jobs))
+    episodes = starmap(episode, zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False))
+    return enumerate(map(engine.run, episodes)) if one_at_a_time else engine.as_completed(episodes)
+
+
+def rules_of(method: str, options: Generation) -> Rules:
+    """Only `hybrid` may think latently, and only it drafts without being asked to."""
+    if method == "hybrid":
+        return options.rules
+    draft = DRAFT_METHODS.get(method, options.draft or "none")
+    return options.rules.model_copy(update={"text_only": True, "confidence": None, "draft": draft})
+
+
+def _first_request(
+    model: HybridModel,
+    method: str,
+    task: Task,
+    options: Generation,
+    problem: Problem,
+    seed: int,
+    prompt: Any,
+    tools: Any,
+) -> Request:
+    from rollout.episode import make_request
+
+    plain, thinks = as_chat_model(method, model.agent_config), model.renderer.think >= 0
+    lines = [task.instruction * plain, _BE_CONCISE * (method == "concise")]
+    lines.append(_ANSWER_AT_ONCE * (method == "no_thought" and not thinks))
+    system = problem.system_prompt(options.system_prompt)
+    system = (system or "") if plain else system
+    prompt = _with_instruction(prompt, "\n".join(filter(None, lines)))
+    request = make_request(model, prompt, rules_of(method, options), options.sampling, seed, system, tools)
+    if method == "no_thought" and thinks:
+        return replace(request, prompt=_with_empty_think_block(request.prompt, model.renderer))
+    return request
+
+
+def _with_instruction(prompt: str | list[Message], instruction: str) -> str | list[Message]:
+    """Add a line to the user's last message. `make_request` joins neighbouring messages of one role."""
+    if not instruction:
+        return prompt
+    if isinstance(prompt, str):
+        return f"{prompt}\n{instruction}".strip()
+    if prompt and prompt[-1]["role"] == "user":
+        return [*prompt[:-1], prompt[-1] | {"content": f"{prompt[-1]['content']}\n{instruction}"}]
+    return [*prompt, {"role": "user", "content": instruction}]
+
+
+def _with_empty_think_block(prompt: Prompt, renderer: Renderer) -> Prompt:
+    """End the prompt as Qwen3's template does with `enable_thinking=False`."""
+    block = f"\n{END_THINK}\n\n" if prompt.opens_think else f"{THINK}\n\n{END_THINK}\n\n"
+    return replace(prompt, ids=[*prompt.ids, *renderer.encode(block)], opens_think=False)
+
+
+def _team(engine: AsyncEngine, tools: ToolEnvironment, method: str, options: Generation) -> Team:
+    from rollout.teams.team import Team
+
+    return Team(engine, tools, options.model_copy(update={"hand_on": "text"} if method == "text_mas" else {}))

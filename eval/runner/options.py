@@ -1,9 +1,9 @@
-"""The options of `hybridlink eval` beyond those of generation."""
+"""`hybridlink eval` has these options beyond those of generation."""
 
 import argparse
 from typing import Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eval.tasks.grading import CODE_SECONDS
 from hybridlink.config.flags import parse_with
@@ -15,6 +15,11 @@ from tools.settings import EnvironmentSettings
 class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
     samples: PositiveInt = 1
     """Episodes for each problem, for avg@k, pass@k and pass^k."""
+    timed: NonNegativeInt = 0
+    """Run the first N problems one at a time, and report only their seconds. The rest then draft as they would
+    alone, so that the forward passes are those of one sequence too."""
+    baseline_tools: bool = False
+    """Give the tools to `baseline` and to plain chat models too, which call them as their template does."""
     workers: PositiveInt | None = None
     """Share the problems among this many Ray workers; default: none, this process."""
     ray_address: str | None = None
@@ -26,18 +31,20 @@ class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
     judge: JudgeSettings = JudgeSettings()
     """The LLM judge, for the tasks that need one."""
     price: NonNegativeFloat | None = None
-    """Of one device for an hour, for the estimate of cost."""
+    """The price of one device for an hour, for the estimate of cost."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         if self.ray_address and not self.workers:
             raise ValueError("--ray-address needs --workers")
+        if self.timed and (self.workers or 1) > 1:
+            raise ValueError("--timed runs one sequence at a time, so it takes no --workers")
         return self
 
     def fault(self) -> str | None:
-        """What a new evaluation may not ask for."""
+        """Say why a new evaluation may not have these options, if there is a reason."""
         if self.text_only:
-            return "use --method text in place of --text-only, so that the results are labelled as such"
+            return 'use method="text" in place of text_only, so that the results are labelled as such'
         if self.samples > 1 and not self.temperature:
             return "--samples needs a --temperature above 0, or all samples of a problem would be the same"
         return None

@@ -1,4 +1,4 @@
-"""One model on several Ray workers, behind the interface of a single `Worker`."""
+"""`Shards` runs one model on several Ray workers, behind the interface of a single `Worker`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from hybridlink.episode import Episode
 from rollout.distributed.handles import Actor, first_done, gather
 from rollout.distributed.replicas import replicas
 
-_AHEAD = 4  # calls queued at each worker, so that it never waits for the driver
+_AHEAD = 4  # This many calls are queued at each worker, so that it never waits for the driver.
 
 
 @contextmanager
@@ -38,11 +38,20 @@ class Shards:
     def describe(self, method: str, task: Task) -> dict[str, Any]:
         return self._workers[0].call(Worker.describe, method, replace(task, problems=[])).get()
 
-    def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
+    def attempt(
+        self, method: str, task: Task, seeds: Sequence[int], confidence: float | None = None, timed: bool = False
+    ) -> Iterator[tuple[int, Episode]]:
         """Episodes are dealt out in turn, so that every worker gets its part of the hard ones."""
         workers, count = self._workers, len(self._workers)
         gather(
-            worker.call(Worker.begin, method, replace(task, problems=task.problems[rank::count]), seeds[rank::count])
+            worker.call(
+                Worker.begin,
+                method,
+                replace(task, problems=task.problems[rank::count]),
+                seeds[rank::count],
+                confidence,
+                timed,
+            )
             for rank, worker in enumerate(workers)
         )
         pending = {workers[rank].call(Worker.next_episode): rank for rank in range(count) for _ in range(_AHEAD)}

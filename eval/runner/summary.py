@@ -1,23 +1,28 @@
-"""From the records of a run's episodes to its result."""
+"""This module reduces the records of a run's episodes to its result."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 from eval.statistics import ci95, pass_at, pass_hat
-from hybridlink.utils.results import COUNTS, Record
+from hybridlink.utils.results import Record, kv_positions
+
+_COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
 
 
-def _scores_by_problem(records: Iterable[Record]) -> dict[int, list[float]]:
-    scores = defaultdict(list)
-    for record in records:
-        scores[record["index"]].append(record["score"] or 0.0)
-    return dict(scores)
+def counted_scores(records: Sequence[Record]) -> list[float]:
+    """Return each episode's score. One that could not be scored gets 0, or the run's lowest reward if that is less."""
+    scores = [None if "environment_failure" in record else record["score"] for record in records]
+    lowest = min([0.0, *filter(None, scores)])
+    return [lowest if score is None else score for score in scores]
 
 
 def summarise(records: Sequence[Record]) -> Record:
     """Samples of one problem are not independent, so the interval is over problems."""
-    problems = list(_scores_by_problem(records).values())
+    by_problem = defaultdict(list)
+    for record, score in zip(records, counted_scores(records), strict=True):
+        by_problem[record["index"]].append(score)
+    problems = list(by_problem.values())
     samples = len(problems[0])
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     passed = [sum(score >= 1 for score in scores) for scores in problems]
@@ -36,13 +41,16 @@ def summarise(records: Sequence[Record]) -> Record:
         "tool_failures": sum(_has_call(record, "failed") for record in records),
         "environment_failures": sum("environment_failure" in record for record in records),
         "unscored": sum(record["score"] is None for record in records),
-        **{count: fmean(record[count] for record in records) for count in COUNTS},
+        **{count: fmean(record[count] for record in records) for count in _COUNTS},
+        "kv_positions": fmean(map(kv_positions, records)),
+        "merged_tokens": fmean(record.get("merged_tokens", 0) for record in records),
+        "thought_latently": fmean(record["latent_steps"] > 0 for record in records),
         "thought_and_acted": fmean(map(_thought_and_acted, records)),
     }
 
 
 def tool_failed(record: Record) -> bool:
-    """Or its environment."""
+    """Say whether a tool or the environment broke in this episode."""
     return _has_call(record, "failed") or "environment_failure" in record
 
 

@@ -1,18 +1,51 @@
-"""A model loaded for evaluation, on either back end: in this process, or held by a Ray actor."""
+"""A worker holds a model that is loaded for evaluation, in this process or in a Ray actor."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from eval.runner.environment import agent_tools
-from eval.runner.methods import attempt, describe_method, uses_tools
+from eval.runner.methods import as_chat_model, attempt, describe_method, rules_of
 from eval.runner.options import EvalOptions
 from eval.tasks.task import Task
 from hybridlink.data.toolbox import sandbox_name
 from hybridlink.episode import Episode
-from rollout.envs.loop import AgentLoop
-from rollout.loading import load_engine
+from hybridlink.errors import InputError
+from hybridlink.model.agent_config import AgentConfig
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import checked_tools, open_engine
 from tools.environments.environments import Environments, open_environments
+
+
+class AnyWorker(Protocol):
+    """`Worker` and `Shards` share this interface."""
+
+    def describe(self, method: str, task: Task) -> dict[str, Any]: ...
+
+    def attempt(
+        self, method: str, task: Task, seeds: Sequence[int], confidence: float | None = None, timed: bool = False
+    ) -> Iterator[tuple[int, Episode]]: ...
+
+
+def uses_tools(method: str, agent_config: AgentConfig | None, options: EvalOptions) -> bool:
+    return options.baseline_tools or not as_chat_model(method, agent_config)
+
+
+def start_worker(
+    folder: Path, options: EvalOptions, with_tools: bool, environments: Environments | None
+) -> AbstractContextManager[AnyWorker]:
+    """Load a model in this process or on `options.workers` Ray actors. Its memory is free when the block ends."""
+    if not options.workers:
+        return closing(Worker(folder, options, with_tools, environments))
+    try:
+        from eval.runner.shards import start_shards
+    except ModuleNotFoundError as error:
+        raise InputError(f"--workers, and vLLM with several models, need Ray: {error}") from None
+    return start_shards(folder, options, with_tools)
 
 
 class Worker:
@@ -21,33 +54,43 @@ class Worker:
     ) -> None:
         """`environments` are those of `options`, if this process has opened them already."""
         self._options, self._environments = options, environments or open_environments(options)
-        self._loaded = load_engine(folder, options, with_tools=False)
-        trained_with = agent_config.tools if (agent_config := self._loaded.model.agent_config) else ()
-        self._tools = agent_tools(options, trained_with, self._environments) if with_tools else []
+        self._engine = open_engine(folder, options)
+        model = self._engine.model
+        tools = agent_tools(options, model.agent_config, self._environments) if with_tools else []
+        self._tools = checked_tools(model, tools, options.engine.tool_threads, self._environments)
         self._episodes: Iterator[tuple[int, Episode]] = iter(())
 
     def describe(self, method: str, task: Task) -> dict[str, Any]:
-        """How the episodes of `attempt` are made."""
-        engine = self._engine(method)
-        return describe_method(engine, method, task, self._options) | {
-            "tools": list(engine.tools),
-            "sandbox": sandbox_name(engine.tools.values()),
-            "device": str(engine.model.device),
-            "dtype": str(engine.model.head.weight.dtype).removeprefix("torch."),
+        """Say how the episodes of `attempt` are made."""
+        model, tools = self._engine.model, self._tools_of(method)
+        return describe_method(self._engine, tools, method, task, self._options) | {
+            "draft": rules_of(method, self._options).draft,
+            "tools": list(tools.tools),
+            "sandbox": sandbox_name(tools.tools.values()),
+            "device": str(model.device),
+            "dtype": str(model.head.weight.dtype).removeprefix("torch."),
         }
 
-    def attempt(self, method: str, task: Task, seeds: Sequence[int]) -> Iterator[tuple[int, Episode]]:
-        self._loaded.reset_cache()  # or a method's seconds would gain from the prompts of the one before
-        return attempt(self._engine(method), method, task, seeds, self._options, (), self._environments)
+    def attempt(
+        self, method: str, task: Task, seeds: Sequence[int], confidence: float | None = None, timed: bool = False
+    ) -> Iterator[tuple[int, Episode]]:
+        """Yield each problem's index and episode. `timed` episodes run one at a time, in order."""
+        self._engine.core.reset_cache()  # Otherwise a method's seconds would gain from the prompts of the one before.
+        options, tools = self._options.model_copy(update={"confidence": confidence}), self._tools_of(method)
+        return attempt(self._engine, tools, method, task, seeds, options, (), self._environments, timed)
 
-    def begin(self, method: str, task: Task, seeds: Sequence[int]) -> None:
+    def begin(self, method: str, task: Task, seeds: Sequence[int], confidence: float | None, timed: bool) -> None:
         """With `next_episode`, this is `attempt` for a caller in another process."""
-        self._episodes = self.attempt(method, task, seeds)
+        self._episodes = self.attempt(method, task, seeds, confidence, timed)
 
     def next_episode(self) -> tuple[int, Episode] | None:
         return next(self._episodes, None)
 
-    def _engine(self, method: str) -> AgentLoop:
-        """One engine serves every task, so that its KV cache and its CUDA graphs are made once."""
-        self._loaded.use_tools(self._tools if uses_tools(method) else [])
-        return self._loaded
+    def close(self) -> None:
+        """Free the weights and the KV cache, since the next model sizes its cache by the memory that is free."""
+        del self._engine
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _tools_of(self, method: str) -> ToolEnvironment:
+        return self._tools if uses_tools(method, self._engine.model.agent_config, self._options) else ToolEnvironment()

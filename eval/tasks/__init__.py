@@ -1,1 +1,1 @@
-"""Benchmarks, their adapters and their grading."""
+"""This package loads benchmarks and grades their answers."""

@@ -1,4 +1,4 @@
-"""From a benchmark's row to a problem, where the usual columns do not suffice. None leaves the row out."""
+"""An adapter reads a benchmark's row where the usual columns do not suffice. It returns None to leave a row out."""
 
 import random
 import re
@@ -12,7 +12,7 @@ from hybridlink.errors import InputError
 from rewards.scorers.programs import Tests
 
 _WRITE_CODE = "Give the whole function in a ```python block."
-# Faults of EvalPlus's published tests: nothing passes HumanEval/32, and anything passes MBPP 737, 787 and 794.
+# In EvalPlus's published tests, nothing passes HumanEval/32, and anything passes MBPP 737, 787 and 794.
 _REPAIRS = {
     "assert _poly(*candidate(*inp), inp) <= 0.0001": (
         "out = candidate(*inp); assert abs(_poly(*inp, out)) <= 0.0001 or math.isclose(out, exp)"
@@ -23,7 +23,7 @@ _REPAIRS = {
 
 @dataclass(frozen=True)
 class CodeProblem(Problem):
-    """Its answer is the reference solution."""
+    """The answer of a coding problem is its reference solution."""
 
     tests: Tests
 
@@ -89,7 +89,7 @@ def deepsearchqa(row: Row, index: int) -> Problem:
 
 
 def prosqa(row: Row, index: int) -> Problem:
-    """`Sally is a sterpus.`, or its last word alone."""
+    """Both the whole answer, such as `Sally is a sterpus.`, and its last word count as right."""
     problem = parse_problem(row, index)
     return replace(problem, answers=(problem.answers[0], problem.answers[0].split()[-1].rstrip(".")))
 

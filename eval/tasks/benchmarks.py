@@ -1,4 +1,4 @@
-"""The named benchmarks and suites."""
+"""These tables define the named benchmarks and suites."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from rewards.scorers.judged import Rubric
 
 @dataclass(frozen=True)
 class Benchmark:
-    scorer: str  # under a rubric, only the fallback for when there is no judge
+    scorer: str  # With a rubric, this is only the fallback for when there is no judge.
     hub_id: str | None = None
     config: str | None = None
     split: str = "test"
     adapter: Callable[[Row, int], Problem | None] = parse_problem
     rubric: Rubric | None = None
-    requires: tuple[str, ...] = ()  # the modules that its tests import
+    requires: tuple[str, ...] = ()  # The benchmark's tests import these modules.
 
 
 BENCHMARKS = {
     "gsm8k": Benchmark("math", "openai/gsm8k", "main"),
-    "svamp": Benchmark("math", "ChilleD/SVAMP", split="train+test"),  # that copy divides the 1,000 problems in two
+    "svamp": Benchmark("math", "ChilleD/SVAMP", split="train+test"),  # That copy splits the 1,000 problems.
     "math500": Benchmark("math", "HuggingFaceH4/MATH-500"),
     "aime2024": Benchmark("math", "HuggingFaceH4/aime_2024", split="train"),
     "aime2025": Benchmark("math", "yentinglin/aime_2025", split="train"),
@@ -47,7 +47,7 @@ BENCHMARKS = {
     "mbppplus": Benchmark("code", "evalplus/mbppplus", adapter=adapters.mbpp, requires=("numpy",)),
 }
 
-# For the user's own file.
+# These tasks score the user's own file.
 SCORER_TASKS = {
     "math": Benchmark("math", adapter=adapters.math),
     "choice": Benchmark("choice", adapter=adapters.choice),

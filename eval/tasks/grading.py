@@ -1,4 +1,4 @@
-"""A task's own way to score an episode: by rule, by its tests in the sandbox, or by a model judge."""
+"""A grader scores an episode in its task's own way: by rule, by tests in the sandbox, or by an LLM judge."""
 
 import os
 from typing import NamedTuple
@@ -15,18 +15,18 @@ from rewards.scorers.registry import exact_match, score
 from tools.base import ToolUnavailable
 from tools.settings import PythonSettings
 
-CODE_SECONDS = 120.0  # the slowest reference solution of MBPP+ takes 40
+CODE_SECONDS = 120.0  # The slowest reference solution of MBPP+ takes 40 seconds.
 _JUDGE_THREADS = 8
-_PATIENCE = 16  # failures in a row, after which a judge is left alone
+_PATIENCE = 16  # A judge is left alone after this many failures in a row.
 
 
 class Grade(NamedTuple):
-    score: float | None  # None: the judge or the sandbox failed, which says nothing of the answer
+    score: float | None  # None means that the judge or the sandbox failed, which says nothing of the answer.
     metrics: dict[str, float]
 
 
 class Grader:
-    """Safe to call from `threads` threads."""
+    """A grader may be called from as many threads as its `threads` says."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Grader:
         judge: Judge | None = None,
         rewarded: bool = False,
     ) -> None:
-        """`rewarded`: episodes come with their environment's reward, which is then their score."""
+        """If `rewarded`, episodes come with their environment's reward, which is then their score."""
         self._task, self._judge = task, judge if task.rubric else None
         self._failures = 0
         self.name = f"judge:{self._judge.model}" if self._judge else task.scorer

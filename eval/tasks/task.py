@@ -1,12 +1,14 @@
-"""What can be evaluated: a benchmark, a suite of them, or a scorer with the user's file."""
+"""A task is a benchmark, or a scorer with the user's file. A suite is several benchmarks."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
+from hybridlink.data.io import hub
 from hybridlink.data.io.readers import Row, read_rows
 from hybridlink.data.io.rows import Decimals
 from hybridlink.data.problems import Problem, parse_open_problem
@@ -14,17 +16,17 @@ from hybridlink.data.sources import GENERATED, SEEDS, Source, as_problem
 from hybridlink.errors import InputError, suggest
 from rewards.scorers.judged import Rubric
 
-LOCAL = "local"  # the suite of all benchmarks that have a file in the data folder
-ENVIRONMENT = "environment"  # the task, where only an environment is named
-_TEST_SEEDS = 1000  # far from those that a run trains on
+LOCAL = "local"  # This suite has every benchmark with a file in the data folder.
+ENVIRONMENT = "environment"  # This is the task's name when only an environment is given.
+_TEST_SEEDS = 1000  # An environment's test seeds start here, far from those that a run trains on.
 _LOCAL_SPLITS = ("test", "validation")
-_GENERATED_PROBLEMS = 200  # when no number is asked for
+_GENERATED_PROBLEMS = 200  # This many are made when no number is asked for.
 _INSTRUCTIONS = {
     "math": "Solve this step by step, and put the final answer in \\boxed{}.",
     "choice": "Put the letter of the right option in \\boxed{}.",
     "qa": "Put a short answer in \\boxed{}.",
     "exact": "Put the answer in \\boxed{}: a number without units, a few words, or a list with commas.",
-    "code": "",  # the question says it, since every method needs to be told
+    "code": "",  # The question has the instruction, since every method needs it.
 }
 
 
@@ -33,15 +35,15 @@ class Task:
     name: str
     scorer: str
     problems: list[Problem]
-    instruction: str = ""  # follows the question, for a model that was never taught the format
-    source: str | None = None  # the file or Hub id
+    instruction: str = ""  # This follows the question for a model that was never taught the format.
+    source: str | None = None  # This is the file or the Hub id.
     rubric: Rubric | None = None
     requires: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which part of the data to read, where that is not the benchmark's own."""
+    """A selection says which part of the data to read, where that is not the benchmark's own."""
 
     config: str | None = None
     split: str | None = None
@@ -78,6 +80,7 @@ def load_task(
     instruction: str | None = None,
     part: Selection = _OWN,
     for_environment: bool = False,
+    needs_answers: bool = True,
 ) -> Task:
     """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
     known = BENCHMARKS | SCORER_TASKS
@@ -85,7 +88,7 @@ def load_task(
         if data or part != _OWN:
             raise InputError("--task generated reads no data; for --data, name a scorer, such as --task math")
         generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
-        generated = [replace(one, row=one.record()) for one in generated] if for_environment else generated
+        generated = [replace(own, row=own.record()) for own in generated] if for_environment else generated
         return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
     if name in (*SUITES, LOCAL):
         raise InputError(f"--task {name} is a suite; name one benchmark")
@@ -103,17 +106,37 @@ def load_task(
         config, split = config or benchmark.config, split or benchmark.split
     rows = read_rows(source, config, split, part.columns, part.decimals)
 
-    def with_row(row: Row, index: int) -> Problem | None:
-        if name in SCORER_TASKS:
-            return parse_open_problem(row, index, benchmark.scorer, for_environment=True)
-        return (problem := benchmark.adapter(row, index)) and replace(problem, row=row.columns)
+    def adapt(row: Row, index: int) -> Problem | None:
+        if name in SCORER_TASKS and (for_environment or not needs_answers):
+            problem: Problem | None = parse_open_problem(row, index, benchmark.scorer, for_environment)
+        else:
+            problem = benchmark.adapter(row, index)
+        return problem and replace(problem, row=row.columns if for_environment else {})
 
-    adapted = ((with_row if for_environment else benchmark.adapter)(row, index) for index, row in enumerate(rows))
+    adapted = (adapt(row, index) for index, row in enumerate(rows))
     if not (problems := list(itertools.islice(filter(None, adapted), limit))):
         raise InputError(f"{source}: every row needs an image or a file, and {name} is run on text alone")
     if instruction is None:
         instruction = _INSTRUCTIONS[benchmark.scorer] if any(problem.answers for problem in problems) else ""
     return Task(name, benchmark.scorer, problems, instruction, source, benchmark.rubric, benchmark.requires)
+
+
+def training_part(name: str, data: str, part: Selection) -> Selection:
+    """Select what may be trained on: by default the `train` split, and never a split that `eval` scores."""
+    if Path(data).is_dir():
+        file = name in BENCHMARKS and _local_file(name, data, part.split or "train")
+        scored = [name] if file and file == _local_file(name, data, None) else []
+    elif hub.is_data_set(data):
+        asked = set(re.findall(r"\w+", part.split or "train"))
+        own = ((known, benchmark) for known, benchmark in BENCHMARKS.items() if benchmark.hub_id == data)
+        scored = [known for known, benchmark in own if asked & {*benchmark.split.split("+")}]
+    else:
+        return part
+    if scored:
+        raise InputError(
+            f"{data}: its split {part.split or 'train'!r} is what `eval --task {scored[0]}` scores; train on other data"
+        )
+    return replace(part, split=part.split or "train")
 
 
 def _environment_task(data: str | None, limit: int | None, instruction: str | None, part: Selection) -> Task:
@@ -127,15 +150,15 @@ def _environment_task(data: str | None, limit: int | None, instruction: str | No
 def _members(name: str, data: str | None, split: str | None) -> list[str]:
     if name != LOCAL:
         return SUITES.get(name, name).split()
-    if found := [one for one in BENCHMARKS if data and _local_file(one, data, split)]:
+    if found := [known for known in BENCHMARKS if data and _local_file(known, data, split)]:
         return found
     raise InputError(f"--task {LOCAL} needs --data DIR, a folder with files such as gsm8k/{split or 'test'}.jsonl")
 
 
 def _local_file(name: str, folder: str, split: str | None) -> Path | None:
-    for one in [split] if split else dict.fromkeys([BENCHMARKS[name].split, *_LOCAL_SPLITS]):
-        if split or one != "train":  # a Hub copy may call its only split that, but a local one is for training
-            files = sorted(path for path in Path(folder, name).glob("*") if path.name.partition(".")[0] == one)
+    for stem in [split] if split else dict.fromkeys([BENCHMARKS[name].split, *_LOCAL_SPLITS]):
+        if split or stem != "train":  # A Hub copy may call its only split that, but a local one is for training.
+            files = sorted(path for path in Path(folder, name).glob("*") if path.name.partition(".")[0] == stem)
             if len(files) > 1:
                 raise InputError(f"--data {folder}: both {files[0]} and {files[1].name} could be meant; name one")
             if files:

@@ -1,4 +1,4 @@
-"""The results of an evaluation, as the terminal and a model card show them."""
+"""This module lays out an evaluation's results for the terminal, a report and a model card."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +8,8 @@ from typing import Any
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.utils.files import read_json
 
-FORMAT_VERSION = 1  # of summary.json
-COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
-_METRICS = {"math": "", "choice": "", "code": "", "qa": "F1"}  # by scorer; plain accuracy needs no note
+FORMAT_VERSION = 1  # This is the version of summary.json.
+_METRICS = {"math": "", "choice": "", "code": "", "qa": "F1"}  # A scorer of plain accuracy needs no note.
 
 Record = dict[str, Any]
 
@@ -25,6 +24,17 @@ def read_results(summary: Path) -> list[Record]:
     return values["results"]
 
 
+def kv_positions(record: Record) -> float:
+    """Count the KV positions that an episode generated, or a result's mean. Not every stored record has the sum."""
+    return record["text_tokens"] + record["latent_steps"]
+
+
+def variant(result: Record) -> str:
+    """Name a result's method, with the confidence of its merged thoughts if it has any."""
+    confidence = result.get("confidence")
+    return result["method"] if confidence is None else f"{result['method']} {confidence:g}"
+
+
 def result_rows(results: Sequence[Record]) -> list[list[str]]:
     """The header comes first. A column that would say nothing of any result is left out."""
     columns = [_cells(result) for result in results]
@@ -37,13 +47,13 @@ def results_table(results: Sequence[Record]) -> str:
 
 
 def results_page(results: Sequence[Record]) -> str:
-    """The table of results and, for several tasks, their scores side by side."""
+    """Return the table of results and, for several tasks, a second table with their scores side by side."""
     tasks = list(dict.fromkeys(result["task"] for result in results))
     if len(tasks) < 2:
         return results_table(results)
     runs: dict[str, dict[str, float]] = {}
     for result in results:
-        runs.setdefault(f"{result['model']} ({result['method']})", {})[result["task"]] = result["accuracy"]
+        runs.setdefault(f"{result['model']} ({variant(result)})", {})[result["task"]] = result["accuracy"]
     fallbacks = {result["task"] for result in results if result.get("fallback")}
     rows = [["task", *runs]]
     for task in tasks:
@@ -54,7 +64,7 @@ def results_page(results: Sequence[Record]) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """Padded, so that it also reads as plain text."""
+    """The cells are padded, so that the table also reads as plain text."""
     lines = [[cell.replace("|", "\\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
@@ -67,18 +77,25 @@ def _cells(result: Record) -> dict[str, str]:
     metric = [_METRICS.get(scorer, scorer), "(fallback)" * result.get("fallback", False)]
     metric.append(f"avg@{samples}" * (samples > 1))
     return {
-        **{key: str(result[key]) for key in ("model", "task", "method", "n")},
+        "model": str(result["model"]),
+        "task": str(result["task"]),
+        "method": variant(result),
+        "n": str(result["n"]),
         "accuracy (95% CI)": f"{result['accuracy']:.1%} ({100 * low:.1f}-{100 * high:.1f})",
         "metric": " ".join(filter(None, metric)),
         "also": ", ".join(f"{name} {value:.1%}" for name, value in result.get("metrics", {}).items()),
         "pass@k": f"{result['pass_at'][str(samples)]:.1%}" if samples > 1 else "",
         "pass^k": f"{result['pass_hat'][str(samples)]:.1%}" if samples > 1 and "pass_hat" in result else "",
-        **{name: f"{result[key]:.1f}" for name, key in zip(("text", "latent", "passes", "calls"), COUNTS, strict=True)},
+        "text": f"{result['text_tokens']:.1f}",
+        "latent": f"{result['latent_steps']:.1f}",
+        "passes": f"{result['forward_passes']:.1f}",
+        "KV": f"{kv_positions(result):.1f}",
+        "calls": f"{result['tool_calls']:.1f}",
         "cut off": str(result["truncated"]),
         "unparsed": str(result["unparsed"]),
         "tool failures": str(result.get("tool_failures") or ""),
         "environment failures": str(result.get("environment_failures") or ""),
         "unscored": str(result.get("unscored") or ""),
-        "seconds": f"{result['seconds']:.0f}",
+        "seconds": f"{result['seconds']:.1f}" + (f" for {result['timed']}" if result.get("timed") else ""),
         "cost": "" if result.get("cost") is None else f"{result['cost']:.4f}",
     }

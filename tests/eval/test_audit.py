@@ -1,4 +1,4 @@
-"""`hybridlink audit`: what replaces a span, what follows from it, and the verdicts."""
+"""These tests cover what `hybridlink audit` puts in a span's place, what follows from it, and the verdicts."""
 
 import dataclasses
 import json
@@ -15,8 +15,9 @@ from hybridlink.config.generation import Rules, Sampling
 from hybridlink.episode import Thought
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
-from rollout.agent import make_request
-from rollout.envs.loop import AgentLoop
+from rollout.envs.base import ToolEnvironment
+from rollout.episode import generate, make_request
+from rollout.loading import make_engine
 from rollout.options import Generation
 from tests.support.sft import settings
 from tests.support.tiny import EIGHT, Adder, restless, write_rows
@@ -34,7 +35,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 
     rules = Rules(budget=40, span={"min_steps": 3, "max_steps": 4})
     plain = make_request(restless(model), "Q", rules, Sampling(temperature=1), 1)
-    episode, intact = AgentLoop(model).generate([dataclasses.replace(plain, rewrite=rewrite), plain])
+    episode, intact = generate(make_engine(model), [dataclasses.replace(plain, rewrite=rewrite), plain])
     closed = [thought for thought in episode.of_type(Thought) if thought.closed]
     assert len(closed) == len(seen) > 1 and {thought.steps for thought in closed} == {length}
     assert_close = lambda *pair: torch.testing.assert_close(*pair, atol=1e-4, rtol=0)  # noqa: E731
@@ -47,7 +48,8 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 
 def test_each_intervention_does_what_its_name_says(dense, eight):
     model = load_model(dense)
-    intact = run_task(AgentLoop(model, [Adder()]), load_task("math", str(eight), None), "hybrid", Generation())
+    task = load_task("math", str(eight), None)
+    intact = run_task(make_engine(model), ToolEnvironment([Adder()]), task, "hybrid", Generation())
     spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
     interventions, own = Interventions(model, intact, seed=0), spans[7][0]
     new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}
@@ -99,7 +101,7 @@ def test_the_command(cli, base, dense, eight, tmp_path):
     assert short["results"] == {name: audit["results"][name] for name in ("intact", "swapped")}
     assert short["verdicts"] == {"used": audit["verdicts"]["used"]} and "needed" not in printed
     assert "no trained HybridLink" in cli("audit", "--model", base, *options, ok=False)
-    assert "thought latently on 0 problems" in cli("audit", "--model", dense, *options, "--text-only", ok=False)
+    assert "thought latently on 0 problems" in cli("audit", "--model", dense, *options, "--budget", 1, ok=False)
 
 
 def test_the_pause_control_is_run_on_the_same_problems_and_all_is_split_by_chain_length(

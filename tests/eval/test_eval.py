@@ -1,4 +1,4 @@
-"""`hybridlink eval`, and the statistics behind it."""
+"""These tests cover `hybridlink eval` and the statistics behind it."""
 
 import itertools
 import json
@@ -9,16 +9,32 @@ from types import SimpleNamespace
 
 import pytest
 
+from eval.reports.comparison import compare_runs
+from eval.runner.folder import Label
 from eval.runner.in_memory import outcome_of
 from eval.runner.methods import attempt
 from eval.runner.summary import summarise
 from eval.statistics import ci95, pass_at
+from eval.tasks.task import Task
 from hybridlink.cli import main
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text
 from hybridlink.model.checkpoint import load_model
 from hybridlink.utils.files import locked
-from tests.support.tiny import EIGHT, gold, hybridlink, read_lines, write_rows
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import make_engine
+from rollout.options import Generation
+from tests.support.tiny import (
+    CHATML,
+    EIGHT,
+    REWRITING,
+    gold,
+    hybridlink,
+    make_base,
+    make_tokenizer,
+    read_lines,
+    write_rows,
+)
 from tests.support.vllm import CPU_BUILD, needs_vllm
 from tools.sandbox.python import PythonTool
 
@@ -38,7 +54,7 @@ def test_a_summary_counts_costs_and_records_how_it_was_made(cli, base, trained, 
     expected = [gold(load_model(trained), row) for row in EIGHT[:4]]
     for count in ("text_tokens", "latent_steps", "forward_passes", "tool_calls"):
         assert hybrid[count] == sum(getattr(episode, count) for episode in expected) / 4
-    assert hybrid["forward_passes"] == hybrid["text_tokens"] + hybrid["latent_steps"]
+    assert hybrid["forward_passes"] == hybrid["kv_positions"] == hybrid["text_tokens"] + hybrid["latent_steps"]
     facts = {"task": "math", "method": "hybrid", "n": 4, "accuracy": 0.75, "truncated": 0, "unparsed": 0}
     facts |= {"scorer": "math", "thought_and_acted": 1, "span": {"exit_rule": "head", "min_steps": 2, "max_steps": 30}}
     assert facts.items() <= hybrid.items() and hybrid["ci95"][0] < 0.75 < hybrid["ci95"][1]
@@ -64,7 +80,7 @@ def test_wrong_cut_off_unparsed_and_failed_are_counted_apart_and_the_prompt_is_n
 
     outcomes = [outcome("\\boxed{5}"), outcome("\\boxed{6}"), outcome("so far 5", "budget"), outcome("No idea.")]
     outcomes.append(outcome("\\boxed{6}", "eos", Observation([], "\\boxed{5}", "python", "failed")))
-    records = [one.episode.record() | {"prediction": one.prediction, "score": one.score} for one in outcomes]
+    records = [own.episode.record() | {"prediction": own.prediction, "score": own.score} for own in outcomes]
     summary = summarise([record | {"index": index} for index, record in enumerate(records)])
     assert [summary[key] for key in ("accuracy", "wrong", "truncated", "unparsed", "tool_failures")] == [
         0.2,
@@ -105,11 +121,11 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
 
 @pytest.fixture
 def generated(monkeypatch):
-    """The seeds of the episodes that are generated. Set `stop_after` to have Ctrl-C pressed."""
+    """Record the seeds of the episodes that are generated. Set `stop_after` to have Ctrl-C pressed."""
     seen = SimpleNamespace(seeds=[], stop_after=None)
 
-    def watched(engine, method, task, seeds, *more):
-        for index, episode in attempt(engine, method, task, seeds, *more):
+    def watched(engine, tools, method, task, seeds, *more):
+        for index, episode in attempt(engine, tools, method, task, seeds, *more):
             if len(seen.seeds) == seen.stop_after:
                 raise KeyboardInterrupt
             seen.seeds.append(seeds[index])
@@ -188,6 +204,50 @@ def test_episodes_in_which_a_tool_broke_can_be_tried_again(cli, trained, eight, 
     assert evaluate(cli, tmp_path, *options)[0]["results"][0]["tool_failures"] == 1
     summary, episodes, _ = evaluate(cli, tmp_path, *options, "--retry-failed")
     assert (summary["results"][0]["tool_failures"], len(episodes), generated.seeds[3:]) == (0, 3, [1])
+
+
+def test_an_evaluation_is_refused_once_its_tool_has_been_edited(cli, trained, eight, tmp_path):
+    (tool := tmp_path / "tool.py").write_text('def add(a: int) -> int:\n    """Add."""\n    return 0\n')
+    options = ["--model", trained, "--data", eight, "--budget", 5, "--max-samples", 1]
+    options += ["--plugins.functions", f"{tool}:add"]
+    evaluate(cli, tmp_path / "out", *options)
+    tool.write_text(tool.read_text().replace("return 0", "return a"))
+    assert "tool.py changed" in cli("eval", "--task", "math", "--out", tmp_path / "out", *options, ok=False)
+
+
+def test_an_episode_that_could_not_be_scored_raises_no_mean_and_leaves_no_comparison():
+    episode = Episode([Prompt([], "Q"), Text([], "5")], "eos").record() | {"prediction": "5", "answer": "5"}
+
+    def run(*changes):
+        return {
+            index: episode | {"index": index, "id": index, "scorer": "reward"} | own
+            for index, own in enumerate(changes)
+        }
+
+    worked, broke = run({"score": -1}, {"score": -1}), run({"score": -1}, {"score": 0, "environment_failure": "x"})
+    assert summarise([*broke.values()])["accuracy"] == -1
+    runs = [worked, run({"score": 1}, {"score": None})]
+    (pair,) = compare_runs((Label(str(index), "task", "text"), own) for index, own in enumerate(runs))
+    assert (pair["n"], pair["change"]) == (2, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("template", "method", "ending"),
+    [
+        (CHATML, "concise", "Q\nBox it.\nBe concise.<|im_end|>\n<|im_start|>assistant\n"),
+        (CHATML, "no_thought", "with no explanation.<|im_end|>\n<|im_start|>assistant\n"),
+        (REWRITING, "no_thought", "Q\nBox it.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"),
+    ],
+)
+def test_the_cheap_rivals_change_only_the_end_of_the_prompt(tmp_path, template, method, ending):
+    folder = make_base(tmp_path, template=template, spare_rows=2)
+    if template == REWRITING:
+        (tokenizer := make_tokenizer(template)).add_tokens(["<think>", "</think>"])
+        tokenizer.save_pretrained(folder)
+    model, task = load_model(folder), Task("math", "math", [Problem("0", "Q", ("1",))], "Box it.")
+    ((_, episode),) = attempt(make_engine(model), ToolEnvironment(), method, task, [0], Generation(budget=1))
+    prompt = episode.segments[0]
+    assert model.renderer.tokenizer.decode(prompt.ids).endswith(ending) and not prompt.opens_think
 
 
 def test_columns_can_be_mapped(cli, trained, tmp_path):

@@ -1,4 +1,4 @@
-"""`hybridlink inspect` and `hybridlink report`, with their pages in a real browser."""
+"""These tests cover `hybridlink inspect` and `hybridlink report`, and open their pages in a real browser."""
 
 import json
 import shutil
@@ -82,11 +82,11 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
     shutil.copytree(dense.parent, tmp_path / "sft")
     cli("eval", "--model", dense, "--task", "math", "--data", eight, "--out", tmp_path / "eval")
     summary = json.loads((tmp_path / "eval" / "summary.json").read_text())
-    summary["results"][0]["model"] = MARKUP
+    summary["results"][0]["method"] = MARKUP
     (tmp_path / "eval" / "summary.json").write_text(json.dumps(summary))
     step = {"reward": 0.5, "loss": 0.1, "latent_steps": 3, "forward_passes": 40, "tool_calls": 1, "logprob_gap": 1e-6}
     metrics = write_rows(tmp_path / "metrics.jsonl", [step | {"step": 1}, step | {"step": 2}])
-    metrics.write_text(metrics.read_text() + '{"step": 3, "rew')  # the run is still writing
+    metrics.write_text(metrics.read_text() + '{"step": 3, "rew')  # The run is still writing.
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.locator("figure h2").all_text_contents() == [
@@ -94,10 +94,29 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
         *("Tool calls per episode", "Log-prob gap", "Accuracy against forward passes (math)"),
     ]
     assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
-    assert page.locator("td").first.text_content() == MARKUP and not page.locator("script").count()
+    assert page.locator("td").nth(2).text_content() == MARKUP and not page.locator("script").count()
     metrics.write_text("[]\n")
     assert "metrics.jsonl, line 1" in cli("report", tmp_path, ok=False)
     assert "no metrics.jsonl" in cli("report", tmp_path / "none", ok=False)
+
+
+def test_a_report_names_no_local_path_leaves_out_stale_results_and_replaces_no_other_file(
+    cli, dense, trained, eight, tmp_path
+):
+    run = tmp_path / "private-client" / "run"
+    model = shutil.copytree(dense, run / "final")
+    task = ["--model", model, "--task", "math", "--data", eight, "--max-samples", 2, "--out", run / "eval"]
+    cli("eval", *task)
+    cli("audit", *task, "--swap-only")
+    cli("report", run)
+    page = (run / "report.html").read_text()
+    assert "100.0%" in page and "Audit (run/final" in page and "private-client" not in page
+    shutil.copy(trained / "model.safetensors", model)
+    cli("report", run)
+    page = (run / "report.html").read_text()
+    assert "100.0%" not in page and "Audit (" not in page and "its weights have changed" in page
+    (notes := tmp_path / "notes.html").write_text("mine")
+    assert "exists" in cli("report", run, "--out", notes, ok=False) and notes.read_text() == "mine"
 
 
 def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_names(
@@ -108,7 +127,7 @@ def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_n
     cli("eval", *task, "--out", tmp_path / "whole")
     audit = json.loads((ROOT / "tests/samples/v1/run/eval/audit.json").read_text())
     (tmp_path / "audit.json").write_text(json.dumps(audit))
-    groups = [{"lengths": [one, 4], "n": 2, "accuracy": dict.fromkeys(audit["results"], 1 / one)} for one in (1, 4)]
+    groups = [{"lengths": [low, 4], "n": 2, "accuracy": dict.fromkeys(audit["results"], 1 / low)} for low in (1, 4)]
     by_length = {"model": str(dense), "by_chain_length": {"measure": "steps", "groups": groups}}
     (tmp_path / "whole" / "audit.json").write_text(json.dumps(audit | by_length))
     names = ["--name", f"budget=5={MARKUP}", "--name", "whole=full"]

@@ -1,4 +1,4 @@
-"""One-file HTML pages. Every value is escaped, and a page may load nothing and run no script but its own."""
+"""Each page is one HTML file. Every value is escaped, and a page may load nothing and run no script but its own."""
 
 import secrets
 from pathlib import Path
@@ -7,6 +7,14 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from hybridlink.utils.files import write_text
+from hybridlink.utils.outputs import check_files
+
+_SIGNATURE = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'nonce-"  # See base.html.
+
+
+def check_page(path: Path, overwrite: bool) -> None:
+    """A page may replace an earlier page of ours, and any other file only with `overwrite`."""
+    check_files([path], overwrite or (path.is_file() and _SIGNATURE in path.read_bytes()[:1024]))
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
