@@ -5,19 +5,19 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
 from hybridlink.data import generator
-from hybridlink.data.convert.job import convert_file, emit
-from hybridlink.data.convert.layouts import LAYOUTS, Options
+from hybridlink.data.convert import job
+from hybridlink.data.convert.layouts import LAYOUTS
 from hybridlink.data.fingerprint import fingerprint
-from hybridlink.data.io.readers import parse_pairs, read_rows, scan_rows
-from hybridlink.data.io.rows import MAX_UNUSABLE, Decimals
+from hybridlink.data.io.readers import parse_pairs, read_rows
+from hybridlink.data.io.rows import MAX_UNUSABLE, Decimals, Row
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.data.problems import ANSWER_COLUMNS, parse_problem
 from hybridlink.data.trajectories import is_trajectory, parse_trajectory
@@ -53,7 +53,7 @@ def generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     solutions = itertools.islice(generator.generate(args.split, args.seed), args.count)
     with journal_of(args.out, None) as journal:
         records = journal.results(solutions, functools.partial(run_solutions, python=PythonTool()))
-        emit(filter(None, progress("running code", args.count, records)), args.out)
+        job.emit(filter(None, progress("running code", args.count, records)), args.out)
 
 
 def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -82,21 +82,24 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         help="the share of rows that may be malformed; they are dropped and counted (default: %(default)s)",
     )
     args, tools = parse_with(ToolSettings, parser, argv, hidden=["plugins"])
-    if args.holdout and not args.out:
-        parser.error("--holdout needs --out")
-    if not 0 <= args.max_unusable < 1:
-        parser.error("--max-unusable must be at least 0 and below 1")
-    convert_file(
-        _rows(args, scan_rows),
+    job.convert(
         args.file,
         args.out,
-        Options(tools, parse_pairs(",".join(args.tool_names), "--tool-names"), args.keep_unsupported),
         layout=args.layout,
-        form=args.format,
+        format=args.format,
         holdout=args.holdout,
         seed=args.seed,
+        limit=args.limit,
+        config=args.config,
+        split=args.split,
+        columns=parse_pairs(",".join(args.columns), "--columns"),
+        decimals=args.decimals,
+        tool_names=parse_pairs(",".join(args.tool_names), "--tool-names"),
+        keep_unsupported=args.keep_unsupported,
         max_unusable=args.max_unusable,
         overwrite=args.overwrite,
+        python=tools.python,
+        search=tools.search,
     )
 
 
@@ -133,7 +136,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     rows = iter(counting("measuring", itertools.chain([first], rows)))
     how = [fingerprint(models={args.model: locate(args.model)}), settings, args.max_length, args.threshold, args.share]
     with journal_of(args.out, how) as journal:
-        emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
+        job.emit(annotator.run(rows, args.file, args.threshold, args.share, journal), args.out)
 
 
 def _input_options(parser: argparse.ArgumentParser) -> None:
@@ -152,9 +155,9 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, help="read the first rows only")
 
 
-def _rows(args: argparse.Namespace, read: Callable[..., Iterator[Any]] = read_rows) -> Iterator[Any]:
+def _rows(args: argparse.Namespace) -> Iterator[Row]:
     columns = parse_pairs(",".join(args.columns), "--columns")
-    return itertools.islice(read(args.file, args.config, args.split, columns, args.decimals), args.limit)
+    return itertools.islice(read_rows(args.file, args.config, args.split, columns, args.decimals), args.limit)
 
 
 def _output_options(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from hybridlink.data.io.readers import Row
+from hybridlink.data.io.rows import Row
 
 T = TypeVar("T")
 R = TypeVar("R")

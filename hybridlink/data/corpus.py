@@ -1,6 +1,5 @@
 """From a corpus file to its search index, which is built once and then found by the file's content."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -11,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from hybridlink.data.io.hub import local_file
-from hybridlink.data.io.readers import Row, read_rows
+from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.rows import Row
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
+from hybridlink.utils.digests import file_digest
 from hybridlink.utils.files import read_json, write_json
 from tools.base import ToolUnavailable
 from tools.search.bm25 import FORMAT_VERSION, Bm25Index, write_index
@@ -68,8 +69,7 @@ def _text(value: Any, row: Row) -> str:
 
 def _digest(corpus: Path) -> str:
     try:
-        with corpus.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(corpus)
     except OSError as error:
         raise InputError(f"{corpus}: {error.strerror}") from None
 

@@ -13,8 +13,8 @@ from hybridlink.config.loader import Settings
 from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert.chats import MESSAGE_COLUMNS, in_chat_format
 from hybridlink.data.generator import explained, generate
-from hybridlink.data.io.readers import Row, make_row, scan_rows
-from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals
+from hybridlink.data.io.readers import scan_rows
+from hybridlink.data.io.rows import MAX_UNUSABLE, BadRow, Decimals, Row, make_row
 from hybridlink.data.problems import Problem, parse_open_problem, parse_problem
 from hybridlink.data.trajectories import Trajectory, is_trajectory, parse_trajectory
 from hybridlink.data.worked import Solution, run_solutions

@@ -51,6 +51,8 @@ class Staging:
         module = sys.modules.get(value.__module__)
         if module and module.__name__ != "__main__" and not module.__package__ and vars(module).get(name) is value:
             return f"{module.__file__}:{name}"
+        from datasets.fingerprint import Hasher
+
         try:
             pickled = cloudpickle.dumps({name: value})
         except Exception as error:
@@ -60,6 +62,7 @@ class Staging:
             path.parent.mkdir(parents=True, exist_ok=True)
             partial_name(path).write_bytes(pickled)
             publish(partial_name(path), path)
+            write_text(path.with_suffix(".digest"), [Hasher.hash(value)])  # The run's fingerprint reads this.
         return f"{path}:{name}"
 
     def tools(self, tools: Iterable[Code] | None) -> dict[str, Any]:

@@ -1,27 +1,41 @@
-"""The model card of an export."""
+"""An export's model card describes the agent, its results and its training, and shows how to run it."""
 
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from hybridlink import markup
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.call_syntax import CallSyntax
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.schemas import tool_schemas
-from hybridlink.utils.results import read_results, results_table
+from hybridlink.utils.published import public_name
+from hybridlink.utils.results import results_table
 
 _LIMIT = """\
 Latent thinking needs the link in `hybridlink.safetensors` and a runtime that feeds it back. Runtimes without it, such
-as llama.cpp, Ollama or transformers without `trust_remote_code=True`, load the backbone but **cannot think latently**:
-they write text in spans that were trained to hold vectors, so the results here do not apply to them."""
-_PLAIN = """\
+as llama.cpp, Ollama or transformers without `trust_remote_code=True`, load the backbone but **cannot think latently**.
+There the model never opens a span and thinks in text, so results with latent steps do not apply to them."""
+_TEXT_ONLY = "This is a text-only agent. Its link is untrained, and it cannot think latently in any runtime."
+_DRAFTS_ONLY = "Only HybridLink drafts with the link. Other runtimes give the same replies, with a pass for each token."
+_WITHOUT_LINK = """\
+This is the text-only export of a HybridLink agent. It is a plain model, which thinks and acts in text in any runtime
+and needs no custom code. The chat template supplies the trained system prompt, unless the messages start with one."""
+_MERGING = """\
+In a thought, the backbone chooses a token, and a small lookahead link continues it while its confidence is at least
+{confidence:g}, up to {tokens} tokens in all. The chunk is merged into one vector, which costs one forward pass and one
+position of the KV cache. The backbone does not check merged tokens, so a lower `confidence`, which `generate` and
+HybridLink both take, trades accuracy for fewer passes."""
+_DRAFTS = """\
+In text, its lookahead link drafts the next tokens, and HybridLink keeps those that the backbone's next pass confirms.
+This speculative decoding saves passes and does not change the model's choices."""
+_CUSTOM_GENERATE = """\
 `trust_remote_code=True` replaces `generate` with [`custom_generate/generate.py`](custom_generate/generate.py). In the
-ids that it returns, each `<latent>` that follows another is one latent step. The chat template supplies the trained
-system prompt, unless the messages start with one."""
+ids that it returns, the first `<latent>` opens a span, and each further one ends a latent step{merged}.
+The chat template supplies the trained system prompt, unless the messages start with one."""
 _PROTOCOL = """\
 The agent calls a tool in its text, and `generate` stops after the closing tag. Append `<result>OUTPUT</result>` to the
 ids, with no role marker or line break, and generate again. In OUTPUT, write the `<` of the format's own tags as
@@ -80,54 +94,110 @@ for _ in range(6):
 _PRINTING = """\
 print(re.sub("(<latent>)+", "<latent>", tokenizer.decode(ids[0, start:])))
 """
-_QUESTION = "What is 37 * 43?"
-_TEXT_ONLY = "This is a text-only agent. Its link is untrained, and it cannot think latently in any runtime."
+_QUESTIONS = {"paper": "What is 37 * 43?", "chat": "What can you help me with?"}
+_SHOWN_ELSEWHERE = ("stage", "model", "local_model", "system_prompt")
 
 
-def results_for(summary: Path, fingerprint: str) -> list[dict[str, Any]]:
-    """The results in an evaluation's summary that were measured on these very weights."""
-    return [result for result in read_results(summary) if result.get("fingerprint") == fingerprint]
+@dataclass(frozen=True)
+class Card:
+    agent_config: AgentConfig  # Its recipe has passed the allow-list.
+    results: Sequence[dict[str, Any]]  # These were measured on the exported weights.
+    syntax: CallSyntax | None = None  # Only an agent in the chat format has one.
+    question: str | None = None
+    without_link: bool = False
+
+    def text(self, name: str) -> str:
+        agent_config, syntax = self.agent_config, self.syntax
+        header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+        header["tags"] = ["hybridlink"]
+        if agent_config.recipe and not agent_config.recipe[0].get("local_model"):
+            header["base_model"] = agent_config.recipe[0]["model"]
+        question = self.question or _QUESTIONS[agent_config.format]
+        snippet = _snippet(agent_config, syntax, name, question)
+        run = f"from rollout import Agent\n\nprint(Agent.from_pretrained({name!r}).run({question!r}).output)"
+        merged = ", which follows the tokens that it merged" * bool(agent_config.lookahead)
+        with_link = [
+            _CUSTOM_GENERATE.format(merged=merged),
+            *_densities(agent_config.densities),
+            "## With HybridLink",
+            "HybridLink adds the sandbox, search, batching, vLLM and an OpenAI-compatible server. In its checkout:",
+            _fenced("sh", "pip install ."),
+            _fenced("python", run),
+            "## Limits",
+            _limit(agent_config),
+        ]
+        sections = [
+            f"---\n{yaml.safe_dump(header)}---",
+            f"# {name}",
+            _WITHOUT_LINK if self.without_link else _description(agent_config),
+            *_task(agent_config),
+            "## Results",
+            _results(self.results, name),
+            "## With transformers",
+            _fenced("sh", "pip install torch 'transformers>=5.19'"),
+            _fenced("python", _for_plain_model(snippet, agent_config) if self.without_link else snippet),
+            *([] if self.without_link else with_link),
+            *_protocol(agent_config, syntax),
+            "## Training",
+            *_training(agent_config.recipe),
+            'The method is from "Hybrid Reasoning Agents" (Zou et al., arXiv 2610.18861).',
+            "The licence of the base model applies.",
+        ]
+        return "\n\n".join(sections) + "\n"
 
 
-def model_card(
-    agent_config: AgentConfig, name: str, results: Sequence[dict[str, Any]], syntax: CallSyntax | None = None
-) -> str:
-    """`syntax` is that of an agent in the chat format."""
-    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["hybridlink"]}
-    if agent_config.recipe and not agent_config.recipe[0].get("local_model"):
-        header["base_model"] = agent_config.recipe[0]["model"]
-    thinks = "thinks in text" if agent_config.text_only else "thinks in latent space"
-    table = results_table([result | {"model": name} for result in results])
-    table += "\n\n`text`, `latent`, `passes` and `calls` are means per problem; a pass is a token or a latent step."
-    tools = ", ".join([*agent_config.tools, *["those that you give it"] * bool(syntax)]) or "none"
-    sections = [
-        f"---\n{yaml.safe_dump(header)}---",
-        f"# {name}",
-        f"A HybridLink agent that {thinks} and acts in text. Tools: {tools}.",
-        "## With transformers",
-        _fenced("sh", "pip install torch 'transformers>=5.19'"),
-        _fenced("python", _chat_snippet(agent_config, syntax, name) if syntax else _snippet(agent_config, name)),
-        _PLAIN,
-        *_densities(agent_config.densities),
-        *_protocol(agent_config, syntax),
-        "## With HybridLink",
-        "HybridLink adds the sandbox, search, batching, vLLM and an OpenAI-compatible server. In its checkout:",
-        _fenced("sh", "pip install ."),
-        _fenced(
-            "python", f"from rollout import Agent\n\nprint(Agent.from_pretrained({name!r}).run({_QUESTION!r}).output)"
-        ),
-        "## Limits",
-        _TEXT_ONLY if agent_config.text_only else _LIMIT,
-        "## Results",
-        table if results else "These weights have not been evaluated.",
-        "## Recipe",
-        _fenced("yaml", yaml.safe_dump([*agent_config.recipe], sort_keys=False))
-        if agent_config.recipe
-        else "Not recorded.",
-        'The method is from "Hybrid Reasoning Agents" (Zou et al., arXiv 2610.18861).',
-        "The licence of the base model applies.",
+def _description(agent_config: AgentConfig) -> str:
+    if not agent_config.lookahead:
+        thinks = "in text" if agent_config.text_only else "in latent space"
+        return f"This HybridLink agent thinks {thinks} and acts in text."
+    if agent_config.text_only:
+        return f"This HybridLink agent thinks and acts in text. {_DRAFTS}"
+    merging = _MERGING.format(tokens=agent_config.tokens_per_thought, confidence=agent_config.confidence)
+    return f"This HybridLink agent thinks in merged chunks of tokens and acts in text. {merging}\n\n{_DRAFTS}"
+
+
+def _limit(agent_config: AgentConfig) -> str:
+    if not agent_config.text_only:
+        return _LIMIT
+    return _DRAFTS_ONLY if agent_config.lookahead else _TEXT_ONLY
+
+
+def _task(agent_config: AgentConfig) -> list[str]:
+    sections = []
+    if agent_config.system_prompt:
+        sections += ["Its system prompt is:", _fenced("text", agent_config.system_prompt)]
+    described = {schema["function"]["name"]: schema["function"].get("description") for schema in _schemas(agent_config)}
+    if tools := dict.fromkeys(agent_config.tools) | described:
+        lines = (": ".join(filter(None, [name, " ".join((text or "").split())])) for name, text in tools.items())
+        sections += ["It was trained with these tools:", _fenced("text", "\n".join(lines))]
+    return ["## Task", *sections] if sections else []
+
+
+def _schemas(agent_config: AgentConfig) -> list[dict[str, Any]]:
+    """Return the schemas that the model saw in training, and those of its other built-in tools."""
+    stored = {schema["function"]["name"] for schema in agent_config.tool_schemas}
+    return [*agent_config.tool_schemas, *tool_schemas([name for name in agent_config.tools if name not in stored])]
+
+
+def _results(results: Sequence[dict[str, Any]], name: str) -> str:
+    if not results:
+        return "These weights have not been evaluated."
+    table = results_table([result | {"model": name, "task": public_name(result["task"])} for result in results])
+    return (
+        f"{table}\n\n`text`, `latent`, `passes` and `calls` are means per problem. A pass is one run of the backbone."
+    )
+
+
+def _training(recipe: Sequence[dict[str, Any]]) -> list[str]:
+    if not recipe:
+        return ["It was not recorded."]
+    runs = [
+        {"stage": run.get("stage"), "model": run.get("model")}
+        | {key: value for key, value in run.get("non_default", run).items() if key not in _SHOWN_ELSEWHERE}
+        for run in recipe
     ]
-    return "\n\n".join(sections) + "\n"
+    listing = yaml.safe_dump(runs, sort_keys=False)
+    return ["These runs trained it. A setting that is not shown had its default.", _fenced("yaml", listing)]
 
 
 def _densities(densities: Sequence[int]) -> list[str]:
@@ -139,18 +209,25 @@ def _densities(densities: Sequence[int]) -> list[str]:
     ]
 
 
-def _snippet(agent_config: AgentConfig, name: str) -> str:
+def _snippet(agent_config: AgentConfig, syntax: CallSyntax | None, name: str, question: str) -> str:
+    if syntax:
+        tools = _CHAT_TOOLS.format(schemas=_schemas(agent_config))
+        loading = _LOADING.format(name=name, question=question, tools=tools, given="messages, tools")
+        return loading + _CHAT_LOOP.format(opening=syntax.results_opening, end=syntax.end_token) + _PRINTING
     loop = _TOOL_LOOP.format(
         calls="|".join(markup.CALL_TAGS), tags="|".join(["think", "latent", "result", "answer", *markup.CALL_TAGS])
     )
-    loading = _LOADING.format(name=name, question=_QUESTION, tools="", given="messages")
+    loading = _LOADING.format(name=name, question=question, tools="", given="messages")
     return loading + (loop if agent_config.tools else _ONE_ROUND) + _PRINTING
 
 
-def _chat_snippet(agent_config: AgentConfig, syntax: CallSyntax, name: str) -> str:
-    tools = _CHAT_TOOLS.format(schemas=tool_schemas(agent_config.tools))
-    loading = _LOADING.format(name=name, question=_QUESTION, tools=tools, given="messages, tools")
-    return loading + _CHAT_LOOP.format(opening=syntax.results_opening, end=syntax.end_token) + _PRINTING
+def _for_plain_model(snippet: str, agent_config: AgentConfig) -> str:
+    """transformers' own `generate` has to be told the budget, and in the paper's format where a call ends."""
+    options = "do_sample=False, max_new_tokens=4096"
+    if agent_config.tools and agent_config.format == "paper":
+        options += f", stop_strings={[f'</{tag}>' for tag in markup.CALL_TAGS]}, tokenizer=tokenizer"
+    snippet = snippet.replace(_PRINTING, "print(tokenizer.decode(ids[0, start:]))\n")
+    return snippet.replace(", trust_remote_code=True", "").replace("do_sample=False", options)
 
 
 def _protocol(agent_config: AgentConfig, syntax: CallSyntax | None) -> list[str]:

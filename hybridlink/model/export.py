@@ -1,21 +1,36 @@
-"""`hybridlink export`: a folder for the Hugging Face Hub, from any checkpoint."""
+"""`hybridlink export` makes a folder for the Hugging Face Hub from any checkpoint."""
 
 import argparse
+import os
 import re
-import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hybridlink import markup
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 from hybridlink.utils.digests import weights_digest
-from hybridlink.utils.files import new_folder, write_json
+from hybridlink.utils.files import write_text
+from hybridlink.utils.outputs import check_folder, own_files, replacing_own
+from hybridlink.utils.published import public_settings
+from hybridlink.utils.results import read_results
 
 if TYPE_CHECKING:
-    from hybridlink.model.hybrid import HybridModel
+    from hybridlink.model.card import Card
+
+# One of these tells an export from a checkpoint, or from any other model folder.
+_MARKER, _TEXT_ONLY_MARKER = "custom_generate/settings.json", "hybridlink-text-only.json"
+# An export may write these files. Any other file in its folder is the user's, and is neither replaced nor uploaded.
+OWN_FILES = (
+    "README.md", "config.json", "generation_config.json", "hybridlink.json", "hybridlink.safetensors",
+    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja",
+    _MARKER, _TEXT_ONLY_MARKER,
+    *(f"custom_generate/{module}.py" for module in ("generate", "lookahead", "paper", "span_rows")),
+)  # fmt: skip
 
 
 def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -27,97 +42,135 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--results", type=Path, help="summary.json for the card (default: RUN/eval/summary.json)")
     parser.add_argument("--system-prompt", help="store this one, for a checkpoint that has none or another")
     parser.add_argument("--tools", action="append", metavar="NAME,...", help="store these in place of the checkpoint's")
-    parser.add_argument("--max-shard-size", default="5GB", help="of a weight file (default: 5GB)")
+    parser.add_argument("--question", help="an example of the agent's task, for the card's snippets")
+    parser.add_argument(
+        "--text-only", action="store_true", help="leave out the link: a plain model that thinks in text"
+    )
+    parser.add_argument("--max-shard-size", default="5GB", help="the limit on a weight file (default: 5GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in --out")
     args = parser.parse_args(argv)
-    if not (args.out or args.push):
-        parser.error("give --out, --push or both")
-    if not re.fullmatch(r"[1-9]\d*[KMGT]B", args.max_shard_size):
-        parser.error("--max-shard-size should look like 5GB or 500MB")
-    if args.out and args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
-        if not ((args.out / "hybridlink.json").exists() and (args.out / "README.md").exists()):
-            raise InputError(f"--out {args.out} exists and is not an earlier export; name a new folder")
-        if not args.overwrite:
-            raise InputError(f"--out {args.out} holds an earlier export; pass --overwrite to replace it")
-    changes: dict[str, Any] = {} if args.system_prompt is None else {"system_prompt": args.system_prompt}
-    if args.tools:
-        changes["tools"] = tuple(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(args.tools))))
+    tools = args.tools and re.findall(r"[^,\s]+", ",".join(args.tools))
+    export_model(**vars(args) | {"tools": tools})
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    push: str | None = None,
+    public: bool = False,
+    results: str | os.PathLike[str] | None = None,
+    system_prompt: str | None = None,
+    tools: Sequence[str] | None = None,
+    question: str | None = None,
+    text_only: bool = False,
+    max_shard_size: str = "5GB",
+    overwrite: bool = False,
+) -> None:
+    """Write a checkpoint to `out` as a Hub folder with a model card, and upload it to the repository `push`."""
+    if not (out or push):
+        raise InputError("give --out, --push or both")
+    if not re.fullmatch(r"[1-9]\d*[KMGT]B", max_shard_size):
+        raise InputError("--max-shard-size should look like 5GB or 500MB")
+    changes: dict[str, Any] = {} if system_prompt is None else {"system_prompt": system_prompt}
+    if tools:
+        changes["tools"] = tuple(dict.fromkeys(tools))
     with ExitStack() as stack:
-        out = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-        write_export(args.model, out, args.push, args.results, args.max_shard_size, changes)
-        if args.out:
-            log.info("Wrote %s", out)
-        if args.push:
-            push(out, args.push, args.public)
+        folder = Path(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        marker = _TEXT_ONLY_MARKER if (folder / _TEXT_ONLY_MARKER).exists() else _MARKER
+        check_folder(folder, OWN_FILES, marker, overwrite, "an earlier export")
+        summary = Path(results) if results else None
+        card = write_export(os.fspath(model), folder, push, summary, max_shard_size, changes, question, text_only)
+        if out:
+            log.info("Wrote %s", folder)
+        if push:
+            _push(folder, push, public, card)
 
 
 def write_export(
-    name: str, out: Path, repository: str | None, results: Path | None, shard_size: str, changes: dict[str, Any]
-) -> None:
-    """`changes` replace fields of the agent config."""
+    name: str,
+    out: Path,
+    repository: str | None,
+    results: Path | None,
+    shard_size: str,
+    changes: dict[str, Any],
+    question: str | None = None,
+    text_only: bool = False,
+) -> "Card":
+    """Write the folder, and return its card. `changes` replace fields of the agent config."""
     from hybridlink.model.call_syntax import syntax_of
-    from hybridlink.model.card import model_card, results_for
+    from hybridlink.model.card import Card
     from hybridlink.model.chat_template import with_system_prompt
-    from hybridlink.model.checkpoint import load_model, locate, read_agent_config, save_model
+    from hybridlink.model.checkpoint import LINK_FILE, PROFILE_FILE, load_model, locate, read_agent_config, save_model
+    from hybridlink.model.standalone import hide_span_tokens, write_generate
     from hybridlink.model.weights import plain_parameters
 
     folder = locate(name)
     agent_config = read_agent_config(folder)
     if agent_config is None:
         raise InputError(f"model {name} is not a HybridLink checkpoint")
+    # The results beside a checkpoint were measured under its own prompt and tools.
+    unchanged = all(getattr(agent_config, key) == value for key, value in changes.items())
     beside = folder.parent / "eval" / "summary.json"
-    rows = results_for(results or beside, weights_digest(folder)) if results or beside.exists() else []
+    summary = results or (beside if unchanged and beside.exists() else None)
+    digest = weights_digest(folder)
+    rows = [row for row in (read_results(summary) if summary else ()) if row.get("fingerprint") == digest]
+    rows = [row for row in rows if not text_only or _is_plain_text(row)]
     if results and not rows:
-        raise InputError(f"--results {results} has no result for these weights; evaluate {name} first")
-    if any(getattr(agent_config, key) != value for key, value in changes.items()) and not results:
-        rows = []  # they may have been measured under the checkpoint's own prompt and tools
+        raise InputError(
+            f"--results {results} has no result for these weights{' in text' * text_only}; evaluate {name} first"
+        )
     model = load_model(folder, "cpu", dtype="auto")
-    model.agent_config = agent_config = agent_config.model_copy(update=changes)
-    with new_folder(out) as partial:
-        _write_custom_generate(model, partial / "custom_generate")
-        tokenizer = model.renderer.tokenizer
-        if syntax := syntax_of(model.renderer) if agent_config.format == "chat" else None:
+    recipe = tuple(map(public_settings, agent_config.recipe))
+    model.agent_config = agent_config = agent_config.model_copy(update=changes | {"recipe": recipe})
+    tokenizer = model.renderer.tokenizer
+    syntax = syntax_of(model.renderer) if agent_config.format == "chat" else None
+    card = Card(agent_config, rows, syntax, question, text_only)
+    with replacing_own(out, OWN_FILES) as partial:
+        if not text_only:
+            write_generate(model, partial / "custom_generate")
+        if syntax:
             tokenizer.response_template = syntax.full_response_template()
         tokenizer.chat_template = with_system_prompt(
             model.renderer, agent_config.system_prompt, bool(syntax and not syntax.own), agent_config.densities
         )
-        save_model(model, {key: value.data for key, value in plain_parameters(model).items()}, partial, shard_size)
-        card = model_card(agent_config, repository or out.name, rows, syntax)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+        span_rows = hide_span_tokens(model) if text_only else {}
+        weights = span_rows | {key: value.data for key, value in plain_parameters(model).items()}
+        save_model(model, weights, partial, shard_size)
+        if text_only:
+            (partial / LINK_FILE).unlink()
+            (partial / PROFILE_FILE).rename(partial / _TEXT_ONLY_MARKER)
+        write_text(partial / "README.md", [card.text(repository or out.resolve().name)])
+    return card
 
 
-def _write_custom_generate(model: "HybridModel", folder: Path) -> None:
-    renderer, agent_config = model.renderer, model.agent_config
-    assert agent_config is not None
-    tags = [*(f"</{tag}>" for tag in markup.CALL_TAGS), markup.RESULT]
-    settings = {
-        "anchors": renderer.anchors,
-        "vocabulary": renderer.size,
-        "context": model.max_context,
-        "stop_ids": sorted(renderer.stop_ids),
-        "stop_tags": tags if agent_config.tools and agent_config.format == "paper" else [],
-        "reply_opening": renderer.reply_opening() or "\n",
-        "span": agent_config.span.model_dump(),
-        "text_only": agent_config.text_only,
-    }
-    write_json(folder / "settings.json", settings)
-    shutil.copyfile(Path(__file__).with_name("custom_generate.py"), folder / "generate.py")
+def _is_plain_text(result: dict[str, Any]) -> bool:
+    """Tell a result that a runtime without the link can reproduce, which takes a pass for each token."""
+    return not result["latent_steps"] and result["forward_passes"] >= result["text_tokens"]
 
 
-def push(folder: Path, repository: str, public: bool) -> None:
+def _push(folder: Path, repository: str, public: bool, card: "Card") -> None:
     from huggingface_hub import HfApi
 
     hub = HfApi()
     try:
         repository = hub.create_repo(repository, private=not public, exist_ok=True).repo_id
-        if not public and not hub.model_info(repository).private:
+        is_private = hub.model_info(repository).private
+        if not public and not is_private:
             raise InputError(f"{repository} exists and is public; pass --public to push there all the same")
-        # Shards of an earlier push would otherwise be loaded in place of the new ones.
-        stale = ["model*.safetensors", "model.safetensors.index.json"]
-        hub.upload_folder(repo_id=repository, folder_path=folder, commit_message="Upload agent", delete_patterns=stale)
+        if public and is_private:  # Opening it would also publish every earlier commit.
+            raise InputError(f"{repository} exists and is private; leave out --public, or open it in its Hub settings")
+        write_text(folder / "README.md", [card.text(repository)])  # The Hub has completed a bare name.
+        hub.upload_folder(
+            repo_id=repository,
+            folder_path=folder,
+            commit_message="Upload agent",
+            allow_patterns=[path.relative_to(folder).as_posix() for path in own_files(folder, OWN_FILES)],
+            delete_patterns=list(OWN_FILES),  # The shards of an earlier push would be loaded in place of the new ones.
+        )
     except InputError:
         raise
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"--push {repository}: {reason}. Are you logged in (`hf auth login`)?") from None
     log.info("Pushed to %s (%s)", repository, "public" if public else "private")

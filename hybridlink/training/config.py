@@ -32,9 +32,9 @@ class TrainingConfig(RunSettings, ToolSettings):
 
     def recipe(self, kind: str) -> dict[str, Any]:
         """Return the settings that a checkpoint remembers. They are fit to publish, and omit the machine's own."""
-        values = self.model_dump(
-            mode="json", exclude={"output", "ray_address", "report_to", *ToolSettings.model_fields}
-        )
+        machine = {"output", "ray_address", "report_to", *ToolSettings.model_fields}
+        values = self.model_dump(mode="json", exclude=machine)
+        values["non_default"] = self.model_dump(mode="json", exclude=machine | {"model"}, exclude_defaults=True)
         if Path(self.model).exists():
             values |= {"model": str(Path(self.model).resolve()), "local_model": True}
         return public_settings({"stage": kind, **values})

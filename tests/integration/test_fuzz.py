@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hybridlink import markup
 from hybridlink.config.generation import Rules, Span
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Observation, Text, Thought
 from hybridlink.errors import InputError

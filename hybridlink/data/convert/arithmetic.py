@@ -3,7 +3,7 @@
 import re
 
 from hybridlink.data.conversion import Record, Unusable
-from hybridlink.data.io.readers import Row
+from hybridlink.data.io.rows import Row
 from hybridlink.data.problems import parse_problem
 from hybridlink.data.worked import Solution, run_solution, solution_from_expression
 from hybridlink.errors import InputError

@@ -4,7 +4,7 @@ import difflib
 import gzip
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,6 +54,13 @@ def scan_rows(
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if empty:
         raise InputError(f"{path}: no rows")
+
+
+def scan_records(records: Iterable[Any], name: str, columns: Mapping[str, str]) -> Iterator[Row | BadRow]:
+    """Yield the rows of a list of mappings or of a `datasets.Dataset`, as `scan_rows` yields those of a file."""
+    for number, values in enumerate(records, 1):
+        if row := _checked(Row(values, f"{name}, row {number}", padded=hasattr(records, "features")), columns):
+            yield row
 
 
 def _checked(raw: Row, columns: Mapping[str, str]) -> Row | BadRow | None:

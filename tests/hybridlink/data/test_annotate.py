@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hybridlink.config.generation import Span
 from hybridlink.data.annotate import measure_entropy
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.steps import Outline
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.model.checkpoint import load_model

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hybridlink.config.generation import Rules, Span
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Prompt, Text, Thought

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from hybridlink import markup
 from hybridlink.data.conversion import Unusable, in_order
+from hybridlink.data.convert import job
 from hybridlink.data.convert.chats import from_chat
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import parse_trajectory
+from hybridlink.errors import InputError
 from tests.support.tiny import read_lines, write_rows
 
 PAGES = {
@@ -176,6 +178,14 @@ def test_a_file_is_replaced_only_when_asked(cli, convert, tmp_path):
     assert out.read_text() == "precious"
     convert([SOLUTION], "--out", out, "--overwrite")
     assert len(read_lines(out)) == 1
+
+
+def test_python_converts_rows_as_the_command_converts_their_file(convert, tmp_path):
+    rows = [{"Frage": "Half of 1?", "solution": SOLUTION["solution"]}]
+    job.convert(rows, tmp_path / "out.jsonl", columns={"question": "Frage"})
+    assert read_lines(tmp_path / "out.jsonl") == convert([SOLUTION])
+    with pytest.raises(InputError, match="unknown key 'holdot'"):
+        job.convert(rows, tmp_path / "other.jsonl", holdot=1)
 
 
 def test_no_held_out_question_is_trained_on_even_after_a_later_conversion(convert, tmp_path):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from hybridlink import markup
 from hybridlink.data.generator import generate
-from hybridlink.data.io.readers import make_row, read_rows
+from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.sources import Source, mixture
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.data.worked import spell_out

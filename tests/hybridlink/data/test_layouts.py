@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert.chats import from_chat
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import parse_trajectory
 
 CODE = "print(6*7)"

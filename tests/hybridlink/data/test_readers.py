@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridlink.data.io.json_rows import json_rows
-from hybridlink.data.io.readers import make_row, read_rows
-from hybridlink.data.io.rows import MAX_DEPTH, MAX_ROW_CHARS
+from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.rows import MAX_DEPTH, MAX_ROW_CHARS, make_row
 from hybridlink.data.problems import parse_problem
 from hybridlink.data.sources import Source
 from hybridlink.errors import InputError

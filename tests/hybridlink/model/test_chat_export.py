@@ -9,14 +9,14 @@ import torch
 from transformers import AutoTokenizer
 
 from hybridlink.config.generation import Rules, Sampling
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Text
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.messages import to_messages
 from rollout import Agent
-from rollout.agent import make_request
+from rollout.episode import make_request
 from tests.hybridlink.model.test_custom_generate import exported, ids_of, modules, run_alone  # noqa: F401
 from tests.support import chat
 from tests.support.chat import MESSAGES, SAMPLE, TOOLS
@@ -31,8 +31,7 @@ def look(order: str):
 
 
 def episode_of(folder):
-    loop = Agent.from_pretrained(folder, tools=[look])._engine
-    return loop.generate([make_request(loop.model, OPENING, Rules(budget=300), Sampling(), 0, tools=TOOLS[:1])])[0]
+    return Agent.from_pretrained(folder, tools=[look]).run(OPENING, rules=Rules(budget=300))
 
 
 def test_the_stored_checkpoint_thinks_speaks_and_calls_in_parallel():

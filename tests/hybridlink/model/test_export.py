@@ -1,17 +1,24 @@
 """`hybridlink export`: folders that plain transformers loads, and pushes by the real client."""
 
 import json
+import re
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hybridlink.config.generation import Rules
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
+from hybridlink.model.export import OWN_FILES, export_model
 from hybridlink.model.weights import make_trainable, trainable
 from hybridlink.training.config import TrainingConfig
+from hybridlink.training.rl.config import RLConfig
+from hybridlink.utils.outputs import own_files
+from rollout import Agent
 from tests.support.mock_hub import Repository, mock_hub
-from tests.support.tiny import EIGHT, gold, hybridlink, make_model, save
+from tests.support.tiny import EIGHT, gold, hybridlink, make_lookahead_model, make_model, save
 
 
 def logits(model):
@@ -69,11 +76,69 @@ def test_the_card_has_the_recipe_the_limits_and_only_these_weights_results(cli, 
     assert "no result for these weights" in error and not (tmp_path / "x").exists()
 
 
+@pytest.mark.parametrize("stored", ["by-this-release", "by-the-first-release"])
+def test_no_secret_and_no_local_path_is_published(model, tmp_path, stored):
+    secrets = {
+        "environment": {"shop": "mcp:serve --api-key SECRET/SECRET", "game": "http://SECRET.test/SECRET"},
+        "distillation": {"teacher": "/home/SECRET/teacher"},
+        "data": "/home/SECRET/tasks.jsonl",
+        "reward": {"functions": "/home/SECRET/rewards.py:tidy"},
+    }
+    config = RLConfig(model="Qwen/Qwen3-8B", output="SECRET", lr=0.5, **secrets)
+    recipe = config.recipe("rl")
+    assert "SECRET" not in json.dumps(recipe)
+    if stored == "by-the-first-release":
+        tails = ["server.py --api-key SECRET", "SECRET", "mcp:serve SECRET"]
+        recipe = {"stage": "rl", **config.model_dump(mode="json", exclude={"output"}), "environment": tails}
+    model.agent_config = AgentConfig(recipe=[recipe])
+    export_model(save(model, tmp_path / "saved"), out := tmp_path / "out")
+    published = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file())
+    assert b"SECRET" not in published and str(tmp_path).encode() not in published
+    card = ModelCard.load(out / "README.md")
+    assert card.data.base_model == "Qwen/Qwen3-8B"
+    assert all(part in card.text for part in ("tasks.jsonl", "rewards.py:tidy", "teacher: teacher", "lr: 0.5"))
+    assert ("dual_clip" in card.text) == (stored == "by-the-first-release")
+
+
+def test_the_card_describes_a_lookahead_agent_and_its_own_task(cli, tmp_path):
+    model = make_lookahead_model(tmp_path / "base", max_chunk=4)
+    schema = {"type": "function", "function": {"name": "run_sql", "description": "Runs a query."}}
+    own = {"format": "chat", "system_prompt": "You write SQL.", "tool_schemas": (schema,)}
+    model.agent_config = model.agent_config.model_copy(update=own)
+    cli("export", "--model", save(model, tmp_path / "saved"), "--out", tmp_path / "out", "--question", "Top city?")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert all(part in card for part in ("up to 4 tokens", "0.3", "You write SQL.", "run_sql: Runs a query."))
+    assert "Top city?" in card and "37 * 43" not in card and f"tools = {[schema]}" in card
+
+
+def test_a_text_only_export_is_a_plain_model_whose_snippet_writes_our_text_mode(cli, trained, tmp_path, capsys):
+    question, out = EIGHT[0]["question"], tmp_path / "out"
+    cli("export", "--model", trained, "--out", out)
+    cli("export", "--model", trained, "--out", out, "--text-only", "--question", question, "--overwrite")
+    assert not [*out.rglob("*.py"), *out.glob("hybridlink.*")]
+    ours = Agent.from_pretrained(trained).run(question, rules=Rules(text_only=True, budget=20))
+    snippet = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1]
+    snippet = snippet.replace("name = 'out'", f"name = {str(out)!r}").replace("=4096", "=20").replace("(6)", "(1)")
+    exec(snippet, names := {"input": lambda _: "0"})
+    first = ours.segments[1].ids
+    assert (
+        names["ids"][0, names["start"] :][: len(first)].tolist() == first and "<latent>" not in capsys.readouterr().out
+    )
+    assert "pass --overwrite" in cli("export", "--model", trained, "--out", out, ok=False)
+
+
 def test_an_export_replaces_nothing_unasked(cli, trained, base, tmp_path):
     command = ["export", "--model", trained, "--out"]
-    cli(*command, tmp_path / "out")
+    theirs = [tmp_path / "out" / name for name in (".git/HEAD", "LICENSE", "custom_generate/notes.txt")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    cli(*command, tmp_path / "out", "--max-shard-size", "200KB")
+    written = {path for path in (tmp_path / "out").rglob("*") if path.is_file()} - {*theirs}
+    assert written == {*own_files(tmp_path / "out", OWN_FILES)}
     assert "pass --overwrite" in cli(*command, tmp_path / "out", ok=False)
     cli(*command, tmp_path / "out", "--overwrite")
+    assert all(path.read_text() == "mine" for path in theirs) and not [*(tmp_path / "out").glob("model-*")]
     assert "is not an earlier export" in cli(*command, trained, "--overwrite", ok=False)
     assert "not a HybridLink checkpoint" in cli("export", "--model", base, "--out", tmp_path / "b", ok=False)
 
@@ -83,9 +148,12 @@ def test_a_push_is_private_and_loads_back_by_its_hub_id_with_equal_logits(traine
     with mock_hub(tmp_path / "home") as hub:
         # The first push leaves one weight file, which transformers would prefer to the shards of the second.
         hybridlink("export", "--model", save(model, tmp_path / "earlier"), "--push", "me/agent", env=hub.env)
-        hybridlink("export", "--model", trained, "--push", "me/agent", "--max-shard-size", "200KB", env=hub.env)
+        (out := tmp_path / "out").mkdir()
+        (out / ".env").write_text("KEY=1")
+        hybridlink("export", "--model", trained, "--out", out, "--push=agent", "--max-shard-size=200KB", env=hub.env)
         pushed = hub.repositories["me/agent"]
         assert pushed.private and "model.safetensors" not in pushed.files and b"me/agent" in pushed.files["README.md"]
+        assert ".env" not in pushed.files and "custom_generate/generate.py" in pushed.files
         answer = hybridlink("ask", "--model", "me/agent", "--json", EIGHT[0]["question"], env=hub.env)
         assert json.loads(answer.stdout)["output"] == gold(load_model(trained), EIGHT[0]).output
         downloaded = tmp_path / "home" / "hub" / "models--me--agent" / "snapshots" / pushed.commit
@@ -98,7 +166,9 @@ def test_a_refused_push_says_why_and_keeps_the_folder(trained, tmp_path):
         public = hub.repositories["me/open"] = Repository(private=False)
         command = ["export", "--model", trained, "--push", "me/open"]
         assert "is public; pass --public" in hybridlink(*command, env=hub.env, ok=False).stderr
+        private = hub.repositories["me/closed"] = Repository(private=True)
+        assert "is private" in hybridlink(*command[:-1], "me/closed", "--public", env=hub.env, ok=False).stderr
         error = hybridlink(*command, "--out", tmp_path / "out", env=hub.env | {"HF_TOKEN": "expired"}, ok=False).stderr
         assert "hf auth login" in error and "Traceback" not in error
-        assert not public.files and (tmp_path / "out" / "README.md").exists()
+        assert not public.files and not private.files and (tmp_path / "out" / "README.md").exists()
         assert "the Hub does not give it" in hybridlink("ask", "--model", "me/none", "Q", env=hub.env, ok=False).stderr

@@ -3,26 +3,32 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
 from hybridlink.config.loader import load_config
+from hybridlink.data.staging import Staging
 from hybridlink.errors import InputError
 from hybridlink.training.integrity import seal
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.run_folder import RunFolder
+from hybridlink.training.sft.config import SFTConfig
+from tests.support.sft import STAGES, seeded_metrics, settings
 from tests.support.tiny import ROOT, write_rows
+from train_sft import train
 
 SAMPLES = ROOT / "tests" / "samples" / "v1"
 CHECKPOINT = SAMPLES / "stopped-rl" / "checkpoints" / "step-3"
+RELEASED = Path(__file__).with_name("released_configs")  # The first release wrote these, with every key.
 START = ["--model=m", "--output=run", "--data=a.jsonl", "--validation.data=b.jsonl", "--search.corpus=c.jsonl"]
 
 
-def claim(*flags):
+def claim(*flags, sandbox="bubblewrap", overwrite=False):
     config = load_config(RLConfig, None, [*START, *flags])
     run = RunFolder(config.output)
-    with run.claim("rl", config, False, None):
+    with run.claim("rl", config, overwrite, sandbox):
         return run
 
 
@@ -66,6 +72,74 @@ def test_contents_are_compared_and_not_dates(stopped, tmp_path, name):
     assert len(claim().checkpoints()) == 2
 
 
+@pytest.mark.parametrize(
+    "flag", ["reward.functions={}:f", "plugins.functions={}:f", "plugins.mcp=python {}", "environment={}:Shop"]
+)
+@pytest.mark.parametrize("edited", ["mine.py", "lib/helper.py"])
+def test_the_source_of_rewards_tools_and_environments_is_compared(stopped, tmp_path, flag, edited):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "mine.py").write_text("import json\nfrom lib import helper\n")
+    (tmp_path / "lib" / "helper.py").write_text("SIGN = 1\n")
+    claim(flag := f"--{flag.format('mine.py')}", overwrite=True).final.mkdir()
+    (tmp_path / "unrelated.py").write_text("SIGN = 2\n")
+    claim(flag)
+    with (tmp_path / edited).open("a") as file:
+        file.write("SIGN = -1\n")
+    with pytest.raises(InputError, match=f"{edited} has changed since the run"):
+        claim(flag)
+
+
+def test_a_function_from_python_is_compared_by_its_code(stopped):
+    def staged(source):
+        exec(source, names := {"__name__": "__main__"})
+        return f"--reward.functions={Staging(stopped.path).code(names['reward'], 'reward-0')}"
+
+    claim(staged("def reward(score): return score"), overwrite=True).final.mkdir()
+    claim(staged("\n\ndef reward(score): return score"))
+    with pytest.raises(InputError, match="given from Python as reward-0 has changed"):
+        claim(staged("def reward(score): return -score"))
+
+
+def test_a_finished_run_is_not_taken_for_that_of_other_weights_or_another_sandbox(stopped):
+    stopped.final.mkdir()
+    with pytest.raises(InputError, match=r"the sandbox \(bubblewrap, now monty\) has changed"):
+        claim(sandbox="monty")
+    shutil.copy(CHECKPOINT / "model.safetensors", "m")
+    with pytest.raises(InputError, match="the model m has changed"):
+        claim()
+
+
+@pytest.mark.parametrize("overwrite", [False, True], ids=["nothing-saved", "overwrite"])
+def test_a_fresh_start_removes_only_what_a_run_wrote(stopped, overwrite):
+    if not overwrite:
+        shutil.rmtree(stopped.path / "checkpoints")
+    (stopped.path / "logs").mkdir()
+    for name in ("logs/slurm-1.out", "notes.md", "logs/events.out.tfevents.1", "metrics.jsonl"):
+        (stopped.path / name).write_text("")
+    claim("--lr=0.1", overwrite=overwrite)
+    left = {path.name for path in stopped.path.rglob("*") if path.is_file()}
+    assert left == {"slurm-1.out", "notes.md", "run.json", "config.yaml", ".lock"}
+
+
+@pytest.mark.parametrize(("kind", "schema"), [("sft", SFTConfig), ("rl", RLConfig)])
+def test_a_run_folder_of_the_first_release_resumes_unless_it_used_a_retired_key(stopped, kind, schema):
+    def resume():
+        config = load_config(schema, None, [*START, *["--environment=http://127.0.0.1:1"] * (kind == "rl")])
+        with stopped.claim(kind, config, False, None):
+            assert load_config(schema, stopped.path / "config.yaml") == config
+
+    stored = yaml.safe_load((RELEASED / f"{kind}.yaml").read_text().replace("FOLDER", os.getcwd()))
+    shutil.rmtree(stopped.path / "checkpoints")
+    (stopped.path / "stages").mkdir()
+    (stopped.path / "run.json").write_text(json.dumps({"format_version": 1, "kind": kind, "sandbox": None}))
+    used = {"sft": {"chunking": "digit", "tokens_per_thought": 2}, "rl": {"rollout": {"overlap": True}}}[kind]
+    (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored | used))
+    with pytest.raises(InputError):
+        resume()
+    (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored))
+    resume()
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-9])
 
@@ -85,6 +159,25 @@ def test_a_damaged_part_is_named_and_the_last_whole_checkpoint_is_used(stopped, 
     assert f"step-6/{name} is " in logged.text and (stopped.path / "checkpoints/step-6.damaged/config.json").exists()
 
 
+def test_a_real_run_resumes_from_the_checkpoint_before_a_damaged_one(base, eight, tmp_path, logged):
+    stages = {name: {"epochs": 2 * (name == STAGES[0]), "lr": 1e-3} for name in STAGES}
+    config = settings(base, eight, tmp_path, stages=stages, save_every=1)
+
+    def stopping(run, *_):
+        if len(run.checkpoints(STAGES[0])) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "prune", stopping)
+        train(config)
+    before = seeded_metrics(tmp_path)
+    cut(RunFolder(tmp_path).checkpoint(2, STAGES[0]) / "state" / "optimizer.pt")
+    train(config)
+    assert f"Resuming from {RunFolder(tmp_path).checkpoint(1, STAGES[0])}" in logged.text
+    after = seeded_metrics(tmp_path)
+    assert len(before) == 2 and after[:2] == before and [row["step"] for row in after] == [1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("harm", [cut, os.remove])
 def test_without_a_whole_checkpoint_the_run_stops_and_nothing_is_moved(stopped, harm):
     for checkpoint in stopped.checkpoints():
@@ -99,5 +192,7 @@ def test_a_run_without_a_fingerprint_resumes_and_gains_one(stopped):
     record = json.loads((stopped.path / "run.json").read_text())
     digests = record.pop("fingerprint")
     (stopped.path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="the sandbox"):
+        claim(sandbox="monty")
     claim()
-    assert json.loads((stopped.path / "run.json").read_text())["fingerprint"] == digests and len(digests) == 5
+    assert json.loads((stopped.path / "run.json").read_text())["fingerprint"] == digests and len(digests) == 6

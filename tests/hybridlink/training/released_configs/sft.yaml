@@ -1,0 +1,127 @@
+python:
+  sandbox: auto
+  command: []
+  requires: []
+  timeout: 10.0
+  memory_mb: 2048
+  max_processes: 16
+  max_output_chars: 2000
+search:
+  backend: bm25
+  top_k: 5
+  max_chars: 500
+  titles: true
+  corpus: FOLDER/c.jsonl
+  index_dir: null
+  url: null
+  timeout: 20.0
+  retries: 3
+  requests_per_minute: null
+plugins:
+  functions: []
+  mcp: []
+  timeout: 30.0
+  max_output_chars: 2000
+  processes: 4
+model: m
+output: run
+seed: 42
+lora: null
+freeze_embeddings: false
+gradient_checkpointing: false
+compile: false
+cpu_bf16: false
+deepspeed: null
+max_grad_norm: 1.0
+weight_decay: 0.0
+save_every: 100
+keep_last: 2
+validation:
+  data:
+    path: b.jsonl
+    config: null
+    split: null
+    columns: {}
+    decimals: auto
+    limit: null
+    seed: 0
+    explain: false
+    weight: null
+    scorer: math
+    max_unusable: 0.1
+  every: 50
+  generate: true
+  rules:
+    budget: 4096
+    count_tool_tokens: false
+    max_context: null
+    span:
+      exit_rule: null
+      min_steps: null
+      max_steps: null
+    density: null
+    text_only: false
+    max_tool_calls: 5
+    max_calls_per_tool: {}
+    at_tool_cap: end
+    max_turns: 30
+    think_guard: true
+    result_guard: true
+    loop_window: 64
+report_to: []
+data:
+- path: a.jsonl
+  config: null
+  split: null
+  columns: {}
+  decimals: auto
+  limit: null
+  seed: 0
+  explain: false
+  weight: null
+  scorer: math
+  max_unusable: 0.1
+link_loss_weight: 1.0
+decoder_loss_weight: null
+text_only: false
+tokens_per_thought: 1
+densities: []
+chunking: clause
+pause_tokens: false
+text_share: 0.0
+system_prompt: null
+span:
+  exit_rule: head
+  min_steps: 4
+  max_steps: 200
+max_length: 16888
+batch_size: 16
+micro_batch_size: null
+micro_batch_tokens: null
+share_prefixes: false
+warmup: 0.1
+stages:
+  format_activation:
+    epochs: 1.0
+    lr: 7.0e-06
+    batch_size: null
+    limit: null
+  hybridlink_activation:
+    epochs: 1.0
+    lr: 0.0002
+    batch_size: null
+    limit: null
+    link_lr: null
+  link_refit:
+    epochs: 0.0
+    lr: 0.003
+    batch_size: null
+    limit: null
+  self_conditioned:
+    epochs: 1.0
+    lr: 7.0e-06
+    batch_size: null
+    limit: null
+    link_lr: 5.0e-05
+    rounds: 1
+    self_distillation: 0.0
