@@ -1,4 +1,4 @@
-"""Adding the four anchor tokens to a pretrained model."""
+"""These functions add the four anchor tokens to a pretrained model."""
 
 from typing import Any
 
@@ -11,12 +11,14 @@ from hybridlink.utils.console import log
 
 
 def add_anchor_tokens(tokenizer: Any) -> dict[str, list[int]]:
-    """Returns the anchors that were missing, each with the ids that spelled it."""
+    """Add the anchors that the tokenizer lacks, and return each with the ids that spelled it before."""
     missing = [anchor for anchor in ANCHORS if anchor not in tokenizer.get_added_vocab()]
     spellings = {anchor: tokenizer.encode(anchor, add_special_tokens=False) for anchor in missing}
     tokenizer.add_tokens(
         [AddedToken(anchor, special=True, normalized=False) for anchor in missing], special_tokens=True
     )
+    if missing:  # Checkpoints without this key were trained with no reasoning channel around their think blocks.
+        tokenizer.init_kwargs["hybridlink_channels"] = True
     return spellings
 
 
@@ -28,7 +30,7 @@ def add_missing_rows(backbone: Any, tokenizer: Any) -> None:
     """
     rows = len(backbone.get_input_embeddings().weight)
     beyond = [token for token, index in tokenizer.get_added_vocab().items() if index >= rows]
-    if not beyond or len(beyond) != len(tokenizer) - rows:  # ordinary tokens among them: it is another's tokenizer
+    if not beyond or len(beyond) != len(tokenizer) - rows:  # With ordinary tokens there, it is the wrong tokenizer.
         return
     log.info("The model has no embedding for %d added token(s), such as %s; they get the mean.", len(beyond), beyond[0])
     backbone.resize_token_embeddings(len(tokenizer), mean_resizing=False)

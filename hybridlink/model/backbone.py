@@ -37,8 +37,8 @@ def attention_shapes(config: Any) -> list[tuple[int, int, int]]:
 
 
 def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
-    """Return the size of one position's keys and values. It is at least 1, so that callers can divide by it."""
-    return max(1, 2 * sum(heads * width for _, heads, width in attention_shapes(config)) * dtype.itemsize)
+    """Return the size of one position's keys and values. Without attention, a nominal 1 KiB bounds the page tables."""
+    return 2 * sum(heads * width for _, heads, width in attention_shapes(config)) * dtype.itemsize or 1024
 
 
 def cache_obstacle(config: Any) -> str | None:
