@@ -1,9 +1,9 @@
-"""Preambles to a model's own chat template: the trained system prompt, and tool calls for a template without them."""
+"""These preambles give a chat template the trained system prompt, and a call syntax if it has none."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from hybridlink.model.hybrid import DENSITY_LINE
+from hybridlink.model.agent_config import DENSITY_LINE
 from hybridlink.model.renderer import Renderer
 
 _START, _END = "{#- HybridLink: the trained system prompt, unless the messages bring one. #}\n", "{#- End of it. #}\n"
@@ -12,7 +12,7 @@ _DEFAULT = """\
     {%- set messages = [{'role': 'system', 'content': PROMPT}] + messages %}
 {%- endif %}
 """
-# As `AgentConfig.with_density`.
+# This preamble does what `AgentConfig.with_density` does.
 _DENSITY = """\
 {%- set hybridlink_system = messages[0]['content'] if messages[0]['role'] == 'system' else '' %}
 {%- set hybridlink_rest = messages[1:] if messages[0]['role'] == 'system' else messages %}
@@ -33,7 +33,7 @@ _INTO_FIRST_TURN = """\
     {%- set messages = [{'role': 'user', 'content': first}] + messages[2:] %}
 {%- endif %}
 """
-# Hermes' syntax, as plain messages. A tool is listed by its signature, which takes a third of its schema's tokens.
+# This preamble writes Hermes' syntax into plain messages. A tool's signature takes a third of its schema's tokens.
 _TOOL_CALLS = """\
 {%- macro hybridlink_type(schema) %}
     {%- if schema is not mapping or schema.keys() | reject('in', ['type', 'enum', 'title', 'description']) | list %}
@@ -90,7 +90,7 @@ _TOOL_CALLS = """\
 {%- endif %}
 {%- set tools = none %}
 """
-# What the renderer writes for a tokenizer without a template.
+# The renderer writes this for a tokenizer without a template.
 _PLAIN = """\
 {%- for message in messages %}
     {{- ('' if message['role'] == 'system' else message['role'].title() + ': ') + message['content'] + '\\n' }}
@@ -101,12 +101,12 @@ _PLAIN = """\
 def with_system_prompt(
     renderer: Renderer, system: str | None, tool_calls: bool = False, densities: Sequence[int] = ()
 ) -> Any:
-    """The template under which `apply_chat_template` gives the prompt that the renderer gives.
+    """Return the template under which `apply_chat_template` gives the prompt that the renderer gives.
 
     `tool_calls` adds the chat format's default syntax. With `densities`, the template takes `density=`.
     """
     own = renderer.tokenizer.chat_template
-    preamble = _DEFAULT.replace("PROMPT", ascii(system)) if system else ""  # as a string literal, it stays text
+    preamble = _DEFAULT.replace("PROMPT", ascii(system)) if system else ""  # A string literal stays text.
     if densities:
         preamble += _DENSITY.replace("LINE", ascii(DENSITY_LINE)).replace("DENSITIES", str([*densities]))
     if tool_calls:
@@ -116,15 +116,15 @@ def with_system_prompt(
     elif not renderer.has_system_role():
         preamble += _INTO_FIRST_TURN
     start = _START + preamble + _END
-    if tool_calls and isinstance(own, dict):  # tools would select another
+    if tool_calls and isinstance(own, dict):  # Passing tools would select another template.
         own = own["default"]
-    return {name: start + one for name, one in own.items()} if isinstance(own, dict) else start + (own or _PLAIN)
+    return {name: start + text for name, text in own.items()} if isinstance(own, dict) else start + (own or _PLAIN)
 
 
 def without_system_prompt(template: Any) -> Any:
-    """The model's own template again. HybridLink takes the system prompt from the agent config or the user."""
+    """Remove our preamble. HybridLink takes the system prompt from the agent config or from the user."""
     if isinstance(template, dict):
-        return {name: without_system_prompt(one) for name, one in template.items()}
+        return {name: without_system_prompt(text) for name, text in template.items()}
     if not (template and template.startswith(_START)):
         return template
     own = template.partition(_END)[2]

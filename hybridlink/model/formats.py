@@ -2,8 +2,9 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -11,15 +12,15 @@ from hybridlink import markup
 from hybridlink.episode import Observation, Prompt
 from hybridlink.errors import InputError
 from hybridlink.markup import Call, FormatName
-from hybridlink.model.messages import Message, Schema, calls_of
+from hybridlink.model.messages import Message, calls_of
 from hybridlink.model.renderer import Renderer
-from tools.base import ToolResult
+from tools.base import Schema, ToolResult
 
 
 class Format(ABC):
     name: FormatName
-    call_tags: tuple[str, ...] = ()  # the closing tag of one of these ends a round; otherwise only an end token does
-    parallel = False  # a round may have several calls
+    call_tags: tuple[str, ...] = ()  # Closing one of these tags ends a round. Otherwise only an end token does.
+    parallel = False  # A round may have several calls.
 
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
@@ -31,30 +32,30 @@ class Format(ABC):
 
     @abstractmethod
     def first_prompt(self, question: str | None, system: str | None, tools: Sequence[Schema]) -> Prompt:
-        """Without a question, the assistant speaks first."""
+        """Render the first turn's prompt. Without a question, the assistant speaks first."""
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
-        """The calls of one round as the model would write them."""
+        """Write the calls of one round as the model would."""
 
     @abstractmethod
     def call_ids(self, calls: Sequence[Call], after_words: bool) -> list[int]:
-        """The same as ids, up to the one that ends the round."""
+        """Tokenise the calls of one round, including the token that ends the round."""
 
     @abstractmethod
     def read(self, text: str, ending: str, tools: Sequence[Schema]) -> list[Call]:
-        """The calls of a round that `ending`, a closing tag or an end token, has ended."""
+        """Parse the calls of a round. `ending` is the closing tag or the end token that ended it."""
 
     @abstractmethod
     def observations(self, calls: Sequence[Call], results: Sequence[ToolResult], last_id: int) -> list[Observation]:
-        """One for each call, to follow `last_id`."""
+        """Render one observation for each call, to follow the token `last_id`."""
 
     def batches(self, count: int) -> list[slice]:
-        """The rounds that it takes to make so many calls."""
+        """Split `count` calls into the rounds that this format needs for them."""
         return [slice(0, count)] if self.parallel else [slice(index, index + 1) for index in range(count)]
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> Prompt:
-        """One prompt for all that `read_messages` gave, with the ids that generating those turns would have left.
+        """Render the output of `read_messages` as one prompt, with the ids that generating it would have left.
 
         Neighbours of one role are joined, and a system message after the first counts as the user's.
         """
@@ -76,12 +77,14 @@ class Format(ABC):
             else:
                 question = _take_words(rest, "user", "system")
                 last = renderer.follow_up(question or "", renderer.end_of_turn)
-                ids += renderer.earlier_reply(words or "", opens_think).ids + last.ids
+                reply = renderer.earlier_reply(words or "", opens_think).ids
+                # gpt-oss ends a reply with one token when it generates, and with another in its history.
+                ids += (reply[:-1] if renderer.channel and renderer.channel.next_message else reply) + last.ids
         return Prompt(ids, question or "", last.opens_think, format=self.name, tools=(*tools,), messages=(*messages,))
 
 
 class PaperFormat(Format):
-    """Tags: a call ends its round, and its result follows in the same turn."""
+    """Calls are written in tags. A call ends its round, and its result follows in the same turn."""
 
     name: FormatName = "paper"
     call_tags = markup.CALL_TAGS
@@ -121,12 +124,12 @@ class PaperFormat(Format):
 
 
 class ChatFormat(Format):
-    """The chat template's way: words and calls make a message, and the results come in the next."""
+    """Calls are written in the chat template's syntax, and their results come in the next message."""
 
     name: FormatName = "chat"
 
     def __init__(self, renderer: Renderer) -> None:
-        from hybridlink.model.call_syntax import syntax_of  # it loads torch, which `data` commands go without
+        from hybridlink.model.call_syntax import syntax_of  # It loads torch, which `data` commands go without.
 
         self.syntax = syntax_of(renderer)
         self.parallel = self.syntax.parallel
@@ -134,7 +137,7 @@ class ChatFormat(Format):
 
     @property
     def openers(self) -> list[str]:
-        return [self.syntax.opening]
+        return self.syntax.openers
 
     def first_prompt(self, question: str | None, system: str | None, tools: Sequence[Schema]) -> Prompt:
         try:
@@ -150,7 +153,7 @@ class ChatFormat(Format):
         return [*self.renderer.encode_frame(text), self.syntax.end_id]
 
     def read(self, text: str, ending: str, tools: Sequence[Schema]) -> list[Call]:
-        return self.syntax.read(text + ending, tools)
+        return self.syntax.read(text, tools)
 
     def observations(self, calls: Sequence[Call], results: Sequence[ToolResult], last_id: int) -> list[Observation]:
         frame = self.syntax.results(calls, [result.text for result in results])
@@ -159,21 +162,23 @@ class ChatFormat(Format):
             Observation([], markup.wrap_result(result.text), call.tool, result.status, call)
             for call, result in zip(calls, results, strict=True)
         )
-        opens_think = frame.rstrip().endswith(markup.THINK)
-        return [*earlier, replace(last, ids=ids[1:] if ids[0] == last_id else ids, opens_think=opens_think)]
+        ids = ids[1:] if last_id in (ids[0], self.syntax.other_end_id) else ids
+        return [*earlier, replace(last, ids=ids, opens_think=self.renderer.opens_think(frame))]
 
 
 _FORMATS: dict[FormatName, type[PaperFormat | ChatFormat]] = {"paper": PaperFormat, "chat": ChatFormat}
 
 
-def format_of(renderer: Renderer, name: FormatName) -> Format:
+def format_of(renderer: Renderer, name: FormatName, template_kwargs: Mapping[str, Any] | None = None) -> Format:
+    """Return the format, which is built once for each renderer and set of chat template arguments."""
+    renderer = renderer.with_kwargs(template_kwargs) if template_kwargs else renderer
     if name not in renderer.formats:
         renderer.formats[name] = _FORMATS[name](renderer)
     return renderer.formats[name]
 
 
 def _take_words(messages: list[Message], *roles: str) -> str | None:
-    """Remove the leading messages of these roles that make no call, and join them. None if there is none."""
-    taken = [*itertools.takewhile(lambda one: one["role"] in roles and "tool_calls" not in one, messages)]
+    """Remove the leading messages of these roles that make no call, and return their joined text, if any."""
+    taken = [*itertools.takewhile(lambda message: message["role"] in roles and "tool_calls" not in message, messages)]
     del messages[: len(taken)]
     return "\n\n".join(message["content"] for message in taken) if taken else None

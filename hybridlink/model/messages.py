@@ -1,4 +1,4 @@
-"""OpenAI's messages and tool schemas: checking those that come in, and making them of an episode."""
+"""This module validates OpenAI's messages and tool schemas, and turns an episode into messages."""
 
 import itertools
 import json
@@ -10,16 +10,16 @@ from hybridlink import markup
 from hybridlink.episode import Episode, Observation, Prompt, Text
 from hybridlink.errors import InputError, suggest
 from hybridlink.markup import END_THINK, THINK, Call
+from tools.base import Schema
 
-# As transformers and TRL have them: `content` is text, and a call's `arguments` are a dict.
+# As in transformers and TRL, `content` is text and a call's `arguments` are a dict.
 Message = dict[str, Any]
-Schema = dict[str, Any]  # {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 
 
 def read_schemas(tools: Iterable[Any]) -> list[Schema]:
-    """Schemas may come without the wrapping `function`."""
+    """Validate tool schemas, which may come without the wrapping `function`."""
     schemas = []
     for number, tool in enumerate(tools, 1):
         function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
@@ -38,17 +38,17 @@ def read_schemas(tools: Iterable[Any]) -> list[Schema]:
 
 
 def read_messages(given: Iterable[Any]) -> list[Message]:
-    """A message's calls are followed by their results, in the calls' order. Leading system messages become one."""
+    """Validate messages, put results in the order of their calls, and join the leading system messages."""
     messages = [_read(message, f"message {number}") for number, message in enumerate(given, 1)]
     if leading := [*itertools.takewhile(lambda message: message["role"] == "system", messages)]:
-        messages[: len(leading)] = [{"role": "system", "content": "\n\n".join(one["content"] for one in leading)}]
+        messages[: len(leading)] = [{"role": "system", "content": "\n\n".join(part["content"] for part in leading)}]
     ordered: list[Message] = []
     while (index := len(ordered)) < len(messages):
         where, message = f"message {index + max(len(leading), 1)}", messages[index]
         if message["role"] == "tool":
             raise InputError(f"{where}: a tool's result without a call before it")
         calls = message.get("tool_calls", [])
-        results = [*itertools.takewhile(lambda one: one["role"] == "tool", messages[index + 1 :])] if calls else []
+        results = [*itertools.takewhile(lambda later: later["role"] == "tool", messages[index + 1 :])] if calls else []
         ordered += [message, *_in_order(calls, results, where)]
     return ordered
 
@@ -69,7 +69,7 @@ def call_entry(call: Call, call_id: Any) -> dict[str, Any]:
 
 
 def to_messages(episode: Episode, pending: Sequence[Call] = ()) -> list[Message]:
-    """An episode or a turn. `pending` are the calls that it waits for. A span reads `<latent></latent>`."""
+    """Convert an episode or a turn that waits for the calls `pending`. A span reads `<latent></latent>`."""
     messages: list[Message] = []
     ids = (f"call_{number}" for number in itertools.count(1))
     for turn in episode.turns():
@@ -80,7 +80,7 @@ def to_messages(episode: Episode, pending: Sequence[Call] = ()) -> list[Message]
             calls = [result.call or Call(result.tool, None) for result in results]
             if not results and turn.segments[-1] is episode.segments[-1]:
                 calls = [*pending]
-            entries = [call_entry(call, next(one for one in ids if one not in taken)) for call in calls]
+            entries = [call_entry(call, next(free for free in ids if free not in taken)) for call in calls]
             messages.append(_reply(text, opens_think, calls) | ({"tool_calls": entries} if calls else {}))
             for entry, result in zip(entries, results, strict=False):
                 output = markup.unwrap_result(result.text)
@@ -89,7 +89,7 @@ def to_messages(episode: Episode, pending: Sequence[Call] = ()) -> list[Message]
 
 
 def reply_text(episode: Episode) -> str:
-    """What the user reads at the end of the last turn: no reasoning, and no `<answer>` tags."""
+    """Return what the user reads at the end of the last turn: no reasoning, and no `<answer>` tags."""
     turn = episode.last_turn()
     if not (rounds := [*_rounds(turn)]) or rounds[-1][2]:
         return ""
@@ -116,31 +116,38 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InputError(f"{where}: a tool call has no name")
-    try:
-        given = function.get("arguments") or {}
-        arguments = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, Mapping):
+    if not isinstance(arguments := function.get("arguments") or {}, str | Mapping):
         raise InputError(f"{where}: the arguments of {function['name']} are not a JSON object")
-    return call_entry(Call(function["name"], dict(arguments)), call.get("id"))
+    return call_entry(Call(function["name"], read_arguments(arguments)), call.get("id"))
+
+
+def read_arguments(arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+    """Parse an earlier call's arguments. If a model broke their JSON, the call is shown without any.
+
+    A client sends such a call back with the error that it caused, so that the model can try again.
+    """
+    try:
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return {}
+    return dict(parsed) if isinstance(parsed, Mapping) else {}
 
 
 def _in_order(calls: list[dict[str, Any]], results: list[Message], where: str) -> list[Message]:
-    """By id where both sides have distinct ones."""
+    """Match results to calls by id if both sides have distinct ids, and else by position."""
     if len(calls) != len(results):
         raise InputError(f"{where}: its {len(calls)} tool call(s) are followed by {len(results)} result(s)")
     ids = [str(call["id"]) for call in calls if call["id"] is not None]
     by_id = {str(result["tool_call_id"]): result for result in results if result["tool_call_id"] is not None}
     if len(by_id) == len({*ids}) == len(calls):
-        if unanswered := [one for one in ids if one not in by_id]:
+        if unanswered := [call_id for call_id in ids if call_id not in by_id]:
             raise InputError(f"{where}: no tool message answers the call {unanswered[0]!r}")
-        results = [by_id[one] for one in ids]
+        results = [by_id[call_id] for call_id in ids]
     return [result | {"name": call["function"]["name"]} for call, result in zip(calls, results, strict=True)]
 
 
 def _rounds(turn: Episode) -> Iterator[tuple[str, bool, list[Observation]]]:
-    """Each round's text, whether it began inside a think block, and its results."""
+    """Yield each round's text, whether it began inside a think block, and its results."""
     opens_think, text = next(turn.of_type(Prompt)).opens_think, None
     for is_result, segments in itertools.groupby(turn.segments[1:], lambda part: isinstance(part, Observation)):
         part = Episode([*segments])
@@ -156,10 +163,10 @@ def _rounds(turn: Episode) -> Iterator[tuple[str, bool, list[Observation]]]:
 
 def _reply(text: str, opens_think: bool, calls: Sequence[Call]) -> Message:
     if opening := calls[0].opening if calls else "":
-        # After the reasoning, which may hold a draft. In the paper's format a call may also cut a think block short.
+        # The call is looked for after the reasoning, which may hold a draft. A paper-format call may be inside it.
         start = text.find(opening, max(text.rfind(END_THINK), 0))
         text = text[: start if start >= 0 else text.rfind(opening)] if opening in text else text
-    parts: dict[bool, list[str]] = {True: [], False: []}  # by whether they are reasoning
+    parts: dict[bool, list[str]] = {True: [], False: []}  # The key says whether they are reasoning.
     thinking = opens_think
     for piece in re.split(f"({THINK}|{END_THINK})", text):
         if piece in (THINK, END_THINK):

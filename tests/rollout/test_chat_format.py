@@ -187,7 +187,7 @@ def test_results_are_put_in_the_order_of_their_calls():
         ([*MESSAGES[:4], MESSAGES[4] | {"tool_call_id": "x"}], "answers the call 'call_2'"),
         ([{"role": "usr"}], "did you mean 'user'"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
-        ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}], "not a JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": 3}]}], "not a JSON object"),
     ],
 )
 def test_bad_messages(messages, error):

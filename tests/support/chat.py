@@ -1,8 +1,11 @@
 """Real chat templates on the tiny tokenizer, and a conversation with tools."""
 
+import re
 from pathlib import Path
 
 import trl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hybridlink.model.anchors import add_anchor_tokens
 from hybridlink.model.renderer import Renderer
@@ -66,3 +69,29 @@ def log(order):
 
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "v2" / "chat"  # trained on `log(1)` and `log(5)`
+
+
+TEMPLATES = sorted(path.stem for path in (Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
+_STOPS = "<|im_end|> <|eot_id|> <|eom_id|> <turn|> <|tool_response> <end_of_turn> <|return|> <|call|> <|eot|>"
+_STOPS += " <|observation|> </assistant> <｜end▁of▁sentence｜>"
+
+
+def byte_tokenizer(name, pieces=()):
+    """Build a tokenizer of bytes and of a TRL template's control tokens, and return it with its stop ids.
+
+    Each of `pieces` gets a token too, which no text is ever cut into. Their ids are the third result.
+    """
+    text = template(name)
+    tags = re.findall(r"<[|｜][^<>\s]+>|<[^<>\s|]+\|>|</?tool_call>|</?think>", text)
+    stops = [stop for stop in _STOPS.split() if stop in text] + ["<|user|>"] * name.startswith("glm") + ["<eos>"]
+    controls = [*dict.fromkeys([*stops, "<bos>", *tags, *["<|constrain|>"] * name.startswith("gptoss")])]
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    spelt = [piece if piece in controls else splitter.pre_tokenize_str(piece)[0][0] for piece in pieces]
+    words = dict.fromkeys([*sorted(splitter.alphabet()), *(piece for piece in spelt if piece not in controls)])
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.pre_tokenizer, core.decoder = splitter, decoders.ByteLevel()
+    core.add_special_tokens(controls)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=stops[0], bos_token="<bos>", chat_template=text
+    )
+    return tokenizer, tokenizer.convert_tokens_to_ids(stops), tokenizer.convert_tokens_to_ids(spelt)
