@@ -1,4 +1,4 @@
-"""Errors that a command reports as one plain line."""
+"""A command reports these errors as one plain line."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,14 +13,14 @@ class RunStopped(RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not among `known`."""
+    """Return the hint that ends a message about a name that is not among `known`."""
     names = list(known)
     nearest = difflib.get_close_matches(word, names, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
 
 
 def check_format_version(found: object, supported: int, where: object) -> None:
-    number = str(found).removesuffix(".0")  # a table program may have made it a float, or text
+    number = str(found).removesuffix(".0")  # A spreadsheet may have made it a float, or text.
     if not number.isdecimal() or int(number) < 1:
         raise InputError(f"{where}: format_version is {found!r}, which is not a version number")
     if int(number) > supported:

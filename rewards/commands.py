@@ -1,4 +1,4 @@
-"""`hybridlink score`"""
+"""`hybridlink score` scores saved outputs against their gold answers."""
 
 import argparse
 import json

@@ -125,7 +125,7 @@ def annotate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         parser.error("--share must be above 0 and at most 1, and --threshold at least 0")
     check_files([args.out], args.overwrite, inputs=[args.file])
     rows = _rows(args)
-    parse_trajectory(first := next(rows))  # a wrong file or a dead judge shows before the weights are loaded
+    parse_trajectory(first := next(rows))  # A wrong file or a dead judge is found before the weights load.
     if judge := Judge(settings.judge) if settings.judge else None:
         judge("Reply with [].")
 

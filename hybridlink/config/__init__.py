@@ -1,1 +1,1 @@
-"""Typed settings: the loader, and the settings of generation, back ends and runs."""
+"""This package holds the config loader, and the typed settings of generation, back ends and runs."""

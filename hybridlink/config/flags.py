@@ -1,4 +1,4 @@
-"""Command-line flags and `--help` from typed settings."""
+"""Typed settings become command-line flags and their `--help`."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from hybridlink.config.loader import M, is_list, load_config, nested_schema
 
 
 def keys_of(schema: type[BaseModel], prefix: str = "", lists: bool = True) -> Iterator[tuple[str, FieldInfo]]:
-    """Each dotted key, a section before its own keys. With `lists`, those of a list's items too, under `N`."""
+    """Yield each dotted key, a section before its own keys. With `lists`, the keys of a list's items come under `N`."""
     for name, field in schema.model_fields.items():
         yield prefix + name, field
         if (nested := nested_schema(field)) and (lists or not is_list(field)):
@@ -25,7 +25,7 @@ def is_section(field: FieldInfo) -> bool:
 
 
 def shown_default(field: FieldInfo) -> str:
-    """As it would be typed. Empty where there is none, or where the description says what takes its place."""
+    """Return a default as it would be typed, or nothing if there is none or the description explains it."""
     if field.is_required() or field.default_factory or is_section(field) or field.default in (None, ()):
         return ""
     return field.default if isinstance(field.default, str) else json.dumps(to_jsonable_python(field.default))

@@ -1,4 +1,4 @@
-"""Typed settings from a YAML file and `--dotted.key value` flags."""
+"""The loader reads typed settings from a YAML file and `--dotted.key value` flags."""
 
 import argparse
 import re
@@ -32,7 +32,7 @@ class Settings(BaseModel):
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """YAML without its surprises: a key given twice is refused, and `010`, `1:30` and dates stay as they were typed."""
+    """This loader refuses a key that is given twice, and keeps `010`, `1:30` and dates as they were typed."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         kind = node.tag.rpartition(":")[2]
@@ -69,7 +69,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_yaml(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A file's values, laid over those of the file that it `extends`."""
+    """Read a file's values, and lay them over those of the file that it `extends`."""
     if path.resolve() in including:
         raise InputError(f"{path}: `extends` leads back to this file")
     try:
@@ -130,7 +130,7 @@ def differences(stored: Any, current: Any, key: str = "") -> Iterator[Difference
 
 
 def nested_schema(field: FieldInfo) -> type[BaseModel] | None:
-    """The settings that a field holds, be they optional or in a list."""
+    """Return the class of the settings that a field holds, also if they are optional or in a list."""
     return next((kind for kind in _parts(field) if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
@@ -139,7 +139,7 @@ def is_list(field: FieldInfo) -> bool:
 
 
 def training_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options that `sft` and `rl` share."""
+    """Add the options that `sft` and `rl` share."""
     parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
     parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
     parser.add_argument(
@@ -148,7 +148,7 @@ def training_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
-    """The usual causes of a syntax error in text that was copied from a page."""
+    """Name the cause of a syntax error, if it is a usual one in text that was copied from a page."""
     text = getattr(error.problem_mark, "buffer", None) or ""
     for pattern, cause in _PASTING_FAULTS.items():
         if found := re.search(pattern, text, re.MULTILINE):
@@ -157,7 +157,7 @@ def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:
 
 
 def _parts(field: FieldInfo) -> list[Any]:
-    """A field's type and validators, with all that they are made of."""
+    """List a field's type and validators, with all the types that they are made of."""
     parts = [field.annotation, *field.metadata]
     for part in parts:
         parts.extend(typing.get_args(part))
@@ -185,7 +185,7 @@ def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> Iterator[dict
             text = words.pop(0) if words and not words[0].startswith("--") else "true"
         path, value = tuple(key.replace("-", "_").split(".")), _flag_value(text)
         field = _schema_at(schema, path[:-1]).model_fields.get(path[-1])
-        if field and is_list(field) and value is not None and path[-1] != "command":  # a command line is one value
+        if field and is_list(field) and value is not None and path[-1] != "command":  # A command line is one value.
             value = lists[path] = [*lists.get(path, ()), *_items(field, value)]
         changes.append((path, value))
     # A list or a source is set before its parts, whatever the order of the flags.
@@ -197,7 +197,7 @@ def _parse_flags(schema: type[BaseModel], flags: Sequence[str]) -> Iterator[dict
 
 
 def _items(field: FieldInfo, value: Any) -> list[Any]:
-    """One flag's share of a list. Some lists take names with commas between, which their validator splits."""
+    """Return the items that one flag adds to a list. A list's validator may split names at their commas."""
     for part in _parts(field):
         if isinstance(part, BeforeValidator):
             value = part.func(value)  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""The settings of any training run, apart from its data and tools."""
+"""Every training run has these settings, beside those of its data and tools."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ class Lora(Settings):
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """Names of the modules to adapt; none means every linear layer but the head."""
+    """The names of the modules to adapt. By default, every linear layer but the head is adapted."""
 
 
 class RunSettings(Settings):
@@ -22,7 +22,7 @@ class RunSettings(Settings):
     output: Path
     """The run folder."""
     seed: NonNegativeInt = 42
-    """Decides the order of the data, new weights and sampling."""
+    """The seed of the data's order, of new weights and of sampling."""
     lora: Lora | None = None
     """Train LoRA adapters in place of the backbone's weights; checkpoints hold them merged."""
     freeze_embeddings: bool = False
@@ -40,6 +40,6 @@ class RunSettings(Settings):
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     save_every: PositiveInt = 100
-    """Updates between checkpoints."""
+    """The number of updates between checkpoints."""
     keep_last: PositiveInt = 2
-    """How many checkpoints to keep."""
+    """The number of checkpoints to keep."""

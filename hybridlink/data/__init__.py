@@ -1,1 +1,1 @@
-"""Problems and trajectories: reading, generating and converting them."""
+"""This package reads, generates and converts problems and trajectories."""

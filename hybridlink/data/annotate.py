@@ -1,4 +1,4 @@
-"""Choosing latent spans: the steps that the base model finds predictable, less those that a judge wants in text."""
+"""The annotator makes latent the steps that the base model finds predictable, unless a judge wants them in text."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ from hybridlink.utils.published import public_settings
 
 _CALIBRATION_ROWS = 64
 _JUDGE_PATIENCE = 8  # So many failures in a row stop the job.
-_QUOTED_CHARS = 500  # of a tool result, for the judge
+_QUOTED_CHARS = 500  # The judge sees this much of a tool's result.
 _INSTRUCTION = """\
 Below is an assistant's work, with its reasoning steps numbered. Routine steps, such as arithmetic, restating and \
 recall, will be hidden. A step must stay visible if it makes a choice, changes the plan or finds an error, or if a \
@@ -38,7 +38,8 @@ reader could not follow a later choice without it.
 
 Which steps must stay visible? Reply with only a JSON list of their numbers, such as [2, 5], or [] for none."""
 
-_Labelled = tuple[Record | None, dict[str, int]]  # a row, unless it is dropped, and what it adds to the report
+# This is a row, or None if it is dropped, and its counts for the report.
+_Labelled = tuple[Record | None, dict[str, int]]
 
 
 @dataclass
@@ -49,7 +50,7 @@ class _Item:
 
     @functools.cached_property
     def outline(self) -> Outline | None:
-        """With its entropies, which a resumed run does not measure again. None if the row is too long."""
+        """Measure the row's steps, or return None if it is too long. A resumed job never asks for a finished row."""
         outline = Outline(parse_trajectory(self.row))
         return outline if measure_entropy(outline, self.model, self.max_length) else None
 
@@ -64,7 +65,7 @@ class Annotator:
     def run(
         self, rows: Iterable[Row], file: str, threshold: float | None, share: float, journal: Journal
     ) -> Iterator[Record]:
-        """Without a `threshold`, it is the one that `share` of the first rows' routine steps are under."""
+        """Yield the labelled rows. By default, `share` of the first rows' routine steps lie under the threshold."""
         items = (_Item(row, self._model, self._max_length) for row in rows)
         first: list[_Item] = []
         outlines: list[Outline] = []
@@ -76,11 +77,11 @@ class Annotator:
         limit = self._calibrated(outlines, share, file) if threshold is None else threshold
 
         def work(rest: Iterator[_Item]) -> Iterator[_Labelled]:
-            chosen = in_order(lambda pair: self._choose(*pair, limit), ((one.row, one.outline) for one in rest))
-            return (self._labelled(*one, limit) for one in chosen)
+            chosen = in_order(lambda pair: self._choose(*pair, limit), ((item.row, item.outline) for item in rest))
+            return (self._labelled(*choice, limit) for choice in chosen)
 
         counts: Counter[str] = Counter()
-        for record, own in journal.results(itertools.chain(first, items), work, lambda one: repr(one.row)):
+        for record, own in journal.results(itertools.chain(first, items), work, lambda item: repr(item.row)):
             counts.update(own)
             yield from [record] if record else []
         self._report(counts, file, limit)
@@ -96,7 +97,7 @@ class Annotator:
         return len(self._model.renderer.encode(text))
 
     def _choose(self, row: Row, outline: Outline | None, threshold: float) -> tuple[Row, Outline | None, bool | None]:
-        """The flag tells whether the judge gave a verdict; it is None if none was needed."""
+        """Mark the latent steps. The flag tells whether the judge gave a verdict, or is None if it was not asked."""
         if not outline:
             return row, None, None
         for step in outline.steps:
@@ -142,11 +143,11 @@ class Annotator:
 
 @torch.no_grad()
 def measure_entropy(outline: Outline, model: HybridModel, max_length: int) -> bool:
-    """Set each step's entropy, given all that comes before it. False if the trajectory is too long."""
+    """Set each step's mean entropy, given all that precedes it. Return False if the trajectory is too long."""
     renderer, trajectory = model.renderer, outline.trajectory
     form = format_of(renderer, trajectory.format_name)
     ids: list[int] = []
-    places: dict[Piece, slice] = {}  # of the states that predict its tokens
+    places: dict[Piece, slice] = {}  # Each slice holds the positions that predict a piece's tokens.
     for turn, number, pieces in outline.rounds():
         texts = [piece.text for piece in pieces]
         if number == 0:

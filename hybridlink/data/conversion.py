@@ -1,4 +1,4 @@
-"""What the converters have in common."""
+"""The converters share these types, and an ordered map on threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +11,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Record = dict[str, Any]
-Converter = Callable[[Row, int], Record]  # from a row and its number
+Converter = Callable[[Row, int], Record]  # A converter takes a row and its number.
 
 _THREADS = 4
-_AHEAD = 32  # items in memory
+_AHEAD = 32  # At most this many items are in memory.
 
 
 class Unusable(Exception):
@@ -22,7 +22,7 @@ class Unusable(Exception):
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map` on several threads. The executor's own would read all items first."""
+    """Map on several threads and keep the order. `Executor.map` would read all the items first."""
     waiting: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(_THREADS)
     try:

@@ -1,4 +1,4 @@
-"""From a corpus file to its search index, which is built once and then found by the file's content."""
+"""A corpus file's search index is built once, and is then found by the hash of the file's content."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from tools.search.tool import Passage, split_contents
 
 _TITLE_COLUMNS = ("title", "name", "heading")
 _TEXT_COLUMNS = ("text", "contents", "content", "passage", "paragraph_text", "paragraph", "body", "document")
-_NOISE = re.compile(r"\x1b\[[0-9;]*m|\0")  # colour codes and padding, which would stick to words
+_NOISE = re.compile(r"\x1b\[[0-9;]*m|\0")  # Colour codes and padding would stick to words.
 
 
 def open_index(name: str | Path, index_dir: Path | None = None) -> Bm25Index:
@@ -33,7 +33,7 @@ def open_index(name: str | Path, index_dir: Path | None = None) -> Bm25Index:
         with suppress(OSError, ValueError, EOFError):
             if read_json(folder / "index.json").get("format_version") == FORMAT_VERSION:
                 return Bm25Index(folder)
-        shutil.rmtree(folder, ignore_errors=True)  # damaged
+        shutil.rmtree(folder, ignore_errors=True)  # The index is damaged.
     log.info("Indexing %s", corpus)
     try:
         _build(corpus, folder)
@@ -60,7 +60,7 @@ def read_passages(corpus: Path) -> Iterator[Passage]:
 
 
 def _text(value: Any, row: Row) -> str:
-    """A list of sentences is joined."""
+    """Return a title or a passage as text, joining it if it is a list of sentences."""
     parts = value if isinstance(value, list) else [value]
     if not all(isinstance(part, str | int | float) for part in parts):
         raise InputError(f"{row.where}: a title or a passage should be text, not {str(value)[:40]!r}")
@@ -75,7 +75,7 @@ def _digest(corpus: Path) -> str:
 
 
 def _build(corpus: Path, folder: Path) -> None:
-    """Several processes may do this at once. Each builds under a name of its own, and the first rename wins."""
+    """Build an index. Processes that do so at once each use a folder of their own, and the first rename wins."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
         partial = Path(scratch, "index")

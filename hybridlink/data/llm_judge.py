@@ -1,4 +1,4 @@
-"""A language model on any OpenAI-compatible endpoint, asked for a verdict."""
+"""A judge is a language model on any OpenAI-compatible endpoint, which is asked for verdicts."""
 
 import os
 from typing import Any
@@ -18,17 +18,17 @@ class JudgeSettings(Settings):
     key_env: str = "JUDGE_API_KEY"
     """The environment variable that holds the key, if the endpoint wants one."""
     timeout: PositiveFloat = 60.0
-    """Seconds for one verdict."""
+    """The seconds that one verdict may take."""
     retries: NonNegativeInt = 3
-    """Further tries after a time-out, a rate limit or a server error."""
+    """The number of further tries after a time-out, a rate limit or a server error."""
 
 
 class JudgeFailed(RunStopped):
-    """No reply, even after the retries."""
+    """The judge gave no usable reply, even after the retries."""
 
 
 class Judge:
-    """Safe to call from several threads."""
+    """A judge may be called from several threads."""
 
     def __init__(self, settings: JudgeSettings) -> None:
         from openai import OpenAI
@@ -46,7 +46,7 @@ class Judge:
         )
 
     def __call__(self, prompt: str) -> str:
-        """The reply, without any thinking."""
+        """Return the judge's reply without its thinking."""
         from openai import OpenAIError
 
         try:
@@ -59,7 +59,7 @@ class Judge:
         raise JudgeFailed(f"the judge at {self.url} failed: {reason}")
 
     def _complete(self, prompt: str) -> Any:
-        """Greedy, unless the model refuses that, as OpenAI's reasoning models do."""
+        """Ask at temperature 0, unless the model refuses that, as OpenAI's reasoning models do."""
         from openai import BadRequestError
 
         messages: Any = [{"role": "user", "content": prompt}]
@@ -67,7 +67,8 @@ class Judge:
             try:
                 return self._client.chat.completions.create(model=self.model, messages=messages, temperature=0)
             except BadRequestError as error:
-                if "temperature" not in f"{error.param} {error}".lower():  # a proxy names it in the message only
+                # A proxy names the parameter only in the message.
+                if "temperature" not in f"{error.param} {error}".lower():
                     raise
             if self._takes_temperature:
                 self._takes_temperature = False

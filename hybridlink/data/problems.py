@@ -1,4 +1,4 @@
-"""A problem: a question, perhaps after earlier turns, and the answers that count as right."""
+"""A problem is a question, perhaps after earlier turns, with the answers that count as right."""
 
 import contextlib
 import datetime
@@ -36,9 +36,8 @@ _OPTION_LETTER = re.compile(
     r"(?i)\W*(?:(?:option|choice|boxed|text|textbf|mathrm|mathbf)\W+)*[A-J](?:\W.*)?", re.DOTALL
 )
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
-_FULL_WIDTH_NUMBER = re.compile(
-    r"[-\uff0d]?[\uff10-\uff19][\uff10-\uff19.,\uff0e\uff0c]*"
-)  # from a Chinese or Japanese keyboard
+# Chinese and Japanese keyboards type these digits.
+_FULL_WIDTH_NUMBER = re.compile(r"[-\uff0d]?[\uff10-\uff19][\uff10-\uff19.,\uff0e\uff0c]*")
 # In a task for an environment, an `instruction` is as often the simulated user's, which the agent must not see.
 _TASK_COLUMNS = tuple(column for column in QUESTION_COLUMNS if column != "instruction")
 _SYSTEM_ROLES = ("system", "developer")
@@ -48,14 +47,15 @@ _PROSE = re.compile(r"(?:\b[^\W\d_]+[,.:;]?\s+){12}")
 @dataclass(frozen=True)
 class Problem:
     id: str
-    question: str  # empty if an environment asks it, or the agent speaks first
-    answers: tuple[str, ...]  # none if an environment or a reward function does the scoring
-    system: str | None = field(default=None, kw_only=True)  # the row's own system message
-    history: tuple[Message, ...] = field(default=(), kw_only=True, hash=False)  # the turns before the question
-    row: dict[str, Any] = field(default_factory=dict, kw_only=True, hash=False, repr=False)  # kept for users' code only
+    question: str  # It is empty if an environment asks it, or if the agent speaks first.
+    answers: tuple[str, ...]  # There are none if an environment or a reward function does the scoring.
+    system: str | None = field(default=None, kw_only=True)  # This is the row's own system message.
+    history: tuple[Message, ...] = field(default=(), kw_only=True, hash=False)  # These turns precede the question.
+    # Only users' code reads the row.
+    row: dict[str, Any] = field(default_factory=dict, kw_only=True, hash=False, repr=False)
 
     def system_prompt(self, chosen: str | None) -> str | None:
-        """As in SFT, a prompt that the user chose comes first, then the row's. None stands for the checkpoint's."""
+        """As in SFT, a prompt that the user chose wins over the row's. None stands for the checkpoint's."""
         return self.system if chosen is None else chosen
 
     def prompt(self, opening: str = "") -> str | list[Message]:
@@ -77,7 +77,7 @@ class Problem:
         return record
 
     def record_with(self, episode: Episode) -> dict[str, Any]:
-        """A conversation's record has all its messages."""
+        """Return the record of this problem with its episode. A conversation's record has all its messages."""
         record = episode.record() | self.record()
         more = {"environment_reward": episode.reward, "environment_failure": episode.failure}
         messages = {"messages": to_messages(episode)} if self.history or self.row else {}
@@ -91,9 +91,9 @@ def parse_problem(row: Row, index: int, scorer: str | None = None) -> Problem:
 
 
 def parse_open_problem(row: Row, index: int, scorer: str | None = None, for_environment: bool = False) -> Problem:
-    """For users' code, which gets the whole row. It needs no answer, and for an environment no question either."""
+    """Read a problem for users' code, which gets the whole row. An answer is optional, as is a task's question."""
     columns, row, answers = row.columns, _with_verl_fields(row), tuple[str, ...]()
-    with contextlib.suppress(InputError):  # a column called `target` may hold anything
+    with contextlib.suppress(InputError):  # A column called `target` may hold anything.
         answers = parse_answers(row, scorer)
     problem = _parse_task(row, index) if for_environment else _parse_prompt(row, index)
     return replace(problem, answers=answers, row=columns)
@@ -101,7 +101,10 @@ def parse_open_problem(row: Row, index: int, scorer: str | None = None, for_envi
 
 def _parse_prompt(row: Row, index: int) -> Problem:
     given = _messages(row.first(*QUESTION_COLUMNS) or row.first("messages"))
-    if row.first(*QUESTION_COLUMNS) is not None and sum(one.get("role") not in _SYSTEM_ROLES for one in given) < 2:
+    if (
+        row.first(*QUESTION_COLUMNS) is not None
+        and sum(message.get("role") not in _SYSTEM_ROLES for message in given) < 2
+    ):
         return Problem(parse_id(row, index), parse_question(row), (), system=parse_system(row))
     if not given:
         row.require("question", *QUESTION_COLUMNS)
@@ -113,7 +116,7 @@ def _parse_prompt(row: Row, index: int) -> Problem:
 
 
 def _parse_task(row: Row, index: int) -> Problem:
-    """`prompt` is taken as it stands, as TRL takes it."""
+    """Read an environment's task. Its `prompt` is taken as it stands, as in TRL."""
     prompt = row.first("question") if "question" in row.mapped else row.first("prompt", "messages")
     if given := _messages(prompt):
         return _parse_conversation(given, row, index)
@@ -136,7 +139,7 @@ def _parse_conversation(given: list[Mapping], row: Row, index: int) -> Problem:
 
 def parse_id(row: Row, index: int) -> str:
     identifier = row.first("id", "unique_id", "task_id", "_id")
-    if isinstance(identifier, float):  # a table program made it one
+    if isinstance(identifier, float):  # A spreadsheet has made the id a float.
         return repr(identifier).removesuffix(".0")
     return str(index if identifier is None else identifier).strip()
 
@@ -155,7 +158,8 @@ def parse_question(row: Row) -> str:
         raise InputError(f"{row.where}: {question.strip()!r} is a spreadsheet's sum, not a question; delete the row")
     if row.first("body") and not row.first("question_concat") and "question" not in row.mapped:
         question = f"{str(row.first('body')).strip()} {question.strip()}"
-    if question == row.first("instruction") and (given := row.first("input", "context")) is not None:  # Alpaca, Dolly
+    # Alpaca and Dolly keep a part of the question in a second column.
+    if question == row.first("instruction") and (given := row.first("input", "context")) is not None:
         question = f"{question.strip()}\n\n{given}"
     return question.strip() + _options(row)
 
@@ -190,23 +194,24 @@ def parse_system(row: Row) -> str | None:
 
 
 def _messages(prompt: Any) -> list[Mapping]:
-    """Those of a prompt in chat form."""
+    """Return the messages of a prompt in chat form, or an empty list for any other prompt."""
     messages = unpack(prompt)
-    return messages if isinstance(messages, list) and all(isinstance(one, Mapping) for one in messages) else []
+    return messages if isinstance(messages, list) and all(isinstance(message, Mapping) for message in messages) else []
 
 
 def _lettered(answer: Any, row: Row) -> Any:
-    """The option's letter, if the answer is its index in a list of options. MMLU counts from 0."""
+    """Return the option's letter if the answer is an index into the options, counted from 0 as in MMLU."""
     options = row.nested("choices", "options")
     if not (isinstance(options, list) and re.fullmatch(r"\d{1,2}(?:\.0)?", str(answer).strip())):
         return answer
-    if any(isinstance(option, Mapping) for option in options):  # they have labels of their own
+    if any(isinstance(option, Mapping) for option in options):  # Such options have labels of their own.
         return answer
     index = int(float(answer))
     named = [place for place, option in enumerate(options) if str(option).strip() == str(index)]
     if named and (index >= len(options) or (not row.decimal_mark and type(answer) is type(options[named[0]]))):
-        return answer  # the option itself
-    if named and row.decimal_mark and index not in named:  # a table's cells have no types to tell them apart by
+        return answer  # The answer is the option itself.
+    # A table's cells have no types that could tell an option from an index.
+    if named and row.decimal_mark and index not in named:
         raise InputError(f"{row.where}: the answer {index} may be an option or an option's index; give its letter")
     if index >= min(len(options), len(ascii_uppercase)):
         raise InputError(f"{row.where}: the answer {index} is no index of {len(options)} options, counted from 0")
@@ -217,9 +222,9 @@ def _lettered(answer: Any, row: Row) -> Any:
 def _listed(answer: Any) -> list[Any]:
     """Text counts as a list only if its items are in quotes, since `[1, 2]` may be an interval."""
     unpacked = unpack(answer)
-    if isinstance(unpacked, Mapping) and isinstance(unpacked.get("text"), list):  # SQuAD's layout
+    if isinstance(unpacked, Mapping) and isinstance(unpacked.get("text"), list):  # SQuAD lists its answers like this.
         return unpacked["text"]
-    if isinstance(unpacked, list) and (unpacked is answer or all(isinstance(one, str) for one in unpacked)):
+    if isinstance(unpacked, list) and (unpacked is answer or all(isinstance(item, str) for item in unpacked)):
         return unpacked
     return [answer]
 
@@ -234,14 +239,16 @@ def _answer_text(value: Any, row: Row) -> str:
     check_backslashes(str(value), row.where)  # A list in a table's cell is parsed only now.
     if re.search(r"[\b\f][a-z]", str(value)):
         raise InputError(f"{row.where}: the answer {value!r:.40} has a control character; in JSON, double each \\")
-    return re.split(r"(?m)^#### ", str(value))[-1].strip()  # GSM8K's answers follow their solutions
+    return re.split(r"(?m)^#### ", str(value))[-1].strip()  # GSM8K's answers follow their solutions.
 
 
 def _options(row: Row) -> str:
-    """The choices of a multiple-choice question, one to a line."""
+    """Write the options of a multiple-choice question, one to a line."""
     options = row.nested("choices", "options")
-    if isinstance(options, list) and all(isinstance(one, Mapping) and {"label", "text"} <= {*one} for one in options):
-        options = {one["label"]: one["text"] for one in options}
+    if isinstance(options, list) and all(
+        isinstance(option, Mapping) and {"label", "text"} <= {*option} for option in options
+    ):
+        options = {option["label"]: option["text"] for option in options}
     elif isinstance(options, list):
         options = dict(zip(ascii_uppercase, options, strict=False))
     elif isinstance(options, Mapping) and all(isinstance(options.get(key), list) for key in ("label", "text")):

@@ -1,4 +1,4 @@
-"""Where a run's data comes from: a file, or the built-in generator."""
+"""A source is where a run's data comes from: a file, a Hub data set or the built-in generator."""
 
 import contextlib
 import itertools
@@ -24,8 +24,8 @@ from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
 GENERATED = "generated"
-SEEDS = "seeds"  # rows of nothing but a `seed`, for an environment that makes its own tasks
-_GENERATED_ROWS = 1000  # when no limit is given
+SEEDS = "seeds"  # These rows hold only a `seed`, for an environment that makes its own tasks.
+_GENERATED_ROWS = 1000  # This many rows are generated when no limit is given.
 
 ScorerKind = Literal["math", "choice", "qa"]
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Source(Settings):
     split: str | None = None
     """The split of a Hub data set."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """From our column names to the file's, such as `{question: task}`."""
+    """A mapping from our column names to the file's, such as `{question: task}`."""
     decimals: Decimals = "auto"
     """The decimal mark of a table's answers. `point` keeps them as typed; `auto` guesses it between semicolons."""
     limit: PositiveInt | None = None
@@ -51,7 +51,7 @@ class Source(Settings):
     weight: PositiveFloat | None = None
     """The source's share of a mixture. Without weights, shares follow the sizes."""
     scorer: ScorerKind = "math"
-    """How answers to its problems are scored."""
+    """The scorer of the answers to its problems."""
     max_unusable: float = Field(default=MAX_UNUSABLE, ge=0, lt=1)
     """The share of rows that may be unusable. They are dropped and counted, and more of them stop the run."""
 
@@ -66,7 +66,7 @@ class Source(Settings):
         return self._usable(lambda row, index: parse_problem(row, index, self.scorer))
 
     def problems_for_functions(self) -> list[Problem]:
-        """With their rows. A source in which more than a few lack an answer is left to the reward functions."""
+        """Read problems with their rows. If more than a few lack an answer, the reward functions do the scoring."""
         if self.path == GENERATED:
             return self.problems_for_environment()
         with contextlib.suppress(InputError):
@@ -77,7 +77,7 @@ class Source(Settings):
         return problems
 
     def problems_for_environment(self, check: Callable[[Problem], object] = id) -> list[Problem]:
-        """With their rows. `check` raises ValueError for one that does not fit."""
+        """Read an environment's tasks with their rows. `check` raises ValueError for a task that does not fit."""
 
         def parse(row: Row, index: int) -> Problem:
             problem = parse_open_problem(row, index, self.scorer, for_environment=True)
@@ -145,12 +145,12 @@ def as_problem(solution: Solution) -> Problem:
 
 
 def as_list(value: Any) -> Any:
-    """Lets a config give one source without a list around it."""
+    """Wrap a single value in a list, so that a config can give one source without brackets."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def mixture(sources: Sequence[Source], sizes: Sequence[int], seed: str) -> Iterator[tuple[int, int]]:
-    """An endless stream of (source, row). Each source runs through all its rows before it repeats one."""
+    """Yield (source, row) indices without end. Each source runs through all its rows before it repeats one."""
     weights = [source.weight for source in sources if source.weight]
     if 0 < len(weights) < len(sources):
         raise InputError("data: give a weight to every source or to none")

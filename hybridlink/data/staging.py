@@ -1,4 +1,4 @@
-"""Rows, functions and classes from Python, written to files, since that is how ranks and workers get their inputs."""
+"""Rows, functions and classes from Python are written to files, from which ranks and workers read them."""
 
 import hashlib
 import json
@@ -13,15 +13,15 @@ import cloudpickle
 from hybridlink.errors import InputError
 from hybridlink.utils.files import partial_name, publish, write_text
 
-Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # a name, or rows such as a `datasets.Dataset`
-Code = str | Callable[..., Any]  # as a config names it, or the function or class itself
+Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # Data is a name, or rows such as a `datasets.Dataset`.
+Code = str | Callable[..., Any]  # Code is a reference as in a config, or the function or class itself.
 
 
 class Staging:
     """Each method gives what a config file would hold in its argument's place."""
 
     def __init__(self, output: Path, writes: bool = True) -> None:
-        """Of several ranks, one `writes`."""
+        """Where there are several ranks, only one of them `writes`."""
         self.folder, self._writes = output / "inputs", writes
 
     def data(self, data: Data, key: str) -> str:
@@ -66,7 +66,7 @@ class Staging:
         return f"{path}:{name}"
 
     def tools(self, tools: Iterable[Code] | None) -> dict[str, Any]:
-        """The keys `tools` and `plugins`."""
+        """Return the config's keys `tools` and `plugins`."""
         if tools is None:
             return {}
         tools = [tools] if isinstance(tools, str) else [*tools]
@@ -77,7 +77,9 @@ class Staging:
     def environment(self, environment: Code | Mapping[str, Code] | None) -> dict[str, Any]:
         if isinstance(environment, Mapping):
             numbered = enumerate(environment.items())
-            return {"environment": {name: self.code(one, f"environment-{index}") for index, (name, one) in numbered}}
+            return {
+                "environment": {name: self.code(value, f"environment-{index}") for index, (name, value) in numbered}
+            }
         return {} if environment is None else {"environment": self.code(environment, "environment")}
 
 
@@ -91,7 +93,7 @@ def _line(row: Any, where: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Dates and numpy's values, as Arrow and pandas give them."""
+    """Convert to JSON the dates and NumPy values that Arrow and pandas give."""
     for method in ("isoformat", "tolist"):
         if hasattr(value, method):
             return getattr(value, method)()

@@ -1,4 +1,4 @@
-"""A trajectory cut into reasoning steps, and put together again with some of them latent."""
+"""An outline cuts a trajectory into reasoning steps, and joins them again with some of them latent."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from hybridlink.markup import END_LATENT, LATENT
 
 _THOUGHT = re.compile(r"(?<=<think>)(?!</?think>|<answer>)(.+?)(?=</?think>|<answer>|\Z)", re.DOTALL)
 _ANCHOR = "</?latent>"
-# After a line or a sentence, but not after an initial, a title or a list's number.
+# A step ends after a line or a sentence, but not after an initial, a title or a list's number.
 _STEP_END = re.compile(
     rf"{_ANCHOR}|(?<=\n)(?=[^\n])|(?<=[。！？])"
     r"|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM][rs]\.)(?<!Mrs\.)(?<!^\d\.)(?= +[^ a-z])",
@@ -25,26 +25,27 @@ _DECISION = re.compile(
 
 @dataclass(eq=False)
 class Piece:
-    """A step of a think block, or the text around the steps."""
+    """A piece is a step of a think block, or the text around the steps."""
 
     text: str
     is_step: bool = False
     decides: bool = False
-    entropy: float = 0.0  # nats, the mean over its tokens
+    entropy: float = 0.0  # This is the mean over the piece's tokens, in nats.
     latent: bool = False
 
 
 class Outline:
-    """Spans that the trajectory had are undone."""
+    """An outline holds a trajectory's pieces, with any spans that it had undone."""
 
     def __init__(self, trajectory: Trajectory) -> None:
         self.trajectory = trajectory
-        self.pieces = [[list(_cut(step)) for step in turn.rounds] for turn in trajectory.turns]  # by turn and round
+        # The pieces are indexed by turn and round.
+        self.pieces = [[list(_cut(step)) for step in turn.rounds] for turn in trajectory.turns]
         self.steps = [piece for turn in self.pieces for pieces in turn for piece in pieces if piece.is_step]
 
     def rounds(self) -> Iterator[tuple[Turn, int, list[Piece]]]:
-        for turn, pieces in zip(self.trajectory.turns, self.pieces, strict=True):
-            yield from ((turn, number, one) for number, one in enumerate(pieces))
+        for turn, rounds in zip(self.trajectory.turns, self.pieces, strict=True):
+            yield from ((turn, number, pieces) for number, pieces in enumerate(rounds))
 
     def fit(self, bounds: Span, count_tokens: Callable[[str], int]) -> None:
         """Return steps to text until each run of latent ones is a span that could be generated."""
@@ -77,7 +78,7 @@ def _cut(step: Round) -> Iterator[Piece]:
             continue
         parts: list[str] = []
         for part in filter(None, _STEP_END.split(text)):
-            if parts and not re.search(r"\w", part):  # space or punctuation goes with the step before it
+            if parts and not re.search(r"\w", part):  # Space and punctuation go with the step before them.
                 parts[-1] += part
             else:
                 parts.append(part)

@@ -1,4 +1,4 @@
-"""Trajectories, the SFT data: reading them, and turning them into gold episodes."""
+"""Trajectories are the data of SFT. This module reads them and turns them into gold episodes."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from hybridlink.model.messages import Schema, read_schemas
 from hybridlink.model.renderer import Renderer
 from tools.base import ToolResult
 
-FORMAT_VERSION = 2  # of a trajectory in the chat format; one in the paper's stays at 1
+FORMAT_VERSION = 2  # A trajectory in the chat format has this version, and one in the paper's has 1.
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
 _UNSPOKEN = re.compile(f"{LATENT}.*?{END_LATENT}|{THINK}|{markup.END_THINK}", re.DOTALL)
 _CALL_END = re.compile(rf"</({'|'.join(markup.CALL_TAGS)})>")
@@ -39,12 +39,12 @@ class Round(_Record):
 
     @property
     def before_call(self) -> str:
-        """All of `assistant`, if it has no call."""
+        """This is the text before the round's call, or all of it if there is no call."""
         return self.assistant.rpartition(f"<{markup.call_tag(self.call.tool)}>")[0] if self.call else self.assistant
 
     @property
     def output(self) -> str:
-        """The result without its tags."""
+        """This is the tool's result without its tags."""
         return (self.tool_result or "").strip().removeprefix(RESULT).removesuffix(END_RESULT)
 
     @property
@@ -56,7 +56,7 @@ class Round(_Record):
         return [self.output] if self.call else []
 
     def fault(self, last: bool, last_turn: bool) -> str | None:
-        """Why the engine could never generate this round."""
+        """Say why the engine could never generate this round, or return None if it could."""
         if fault := _span_fault(self.assistant):
             return fault
         end = _CALL_END.search(self.assistant)
@@ -74,12 +74,12 @@ class Round(_Record):
         return None
 
     def text(self, opens_think: bool) -> str:
-        """What the model writes of `assistant`, after a template that may have opened its think block."""
+        """Return the part of `assistant` that the model writes. The template may have opened the think block."""
         text = self.assistant.rstrip() if self.call else self.assistant
         return re.sub(rf"^{THINK}\n?", "", text) if opens_think else text
 
     def ending(self, form: Format) -> tuple[list[int], list[Text | Observation]]:
-        """The ids that the model writes after `text`, and the segments that follow those."""
+        """Return the ids that the model writes after `text`, and the segments that follow them."""
         if not self.call:
             return [form.renderer.end_of_turn], []
         return [], [*form.observations([self.call], [ToolResult(self.output)], -1)]
@@ -88,11 +88,11 @@ class Round(_Record):
 class ToolCall(_Record):
     name: str = Field(min_length=1)
     arguments: Annotated[dict[str, Any], BeforeValidator(unpack)] = Field(default_factory=dict)
-    result: str | None = None  # a trajectory may end with its calls
+    result: str | None = None  # A trajectory may end with calls that have no result.
 
 
 class ChatRound(Round):
-    """An assistant's message. Its calls are data, which the model's template writes in its own syntax."""
+    """A chat round is one assistant message. Its calls are data, which the chat template writes in its own syntax."""
 
     assistant: str = ""
     tool_calls: list[ToolCall] | None = None
@@ -149,7 +149,8 @@ class Turn(_Record):
 
 
 class ChatTurn(Turn):
-    question: Annotated[str, StringConstraints(strip_whitespace=True)] = ""  # none if the assistant speaks first
+    # It is empty if the assistant speaks first.
+    question: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
     rounds: list[ChatRound] = Field(min_length=1)  # type: ignore[assignment]
 
 
@@ -173,7 +174,7 @@ class Trajectory(_Record):
         return any(re.search(rf"{LATENT}\s*{END_LATENT}", step.assistant) for step in self.rounds())
 
     def record(self) -> dict[str, Any]:
-        """One turn is written in the upstream schema, several under `turns`."""
+        """Return the JSON record. A single turn is written in the paper's schema, and several go under `turns`."""
         values = self.model_dump(exclude_none=True)
         if len(self.turns) == 1:
             values |= values.pop("turns")[0]
@@ -201,7 +202,7 @@ class ChatTrajectory(Trajectory):
 
 
 def load_trajectory(dumped: dict[str, Any]) -> Trajectory:
-    """From its `model_dump`."""
+    """Rebuild a trajectory from its `model_dump`."""
     return (ChatTrajectory if "format" in dumped else Trajectory).model_validate(dumped)
 
 
@@ -216,7 +217,8 @@ def parse_trajectory(row: Row) -> Trajectory:
         )
     if (version := row.first("format_version")) is not None:
         check_format_version(version, FORMAT_VERSION, row.where)
-    is_chat = row.first("format") == "chat" and str(version).removesuffix(".0") != "1"  # there, any column was free
+    # In version 1, a `format` column is the user's own.
+    is_chat = row.first("format") == "chat" and str(version).removesuffix(".0") != "1"
     if not (turns := row.nested("turns")):
         only = {"question": row.require("question", "question", *QUESTION_COLUMNS), "rounds": row.nested("rounds")}
         turns = [validate(ChatTurn if is_chat else Turn, only, row.where)]
@@ -248,10 +250,10 @@ def _span_fault(text: str) -> str | None:
 
 
 def gold_episode(trajectory: Trajectory, renderer: Renderer, system: str | None, text_only: bool) -> Episode:
-    """The episode that generating this trajectory would give. `text_only` spells the spans out as plain text."""
+    """Return the episode that generating this trajectory would give. `text_only` spells the spans out as plain text."""
     form = format_of(renderer, trajectory.format_name)
     segments: list[Segment] = []
-    end_token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)  # which some data sets write out
+    end_token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)  # Some data sets write this token out.
     for turn in trajectory.turns:
         segments.append(
             renderer.follow_up(turn.question, renderer.end_of_turn)

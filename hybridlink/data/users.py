@@ -1,4 +1,4 @@
-"""Users for an agent to talk to. An environment makes one in `reset`, and passes its own `respond` on to it.
+"""These users talk to an agent. An environment makes one in `reset`, and passes its own `respond` on to it.
 
 Environments import this beside their own `tools.py` or `rewards.py`, so it must import no package of those names.
 """
@@ -18,11 +18,11 @@ Your instructions:
 
 
 class ScriptedUser:
-    """Says its messages in order, whatever the agent replies, and then ends the conversation."""
+    """This user says its messages in order, whatever the agent replies, and then ends the conversation."""
 
     def __init__(self, messages: Iterable[str]) -> None:
         self._messages = iter([messages] if isinstance(messages, str) else list(messages))
-        self.replies: list[str] = []  # the agent's, for the reward
+        self.replies: list[str] = []  # A reward can read the agent's replies here.
 
     def respond(self, reply: str) -> str | None:
         self.replies.append(reply)
@@ -30,7 +30,7 @@ class ScriptedUser:
 
 
 class SimulatedUser:
-    """Played by a model at an OpenAI-compatible `url`. `options`, such as `temperature`, go into each request.
+    """A model at an OpenAI-compatible `url` plays this user. `options`, such as `temperature`, go into each request.
 
     `opening` is what the user has said already. Without one, `start` has the model write it.
     """
@@ -46,7 +46,7 @@ class SimulatedUser:
         **options: Any,
     ) -> None:
         self._url, self._key_env, self._options = url, key_env, options | {"model": model}
-        self.replies: list[str] = []  # the agent's, for the reward
+        self.replies: list[str] = []  # A reward can read the agent's replies here.
         # The roles are swapped: the agent is that model's user. Many templates demand that a user speak first.
         self._messages = [{"role": "system", "content": _ROLE + instructions}]
         if opening is not None:
@@ -74,7 +74,7 @@ class SimulatedUser:
 
 @functools.cache
 def _client(url: str, key: str) -> Any:
-    """One pool of connections for all of a process's episodes."""
+    """All the episodes of a process share one client and its connections."""
     from openai import OpenAI
 
     return OpenAI(base_url=url, api_key=key)

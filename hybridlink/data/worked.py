@@ -1,4 +1,4 @@
-"""From an arithmetic solution to a trajectory whose tool result comes from running the code."""
+"""An arithmetic solution becomes a trajectory whose tool result comes from running the code."""
 
 import ast
 import math
@@ -23,15 +23,15 @@ _NOT_A_LABEL = re.compile(
 class Solution:
     id: str
     question: str
-    reasoning: str  # goes into the latent span
+    reasoning: str  # This text goes into the latent span.
     code: str
     answer: str
 
 
 def spell_out(expression: str, question: str) -> str:
-    """`9 - 2` as `9 red pens minus 2 red pens`: each number with the words that follow it in the question.
+    """Spell `9 - 2` as `9 red pens minus 2 red pens`, giving each number the words that follow it in the question.
 
-    Raises ValueError for anything but numbers, brackets and + - * /.
+    It raises ValueError for anything but numbers, brackets and + - * /.
     """
     labels: dict[float, str] = {}
     for number, label in _NUMBER_AND_LABEL.findall(question):
@@ -66,7 +66,7 @@ def run_solutions(solutions: Iterable[Solution], python: Tool) -> Iterator[Recor
 
 
 def run_solution(solution: Solution, python: Tool) -> Record | None:
-    """The trajectory, or None if the code does not give the answer."""
+    """Return the solution's trajectory, or None if its code does not give the answer."""
     result = python(solution.code)
     if result.status == "failed":
         raise ToolUnavailable(f"the Python tool broke: {result.text}")

@@ -1,4 +1,4 @@
-"""Settings that HybridSFT and HybridRL share."""
+"""HybridSFT and HybridRL share these settings."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ class Validation(Settings):
     data: Source
     """The held-out rows."""
     every: PositiveInt = 50
-    """Steps between validations."""
+    """The number of steps between validations."""
     generate: bool = True
     """In SFT, also answer the questions, which needs an `answer` in each row."""
     rules: Rules = Rules()

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is still whole: no file lost, cut short or overwritten since it was saved."""
+"""A checkpoint is whole if no file of it was lost, cut short or overwritten since it was saved."""
 
 import json
 import zipfile
@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from hybridlink.utils.files import write_json
 
-STATE = "state"  # the folder of a checkpoint that holds what resuming needs
+STATE = "state"  # This folder of a checkpoint holds what resuming needs.
 _MANIFEST = f"{STATE}/files.json"
 _MODEL = ["config.json", "hybridlink.json"]
 _UNSHARDED = ["optimizer.pt", "trainable.safetensors"]
@@ -22,7 +22,7 @@ def seal(checkpoint: Path) -> None:
 
 
 def damage(checkpoint: Path, kind: str) -> str | None:
-    """The first fault, with the file's path. Only headers are read, as a checkpoint may hold hundreds of GB."""
+    """Describe the first damaged file. Only sizes and headers are read, as a checkpoint may hold hundreds of GB."""
     for path in sorted(checkpoint.rglob("*")):
         if path.is_file() and not _opens(path):
             return f"{path} is damaged"
@@ -37,7 +37,7 @@ def damage(checkpoint: Path, kind: str) -> str | None:
 def _expected(checkpoint: Path, kind: str) -> dict[str, int | None]:
     if (checkpoint / _MANIFEST).exists():
         return json.loads((checkpoint / _MANIFEST).read_bytes())
-    sharded = any(checkpoint.rglob("*_states.pt"))  # DeepSpeed's files
+    sharded = any(checkpoint.rglob("*_states.pt"))  # DeepSpeed writes these files.
     return dict.fromkeys([*_MODEL, *(f"{STATE}/{name}" for name in _STATE_OF[kind] + _UNSHARDED * (not sharded))])
 
 

@@ -1,4 +1,4 @@
-"""A run folder: the config, versions, metrics and checkpoints of one training run."""
+"""A run folder holds the config, fingerprint, metrics and checkpoints of one training run."""
 
 import json
 import platform
@@ -48,9 +48,9 @@ class RunFolder:
 
     @contextmanager
     def claim(self, kind: str, config: TrainingConfig, overwrite: bool, sandbox: str | None) -> Iterator[None]:
-        """Start the run, or check that `config` continues the one that is here. One process at a time may.
+        """Lock the folder, and start the run or check that `config` continues the one that is here.
 
-        Inside, `checkpoints` lists whole ones only.
+        Inside the block, `checkpoints` lists only whole checkpoints.
         """
         with locked(self.path, "training"):
             self._open(kind, config, overwrite, sandbox)
@@ -122,7 +122,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"{stage}-{step}"
 
     def checkpoints(self, stage: str = "step") -> list[Path]:
-        """Oldest first. One that is being written, or was found damaged, has another name."""
+        """List the checkpoints, oldest first. One that is being written, or was found damaged, has another name."""
         found = (self.path / "checkpoints").glob(f"{stage}-*")
         return sorted((path for path in found if path.name.rpartition("-")[2].isdigit()), key=step_of)
 
@@ -135,7 +135,7 @@ class RunFolder:
         append_jsonl(self.path / name, records)
 
     def read(self, name: str) -> list[dict[str, Any]]:
-        """What was appended, without a last line that is not whole yet, or that a crash cut short."""
+        """Read the appended records, without a last line that is still being written or that a crash cut short."""
         path, records = self.path / name, []
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
             try:
@@ -153,14 +153,14 @@ class RunFolder:
                 write_jsonl(self.path / name, kept)
 
     def is_best(self, accuracy: float, reward: float | None = None) -> bool:
-        """By `reward` where it is given and `best` has one, which those of the first release do not."""
+        """Compare with `best/` by `reward` if both have one, and otherwise by accuracy."""
         if not (self.best / "validation.json").exists():
             return True
         best = read_json(self.best / "validation.json")
         return accuracy > best["accuracy"] if reward is None or "reward" not in best else reward > best["reward"]
 
     def note_validation(self, folder: Path, step: int, accuracy: float, reward: float | None = None) -> None:
-        """Write, in the folder that is to become `best`, what later ones have to beat."""
+        """Write the scores that later validations must beat into the folder that will become `best/`."""
         scores = {"accuracy": accuracy} | ({} if reward is None else {"reward": reward})
         write_json(folder / "validation.json", {"step": step, **scores})
 
@@ -171,7 +171,7 @@ def step_of(checkpoint: Path) -> int:
 
 @contextmanager
 def termination_request() -> Iterator[threading.Event]:
-    """An event that SIGTERM sets, so that training can save before it stops."""
+    """Yield an event that SIGTERM sets, so that training can save before it stops."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested

@@ -1,1 +1,1 @@
-"""Files, journals, the terminal and the installation."""
+"""These utilities deal with files, journals, what is published, the terminal and the installation."""

@@ -1,4 +1,4 @@
-"""How every command talks to the terminal: logging, progress and one-line errors."""
+"""Every command logs, shows its progress and reports its errors through this module."""
 
 import argparse
 import io
@@ -25,19 +25,19 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run_command(command: Command, name: str, argv: Sequence[str], only_prints: bool = False) -> NoReturn:
-    """A command that `only_prints` has done its work when its reader leaves, as `head` does. Any other has not."""
+    """Run a command and exit. If its reader leaves, as `head` does, only a command that `only_prints` has succeeded."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         log.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write characters that the locale lacks.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         command(_Parser(prog=name, description=command.__doc__, allow_abbrev=False), [*map(_dashed, argv)])
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit would fail too.
         if not only_prints:
             sys.exit(f"error: {name} stopped before its end, as the reader of its output had left")
     except (InputError, RunStopped, ToolUnavailable, OSError) as error:
@@ -59,7 +59,7 @@ def positive(text: str) -> int:
 
 
 def progress(label: str, total: int, items: Iterable | None = None, done: int = 0, show: bool = True) -> tqdm:
-    """A bar with the time left. A log file gets a line every half minute."""
+    """Return a progress bar with the time left. A log file gets a line every half minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(items, label, total, initial=done, mininterval=interval, maxinterval=60, smoothing=0, disable=not show)
 
@@ -70,5 +70,5 @@ def counting(label: str, items: Iterable) -> tqdm:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a tool, without the control characters that would steer a terminal."""
+    """Escape the control characters with which a model's or a tool's text could steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

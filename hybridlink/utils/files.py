@@ -1,4 +1,4 @@
-"""Writing so that a crash leaves either the old thing or the new one."""
+"""Files and folders are written atomically, so that a crash leaves either the old one or the new one."""
 
 import fcntl
 import json
@@ -21,8 +21,9 @@ def partial_name(path: Path) -> Path:
 def publish(partial: Path, path: Path) -> None:
     """Flush a finished file or folder to disk, then give it its name."""
     for part in (partial, *partial.rglob("*")):
-        if part.suffix == ".safetensors":  # written as 0600, whatever the umask; the folder's mode follows it
-            with suppress(PermissionError):  # a mounted bucket has no modes
+        # safetensors writes mode 0600 whatever the umask, which the folder's mode reflects.
+        if part.suffix == ".safetensors":
+            with suppress(PermissionError):  # A mounted bucket has no modes.
                 part.chmod(part.parent.stat().st_mode & 0o666)
         descriptor = os.open(part, os.O_RDONLY)
         try:
@@ -66,18 +67,18 @@ def locked(folder: Path, activity: str) -> Iterator[None]:
 
 
 def lock(file: IO, refusal: str) -> None:
-    """Until the file is closed."""
+    """Lock a file until it is closed, or raise `refusal` if another process holds the lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(refusal) from None
     except OSError:
-        pass  # some cluster file systems have no locks
+        pass  # Some cluster file systems have no locks.
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write, as on a full disk, raises an error without the file's name."""
+    """Add the path to the error of a failed write, which lacks it when the disk is full."""
     try:
         yield
     except OSError as error:
@@ -88,7 +89,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_tensors(folder: Path) -> Iterator[None]:
-    """torch and safetensors report a full disk with errors of their own."""
+    """Turn the errors with which torch and safetensors report a full disk into an OSError that says so."""
     try:
         with naming(folder):
             yield

@@ -1,1 +1,1 @@
-"""Answer extraction, and the scorers that compare an answer with the gold one."""
+"""This package finds the answer in an output, and compares it with the gold answer."""

@@ -1,11 +1,12 @@
-"""The boxes in a text, and which of them make up its final answer."""
+"""This module finds the boxes in a text, and decides which of them make up its final answer."""
 
 import re
 from typing import NamedTuple
 
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])(?!\s+[A-Za-z]{2})\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_UNBRACED = re.compile(r"(?:(?!\\[)\]]|[.,;](?:\s|$)|\s[A-Za-z]{2}|</)[^$\n])*")  # up to the formula's end, or a word
+# An unbraced box runs to the formula's end or to a word.
+_UNBRACED = re.compile(r"(?:(?!\\[)\]]|[.,;](?:\s|$)|\s[A-Za-z]{2}|</)[^$\n])*")
 _MARKUP = re.compile(r"\\(?:begin|end)\{\w+\*?\}|\\[A-Za-z]+|\\.|[$*{}]")
 
 # What stands between two boxes says whether the second joins the first or replaces it.
@@ -23,11 +24,11 @@ _LISTS = re.compile(r"\band\b|[,;]")
 class Box(NamedTuple):
     start: int
     end: int
-    content: str  # empty if the box never closes
+    content: str  # It is empty if the box never closes.
 
 
 def find_boxes(text: str) -> list[Box]:
-    """Of nested boxes, the inner ones."""
+    """List the boxes in a text. Where boxes are nested, only the inner ones count."""
     openings = list(BOX.finditer(text))
     limits = [opening.start() for opening in openings[1:]] + [len(text)]
     boxes = [_read(text, opening, limit) for opening, limit in zip(openings, limits, strict=False)]
@@ -35,7 +36,7 @@ def find_boxes(text: str) -> list[Box]:
 
 
 def final_boxes(text: str) -> list[str]:
-    """The last box and those listed with it, without repeats. Empty if the last one never closes.
+    """Return the last box and those listed with it, without repeats, or nothing if the last one never closes.
 
     Guesses are listed too: together they equal no single answer, so hedging earns nothing.
     """

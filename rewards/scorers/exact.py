@@ -1,4 +1,4 @@
-"""GAIA's quasi-exact match. The gold answer decides whether a number, a list or a string is expected."""
+"""This is GAIA's quasi-exact match. The gold answer decides whether a number, a list or a string is expected."""
 
 import math
 import re
@@ -19,7 +19,8 @@ def exact_score(answer: str, gold: str) -> float:
 def _same(answer: str, gold: str, punctuation: bool) -> bool:
     if (value := _number(gold)) is not None:
         return _number(re.sub("[$%,]", "", answer)) == value
-    if not punctuation and gold.translate(_PUNCTUATION).strip():  # or any two signs would be equal
+    # Without the second test, any two signs would be equal.
+    if not punctuation and gold.translate(_PUNCTUATION).strip():
         answer, gold = answer.translate(_PUNCTUATION), gold.translate(_PUNCTUATION)
     return "".join(answer.lower().split()) == "".join(gold.lower().split())
 
@@ -32,6 +33,6 @@ def _number(text: str) -> float | None:
 
 
 def _plain(text: str) -> str:
-    """Without what a box or a sentence adds: the makers' rule expects bare text."""
+    """Remove what a box or a sentence adds, since GAIA's rule expects bare text."""
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text).replace("{,}", ",")
     return re.sub(r"\\(?=[ $%&_#])|\*\*", "", text).strip().removesuffix(".") or text

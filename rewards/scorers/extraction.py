@@ -1,4 +1,4 @@
-"""Finding the answer in an output."""
+"""These functions find the answer in a model's output."""
 
 import re
 from collections.abc import Callable
@@ -52,13 +52,13 @@ def answer_block(text: str) -> str | None:
 
 
 def strict_prediction(output: str) -> str | None:
-    """The paper's rule, used for rewards: what is boxed last in the answer block, or in an output without one."""
+    """Rewards use the paper's rule: the answer is the last box in the answer block, or in an output without one."""
     block = answer_block(output)
     return ", ".join(final_boxes(output if block is None else block)) or None
 
 
 def reply_of(output: str) -> str:
-    """The answer block, or else all that is neither thinking, a tool call nor a tool's result."""
+    """Return the answer block, or else all the text outside thinking, tool calls and their results."""
     reply = output.rpartition(END_THINK)[2].partition(THINK)[0]
     for tag in ("result", "python", "search", "tool"):
         first, *rest = reply.split(f"<{tag}>")
@@ -68,12 +68,12 @@ def reply_of(output: str) -> str:
 
 
 def prediction(output: str, kind: str) -> str | None:
-    """The answer that a reader would take from the reply."""
+    """Return the answer that a reader would take from the reply."""
     return _EXTRACTORS.get(kind, _text_answer)(reply_of(output))
 
 
 def choice_letter(text: str) -> str | None:
-    """The option that `text` opens with. An article or a pronoun is not one, and neither is `A or B`."""
+    """Return the option's letter that opens `text`. An article, a pronoun or `A or B` is no option."""
     text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\b|[*${}\[\]\"']", "", text).strip()
     match = _LEADING_LETTER.match(text)
     if not match or _SECOND_LETTER.match(text, match.end()):
@@ -82,11 +82,11 @@ def choice_letter(text: str) -> str | None:
 
 
 def _program(reply: str) -> str | None:
-    """The last block that defines a function: those after it tend to show its use."""
+    """Return the last code block that defines a function, since later blocks tend to show its use."""
     if "```" not in reply:
         return reply if re.search(r"^def \w+\(", reply, re.MULTILINE) else None
     blocks = [
-        re.sub(f"(?m)^{indent}", "", code)  # a block in a list item is indented as a whole
+        re.sub(f"(?m)^{indent}", "", code)  # A block in a list item is indented as a whole.
         for indent, language, code in _FENCED.findall(reply)
         if language.strip().lower() in ("", "py", "python", "python3") and code.strip()
     ]
@@ -95,7 +95,7 @@ def _program(reply: str) -> str | None:
 
 
 def _statements(reply: str, opening: re.Pattern[str] = _STATED) -> list[str]:
-    """The rest of the line after each "the answer is", or the like."""
+    """Return the rest of the line after each phrase such as "the answer is"."""
     return [reply[match.end() : match.end() + 1000].partition("\n")[0] for match in opening.finditer(reply)]
 
 
@@ -106,7 +106,7 @@ def _text_answer(reply: str) -> str | None:
 
 
 def _choice_answer(reply: str) -> str | None:
-    """A box that holds no letter is a step on the way, such as the value that an option stands for."""
+    """Find the chosen letter. A box without a letter is a step on the way, such as the value of an option."""
     boxes = final_boxes(reply)
     if boxed := set(filter(None, map(choice_letter, boxes))):
         return boxed.pop() if len(boxed) == 1 else None
@@ -127,28 +127,28 @@ def _math_answer(reply: str) -> str | None:
 
 
 def stated_math(text: str) -> str | None:
-    """The value that the last "the answer is" names."""
+    """Return the value that the last "the answer is" names."""
     if not (statements := _statements(text)):
         return None
     if bare := _bare(re.split(r"\.\s", statements[-1])[0]):
         return bare
     # "The answer is 5, as 2 + 3 shows" names it first, and "The answer is 2 + 3 = 5 apples" after the equals sign.
     claim = re.split(r"\b(?:since|because|as)\b|\.\s", statements[-1])[0]
-    claim = re.sub(r"^[A-Za-z][^,]*? is ", "", claim)  # "Answer: the area of $ABC$ is 6"
+    claim = re.sub(r"^[A-Za-z][^,]*? is ", "", claim)  # This finds the 6 in "Answer: the area of $ABC$ is 6".
     if not any(match["formula"] for match in _VALUE.finditer(claim)):
         claim = claim.rpartition("=")[2]
     return next(iter(_values(claim)), None)
 
 
 def _bare(text: str) -> str | None:
-    """`text` if it is one line of mathematics and nothing else."""
+    """Return `text` if it is one line of mathematics and nothing else."""
     text = text.strip().rstrip(".*")
     has_prose = re.search(r"(?<![\\A-Za-z])[A-Za-z]{2,}|\n|[^\W\d_A-Za-z]{2}", text)
     return None if has_prose or re.search(_FORMULA, text) else text or None
 
 
 def _values(text: str) -> list[str]:
-    """The formulas and numbers of running text. Those that "and" or "or" joins are one value, a list."""
+    """List the formulas and numbers in prose. Those that "and" or "or" joins count as one value, a list."""
     values: list[list[str]] = []
     previous = None
     for match in _VALUE.finditer(text):

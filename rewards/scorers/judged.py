@@ -1,4 +1,4 @@
-"""Scoring by a model judge: what it is asked, and how its reply is read."""
+"""A model judge scores a reply. This module holds its prompts and reads its verdicts."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from hybridlink.data.llm_judge import Judge, JudgeFailed
 
-Rubric = Literal["answer", "set"]  # one right answer, or a set of items that must all be given
+Rubric = Literal["answer", "set"]  # There is one right answer, or a set of items that must all be given.
 V = TypeVar("V", bound=BaseModel)
 
 _OPENING = (
@@ -39,7 +39,7 @@ class _SetVerdict(BaseModel):
 
 
 def judged_scores(judge: Judge, rubric: Rubric, question: str, golds: Sequence[str], reply: str) -> tuple[float, float]:
-    """Whether the reply is wholly right, and the F1 over its items."""
+    """Return 1 or 0 for whether the reply is wholly right, and the F1 over its items."""
     material = {"question": question, "accepted_answers": golds, "response": reply[-_MAX_RESPONSE_CHARS:]}
     text = judge(f"{_OPENING}{_SET if rubric == 'set' else _ANSWER}\n\n{json.dumps(material, ensure_ascii=False)}")
     if rubric == "answer":
@@ -52,7 +52,7 @@ def judged_scores(judge: Judge, rubric: Rubric, question: str, golds: Sequence[s
 
 
 def _verdict(text: str, kind: type[V]) -> V:
-    """The last JSON object of that kind."""
+    """Return the last JSON object in the text that is a valid verdict of that kind."""
     for brace in reversed(list(re.finditer(r'\{\s*"', text))):
         try:
             return kind.model_validate(json.JSONDecoder().raw_decode(text, brace.start())[0])

@@ -1,4 +1,4 @@
-"""Math-Verify from any thread, with a time limit that holds.
+"""`MathVerifier` runs Math-Verify from any thread, with a time limit that holds.
 
 Its own limits are signals: they need the main thread, and cannot interrupt a long big-number operation. So it runs
 in worker processes, as a plug-in does, and one that takes too long over an answer is replaced.
@@ -11,7 +11,7 @@ from tools.base import CallFailed, ToolUnavailable
 from tools.workers import FunctionWorkers
 
 _WORKER = Path(__file__).with_name("math_worker.py")
-_PROCESSES = 4  # at most; one starts only when the others are busy
+_PROCESSES = 4  # This is the most, and a process starts only when the others are busy.
 
 
 class MathVerifier:
@@ -19,10 +19,10 @@ class MathVerifier:
         self._workers = FunctionWorkers(str(_WORKER), "equivalent", seconds, _PROCESSES, path=_WORKER.parents[2])
 
     def equivalent(self, answer: str, gold: str) -> bool:
-        """Raises `RunStopped` if Math-Verify cannot start, since that says nothing of the answer."""
+        """Compare two formulas. If Math-Verify cannot start, raise `RunStopped`, since the answer may be right."""
         try:
             return self._workers.call({"answer": answer, "gold": gold}).text == "true"
         except ToolUnavailable as error:
             raise RunStopped(f"Math-Verify did not start: {error}") from None
-        except CallFailed:  # the answer took too much time or memory
+        except CallFailed:  # The answer took too much time or memory.
             return False

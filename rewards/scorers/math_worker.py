@@ -1,4 +1,4 @@
-"""What runs in Math-Verify's worker processes. Importing it limits the process's memory."""
+"""This module runs in Math-Verify's worker processes. Importing it limits the process's memory."""
 
 import logging
 import os
@@ -22,7 +22,8 @@ def equivalent(answer: str, gold: str) -> bool:
     guess, truth = (parse(f"\\boxed{{{text}}}", _BOXED, "first_match", "first_match", None) for text in (answer, gold))
     if not (guess and truth):
         return False
-    if isinstance(guess[0], str) or isinstance(truth[0], str):  # no parse, so only the normalised texts compare
+    # One side did not parse, so only the normalised texts can be compared.
+    if isinstance(guess[0], str) or isinstance(truth[0], str):
         return "".join(str(guess[-1]).split()) == "".join(str(truth[-1]).split())
     percent = "%" in answer + gold
     if _same(guess[0], truth[0], percent):
@@ -36,13 +37,13 @@ def _same(guess: Any, truth: Any, percent: bool) -> bool:
     if not verify(truth, guess, timeout_seconds=None):
         return False
     # Math-Verify rounds to six decimals, under which all small numbers are equal.
-    if not percent and all(isinstance(one, sympy.Expr) and one.is_number and one.is_real for one in (guess, truth)):
+    if not percent and all(isinstance(side, sympy.Expr) and side.is_number and side.is_real for side in (guess, truth)):
         with suppress(TypeError, ValueError):
-            return close(*(Fraction(str(sympy.N(one, 30))) for one in (guess, truth)))
+            return close(*(Fraction(str(sympy.N(side, 30))) for side in (guess, truth)))
     return True
 
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # should sympy load numpy, a buffer for each core would exceed the limit
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # If sympy loads NumPy, a buffer for each core would exceed the memory limit.
 logging.disable()
 warnings.simplefilter("ignore")
 with suppress(ValueError, OSError):

@@ -1,4 +1,4 @@
-"""Plain numbers, which most answers are, compared without a computer algebra system."""
+"""Most answers are plain numbers, which are compared without a computer algebra system."""
 
 import re
 from fractions import Fraction
@@ -21,7 +21,7 @@ def join_thousands(text: str) -> str:
 
 
 def plain_number(text: str) -> Fraction | None:
-    """The value of `1,250`, `$12.00.`, `3/4` or `9 (apples)`; None for anything that needs real parsing."""
+    """Return the value of `1,250`, `$12.00.`, `3/4` or `9 (apples)`, or None for anything that needs real parsing."""
     text = _DECORATION.sub("", text.replace("{,}", ",").replace("−", "-"))
     text = re.sub(r"(?<![\^_])\{([^{}]*)\}", r" \1", text) if "\\" not in text else text
     match = _PLAIN.fullmatch(text.strip().rstrip(".").strip().lower())
@@ -31,7 +31,7 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def close(first: Fraction, second: Fraction) -> bool:
-    """Equal, or apart by no more than floating-point noise or rounding at the sixth significant decimal."""
+    """Tell whether two numbers differ only by floating-point noise, or rounding at the sixth significant decimal."""
     if first.denominator == second.denominator == 1:
         return first == second
     size = max(abs(first), abs(second))

@@ -1,4 +1,4 @@
-"""A model's program against a problem's tests, in the sandbox."""
+"""A model's program runs against a problem's tests in the sandbox."""
 
 import math
 import secrets
@@ -8,8 +8,8 @@ from tools.base import ToolUnavailable
 from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
-_MEMORY_MB = 4096  # a reference solution of MBPP+ takes more than the tool's default
-_WALL_FACTOR = 5  # the limit is on processor time, so that a busy machine does not fail a right program
+_MEMORY_MB = 4096  # A reference solution of MBPP+ takes more than the tool's default.
+_WALL_FACTOR = 5  # The limit is on processor time, so that a busy machine does not fail a right program.
 # The program has a module of its own, so its `__main__` block does not run. What it prints is dropped.
 _HARNESS = """
 import os, resource, sys, types
@@ -29,15 +29,15 @@ run()
 
 @dataclass(frozen=True)
 class Tests:
-    __test__ = False  # for pytest, which would collect it by its name
+    __test__ = False  # pytest would otherwise collect this class by its name.
 
-    start: str  # the code that the problem gives: imports, helpers and the function's head
-    checks: str  # raises if the program is wrong
+    start: str  # The problem gives this code: imports, helpers and the function's signature.
+    checks: str  # This code raises if the program is wrong.
 
 
 class ProgramRunner:
     def __init__(self, settings: PythonSettings, requires: tuple[str, ...], seconds: float) -> None:
-        """Raises `ToolUnavailable` if a right program could not pass."""
+        """Start the sandbox, and raise `ToolUnavailable` if a right program could not pass in it."""
         if "memory_mb" not in settings.model_fields_set:
             settings = settings.model_copy(update={"memory_mb": _MEMORY_MB})
         self._seconds = math.ceil(seconds)
@@ -52,7 +52,7 @@ class ProgramRunner:
                 raise ToolUnavailable(f"its tests import {module}, which the {self.sandbox} sandbox cannot")
 
     def passes(self, program: str, tests: Tests) -> bool | None:
-        """None if the sandbox broke. A pass is a random word that is written only after the last check."""
+        """Run the tests, or return None if the sandbox broke. A pass prints a random word after the last check."""
         is_body = program.lstrip("\n")[:1].isspace()
         sources = [f"{tests.start}\n{program}"] if is_body else [tests.start, program]
         token = secrets.token_hex(16)

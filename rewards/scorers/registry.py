@@ -1,4 +1,4 @@
-"""How right a prediction is, from 0 to 1."""
+"""A scorer says how right a prediction is, from 0 to 1."""
 
 import re
 import string
@@ -13,7 +13,7 @@ from rewards.scorers.numbers import NOT_UNITS, close, join_thousands, plain_numb
 
 _MAX_CHARS = 1024
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
-_SPACING = re.compile(r"(?:\\[,;!]){1,9}$")  # after a unit, it would keep Math-Verify from dropping that
+_SPACING = re.compile(r"(?:\\[,;!]){1,9}$")  # Spacing after a unit would keep Math-Verify from dropping the unit.
 _LAST_TEXT = re.compile(r"\\(?:text|mbox|mathrm)\{([^{}]*)\}$")
 _verifier = MathVerifier()
 
@@ -25,7 +25,7 @@ def math_score(answer: str, gold: str) -> float:
     answer, gold = _bare_latex(answer), _bare_latex(boxed or stated_math(gold) or gold)
     if answer == gold:
         return float(bool(answer))
-    if max(len(answer), len(gold)) > _MAX_CHARS:  # cutting it short could turn a wrong answer into a right one
+    if max(len(answer), len(gold)) > _MAX_CHARS:  # Cutting a long answer short could turn a wrong one into a right one.
         return 0.0
     first, second = plain_number(answer), plain_number(gold)
     if first is not None and second is not None:
@@ -45,7 +45,7 @@ def choice_score(answer: str, gold: str) -> float:
 
 
 def qa_score(answer: str, gold: str) -> float:
-    """Token F1, as HotpotQA defines it."""
+    """Return the token F1, as HotpotQA defines it."""
     guess, truth = _words(answer), _words(gold)
     if guess != truth and any(words in (["yes"], ["no"], ["noanswer"]) for words in (guess, truth)):
         return 0.0
@@ -55,7 +55,7 @@ def qa_score(answer: str, gold: str) -> float:
 
 
 def exact_match(answer: str | None, golds: Iterable[str]) -> float:
-    """HotpotQA's second metric: the same words in the same order."""
+    """Return HotpotQA's exact match, which asks for the same words in the same order."""
     return float(
         answer is not None and any(_words(answer) == _words(gold) and qa_score(answer, gold) for gold in golds)
     )

@@ -1,4 +1,4 @@
-"""The parsers that we wrote, on text made of their own tags. `FUZZ=20000` draws more, and new ones each time."""
+"""Our parsers are fuzzed with text made of their own tags. `FUZZ=20000` draws more examples, and new ones each time."""
 
 import json
 
@@ -40,7 +40,7 @@ def renderer():
 
 @st.composite
 def rounds(draw):
-    """Well formed, but for the text in its parts."""
+    """Draw rounds that are well formed, except for the text in their parts."""
     parts = soup([*BITS * 4, *TAGS], 2)
     call = draw(st.sampled_from(["<python>%s</python>", "<search>%s</search>", '<tool>{"name": "clock"}</tool>%s']))
     first = f"<think>{draw(parts)}<latent>a{draw(parts)}</latent></think>{draw(parts)}{call % draw(parts)}"

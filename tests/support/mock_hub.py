@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub's HTTP interface as a push and a download need, on loopback."""
+"""This mock serves as much of the Hugging Face Hub's HTTP interface as a push and a download need, on loopback."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
     def route(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.partition("?")[0]
-        if path.startswith("/blobs/"):  # a signed address, which takes no token
+        if path.startswith("/blobs/"):  # A signed address takes no token.
             self.server.blobs[path.removeprefix("/blobs/")] = self.body
             return self.reply({})
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]})
 
     def on_info(self, _):
-        """Git LFS's batch call."""
+        """Answer Git LFS's batch call."""
         objects = json.loads(self.body)["objects"]
         for item in objects:
             item["actions"] = {"upload": {"href": f"{self.server.url}/blobs/{item['oid']}"}}
@@ -104,7 +104,7 @@ def _oid(data):
 
 @contextmanager
 def mock_hub(home):
-    """The server. Its `env` points a new process's client at it, with a cache of its own in `home`."""
+    """Yield the server. Its `env` points a new process's client at it, with a cache of its own in `home`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repositories, server.blobs, server.url = {}, {}, f"http://127.0.0.1:{server.server_port}"
         server.env = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}

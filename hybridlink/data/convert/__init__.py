@@ -1,1 +1,1 @@
-"""Converters from public data layouts to trajectories."""
+"""These converters turn the layouts of public data sets into trajectories."""

@@ -1,4 +1,4 @@
-"""Alpaca's `instruction`, `input` and `output`, with LLaMA-Factory's `history` of earlier turns."""
+"""This converter reads Alpaca's `instruction`, `input` and `output`, and LLaMA-Factory's `history` of earlier turns."""
 
 from collections.abc import Mapping
 

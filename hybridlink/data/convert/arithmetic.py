@@ -1,4 +1,4 @@
-"""MAWPS and GSM8K rows as trajectories that do their calculation in Python."""
+"""MAWPS and GSM8K rows become trajectories that do their calculation in Python."""
 
 import re
 
@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"\d*\.?\d+")
 
 
 def from_mawps(row: Row, index: int, python: Tool) -> Record:
-    """Reads the copies with `number0` or `N_00` placeholders and prefix or infix equations, or with both filled in."""
+    """Convert a MAWPS row. Its numbers may be `number0` or `N_00` placeholders, and its equation prefix or infix."""
     problem = parse_problem(row, index)
     numbers = [number.removesuffix(".0") for number in str(row.first("numbers") or "").split()]
 
@@ -50,7 +50,7 @@ def _detokenise(text: str) -> str:
 
 
 def from_gsm8k(row: Row, index: int, python: Tool) -> Record:
-    """The written solution becomes the thought, and its `<<48/2=24>>` notes one program."""
+    """The written solution becomes the thought, and its `<<48/2=24>>` notes become one program."""
     problem = parse_problem(row, index)
     worked = str(row.require("solution", "answer")).rpartition("####")[0]
     steps = _CALCULATION.findall(worked)

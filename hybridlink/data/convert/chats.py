@@ -1,4 +1,4 @@
-"""Chats as trajectories: OpenAI's `messages` and ShareGPT's `conversations`, with the roles of their relatives."""
+"""This converter reads chats: OpenAI's `messages`, ShareGPT's `conversations`, and the roles of similar layouts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ Reader = Callable[[Row], list[Message]]
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _GOLD_COLUMNS = [column for column in ANSWER_COLUMNS if column != "solution"]
-_CALLERS = ("function_call", "tool_call", "tool_calls")  # roles whose content is a call
+_CALLERS = ("function_call", "tool_call", "tool_calls")  # The content of these roles is a call.
 _SPEAKERS: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -39,7 +39,7 @@ def from_chat(row: Row, index: int, tool_names: Mapping[str, str]) -> Record:
 def in_chat_format(row: Row, index: int, tool_names: Mapping[str, str], read: Reader | None = None) -> Record:
     messages = (read or read_chat)(row)
     system = _system(row, [message.text for message in messages if message.role == "system"])
-    schemas = [one | {"parameters": unpack(one["parameters"])} for one in _functions(row, tool_names)]
+    schemas = [function | {"parameters": unpack(function["parameters"])} for function in _functions(row, tool_names)]
     try:
         tools = read_schemas(schemas)
     except InputError as error:
@@ -94,7 +94,7 @@ def from_messages(row: Row, index: int, messages: list[Message], tool_names: Map
 def record_of(
     row: Row, index: int, turns: list[Turn], instructions: list[str], tool_names: Mapping[str, str]
 ) -> Record:
-    """With the row's id, its gold answer, and a system prompt if it has instructions or tools of its own."""
+    """Build a record with the row's id and gold answer, and a system prompt if it has instructions or tools."""
     system = _system(row, instructions)
     trajectory = Trajectory(turns=turns)
     tools = {step.call.tool: f"calls {step.call.tool}" for step in trajectory.rounds() if step.call}
@@ -141,7 +141,7 @@ def _read(entry: Mapping[str, Any], where: str, after_call: bool) -> Iterator[Me
 
 
 def _reply(text: str, is_call: bool) -> list[Message]:
-    if is_call and not isinstance(unpack(text), str):  # before any tag in its arguments is looked at
+    if is_call and not isinstance(unpack(text), str):  # JSON comes first, since its arguments may hold tags.
         return [Message("assistant", calls=json_calls(text))]
     messages = list(read_reply(text))
     if len(messages) == 1 and not (only := messages[0]).calls:
@@ -157,13 +157,15 @@ def _results(message: Message) -> list[Message]:
 
 def _described_tools(row: Row, tool_names: Mapping[str, str]) -> dict[str, str]:
     return {
-        one["name"]: markup.schema_description(one["name"], one.get("description"), one.get("parameters"))
-        for one in _functions(row, tool_names)
+        function["name"]: markup.schema_description(
+            function["name"], function.get("description"), function.get("parameters")
+        )
+        for function in _functions(row, tool_names)
     }
 
 
 def _functions(row: Row, tool_names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    """The schemas in a `tools` column, without their wrapping. Anthropic's have an `input_schema`."""
+    """Yield the schemas of a `tools` column without their wrapping. Anthropic's have an `input_schema`."""
     for tool in map(unpack, row.nested("tools") or []):
         function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):

@@ -1,4 +1,4 @@
-"""Calls and results as tags in a message's text: Hermes, ARPO, Search-R1 and ReTool."""
+"""Hermes, ARPO, Search-R1 and ReTool write calls and results as tags in a message's text, which this module reads."""
 
 import itertools
 import re
@@ -10,10 +10,10 @@ from hybridlink.data.io.rows import unpack
 from hybridlink.markup import END_THINK, THINK
 
 _RESULT_TAGS = ("tool_response", "result", "information", "interpreter", "observation", "output")
-_PLAIN_TOOLS = {"python": "python", "code": "python", "search": "search"}  # by tag
+_PLAIN_TOOLS = {"python": "python", "code": "python", "search": "search"}  # Each tag maps to its tool.
 _OPENING = re.compile(r"<(tool_call|tool|python|code|search)>")
 _RESULT = re.compile(rf"\s*<({'|'.join(_RESULT_TAGS)})>(.*?)</\1>", re.DOTALL)
-# Between the results that make up a whole message, so a closing tag within one is part of it.
+# A result ends only before the next result or the end of the message, so it may hold its own closing tag.
 _WHOLE_RESULT = re.compile(rf"\s*<({'|'.join(_RESULT_TAGS)})>(.*?)</\1>(?=\s*(?:<\1>|\Z))", re.DOTALL)
 _CALL_GOES_ON = re.compile(r"\s*(?:\Z|<(?:python|search)>)")
 _FENCED = re.compile(r"```(?:py|python3?)?[ \t]*\n(.*?)\s*```", re.DOTALL)
@@ -21,7 +21,7 @@ _END_TOKEN = re.compile(r"<\|(?:im_end|endoftext|eot_id)\|>\s*\Z")
 
 
 def read_reply(reply: str) -> Iterator[Message]:
-    """An assistant's text, cut into a message for each call and one for each result."""
+    """Cut an assistant's text into a message for each call and one for each result."""
     text = _END_TOKEN.sub("", with_think_tags(reply))
     start = position = 0
     while opening := _OPENING.search(text, position):
@@ -41,18 +41,18 @@ def read_reply(reply: str) -> Iterator[Message]:
 
 
 def tagged_results(text: str) -> list[str]:
-    """The results of a message that starts with one."""
+    """Return the results in a message, if it starts with a result's tag."""
     if not _RESULT.match(text):
         return []
     return [result.strip() for _, result in _WHOLE_RESULT.findall(text) or _RESULT.findall(text)]
 
 
 def _call_at(text: str, opening: re.Match[str]) -> tuple[list[Call], int] | None:
-    """The calls and where they end, or None if the tag is only mentioned."""
+    """Return the calls at an opening tag and their end offset, or None if the tag is only mentioned."""
     tag, read = opening[1], _plain_body if opening[1] in _PLAIN_TOOLS else _json_body
     body, end = read(text, opening) or (None, opening.end())
     if body is None or not _RESULT.match(text, end):
-        if END_THINK in text[end:].partition(THINK)[0]:  # a draft within the reasoning
+        if END_THINK in text[end:].partition(THINK)[0]:  # The call is a draft within the reasoning.
             return None
         looks_made = body is not None and (tag != "code" or _FENCED.fullmatch(body)) and _CALL_GOES_ON.match(text, end)
         if tag != "tool_call" and not looks_made:
@@ -71,9 +71,9 @@ def _plain_body(text: str, opening: re.Match[str]) -> tuple[str, int] | None:
 
 
 def _json_body(text: str, opening: re.Match[str]) -> tuple[str, int] | None:
-    """It ends at the first closing tag that leaves whole JSON, as an argument may hold that tag too."""
+    """A JSON call ends at the first closing tag that leaves whole JSON, since an argument may hold that tag too."""
     endings = re.compile(rf"</{opening[1]}>|(?={opening[0]})|\Z").finditer(text, opening.end())
-    for ending in itertools.islice(endings, 100):  # each try parses from the start
+    for ending in itertools.islice(endings, 100):  # The tries are capped, as each one parses from the start.
         if not isinstance(unpack(body := text[opening.end() : ending.start()]), str):
             return body, ending.end()
     return None

@@ -1,4 +1,4 @@
-"""Which converter takes a row, and running them over a file."""
+"""This module picks the output format of a file and the converter of each row, and runs the converters."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from hybridlink.utils.console import log
 from tools.base import Tool
 from tools.settings import ToolSettings
 
-_FIRST_ROWS = 64  # those that decide the format
+_FIRST_ROWS = 64  # This many rows decide the format.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Options:
 class Dropped(NamedTuple):
     reason: str
     where: str
-    malformed: bool = False  # then `reason` is the whole error, with its place
+    malformed: bool = False  # If it is set, `reason` is the whole error, with its place.
 
 
 def _renaming(convert: Callable[..., Record]) -> Callable[[Options], Converter]:
@@ -103,9 +103,9 @@ def detect_layout(row: Row) -> str:
 def convert_rows(
     rows: Iterable[tuple[int, Row | BadRow]], layout: str | None, options: Options, form: FormatName = "paper"
 ) -> Iterator[Record | Dropped]:
-    """Takes each row with its number in the file."""
+    """Convert rows on several threads. Each row comes with its number in the file."""
     layouts = _BY_FORMAT[form]
-    converter = functools.cache(lambda name: layouts[name](options))  # so only the tools that are needed start
+    converter = functools.cache(lambda name: layouts[name](options))  # Only the tools that a row needs are started.
 
     def prepare(index: int, row: Row | BadRow) -> Callable[[], Record | Dropped]:
         try:
@@ -127,6 +127,6 @@ def _convert(convert: Converter, row: Row, index: int) -> Record | Dropped:
     except Unusable as reason:
         return Dropped(str(reason), row.where)
     except InputError as error:
-        if not str(error).startswith(row.where):  # a tool's or a setting's fault, which no other row will escape
+        if not str(error).startswith(row.where):  # A tool or a setting is at fault, so every row would fail.
             raise
         return Dropped(str(error), row.where, malformed=True)

@@ -1,4 +1,4 @@
-"""A chat's messages and calls, in the one form that every layout is read into."""
+"""Every chat layout is read into these messages and calls."""
 
 import json
 from collections.abc import Mapping
@@ -29,14 +29,15 @@ class Message:
 
 
 def json_calls(value: Any) -> list[Call]:
-    """One call or a list of them, in OpenAI's form or bare, and perhaps still as text."""
+    """Read one call or a list of them, in OpenAI's form or bare, and parsed or still as text."""
     value = unpack(value)
     calls = []
     for call in value if isinstance(value, list) else [value]:
         function = (call.get("function") or call) if isinstance(call, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise Unusable("a tool call is not a JSON object with a name")
-        given = function.get("arguments") or function.get("parameters") or function.get("input")  # Llama, Anthropic
+        # Llama writes `parameters`, and Anthropic writes `input`.
+        given = function.get("arguments") or function.get("parameters") or function.get("input")
         if not isinstance(arguments := unpack(given or {}), dict):
             raise Unusable("a tool call's arguments are not a JSON object")
         calls.append(Call(function["name"], arguments, call.get("id")))

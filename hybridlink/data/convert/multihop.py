@@ -1,4 +1,4 @@
-"""Multi-hop questions with supporting facts as search trajectories.
+"""Multi-hop questions with supporting facts become search trajectories.
 
 A query is the question, or a supporting page's name as the question or an earlier result spells it. A model can
 therefore write each one from what it has seen.
@@ -51,13 +51,13 @@ def from_multihop(row: Row, index: int, search: Tool, keep_unsupported: bool) ->
 
 
 def _mention(name: str, text: str) -> str | None:
-    """`name` as `text` spells it."""
+    """Find `name` in `text` in any case, and return it as the text spells it."""
     found = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE)
     return found[0] if found else None
 
 
 def _supporting_titles(row: Row) -> list[str]:
-    """HotpotQA's `supporting_facts`, as the Hub or its makers lay them out, or MuSiQue's marked `paragraphs`."""
+    """Read the titles from HotpotQA's `supporting_facts`, in either layout, or from MuSiQue's marked `paragraphs`."""
     facts = unpack(row.require("supporting facts", "supporting_facts", "paragraphs"))
     try:
         if isinstance(facts, Mapping):

@@ -1,4 +1,4 @@
-"""A message's content as a list of typed parts: OpenAI's, LLaMA-Factory's `{type, value}` and Anthropic's."""
+"""A message's content may be a list of typed parts, as OpenAI, LLaMA-Factory and Anthropic write them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _MEDIA = ("image", "audio", "video", "file", "document")
 
 
 def read_content(content: Any, role: Role) -> Iterator[Message]:
-    """Content is text, or a list of parts. A tool's may be any JSON value."""
+    """Yield the messages in a content, which is text or a list of parts. A tool's content may be any JSON value."""
     if not _has_parts(content, role):
         yield Message(role, "" if content is None else as_text(content))
     elif all(part["type"] in _TEXT for part in content):
@@ -28,7 +28,7 @@ def plain_text(content: Any, role: Role) -> str:
 def _has_parts(content: Any, role: Role) -> bool:
     if not (isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)):
         return False
-    kinds = [str(part["type"]) for part in content]  # in a tool's own JSON, `type` may mean anything
+    kinds = [str(part["type"]) for part in content]  # In a tool's own JSON, `type` may mean anything.
     return role != "tool" or any(word in kind for kind in kinds for word in ("text", "tool_result", *_MEDIA))
 
 

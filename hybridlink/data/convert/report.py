@@ -1,4 +1,4 @@
-"""What a conversion made, what it dropped, and what it may have misread."""
+"""The report says what a conversion made, what it dropped, and what it may have misread."""
 
 import re
 from collections import Counter
@@ -27,14 +27,14 @@ _IN_REPLY = re.compile(rf"{_FOREIGN_TAG}|&lt;/?(?:think|result|{'|'.join(markup.
 
 
 def reported(results: Iterable[Record | Dropped], file: str, max_unusable: float) -> Iterator[Record]:
-    """The records, and after them the report."""
+    """Yield the converted records, and log the report after the last one."""
     made: Counter[str] = Counter()
     dropped: Counter[str] = Counter()
     tagged: Counter[str] = Counter()
-    first: dict[str, str] = {}  # where each reason or place came up first
+    first: dict[str, str] = {}  # This holds the first occurrence of each reason or place.
     for result in results:
         if not isinstance(result, dict):
-            reason, where, malformed = Dropped(*result)  # the journal gives a list
+            reason, where, malformed = Dropped(*result)  # The journal returns a tuple as a list.
             dropped[kind := _MALFORMED if malformed else reason] += 1
             first.setdefault(kind, (reason if malformed else where).removeprefix(f"{file}, "))
             continue
@@ -76,7 +76,7 @@ def _counts(trajectory: Trajectory) -> dict[str, int]:
 
 
 def _tags_left(trajectory: Trajectory) -> dict[str, str]:
-    """The first by place. A call's argument and its result may hold anything."""
+    """Find the first foreign tag in the prompts and in the replies. Arguments and results may hold any tag."""
     prompts = "\n".join([trajectory.system or "", *(turn.question for turn in trajectory.turns)])
     replies = "\n".join(step.before_call for step in trajectory.rounds())
     found = {"prompts": _IN_PROMPT.search(prompts), "replies": _IN_REPLY.search(replies)}

@@ -1,4 +1,4 @@
-"""From messages to the turns and rounds of a trajectory. All reasoning becomes latent, and results are as recorded."""
+"""Messages become a trajectory's turns and rounds. All reasoning becomes latent, and results stay as recorded."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from hybridlink.markup import END_LATENT, END_THINK, LATENT, THINK
 
 
 def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator[Turn]:
-    """Empties `messages`, which has none of the system's."""
+    """Yield turns in the paper's format. This empties `messages`, which holds no system message."""
     if not messages or messages[0].role != "user":
         raise Unusable("the user does not speak first (--format chat allows that)")
     while messages:
@@ -37,7 +37,7 @@ def turns_of(messages: list[Message], tool_names: Mapping[str, str]) -> Iterator
 
 
 def chat_turns(messages: list[Message], tool_names: Mapping[str, str]) -> list[ChatTurn]:
-    """The same in the chat format, where all that was said stays outside the think block.
+    """Return turns in the chat format, where all that was said to the user stays outside the think block.
 
     The user's last words are left out if nobody replied to them.
     """
@@ -94,7 +94,7 @@ def _take(messages: list[Message], role: Role) -> list[Message]:
 
 
 def _paired(calls: list[Call], results: list[Message]) -> list[tuple[Call, str]]:
-    """By id where both sides have distinct ones, and otherwise in order."""
+    """Pair calls with results by id where both sides have distinct ids, and otherwise in order."""
     by_id = {str(result.call_id): result.text for result in results if result.call_id is not None}
     ids = {str(call.id) for call in calls if call.id is not None}
     use_ids = len(by_id) == len(ids) == len(calls)
@@ -102,11 +102,13 @@ def _paired(calls: list[Call], results: list[Message]) -> list[tuple[Call, str]]
         raise Unusable("a tool call has no result")
     if len(calls) != len(results) or (use_ids and ids != by_id.keys()):
         raise Unusable("tool calls and their results do not pair up")
-    return [(call, by_id[str(call.id)] if use_ids else one.text) for call, one in zip(calls, results, strict=True)]
+    return [
+        (call, by_id[str(call.id)] if use_ids else result.text) for call, result in zip(calls, results, strict=True)
+    ]
 
 
 def _thought(reasoning: str, remark: str, first: bool) -> str:
-    """What comes before a call or an answer. Without marked reasoning, the remark is the reasoning."""
+    """Write the think block before a call or an answer. Without marked reasoning, the remark is the reasoning."""
     if reasoning:
         return think_block(reasoning, remark)
     return think_block(remark) if remark or first else ""

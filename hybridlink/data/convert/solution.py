@@ -1,4 +1,4 @@
-"""A question with its written solution, which becomes one latent span before the boxed answer."""
+"""A question's written solution becomes one latent span before the boxed answer."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Reasoning that is marked within a reply: by think tags, or as OpenThoughts, Stratos and others mark it."""
+"""A reply may mark its reasoning with think tags, or with the markers of OpenThoughts, Stratos and others."""
 
 import re
 
@@ -16,7 +16,7 @@ _SOLUTION = re.compile(r"<\|(?:begin|end)_of_solution\|>")
 
 
 def with_think_tags(reply: str) -> str:
-    """Only a marker that opens the reply counts: elsewhere it may be what the reply is about."""
+    """Replace a marker that opens the reply with think tags. Elsewhere, a marker may be what the reply is about."""
     for opening, closing in MARKERS.items():
         if reply.lstrip().startswith(opening):
             reply = reply.replace(opening, THINK).replace(closing, END_THINK)
@@ -24,7 +24,7 @@ def with_think_tags(reply: str) -> str:
 
 
 def split_thought(prose: str, before_call: bool) -> tuple[str, str]:
-    """The reasoning, and the text after it. A think block may stay open across a call."""
+    """Split prose into the reasoning and the text after it. A think block may stay open across a call."""
     thought, closed, text = prose.rpartition(END_THINK)
     if THINK in text and before_call:
         thought, text = prose, ""

@@ -1,4 +1,4 @@
-"""ToolACE: calls written as `[Get Price(item="kettle"), ...]`, and one list with the results of them all."""
+"""ToolACE writes calls as `[Get Price(item="kettle"), ...]`, and returns all their results in one list."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ _ARGUMENT = re.compile(r"([^=\"']+)=(.+)", re.DOTALL)
 
 
 def bracketed_calls(text: str) -> list[Call]:
-    """Empty unless all of `text` is such a list. It is not Python: names have spaces, and a key may be `from`."""
+    """Parse `text` if all of it is a list of calls. It is not Python: names have spaces, and a key may be `from`."""
     if not (text.startswith("[") and text.endswith(")]")):
         return []
     calls = []

@@ -1,1 +1,1 @@
-"""Reading records from files and from the Hub."""
+"""This package reads rows from files and from the Hub."""

@@ -1,4 +1,4 @@
-"""An answer in a table's cell, which a spreadsheet wrote in its own language's way."""
+"""A spreadsheet writes numbers in its own language's way, and this module reads such a cell as an answer."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from hybridlink.data.io.rows import DecimalMark, Row, notice
 from hybridlink.errors import InputError
 
 _NO_VALUE = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)|#{3,}|N/A|n/a|NaN|nan")
-_QUOTED = re.compile(r'="([^"]*)"')  # how Excel is told to keep leading zeros
+_QUOTED = re.compile(r'="([^"]*)"')  # Excel keeps the leading zeros of a cell in this form.
 _GROUP_SPACE = re.compile(r"[\u00a0\u202f\u2009](?=\d{3}(?!\d))")
 _WITH_COMMA = re.compile(r"[-−]?(?:\d+|[1-9]\d{0,2}(?:[.\u00a0\u202f\u2009]\d{3})+)(?:,\d+)?")
 _EITHER_WAY = re.compile(r"[-−]?[1-9]\d{0,2}[.,]\d{3}")
@@ -17,7 +17,7 @@ _GUESSED = "commas are taken as decimal, so 3,5 is 3.5 and 1.250 is 1250; `--dec
 
 
 def decimal_mark(cells: Iterable[str]) -> DecimalMark:
-    """Of a table with semicolons, the delimiter of the languages that write 2,5 for 2.5."""
+    """Guess the decimal mark of a table with semicolons, the delimiter of languages that write 2,5 for 2.5."""
     numbers = [cell.strip() for cell in cells if not _EITHER_WAY.fullmatch(cell.strip())]
     if any(re.fullmatch(r"[-−]?[\d,]+\.\d+", number) for number in numbers):
         return "guessed point"
@@ -39,7 +39,7 @@ def plain_answer(cell: str, row: Row) -> str:
 
 
 def _has_decimal_comma(number: str, row: Row) -> bool:
-    """Whether to read it so. Where that is a guess and matters, the user is told."""
+    """Tell whether a number's comma is its decimal mark. If that is a guess and it matters, warn the user."""
     if row.decimal_mark in ("point", "comma") or not re.search("[.,]", number):
         return row.decimal_mark == "comma"
     either_way = _EITHER_WAY.fullmatch(number)

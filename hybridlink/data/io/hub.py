@@ -1,4 +1,4 @@
-"""Data on the Hugging Face Hub: a file as `hf://datasets/OWNER/NAME/FILE`, or a data set as `OWNER/NAME`."""
+"""The Hub gives a file as `hf://datasets/OWNER/NAME/FILE`, and a data set as `OWNER/NAME`."""
 
 import re
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|zip|xlsx?)$"
 
 
 def is_data_set(name: str) -> bool:
-    """A local file of that name comes first, and a name with a file's ending is never looked up."""
+    """Tell a Hub data set's id. A local file of that name wins, and a name with a file's suffix is never an id."""
     if name.startswith(_SCHEME):
         return bool(re.fullmatch(r"hf://datasets/[^/]+/[^/]+/?", name))
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not _FILE_ENDING.search(name) and not Path(name).exists()
 
 
 def local_file(name: str) -> Path:
-    """The file itself, or its copy in the Hub's cache."""
+    """Return the path of a local file, or of a Hub file's copy in the cache."""
     if not name.startswith(_SCHEME):
         return Path(name).expanduser()
     from huggingface_hub import hf_hub_download, parse_hf_uri
@@ -47,7 +47,7 @@ def data_set_rows(name: str, config: str | None, split: str | None) -> Iterator[
 def _fetching(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the libraries raise their HTTP client's errors as well as their own
+    except Exception as error:  # The libraries raise their HTTP client's errors as well as their own.
         reason = " ".join(str(error).split())[:300]
         if "gated" in f"{type(error).__name__} {error}".lower():
             page = "/".join(name.removeprefix(f"{_SCHEME}datasets/").split("/")[:2]).partition("@")[0]

@@ -1,4 +1,4 @@
-"""Rows of JSON text: objects one after another, as in JSONL, or the items of an array. One row is held at a time."""
+"""This reader streams JSON rows one at a time: objects in sequence, as in JSONL, or the items of an array."""
 
 import json
 import re
@@ -8,17 +8,17 @@ from typing import Any
 from hybridlink.data.io.rows import MAX_ROW_CHARS, QUESTION_COLUMNS, BadRow, Row, too_deep, too_long
 from hybridlink.errors import InputError
 
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` keep their byte-order marks
-# `{"data": [{`, perhaps after plain fields such as a version
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # Files that `cat` joined keep their byte-order marks.
+# This matches `{"data": [{`, also after plain fields such as a version.
 _WRAPPER = re.compile(
     rf'\{{\s*(?:"(?!(?i:{"|".join(QUESTION_COLUMNS)})")\w+"\s*:\s*(?:"[^"\\]*"|[\w.]+)\s*,\s*)*'
     r'"(?:data|rows|records|items|examples|problems|questions)"\s*:\s*(?=\[\s*\{)'
 )
-_CUT_TOKEN = 16  # an error this near the end of the text may come of a cut, as in `-Infin`
+_CUT_TOKEN = 16  # An error this near the window's end may come from a cut token, such as `-Infin`.
 
 
 class _Cursor:
-    """The standard parser on a window of the text. It knows the line, which a streaming parser does not."""
+    """A cursor runs the standard parser on a window of the text. Unlike a streaming parser, it knows the line."""
 
     def __init__(self, pieces: Iterator[str], path: str, window: int) -> None:
         self._pieces, self._path, self._window = pieces, path, window
@@ -30,7 +30,7 @@ class _Cursor:
         return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
+        """Return the next character that is not white space, or an empty string at the end."""
         while True:
             self.skip(_SPACE)
             if self._at < len(self._text) or not self._extend():
@@ -124,7 +124,7 @@ def json_rows(pieces: Iterator[str], path: str, window: int = 1 << 16) -> Iterat
         try:
             yield from _array(cursor) if start == "[" else [cursor.row()]
         except BadRow as fault:
-            if start == "[":  # nothing shows where its next item starts
+            if start == "[":  # Nothing shows where the array's next item starts.
                 raise
             yield fault
             cursor.skip_row()

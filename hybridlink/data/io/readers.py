@@ -1,4 +1,4 @@
-"""The one reader of data files: rows of JSONL, JSON, CSV, TSV or parquet, gzipped or not, here or on the Hub."""
+"""All data is read here, as rows of JSONL, JSON, CSV, TSV or parquet, gzipped or not, from disk or the Hub."""
 
 import difflib
 import gzip
@@ -26,9 +26,9 @@ def read_rows(
     columns: Mapping[str, str] | None = None,
     decimals: Decimals = "auto",
 ) -> Iterator[Row]:
-    """`path` is a file, an `hf://` path or a Hub data set's id. Only a data set has a `config` and a `split`.
+    """Yield the rows of a file, an `hf://` path or a Hub data set. Only a data set has a `config` and a `split`.
 
-    `columns` leads from our column names to the file's. `decimals` is how a table writes its numbers.
+    `columns` maps our column names to the file's, and `decimals` says how a table writes its numbers.
     """
     for row in scan_rows(str(path), config, split, columns or {}, decimals):
         if isinstance(row, BadRow):
@@ -39,7 +39,7 @@ def read_rows(
 def scan_rows(
     path: str, config: str | None, split: str | None, columns: Mapping[str, str], decimals: Decimals
 ) -> Iterator[Row | BadRow]:
-    """As `read_rows`, but goes on after a fault that spoils only its own row."""
+    """Yield rows as `read_rows` does, but yield a fault that spoils only its own row, and go on."""
     for name in map(column_name, columns):
         meant = difflib.get_close_matches(name, ["question", "answer"], n=1, cutoff=0.8)
         if meant and meant[0] not in name:
@@ -64,7 +64,7 @@ def scan_records(records: Iterable[Any], name: str, columns: Mapping[str, str]) 
 
 
 def _checked(raw: Row, columns: Mapping[str, str]) -> Row | BadRow | None:
-    """With our column names, or None if it is blank."""
+    """Return the row with our column names, its fault, or None if it is blank."""
     try:
         row = make_row(raw.values, raw.where, raw.decimal_mark, raw.padded)
         return None if row.first(*row.values) is None else row.renamed(columns)
@@ -73,7 +73,7 @@ def _checked(raw: Row, columns: Mapping[str, str]) -> Row | BadRow | None:
 
 
 def parse_pairs(text: str, option: str) -> dict[str, str]:
-    """`a=b,c=d`, the way that an option spells a mapping."""
+    """Parse an option's mapping, which is spelt `a=b,c=d`."""
     pairs = [[part.strip() for part in pair.split("=", 1)] for pair in text.split(",") if pair.strip()]
     if not all(len(pair) == 2 and all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
         raise InputError(f"{option}: expected NAME=NAME,NAME=NAME with each left side once, not {text!r}")

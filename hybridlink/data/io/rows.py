@@ -1,4 +1,4 @@
-"""A row of any data file, and the limits on it."""
+"""Every data file is read into `Row`s, which are limited in size and depth."""
 
 import ast
 import json
@@ -12,12 +12,12 @@ from hybridlink.errors import InputError, suggest
 from hybridlink.utils.console import log
 
 MAX_ROW_CHARS = 16 << 20
-MAX_DEPTH = 64  # lists and objects inside one another
-MAX_UNUSABLE = 0.1  # the share of bad rows above which the file itself is taken to be wrong
+MAX_DEPTH = 64  # Lists and objects may be nested this deep.
+MAX_UNUSABLE = 0.1  # Above this share of bad rows, the file itself is taken to be wrong.
 
 QUESTION_COLUMNS = ("question_concat", "question_text", "question", "problem", "query", "prompt", "instruction")
 
-Decimals = Literal["auto", "point", "comma"]  # what the user says of a table's numbers
+Decimals = Literal["auto", "point", "comma"]  # The user says this of a table's numbers.
 DecimalMark = Literal["point", "comma", "guessed point", "guessed comma", "unknown"]
 
 # JSON takes the start of a LaTeX command after a single backslash for an escape. A line feed is too common to tell.
@@ -34,21 +34,22 @@ class BadRow(InputError):
 
 @dataclass(frozen=True)
 class Row:
-    values: dict[str, Any]  # keyed by column name in lower case
-    where: str  # file and line, for messages
-    # The columns that the user chose, which have no stand-ins. A set's order would change a row's repr from run to run.
+    values: dict[str, Any]  # The keys are the column names in lower case.
+    where: str  # Messages name this file and line.
+    # The user mapped these columns, so no other column stands in for them. A set's repr would vary between runs.
     mapped: frozenset[str] = field(default=frozenset(), repr=False)
-    decimal_mark: DecimalMark | None = None  # only a table has one
+    decimal_mark: DecimalMark | None = None  # Only a table has a decimal mark.
     padded: bool = field(default=False, repr=False)  # Arrow gave each object the keys of all the others, as nulls.
-    given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # by the file's own names
+    # The keys are the file's own names.
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def columns(self) -> dict[str, Any]:
-        """As users' code gets them: as the file spells them, and under the names that they are mapped to."""
+        """Users' code gets the columns as the file spells them, and under the names that they are mapped to."""
         return {str(key): value for key, value in self.given.items()} | {key: self.values[key] for key in self.mapped}
 
     def first(self, *columns: str) -> Any:
-        """The value of the first of `columns` that is filled in, or None."""
+        """Return the value of the first of `columns` that is filled in, or None."""
         chosen = [column for column in columns if column in self.mapped] or columns
         return next((value for column in chosen if _filled(value := self.values.get(column))), None)
 
@@ -65,7 +66,7 @@ class Row:
         return unpack(_without_nulls(value) if self.padded else value)
 
     def renamed(self, columns: Mapping[str, str]) -> "Row":
-        """`columns` leads from our names to the file's, in which a dot goes one level down."""
+        """Add mapped columns. `columns` leads from our names to the file's, in which a dot goes one level down."""
         chosen = {column_name(ours): self._look_up(column_name(theirs)) for ours, theirs in columns.items()}
         return replace(self, values=self.values | chosen, mapped=frozenset(chosen))
 
@@ -102,7 +103,7 @@ def column_name(name: object) -> str:
 
 
 def unpack(value: Any) -> Any:
-    """Text that spells a list or an object, in JSON or as pandas writes it, becomes one."""
+    """Parse text that spells a list or an object, in JSON or as pandas writes it. Return any other value as it is."""
     if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
         return value
     for parse in (json.loads, _python_literal):
@@ -150,7 +151,7 @@ def _has_null_parameter(tools: Any) -> bool:
 
 
 def _python_literal(text: str) -> Any:
-    if re.search(r"""['"]\s+['"]""", text):  # NumPy prints no commas, and Python would join such strings into one
+    if re.search(r"""['"]\s+['"]""", text):  # NumPy prints no commas, and Python would join such strings into one.
         text = re.sub(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""", _with_comma, text)
     with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(text)
@@ -165,7 +166,7 @@ def _filled(value: Any) -> bool:
 
 
 def _texts(values: Mapping, where: str) -> list[str]:
-    """All that a row holds at any depth, if it is within the limits."""
+    """Return a row's strings at every depth. A row that is too long or too deep is an error."""
     level: list[Any] = [values]
     texts: list[str] = []
     for _ in range(MAX_DEPTH + 1):

@@ -1,4 +1,4 @@
-"""Rows of CSV and TSV text, as spreadsheets and people write it. Every cell stays text."""
+"""This reader takes CSV and TSV as spreadsheets and people write them. Every cell stays text."""
 
 import csv
 import itertools
@@ -22,15 +22,16 @@ from hybridlink.errors import InputError
 
 _HEADER_WORDS = {*QUESTION_COLUMNS, "answer", "output", "title", "text", "contents"}
 _HEADER_WORDS |= {"messages", "conversations", "rounds", "turns"}
-_ALONE = {"text", "contents", "messages", "conversations", "turns"}  # these may be a table's only column
-_TITLE_ROWS = 10  # lines searched for the header
-_SAMPLE_ROWS = 100  # searched for the decimal mark
+_ALONE = {"text", "contents", "messages", "conversations", "turns"}  # These may be a table's only column.
+_TITLE_ROWS = 10  # The header is sought in this many lines.
+_SAMPLE_ROWS = 100  # The decimal mark is sought in this many rows.
 _QUOTING = 'a cell with a " needs quotes around it, and "" inside'
-_INNER_COMMAS = re.compile(r"[(\[{][^()\[\]{}]{0,200}[)\]}]|\d,\d{3}\b")  # as in (1,2) and 1,000
+# The commas of (1,2) and 1,000 are not delimiters.
+_INNER_COMMAS = re.compile(r"[(\[{][^()\[\]{}]{0,200}[)\]}]|\d,\d{3}\b")
 
 
 def table_rows(pieces: Iterator[str], path: str, named: Collection[str], decimals: Decimals) -> Iterator[Row | BadRow]:
-    """`named` are the columns in the user's mapping, which mark the header as the usual names do."""
+    """Yield a table's rows. `named` has the columns of the user's mapping, which mark the header as our names do."""
     start = [*itertools.islice(pieces, _TITLE_ROWS)]
     if not "".join(start).strip():
         return
@@ -46,7 +47,7 @@ def table_rows(pieces: Iterator[str], path: str, named: Collection[str], decimal
 def _rows(pieces: Iterator[str], path: str, line: int, delimiter: str) -> Iterator[Row | BadRow]:
     csv.field_size_limit(max(MAX_ROW_CHARS, csv.field_size_limit()))
     header: list[str] = []
-    lines: list[str] = []  # those of the current row
+    lines: list[str] = []  # These are the lines of the current row.
     where = f"{path}, line {line}"
 
     def feed() -> Iterator[str]:
@@ -79,8 +80,8 @@ def _rows(pieces: Iterator[str], path: str, line: int, delimiter: str) -> Iterat
 
 
 def _check_quotes(lines: list[str], delimiter: str, width: int, where: str) -> None:
-    """Two stray quotes make one valid cell of the rows between them. Then each of its lines has a row's delimiters."""
-    tight = rf"{re.escape(delimiter)}(?=\S)"  # prose has a space after its commas
+    """Find rows that two stray quotes have made into one valid cell. Each of its lines has a row's delimiters."""
+    tight = rf"{re.escape(delimiter)}(?=\S)"  # Prose has a space after its commas.
     counts = (len(re.findall(tight, _INNER_COMMAS.sub("_", line))) for line in lines)
     if len(lines) > 1 and width > 1 and all(count == width - 1 for count in counts):
         fault = f"a quoted cell runs over lines that each look like a row; {_QUOTING}"
@@ -90,7 +91,7 @@ def _check_quotes(lines: list[str], delimiter: str, width: int, where: str) -> N
 
 
 def _find_header(lines: list[str], path: str, named: set[str]) -> tuple[int, str]:
-    """The line that names the most known columns, and the delimiter under which it does."""
+    """Return the index of the line that names the most known columns, and the delimiter under which it does."""
     found = []
     for number, line in enumerate(lines):
         for delimiter in "\t,;|" if ".tsv" in path.lower() else ",\t;|":

@@ -1,4 +1,4 @@
-"""Configs as people type and paste them."""
+"""Configs are read as people type and paste them."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Flags and `--help`, which come from the settings."""
+"""Flags and `--help` come from the settings."""
 
 import argparse
 
@@ -15,9 +15,9 @@ def test_a_repeated_list_flag_adds_up_and_replaces_the_list_of_the_file(tmp_path
     flags += " --report-to wandb --report_to tensorboard --reward.functions a.py:f --reward.functions b.py:g"
     flags += " --python.command first --python.command second --lr 1 --lr 2"
     config = load_config(RLConfig, tmp_path / "rl.yaml", flags.split())
-    assert [(one.path, one.limit) for one in config.data] == [("a.csv", None), ("b.csv", None), ("c.csv", 5)]
+    assert [(source.path, source.limit) for source in config.data] == [("a.csv", None), ("b.csv", None), ("c.csv", 5)]
     assert config.tools == ("python", "search", "own") and config.report_to == ("wandb", "tensorboard")
-    assert [one.function[-6:] for one in config.reward.functions] == ["a.py:f", "b.py:g"]
+    assert [term.function[-6:] for term in config.reward.functions] == ["a.py:f", "b.py:g"]
     assert (config.lr, config.python.command) == (2, ("second",))
 
 

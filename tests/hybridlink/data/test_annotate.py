@@ -18,7 +18,7 @@ from tests.support.tiny import read_lines, write_rows
 
 STEPS = ["Al has 6 bags.", " Each holds 7.", " Wait, is it 8?", " No, it is 7 each.", " So multiply."]
 CALL = "<python># One. Two. Three.\n6*7</python>"
-ROUNDS = [  # the first call comes inside its think block, where it could be taken for steps
+ROUNDS = [  # The first call comes inside its think block, where it could be taken for steps.
     {"assistant": f"<think>{''.join(STEPS)}{CALL}", "tool_result": "<result>42</result>"},
     {"assistant": "<think>It gave 42.\nDone.</think><answer>First. Second. \\boxed{42}</answer>"},
 ]

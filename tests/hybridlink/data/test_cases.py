@@ -1,4 +1,4 @@
-"""The small inputs in `shared/cases`, each with its right result."""
+"""Each small input in `shared/cases` gives its right result."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Trajectories in the chat format: converting, validating and training."""
+"""Trajectories in the chat format are converted, validated and trained on."""
 
 import json
 

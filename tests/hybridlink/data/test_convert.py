@@ -237,7 +237,10 @@ def test_sft_and_rl_take_what_was_converted(cli, convert, search, base, tmp_path
         BRIDGE | {"id": number, "question": text, "supporting_facts": GOLD} for number, text in enumerate(questions)
     ]
     convert(hops, *search, "--out", tmp_path / "hops.jsonl", "--holdout", 1)
-    ids = [[one.id for one in Source(path=str(tmp_path / f"hops{end}.jsonl")).problems()] for end in ("", ".heldout")]
+    ids = [
+        [problem.id for problem in Source(path=str(tmp_path / f"hops{end}.jsonl")).problems()]
+        for end in ("", ".heldout")
+    ]
     assert len(ids[1]) == 1 and sorted(ids[0] + ids[1]) == ["0", "1", "2"]
     data = json.dumps([str(tmp_path / "chats.jsonl"), str(tmp_path / "hops.jsonl")])
     cli("sft", "--model", base, "--data", data, "--output", tmp_path / "run", "--system-prompt", "S", "--dry-run")

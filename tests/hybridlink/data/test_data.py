@@ -130,9 +130,9 @@ def test_generated_problems_are_seeded_varied_right_and_split():
 
     train, test = take("train", 0), take("test", 0)
     assert train == take("train", 0) != take("train", 1)
-    assert len({one.question for one in train + test}) == 3000
-    assert all(eval(one.code) == int(one.answer) > 0 for one in train + test)
-    shapes = Counter(re.sub(r"\d+", "n", one.code) for one in train)
+    assert len({solution.question for solution in train + test}) == 3000
+    assert all(eval(solution.code) == int(solution.answer) > 0 for solution in train + test)
+    shapes = Counter(re.sub(r"\d+", "n", solution.code) for solution in train)
     assert len(shapes) >= 9 and shapes.most_common(1)[0][1] < 0.6 * len(train)
 
 
@@ -140,7 +140,7 @@ def test_the_generate_command(cli, tmp_path):
     cli("data", "generate", "--count", 3, "--split", "test", "--out", tmp_path / "a.jsonl")
     source = Source(path=str(tmp_path / "a.jsonl"))
     assert [problem.answers[0] for problem in source.problems()] == [
-        one.answer for one in itertools.islice(generate("test"), 3)
+        solution.answer for solution in itertools.islice(generate("test"), 3)
     ]
 
 
@@ -165,7 +165,7 @@ def test_converters_run_the_code_and_drop_rows_where_it_disagrees(cli, tmp_path)
     assert first["rounds"][0]["assistant"].endswith("<python>(9-2)/4</python>")
     assert second["rounds"][0] == {
         "assistant": "<think>Plan:<latent> Half is 48/2 = 24. So 72.</latent></think><python>x1=48/2\n48+x1</python>",
-        "tool_result": "<result>72.0</result>",  # as Python prints it, not as the data set has it
+        "tool_result": "<result>72.0</result>",  # The result is as Python prints it, and not as the data set has it.
     }
     cli("data", "convert", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl", "--holdout", 1, "--overwrite")
     parts = read_lines(tmp_path / "out.jsonl") + read_lines(tmp_path / "out.heldout.jsonl")

@@ -1,4 +1,4 @@
-"""Rows in the layouts of public data sets, and what each has to become."""
+"""Rows in the layouts of public data sets become the right trajectories."""
 
 import json
 
@@ -19,8 +19,8 @@ BOX = "<answer>\\boxed{42}</answer>"
 
 
 def chat(*replies):
-    """After the question, each reply is the assistant's content, or a role with its content."""
-    pairs = [("user", "Q?"), *(one if isinstance(one, tuple) else ("assistant", one) for one in replies)]
+    """Build a chat row. After the question, each reply is the assistant's content, or a role with its content."""
+    pairs = [("user", "Q?"), *(reply if isinstance(reply, tuple) else ("assistant", reply) for reply in replies)]
     return {"messages": [{"role": role, "content": content} for role, content in pairs]}
 
 
@@ -116,7 +116,7 @@ def test_an_argument_and_a_result_stay_whole_whatever_tags_they_hold(convert, lo
     call = json.dumps({"name": "note", "arguments": {"text": text}})
     result = ("user", "<tool_response>a </tool_response> b</tool_response>")
     for record in convert(
-        [chat(one, result, "Saved.") for one in (f"Go.<tool_call>{call}</tool_call>", ("tool_call", call))]
+        [chat(reply, result, "Saved.") for reply in (f"Go.<tool_call>{call}</tool_call>", ("tool_call", call))]
     ):
         step = next(parse_trajectory(make_row(record, "here")).rounds())
         assert (step.call.argument, step.output) == ({"text": text}, "a </tool_response> b")

@@ -1,4 +1,4 @@
-"""Problems that could be misread without a sign, and training's way past the odd bad row."""
+"""No problem is misread in silence, and training goes past the odd bad row."""
 
 import json
 

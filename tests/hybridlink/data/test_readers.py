@@ -47,7 +47,7 @@ def test_json_is_read_the_same_wherever_it_is_cut(values, layout, indented, size
     documents = {"lines": rows, "array": [rows], "wrapped": [{"version": 1, "data": rows, "count": 12345}]}[layout]
     text = "\n".join(json.dumps(document, indent=indent) for document in documents)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    if layout == "wrapped":  # its opening has to lie in the first piece
+    if layout == "wrapped":  # The wrapper's opening has to lie in the first piece.
         pieces = ["".join(pieces[:50]), *pieces[50:]]
     assert [row.values for row in json_rows(iter(filter(None, pieces)), "here", 0)] == rows
 
@@ -70,7 +70,7 @@ def test_json_as_people_write_it(tmp_path, content):
 @pytest.mark.parametrize(("name", "first"), [("a.jsonl", "id"), ("a.json", "question")])
 def test_a_rows_own_list_is_not_taken_for_the_rows(tmp_path, name, first):
     row = {first: "Q", "examples": [json.loads(ROW)], "answer": "1"}
-    assert [one.values for one in read_rows(write_rows(tmp_path / name, [row]))] == [row]
+    assert [read.values for read in read_rows(write_rows(tmp_path / name, [row]))] == [row]
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,9 @@ def test_a_column_mapping_beats_the_usual_names(cli, tmp_path):
     rows = [{"Body": "no", "question_text": "no", "answerKey": "no", "Die Frage": "Q", "meta": {"Gold": ["007", "7"]}}]
     columns = {"question": "die frage", "answer": "meta.gold.0"}
     for path in (write_rows(tmp_path / "a.jsonl", rows), write_table(tmp_path / "a.csv", rows)):
-        assert [(one.question, one.answers) for one in Source(path=str(path), columns=columns).problems()] == [
-            ("Q", ("007",))
-        ]
+        assert [
+            (problem.question, problem.answers) for problem in Source(path=str(path), columns=columns).problems()
+        ] == [("Q", ("007",))]
     (tmp_path / "b.csv").write_text("Blatt 1;\nFrage;Antwort\nQ;1\n")
     show = ["data", "show", tmp_path / "b.csv", "--columns"]
     assert json.loads(cli(*show, "question=Frage,answer=Antwort")) == {"id": "0", "question": "Q", "answer": "1"}
@@ -190,8 +190,8 @@ def test_options_reach_the_question(options):
     ],
 )
 def test_numbers_as_spreadsheets_write_them(tmp_path, delimiter, cells, answers):
-    (tmp_path / "a.csv").write_text(f"question{delimiter}answer\n" + "".join(f"Q{delimiter}{one}\n" for one in cells))
-    assert [one.answers[0] for one in Source(path=str(tmp_path / "a.csv")).problems()] == answers
+    (tmp_path / "a.csv").write_text(f"question{delimiter}answer\n" + "".join(f"Q{delimiter}{cell}\n" for cell in cells))
+    assert [problem.answers[0] for problem in Source(path=str(tmp_path / "a.csv")).problems()] == answers
 
 
 def test_a_number_that_could_be_read_either_way_earns_a_warning(tmp_path, caplog, monkeypatch):
@@ -233,7 +233,7 @@ def test_verls_layouts(tmp_path):
     row = {"prompt": prompt, "reward_model": {"ground_truth": {"target": ["a", "b"]}}, "extra_info": {"index": 4}}
     rows = [row | {"question": None}, row | {"question": "On top"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert [one.record() for one in Source(path=str(tmp_path / "a.parquet")).problems()] == [
+    assert [problem.record() for problem in Source(path=str(tmp_path / "a.parquet")).problems()] == [
         {"id": "4", "system": "S", "question": question, "answer": ["a", "b"]}
         for question in ("In the prompt", "On top")
     ]

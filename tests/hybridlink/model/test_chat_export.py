@@ -1,4 +1,4 @@
-"""A stored checkpoint in the chat format: in the engine, and as an export without HybridLink."""
+"""A stored checkpoint in the chat format runs in the engine, and as an export without HybridLink."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def test_the_stored_checkpoint_thinks_speaks_and_calls_in_parallel():
     episode = episode_of(SAMPLE / "final")
     *_, asking, sent, lost, reply = to_messages(episode)
     assert [call["function"]["arguments"] for call in asking["tool_calls"]] == [{"order": "5"}, {"order": "6"}]
-    assert [one["content"] for one in (asking, sent, lost, reply)] == ["Wait.", "sent", "lost", "5 is sent."]
+    assert [message["content"] for message in (asking, sent, lost, reply)] == ["Wait.", "sent", "lost", "5 is sent."]
     assert episode.latent_steps > 4 and episode.end == "eos"
 
 
@@ -74,7 +74,7 @@ def test_the_cards_snippet_reads_a_templates_own_calls_and_appends_our_results(t
     trajectory = parse_trajectory(make_row(record | {"turns": record["turns"][1:]}, "here"))
     gold = gold_episode(trajectory, model.renderer, "Be brief.", text_only=True)
     replies = gold.of_type(Text)
-    script = SimpleNamespace(config=model.backbone.config)  # in place of a model that knows the syntax
+    script = SimpleNamespace(config=model.backbone.config)  # This stands in for a model that knows the syntax.
     script.generate = lambda ids, **_: torch.cat([ids, torch.tensor([next(replies).ids])], dim=1)
     outputs = iter(["sent", "lost"])
     names = {"input": lambda _: next(outputs), "model": script}

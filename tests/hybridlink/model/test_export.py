@@ -1,4 +1,4 @@
-"""`hybridlink export`: folders that plain transformers loads, and pushes by the real client."""
+"""`hybridlink export` writes folders that plain transformers loads, and pushes them with the real client."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from tests.support.tiny import EIGHT, gold, hybridlink, make_lookahead_model, ma
 
 
 def logits(model):
-    """Of an episode whose spans hold the link's own outputs."""
+    """Return the logits, [positions, vocabulary], of an episode whose spans hold the link's own outputs."""
     layout = model.lay_out([gold(model, EIGHT[0])])
     with torch.no_grad():
         states = model.hidden(model.embed(layout.ids), layout.lengths)
@@ -76,7 +76,7 @@ def test_the_card_has_the_recipe_the_limits_and_only_these_weights_results(cli, 
     assert "no result for these weights" in error and not (tmp_path / "x").exists()
 
 
-@pytest.mark.parametrize("stored", ["by-this-release", "by-the-first-release"])
+@pytest.mark.parametrize("stored", ["filtered", "unfiltered"])
 def test_no_secret_and_no_local_path_is_published(model, tmp_path, stored):
     secrets = {
         "environment": {"shop": "mcp:serve --api-key SECRET/SECRET", "game": "http://SECRET.test/SECRET"},
@@ -87,7 +87,7 @@ def test_no_secret_and_no_local_path_is_published(model, tmp_path, stored):
     config = RLConfig(model="Qwen/Qwen3-8B", output="SECRET", lr=0.5, **secrets)
     recipe = config.recipe("rl")
     assert "SECRET" not in json.dumps(recipe)
-    if stored == "by-the-first-release":
+    if stored == "unfiltered":
         tails = ["server.py --api-key SECRET", "SECRET", "mcp:serve SECRET"]
         recipe = {"stage": "rl", **config.model_dump(mode="json", exclude={"output"}), "environment": tails}
     model.agent_config = AgentConfig(recipe=[recipe])
@@ -97,7 +97,7 @@ def test_no_secret_and_no_local_path_is_published(model, tmp_path, stored):
     card = ModelCard.load(out / "README.md")
     assert card.data.base_model == "Qwen/Qwen3-8B"
     assert all(part in card.text for part in ("tasks.jsonl", "rewards.py:tidy", "teacher: teacher", "lr: 0.5"))
-    assert ("dual_clip" in card.text) == (stored == "by-the-first-release")
+    assert ("dual_clip" in card.text) == (stored == "unfiltered")
 
 
 def test_the_card_describes_a_lookahead_agent_and_its_own_task(cli, tmp_path):

@@ -1,4 +1,4 @@
-"""Which changes a stopped run accepts, and what it does about a damaged checkpoint."""
+"""A stopped run accepts only changes that leave its learning alone, and survives a damaged checkpoint."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from train_sft import train
 
 SAMPLES = ROOT / "tests" / "samples" / "v1"
 CHECKPOINT = SAMPLES / "stopped-rl" / "checkpoints" / "step-3"
-RELEASED = Path(__file__).with_name("released_configs")  # The first release wrote these, with every key.
+RELEASED = Path(__file__).with_name("released_configs")  # These stored configs have every key, the retired ones too.
 START = ["--model=m", "--output=run", "--data=a.jsonl", "--validation.data=b.jsonl", "--search.corpus=c.jsonl"]
 
 
@@ -122,7 +122,7 @@ def test_a_fresh_start_removes_only_what_a_run_wrote(stopped, overwrite):
 
 
 @pytest.mark.parametrize(("kind", "schema"), [("sft", SFTConfig), ("rl", RLConfig)])
-def test_a_run_folder_of_the_first_release_resumes_unless_it_used_a_retired_key(stopped, kind, schema):
+def test_a_stored_run_folder_resumes_unless_it_used_a_retired_key(stopped, kind, schema):
     def resume():
         config = load_config(schema, None, [*START, *["--environment=http://127.0.0.1:1"] * (kind == "rl")])
         with stopped.claim(kind, config, False, None):

@@ -1,4 +1,4 @@
-"""Saved files' modes, a full disk, and a reader that leaves."""
+"""Writing follows the umask, names the path on a full disk, and copes with a reader that leaves."""
 
 import os
 import subprocess

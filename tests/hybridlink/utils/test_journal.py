@@ -5,7 +5,7 @@ from hybridlink.utils.journal import journal_of
 
 
 def squares(out, items, settings="a", stop_at=None):
-    """The results, and the items that had to be worked on."""
+    """Return the results, and the items that had to be worked on."""
     worked = []
 
     def work(rest):
