@@ -16,13 +16,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from hybridlink.data.io import hub
-from hybridlink.utils.digests import file_digest, source_digests, value_digest, weights_digest
+from hybridlink.utils.digests import description_digest, file_digest, source_digests, weights_digest
 from tools.settings import MCP_PREFIX
 
 Fingerprint = dict[str, str]
 SANDBOX = "the sandbox"
 _SCRIPTS = (".py", ".pkl", ".js", ".mjs", ".cjs", ".ts", ".sh")
-_MODEL_FILES = ("config.json", "hybridlink.json", "chat_template.jinja", "tokenizer.json", "adapter.pt")
 
 
 def fingerprint(
@@ -39,8 +38,7 @@ def fingerprint(
     found: dict[str, str | None] = {SANDBOX: sandbox}
     for name, folder in (models or {}).items():
         found[f"the model {name}"] = weights_digest(folder)
-        files = [folder / file for file in _MODEL_FILES if (folder / file).is_file()]
-        found[f"the config or tokenizer of {name}"] = value_digest([file_digest(file) for file in files])
+        found[f"the config or tokenizer of {name}"] = description_digest(folder)
     values = settings.model_dump(mode="json") if settings else {}
     for source in filter(None, [*data, values.get("search", {}).get("corpus")]):
         parts = (str(source),) if isinstance(source, str | Path) else (source.path, source.config, source.split)

@@ -13,9 +13,9 @@ from hybridlink.episode import Episode, Observation, Prompt, Segment, Text, Thou
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import END_LATENT, END_RESULT, LATENT, RESULT, THINK
 from hybridlink.model.formats import Format, format_of
-from hybridlink.model.messages import Schema, read_schemas
+from hybridlink.model.messages import read_schemas
 from hybridlink.model.renderer import Renderer
-from tools.base import ToolResult
+from tools.base import Schema, ToolResult
 
 FORMAT_VERSION = 2  # A trajectory in the chat format has this version, and one in the paper's has 1.
 _ANCHOR = re.compile(f"({'|'.join(markup.ANCHORS)})")
@@ -281,7 +281,7 @@ def _assistant_segments(text: str, renderer: Renderer, ending: list[int]) -> Ite
     ids: list[int] = []
     for piece in _ANCHOR.split(text):
         if piece == END_LATENT:
-            yield Thought(gold_ids=ids)
+            yield Thought(ids=ids)
             ids = []
             continue
         ids += (

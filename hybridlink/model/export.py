@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
-from hybridlink.utils.digests import weights_digest
+from hybridlink.utils.digests import measured_on
 from hybridlink.utils.files import write_text
 from hybridlink.utils.outputs import check_folder, own_files, replacing_own
 from hybridlink.utils.published import public_settings
@@ -113,12 +113,11 @@ def write_export(
     unchanged = all(getattr(agent_config, key) == value for key, value in changes.items())
     beside = folder.parent / "eval" / "summary.json"
     summary = results or (beside if unchanged and beside.exists() else None)
-    digest = weights_digest(folder)
-    rows = [row for row in (read_results(summary) if summary else ()) if row.get("fingerprint") == digest]
+    rows = [row for row in (read_results(summary) if summary else ()) if measured_on(row, folder)]
     rows = [row for row in rows if not text_only or _is_plain_text(row)]
     if results and not rows:
         raise InputError(
-            f"--results {results} has no result for these weights{' in text' * text_only}; evaluate {name} first"
+            f"--results {results} has no result for this checkpoint{' in text' * text_only}; evaluate {name} first"
         )
     model = load_model(folder, "cpu", dtype="auto")
     recipe = tuple(map(public_settings, agent_config.recipe))

@@ -4,7 +4,7 @@ import ast
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,23 @@ def weights_digest(folder: Path) -> str:
                 file.seek(path.stat().st_size * block // 256)
                 digest.update(file.read(1 << 14))
     return digest.hexdigest()[:16]
+
+
+def description_digest(folder: Path) -> str:
+    """Hash the files beside a model's weights that decide what it writes, such as its prompt and its tokenizer."""
+    names = ("config.json", "hybridlink.json", "chat_template.jinja", "tokenizer.json", "adapter.pt")
+    return value_digest([file_digest(folder / name) for name in names if (folder / name).is_file()])
+
+
+def checkpoint_digest(folder: Path) -> str:
+    return value_digest([weights_digest(folder), description_digest(folder)])
+
+
+def measured_on(result: Mapping[str, Any], folder: Path) -> bool:
+    """Tell whether a stored result is of this very checkpoint. Some results have a hash of the weights alone."""
+    if "config_digest" in result:
+        return result["config_digest"] == checkpoint_digest(folder)
+    return result.get("fingerprint") == weights_digest(folder)
 
 
 @functools.cache

@@ -15,8 +15,9 @@ from hybridlink.data.io.rows import Row, unpack
 from hybridlink.data.problems import ANSWER_COLUMNS, SYSTEM_COLUMNS, parse_answers, parse_id
 from hybridlink.data.trajectories import ChatTrajectory, Trajectory, Turn
 from hybridlink.errors import InputError, suggest
-from hybridlink.model.messages import Schema, read_schemas
+from hybridlink.model.messages import read_schemas
 from hybridlink.model.schemas import tool_schemas
+from tools.base import Schema
 
 Reader = Callable[[Row], list[Message]]
 

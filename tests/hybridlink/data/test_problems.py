@@ -6,10 +6,10 @@ import pytest
 
 from eval.runner.methods import attempt
 from eval.tasks.task import load_task
-from hybridlink.config.generation import EngineSettings
 from hybridlink.data.sources import Source
 from hybridlink.errors import InputError
-from rollout.envs.loop import AgentLoop
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import make_engine
 from rollout.options import Generation
 from tests.support.tiny import sum_row, write_rows
 from tools.settings import PythonSettings
@@ -89,7 +89,7 @@ def test_a_rows_system_message_reaches_the_model_unless_one_is_chosen(model, tmp
     path = write_rows(tmp_path / "a.jsonl", [{"prompt": prompt, "reward_model": {"ground_truth": "x"}}])
     options = Generation(system_prompt=chosen, budget=1)
     ((_, episode),) = attempt(
-        AgentLoop(model, [], EngineSettings()), method, load_task("qa", str(path), None), [0], options
+        make_engine(model), ToolEnvironment(), method, load_task("qa", str(path), None), [0], options
     )
     seen = model.renderer.decode(episode.segments[0].ids)
     assert ("Customer 77." in seen, "Be brief." in seen) == (not chosen, bool(chosen))

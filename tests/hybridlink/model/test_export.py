@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -71,9 +72,11 @@ def test_the_card_has_the_recipe_the_limits_and_only_these_weights_results(cli, 
     assert all(part in card.text for part in ("llama.cpp", "cannot think latently", "self_conditioned", "Agent.from"))
     stored = card.text + (tmp_path / "agent" / "hybridlink.json").read_text()
     assert str(tmp_path.parent) not in stored
-    unevaluated = trained.parent / "stages" / "hybridlink_activation"
-    error = cli("export", "--model", unevaluated, "--out", tmp_path / "x", "--results", summary, ok=False)
-    assert "no result for these weights" in error and not (tmp_path / "x").exists()
+    edited = shutil.copytree(trained, tmp_path / "edited") / "hybridlink.json"
+    edited.write_text(edited.read_text().replace("Be brief.", "Be slow."))
+    for unevaluated in (trained.parent / "stages" / "hybridlink_activation", edited.parent):
+        error = cli("export", "--model", unevaluated, "--out", tmp_path / "x", "--results", summary, ok=False)
+        assert "no result for this checkpoint" in error and not (tmp_path / "x").exists()
 
 
 @pytest.mark.parametrize("stored", ["filtered", "unfiltered"])
