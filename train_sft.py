@@ -1,9 +1,10 @@
-"""HybridSFT: format activation, link activation, then self-conditioned training."""
+"""HybridSFT trains the format, then the link, and then the backbone and the link together."""
 
 import argparse
 import functools
 import gc
 import os
+import shutil
 import sys
 from contextlib import nullcontext
 
@@ -29,7 +30,7 @@ def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     config = load_config(SFTConfig, args.config, flags)
     if args.dry_run:
         return _dry_run(config, args.gpus or launch.local_processes(args) * args.nnodes, args.card)
-    if config.deepspeed:  # or every rank would say so, under the launcher's traceback
+    if config.deepspeed:  # Otherwise every rank would report it, under the launcher's traceback.
         from hybridlink.training.sharding import require_deepspeed
 
         require_deepspeed()
@@ -39,22 +40,22 @@ def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int = 1) -> None:
-    # Imported here, so that `--help` and a faulty config are answered at once.
+    # These are imported here, so that `--help` and a faulty config are answered at once.
     from transformers import set_seed
 
     from eval.runner.in_memory import validation_scores
     from hybridlink.model.checkpoint import load_model
     from hybridlink.model.devices import training_dtype
     from hybridlink.training.sft.examples import prepare
-    from hybridlink.training.sft.stages import run_stage, stage_data
+    from hybridlink.training.sft.stages import TEACHER, run_stage
     from hybridlink.training.sft.trainer import Job
 
-    with launch.rank_zero_first(rank):  # it fills the cache, which the others map
+    with launch.rank_zero_first(rank):  # Rank 0 fills the cache, which the others map.
         data = prepare(config)
     generate = None
     sandbox = sandbox_name(build_tools({"python"} & {*data.agent_config.tools}, config))
     if config.validation and config.validation.generate:
-        build_tools(data.agent_config.tools, config)  # a missing tool is refused now, not at the first validation
+        build_tools(data.agent_config.tools, config)  # A missing tool is refused now, not at the first validation.
         task = Task("validation", config.validation.data.scorer, config.validation.data.problems())
         generate = functools.partial(validation_scores, config, task)
 
@@ -75,11 +76,12 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
             if not result.exists():
                 set_seed(config.seed)
                 model = load_model(start, dtype=training_dtype(config.cpu_bf16), new_link=True)
-                model.adopt(data.agent_config)
-                run_stage(model, name, stage_data(model, name, data, job), job, result)
+                run_stage(model, name, data, job, result)
                 del model
                 gc.collect()
             start = os.fspath(result)
+        if rank == 0:
+            shutil.rmtree(run.path / "stages" / TEACHER, ignore_errors=True)
     log.info("Saved %s", run.final)
 
 

@@ -4,13 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests start many processes
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and tests start many processes.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Every server that a test starts listens on loopback alone.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.pop("RAY_ADDRESS", None)
-os.environ |= {"MAKEFLAGS": "", "ARGS": ""}  # or those of `make test ARGS=...` would reach a test's own `make`
+os.environ |= {"MAKEFLAGS": "", "ARGS": ""}  # Those of `make test ARGS=...` must not reach a test's own `make`.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any other work on the machine starves the actors)
 # Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
@@ -64,7 +64,7 @@ def trained_once(tmp_path_factory, name, **settings):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, base, eight):
-    """That model after all three stages, knowing the eight episodes by heart."""
+    """This is that model after all three stages. It knows the eight episodes by heart."""
     stages = {
         "format_activation": {"epochs": 220, "lr": 6e-3},
         "hybridlink_activation": {"epochs": 200, "lr": 1e-2},
@@ -86,6 +86,19 @@ def dense(tmp_path_factory, trained, eight):
     return trained_once(tmp_path_factory, "dense", **values, tokens_per_thought=3, stages=stages)
 
 
+@pytest.fixture(scope="session")
+def lookahead(tmp_path_factory, base, eight):
+    """The same episodes with merged thoughts. `lookahead.parent / "stages" / "hybridlink_activation"` only drafts."""
+    stages = {
+        "format_activation": {"epochs": 220, "lr": 6e-3},
+        "hybridlink_activation": {"epochs": 80, "lr": 6e-3},
+        "self_conditioned": {"epochs": 100, "lr": 2e-3, "link_lr": 1e-3},
+    }
+    values = {"model": str(base), "data": str(eight), "span": {"max_steps": 20}, "stages": stages}
+    link = {"link": "lookahead", "lookahead": {"width": 64, "layers": 1}, "tokens_per_thought": 4}
+    return trained_once(tmp_path_factory, "lookahead", **values, **link)
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command in this process. Returns what it printed, or with `ok=False` its error message."""
@@ -105,7 +118,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="module")
 def local_ray():
-    """One Ray for a module's runs, which spares each its start."""
+    """A module's runs share one Ray, which spares each its start."""
     ray.init("local", include_dashboard=False)
     yield
     ray.shutdown()

@@ -18,7 +18,7 @@ from hybridlink.utils.console import log, run_command
 from hybridlink.utils.files import new_folder, write_jsonl
 from train_sft import train
 
-RECIPE = Path("configs/sft/latent-rl-bout.yaml")
+RECIPE = Path("benchmarks/latent_rl/sft-bout.yaml")
 BOUT_ROWS = 1000
 EPOCHS = 2  # of bouts, at the most
 HALF_TRAINED = 0.5  # validation accuracy

@@ -7,7 +7,7 @@ DESK_EVAL := --data $(DESK_RUNS)/data/test.jsonl --environment $(DESK)/desk.py:O
 
 order-desk: $(CORE)  ## A support agent from logs, tools and a reward: SFT, RL and evaluation, beside a text-only one
 	$(RUN) -m examples.order_desk.make_data $(DESK_RUNS)/data
-	$(HYBRIDLINK) data convert $(DESK_RUNS)/data/logs.jsonl --format chat --out $(DESK_RUNS)/data/trajectories.jsonl
+	$(HYBRIDLINK) data convert $(DESK_RUNS)/data/logs.jsonl --format chat --overwrite --out $(DESK_RUNS)/data/trajectories.jsonl
 	$(HYBRIDLINK) sft --config $(DESK)/sft.yaml --nproc 1
 	$(HYBRIDLINK) rl --config $(DESK)/rl.yaml
 	$(HYBRIDLINK) eval --model $(DESK_RUNS)/sft,$(DESK_RUNS)/rl $(DESK_EVAL)

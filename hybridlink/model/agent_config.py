@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
@@ -13,6 +13,7 @@ from hybridlink.markup import FormatName
 from hybridlink.model.links.lookahead import HEAD_SIZE, LookaheadLink
 from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.renderer import Renderer
+from hybridlink.utils.published import public_settings
 
 DENSITY_LINE = "Thought density: "
 Link = HybridLink | LookaheadLink
@@ -52,7 +53,8 @@ class AgentConfig(Settings):
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
     tool_schemas: tuple[dict[str, Any], ...] = Field(default=(), repr=False)  # The model saw these in training.
-    recipe: tuple[dict[str, Any], ...] = Field(default=(), repr=False)  # The model card lists these training runs.
+    # The model card lists these training runs, so they keep only what may be published.
+    recipe: tuple[Annotated[dict[str, Any], AfterValidator(public_settings)], ...] = Field(default=(), repr=False)
 
     def new_link(self, hidden_size: int) -> Link:
         """Build an untrained link of the shape that this config describes."""

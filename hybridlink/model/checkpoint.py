@@ -15,19 +15,21 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.markup import ANCHORS
 from hybridlink.model.agent_config import AgentConfig, Link
 from hybridlink.model.anchors import add_anchor_tokens, add_anchors, add_missing_rows
+from hybridlink.model.backbone import check_supported, context_length, load_backbone
 from hybridlink.model.chat_template import without_system_prompt
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import HybridModel, context_length
+from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.renderer import Renderer, configured_stops
+from hybridlink.model.span_rows import PREFIX as SPAN_ROWS
+from hybridlink.model.span_rows import SpanRows
 from hybridlink.model.weights import LINK_PREFIX, checkpoint_layout
 from hybridlink.utils.console import log
 from hybridlink.utils.files import read_json, write_json, writing_tensors
@@ -83,7 +85,9 @@ def load_description(folder: Path) -> tuple[Any, Any]:
     with backbone_folder(folder) as visible, _reported(folder):
         tokenizer = AutoTokenizer.from_pretrained(visible, trust_remote_code=False)
         tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
-        return AutoConfig.from_pretrained(visible, trust_remote_code=False), tokenizer
+        config = AutoConfig.from_pretrained(visible, trust_remote_code=False)
+    check_supported(config)
+    return config, tokenizer
 
 
 def load_renderer(folder: Path) -> tuple[Renderer, int]:
@@ -106,18 +110,8 @@ def load_model(
     device = pick_device(device)
     agent_config = read_agent_config(folder)
     config, tokenizer = load_description(folder)
-    unset_hf_deepspeed_config()  # or, during a ZeRO-3 run, transformers would shard what it loads here
     with backbone_folder(folder) as visible, _reported(folder):
-        backbone, report = AutoModelForCausalLM.from_pretrained(
-            visible,
-            config=config,
-            dtype=dtype or pick_dtype(device),
-            # Only the eager kernel applies a soft cap, and it is the reference for our own.
-            attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        backbone, report = load_backbone(visible, config, dtype or pick_dtype(device))
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder}: the weights lack {len(missing)} tensors of the model, such as {missing[0]}")
     if agent_config and (spare := sorted(report["unexpected_keys"])):
@@ -132,6 +126,8 @@ def load_model(
     link: Link | None = None
     if agent_config:
         link = load_link(folder, tokenizer, table.weight.size(1), agent_config)
+        if rows := SpanRows.read(folder / LINK_FILE):
+            rows.restore(backbone.get_output_embeddings().weight)
     elif new_link:
         add_anchors(backbone, tokenizer)
         sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
@@ -215,7 +211,8 @@ def load_link(folder: Path, tokenizer: Any, width: int, agent_config: AgentConfi
     path = folder / (LINK_FILE if ours else _UPSTREAM_LINK)
     link = agent_config.new_link(width)
     with _reported(path):
-        link.load_state_dict(load_file(path) if ours else torch.load(path, "cpu", weights_only=True))
+        weights = load_file(path) if ours else torch.load(path, "cpu", weights_only=True)
+        link.load_state_dict({name: weights[name] for name in weights if not name.startswith(SPAN_ROWS)})
     if not ours:
         log.warning(_UPSTREAM_NOTE, folder)
     return link

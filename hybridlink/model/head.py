@@ -1,4 +1,4 @@
-"""The LM head, applied only where a token is wanted."""
+"""The LM head is applied only where a token is wanted."""
 
 from typing import Any
 
@@ -9,26 +9,26 @@ from torch.nn import functional as F
 from hybridlink.model.prepacked import linear
 from hybridlink.model.renderer import Renderer
 
-CHUNK_LOGITS = 1 << 25  # fp32 logits held at once in training: 128 MiB
-GPU_CHUNK_LOGITS = 1 << 28  # 1 GiB: with fewer rows, a GPU would wait for the weights rather than multiply
+CHUNK_LOGITS = 1 << 25  # Training holds this many fp32 logits at once, which is 128 MiB.
+GPU_CHUNK_LOGITS = 1 << 28  # This is 1 GiB. With fewer rows, a GPU would wait for the weights.
 _RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest
 
 
 def complement(logprobs: Tensor) -> Tensor:
-    """log(1 - p), kept finite."""
+    """Return log(1 - p), kept finite."""
     return (-logprobs.clamp(max=-1e-7).expm1()).log()
 
 
 class Head(nn.Module):
-    """Shares the backbone's output weights. It is a module so that ZeRO-3 gathers them once for all chunks."""
+    """The head shares the backbone's output weights. As a module, it has ZeRO-3 gather them once for all chunks."""
 
     def __init__(self, backbone: Any, renderer: Renderer) -> None:
         super().__init__()
         output, config = backbone.get_output_embeddings(), backbone.config.get_text_config()
         self.weight: nn.Parameter = output.weight
         self.bias: nn.Parameter | None = output.bias
-        self.anchor_shift: nn.Parameter | None = None  # see HybridModel.train_only_anchor_rows
-        self.size = renderer.size  # spare rows beyond the tokenizer are not tokens
+        self.anchor_shift: nn.Parameter | None = None  # `HybridModel.train_only_anchor_rows` sets this.
+        self.size = renderer.size  # Spare rows beyond the tokenizer are not tokens.
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
@@ -37,7 +37,7 @@ class Head(nn.Module):
         self.register_buffer(
             "anchor_ids", torch.tensor(self.anchors, device=self.weight.device).long(), persistent=False
         )
-        self.target_logprobs = target_logprobs  # `compile_model` puts the compiled function here
+        self.target_logprobs = target_logprobs  # `compile_model` puts the compiled function here.
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
@@ -63,7 +63,10 @@ class Head(nn.Module):
         return _masked(logits, logit_mask, self.anchor_ids)
 
     def forward(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float = 1.0) -> Tensor:
-        """Each target's log-prob. Long inputs go in chunks, whose logits the backward pass computes again."""
+        """Return the log-prob of each of `targets`, which are [rows] or [rows, n].
+
+        Long inputs go in chunks of rows, whose logits the backward pass computes again.
+        """
         hidden = hidden.to(self.weight.dtype)
         settings = (self.anchor_ids, self.size, self.scale, self.softcap, temperature)
 
@@ -87,11 +90,14 @@ def target_logprobs(
     softcap: float | None,
     temperature: float,
 ) -> Tensor:
-    """All that follows the head's matrix product."""
+    """Compute all that follows the head's matrix product, so that it can be compiled as one kernel."""
     logits = _logits(products, shifts, anchors, size, scale, softcap)
     if temperature != 1:
         logits = logits / temperature
-    return -F.cross_entropy(_masked(logits, logit_mask, anchors), targets, reduction="none")
+    logits = _masked(logits, logit_mask, anchors)
+    if targets.ndim == 2:
+        return logits.log_softmax(-1).gather(1, targets)
+    return -F.cross_entropy(logits, targets, reduction="none")
 
 
 def _logits(
@@ -113,14 +119,14 @@ def _masked(logits: Tensor, logit_mask: Tensor, anchors: Tensor) -> Tensor:
 
 
 class _Chunked(torch.autograd.Function):
-    """The head over chunks of rows. The weights are cast once, and their gradient is summed in one buffer.
+    """This runs the head over chunks of rows. The weights are cast once, and their gradient is summed in one buffer.
 
     Checkpointing each chunk would instead write, cast and add a gradient of the weights' size for every one.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, shifts: Any, logprobs: Any, rows: int) -> Tensor:
-        ctx.dtype = F.linear(hidden[:0], weight[:0]).dtype  # autocast's, if that is on
+        ctx.dtype = F.linear(hidden[:0], weight[:0]).dtype  # This is autocast's dtype, if autocast is on.
         ctx.logprobs, ctx.parts = logprobs, [slice(start, start + rows) for start in range(0, len(hidden), rows)]
         ctx.save_for_backward(hidden, weight, bias, shifts)
         hidden, weight, bias = _cast([hidden, weight, bias], ctx.dtype)
@@ -143,7 +149,7 @@ class _Chunked(torch.autograd.Function):
             products = F.linear(hidden[part], weight, bias).requires_grad_()
             own = None if shifts is None else shifts[part].detach().requires_grad_()
             with torch.enable_grad():
-                # A copy, if nothing else makes one: the masks are written in place, which a leaf forbids.
+                # The masks are written in place, which a leaf forbids, so fp32 products need a copy.
                 values = ctx.logprobs(products.clone() if ctx.dtype == torch.float32 else products, own, part)
             leaves = [products] if own is None else [products, own]
             of_products, *of_own = torch.autograd.grad(values, leaves, upstream[part])

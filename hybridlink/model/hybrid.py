@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hybridlink.episode import Episode
-from hybridlink.errors import InputError
 from hybridlink.model.agent_config import DENSITY_LINE, AgentConfig, Link  # noqa: F401
-from hybridlink.model.attention import IMPLEMENTATION, Packed, Plan, Shared
+from hybridlink.model.attention import Packed, Plan, Shared
+from hybridlink.model.backbone import (
+    cache_obstacle,
+    context_length,
+    enable_packing,
+    packed_positions,
+    run_packed,
+    sequence_states,
+)
 from hybridlink.model.head import Head, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
 from hybridlink.model.links.lookahead import LookaheadLink
@@ -22,19 +29,11 @@ T = TypeVar("T")
 _WORTH_SHARING = 0.9  # of the positions, at the most, may be left
 
 
-def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-
-
 def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
     config = config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
-
-
-def _positions(lengths: list[int], device: torch.device) -> Tensor:
-    return torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
 
 
 class Embedder(nn.Module):
@@ -70,9 +69,9 @@ class HybridModel(nn.Module):
         self.head = Head(backbone, self.renderer)
         self.max_context = context_length(self.config)
         self.tied = self.head.weight is self.embedder.table.weight
-        self.packs = False
         self.eval()
-        self._choose_attention()
+        self.packs = enable_packing(backbone, self.head.logits)
+        self.shares_prefixes = self.packs and not cache_obstacle(self.config)
 
     @property
     def device(self) -> torch.device:
@@ -131,17 +130,7 @@ class HybridModel(nn.Module):
 
     def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
         """The states that the LM head reads, for whole sequences laid end to end."""
-        if not self.packs and hasattr(self.head.weight, "ds_id"):
-            # ZeRO-3 gathers weights at each call, so all ranks make one. Causal attention sees no trailing padding.
-            batch = nn.utils.rnn.pad_sequence([*embeddings.split(lengths)], batch_first=True)
-            states = self.backbone.base_model(inputs_embeds=batch, use_cache=False).last_hidden_state
-            return torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
-        if not self.packs:
-            outputs = [
-                self.backbone.base_model(inputs_embeds=row[None], use_cache=False) for row in embeddings.split(lengths)
-            ]
-            return torch.cat([output.last_hidden_state[0] for output in outputs])
-        return self.run(embeddings, _positions(lengths, embeddings.device), Packed(lengths, embeddings.device))
+        return sequence_states(self.backbone, embeddings, lengths, self.packs)
 
     def hidden_of(self, layout: Layout, inputs: Tensor | None = None) -> Tensor:
         """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once.
@@ -149,20 +138,18 @@ class HybridModel(nn.Module):
         `inputs` replace the layout's embeddings, from which they may differ at latent steps only.
         """
         embeddings = self.embed(layout.ids, layout.latents) if inputs is None else inputs
-        if not self.packs or len(layout.lengths) == 1:
+        if not self.shares_prefixes or len(layout.lengths) == 1:
             return self.hidden(embeddings, layout.lengths)
         firsts = layout.first_occurrences(thoughts_differ=inputs is not None)
         kept, source = map(layout.upload, np.unique(firsts, return_inverse=True))
         if len(kept) > _WORTH_SHARING * len(source):
             return self.hidden(embeddings, layout.lengths)
         plan = Shared(Packed(layout.lengths, embeddings.device), source, kept)
-        return self.run(embeddings[kept], _positions(layout.lengths, kept.device)[kept], plan).index_select(0, source)
+        positions = packed_positions(layout.lengths, kept.device)[kept]
+        return self.run(embeddings[kept], positions, plan).index_select(0, source)
 
     def run(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
-        output = self.backbone.base_model(
-            inputs_embeds=embeddings[None], position_ids=positions[None], use_cache=False, plan=plan
-        )
-        return output.last_hidden_state[0]
+        return run_packed(self.backbone, embeddings, positions, plan)
 
     def with_chunks(self, layout: Layout) -> Tensor:
         """Return the input embeddings [positions, hidden], with each latent step's vector computed from its tokens."""
@@ -209,32 +196,3 @@ class HybridModel(nn.Module):
     def add_model_tags(self, tags: list[str]) -> None:
         """TRL's trainer calls this on whatever it trains."""
         self.backbone.add_model_tags(tags)
-
-    @torch.no_grad()
-    def _choose_attention(self) -> None:
-        """Use packed attention if it gives the model's own logits; otherwise run one sequence at a time."""
-        name = type(self.backbone).__name__
-        layers = set(getattr(self.config.get_text_config(), "layer_types", None) or ())
-        if self.backbone._is_stateful or any("attention" not in kind or "linear" in kind for kind in layers):
-            raise InputError(f"{name} keeps a recurrent state; HybridLink needs a model with an attention cache")
-        ids = torch.arange(5, 11, device=self.device)
-        expected = self.backbone(input_ids=ids[None], use_cache=False).logits[0, :, : self.renderer.size].float()
-        tolerance = (1e-3 if self.head.weight.dtype == torch.float32 else 0.1) * expected.norm()
-
-        def agrees() -> bool:
-            hidden = self.hidden(self.embedder(torch.cat([ids[2:], ids])), [4, 6])[4:]
-            return bool((self.head.logits(hidden) - expected).norm() <= tolerance)
-
-        # Chunked attention and attention sinks would pass this short check, or nearly, and still be wrong.
-        plain = layers <= {"full_attention", "sliding_attention"}
-        plain &= not any(key.endswith(".sinks") for key, _ in self.backbone.named_parameters())
-        if plain and self.backbone.is_backend_compatible():
-            stock = self.config._attn_implementation
-            self.backbone.set_attn_implementation(IMPLEMENTATION)
-            self.packs = True
-            if agrees():
-                return
-            self.backbone.set_attn_implementation(stock)
-            self.packs = False
-        if not agrees():
-            raise InputError(f"{name} is not supported: its logits are not finite, or do not follow from its LM head")

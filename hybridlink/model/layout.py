@@ -1,4 +1,4 @@
-"""The one way from episodes to model input, for SFT, RL replay and generation alike."""
+"""This is the one way from episodes to model input, for SFT, RL replay and generation alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from hybridlink.episode import Episode, Text, Thought
 
 
 class Slot(IntEnum):
-    """What fills a position."""
+    """A slot says what fills a position."""
 
-    GIVEN = 0  # prompt or tool result
+    GIVEN = 0  # a token of a prompt or of a tool's result
     CHOSEN = 1  # a token that the model chooses
     THOUGHT = 2  # a latent step, or the gold token that it stands for
     EXIT = 3  # `</latent>`
@@ -22,35 +22,49 @@ class Slot(IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
-    """Episodes laid end to end without padding. The first four tensors have one entry per position."""
+    """Episodes laid end to end without padding. The first four tensors have the shape [positions]."""
 
-    ids: Tensor  # -1 where a recorded vector goes; a chunk's first token where a gold chunk goes
+    ids: Tensor  # An id is -1 where a recorded vector goes, and a chunk's first token where a gold chunk goes.
     slots: Tensor
     logit_mask: Tensor
-    sampled: Tensor  # true at tokens that the model chose, and where it chose between a step and the exit
-    latents: Tensor | None  # the recorded vectors, in order
-    chunks: list[list[int]]  # the gold tokens of each step, in order
+    sampled: Tensor  # This is true where the model chose a token, or chose between a step and the exit.
+    latents: Tensor | None  # [steps, hidden]: the recorded vectors
+    chunks: list[list[int]]  # These are the tokens of each step, for thoughts that have tokens.
     lengths: list[int]
-    # Three of them again: finding positions on the host does not make it wait for the device.
+    # The host has its own copies, so that finding positions does not make it wait for the device.
     host_ids: np.ndarray
     host_slots: np.ndarray
     host_sampled: np.ndarray
 
     def where(self, *kinds: Slot) -> Tensor:
-        """Positions of these kinds. The state that predicts position p is at p - 1: no episode starts with one."""
+        """Return the positions of these kinds. The state that predicts position p is at p - 1, in the same episode."""
         return self.upload(np.flatnonzero(np.isin(self.host_slots, kinds)))
 
     def in_spans(self, kind: Slot) -> Tensor:
-        """Which entries of `where(THOUGHT, EXIT)` are of this kind."""
+        """Return the entries of `where(THOUGHT, EXIT)` that are of this kind."""
         return self.upload(np.flatnonzero(self.host_slots[self.host_slots >= Slot.THOUGHT] == kind))
 
     def upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.ids.device, non_blocking=True)
 
+    def through_spans(self) -> tuple["Layout", Tensor]:
+        """Cut each episode after its last span. Return that layout, and where its positions are in this one.
+
+        An episode without a span keeps one position, so that every rank runs the backbone.
+        """
+        starts = np.cumsum(self.lengths) - self.lengths
+        in_span = np.split(self.host_slots >= Slot.THOUGHT, starts[1:])
+        lengths = [int(np.flatnonzero(own).max(initial=0)) + 1 for own in in_span]
+        rows = np.concatenate([start + np.arange(size) for start, size in zip(starts, lengths, strict=True)])
+        kept = self.upload(rows)
+        on_device = (self.ids[kept], self.slots[kept], self.logit_mask[kept], self.sampled[kept])
+        on_host = (self.host_ids[rows], self.host_slots[rows], self.host_sampled[rows])
+        return Layout(*on_device, self.latents, self.chunks, lengths, *on_host), kept
+
     def first_occurrences(self, thoughts_differ: bool = False) -> np.ndarray:
-        """For each position, the first one that follows the same tokens, and so has the same state."""
+        """For each position, return the first one that follows the same tokens, and so has the same state."""
         ids = np.where(self.host_slots == Slot.THOUGHT, -1, self.host_ids) if thoughts_differ else self.host_ids
-        seen: dict[tuple[int, int], int] = {}  # by the position before and the token
+        seen: dict[tuple[int, int], int] = {}  # The key is the position before and the token.
         firsts: list[int] = []
         for sequence in np.split(ids, np.cumsum(self.lengths)[:-1]):
             first = -1
@@ -77,7 +91,7 @@ def lay_out(episodes: Sequence[Episode], end_latent: int, device: torch.device |
                 ids += [end_latent] * segment.closed
                 logit_mask += segment.logit_mask
                 slots += [Slot.THOUGHT] * segment.steps + [Slot.EXIT] * segment.closed
-                choices = len(segment.logprobs)  # the last ones: the first `min_steps` are no choice
+                choices = len(segment.logprobs)  # These are the last steps, as the first `min_steps` may be no choice.
                 sampled += [False] * (segment.steps + (segment.exit == "anchor") - choices) + [True] * choices
                 if segment.latents is not None:
                     latents.append(segment.latents)

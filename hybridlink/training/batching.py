@@ -1,11 +1,35 @@
-"""Sharing one update's sequences among ranks and forward passes."""
+"""This module shares one update's sequences among ranks and forward passes."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class MicroBatch(NamedTuple, Generic[T]):
+    """One rank's part of one forward pass."""
+
+    items: list[T]
+    weight: float  # This is 0 if the rank has no work, and runs the items only to stay in step with the others.
+
+
+def fill(items: Sequence[T], lengths: Sequence[int], passes: Sequence[list[int]]) -> list[MicroBatch[T]]:
+    """Turn one rank's indices into micro-batches. A pass without work gets the shortest item."""
+    shortest = items[lengths.index(min(lengths))]
+    return [MicroBatch([items[index] for index in part] or [shortest], float(bool(part))) for part in passes]
+
+
+def upload(values: Iterable[float], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Copy values to the device without making the host wait for the work that it has queued."""
+    return torch.tensor(list(values), dtype=dtype).to(device, non_blocking=True)
 
 
 def balance(lengths: Sequence[int], parts: int) -> list[list[int]]:
-    """Indices in `parts` lists of about equal total length. Lists are empty only if there are too few items."""
+    """Return indices in `parts` lists of about equal total length. A list is empty only if the items run out."""
     shares: list[list[int]] = [[] for _ in range(parts)]
     loads = [(0, part) for part in range(parts)]
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -16,7 +40,7 @@ def balance(lengths: Sequence[int], parts: int) -> list[list[int]]:
 
 
 def micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int, min_passes: int = 1) -> list[list[list[int]]]:
-    """[rank][pass] -> indices. Every rank gets as many passes, since sharded training runs them in lockstep.
+    """Return indices by [rank][pass]. Every rank gets as many passes, since sharded training runs them in lockstep.
 
     A pass exceeds `max_tokens` only if it holds a single sequence.
     """

@@ -59,13 +59,13 @@ def test_deepspeed_sft_matches_one_process(trained, eight, tmp_path, name, lora)
 @pytest.mark.parametrize(
     ("name", "lora"), [("zero3", LORA), ("zero2", None), (None, None)], ids=["zero3", "zero2", "ddp"]
 )
-def test_deepspeed_dense_sft_matches_one_process(dense, eight, tmp_path, name, lora):
-    stages = {stage: {"epochs": 1, "lr": 1e-3} for stage in STAGES} | {"link_refit": {"epochs": 2, "lr": 1e-3}}
-    more = {"tokens_per_thought": 3, "text_share": 0.3, "lora": lora, "stages": stages, "chunking": "equation"}
-    train_sft.train(sft_settings(dense, eight, tmp_path, "one", **more))
-    config = sft_settings(dense, eight, tmp_path, "two", deepspeed=name and sharding(tmp_path, name), **more)
+def test_deepspeed_lookahead_sft_matches_one_process(lookahead, eight, tmp_path, name, lora):
+    stages = {stage: {"epochs": 1, "lr": 1e-3} for stage in STAGES}
+    more = {"link": "lookahead", "tokens_per_thought": 4, "text_share": 0.3, "lora": lora, "stages": stages}
+    train_sft.train(sft_settings(lookahead, eight, tmp_path, "one", **more))
+    config = sft_settings(lookahead, eight, tmp_path, "two", deepspeed=name and sharding(tmp_path, name), **more)
     hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
-    assert_same_training(tmp_path / "two", tmp_path / "one", dense)
+    assert_same_training(tmp_path / "two", tmp_path / "one", lookahead)
 
 
 def test_zero3_ranks_stay_in_step_on_a_model_without_packed_attention(eight, tmp_path):

@@ -48,8 +48,8 @@ def sft(trained, eight, folder, names=STAGES, **changes):
     )
 
 
-def dense_sft(trained, eight, folder):
-    return sft(trained, eight, folder, (*STAGES, "link_refit"), tokens_per_thought=3, chunking="equation")
+def lookahead_sft(trained, eight, folder):
+    return sft(trained, eight, folder, STAGES, link="lookahead", lookahead={"width": 32, "layers": 1})
 
 
 def rl(trained, eight, folder):
@@ -142,7 +142,7 @@ def kill(process):
     return children
 
 
-@pytest.mark.parametrize("make", [sft, dense_sft, rl, evaluation, audit, generate, convert, annotate, export])
+@pytest.mark.parametrize("make", [sft, lookahead_sft, rl, evaluation, audit, generate, convert, annotate, export])
 def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make, trained, eight, tmp_path):
     job, rng = make(trained, eight, tmp_path), random.Random(0)
     process, began = start(job, tmp_path / "whole"), time.monotonic()

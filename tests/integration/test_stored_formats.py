@@ -27,6 +27,17 @@ def test_a_stored_checkpoint_gives_the_episodes_that_it_gave(samples):
     assert all(episode.latent_steps for episode in episodes)
 
 
+@pytest.mark.parametrize("kind", ["surprisal", "equation", "pause"])
+def test_checkpoints_of_recipes_that_are_gone_give_the_episodes_that_they_gave(kind, tmp_path, cli):
+    run = shutil.copytree(ROOT / "tests/samples/v2/dense" / kind, tmp_path / kind)
+    agent = Agent.from_pretrained(run, tool_settings={"python": {"sandbox": "monty"}})
+    for stored in read_lines(run / "episodes.jsonl"):
+        episode = agent.run(stored["question"], rules=Rules(budget=70, density=stored.pop("density")))
+        assert stored.items() <= (episode.record() | {"thoughts": episode.thoughts}).items()
+    cli("report", run)
+    assert (run / "report.html").exists()
+
+
 def test_a_stored_evaluation_is_continued_and_reported_with_its_run(samples, cli):
     stored = read_lines(samples / "run" / "eval" / "episodes.jsonl")
     cli(*EVAL, "--max-samples", 6)

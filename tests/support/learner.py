@@ -7,8 +7,8 @@ from hybridlink.model.checkpoint import read_agent_config
 from hybridlink.model.weights import trainable
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.learner import Learner
-from rollout.agent import make_request
-from rollout.envs.loop import AgentLoop
+from rollout.episode import generate, make_request
+from rollout.loading import make_engine
 from tests.support.tiny import EIGHT, Adder
 
 TEMPERATURE = 1.4
@@ -27,7 +27,7 @@ def roll_out(model, count, temperature=TEMPERATURE, **rules):
     """An episode for each of the first `count` sums."""
     rules, sampling = Rules(**{"budget": 90} | rules), Sampling(temperature=temperature)
     requests = [make_request(model, row["question"], rules, sampling, seed) for seed, row in enumerate(EIGHT[:count])]
-    return AgentLoop(model, [Adder()]).generate(requests)
+    return generate(make_engine(model), requests, [Adder()])
 
 
 def gradient_of_update(learner, groups):
@@ -35,7 +35,7 @@ def gradient_of_update(learner, groups):
     gradient = {}
 
     def step(lr):
-        gradient.update({name: one.grad for name, one in trainable(learner.model).items() if one.grad is not None})
+        gradient.update({name: part.grad for name, part in trainable(learner.model).items() if part.grad is not None})
         learner.model.zero_grad()
         return torch.nn.utils.get_total_norm(gradient.values())
 

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Observation, Text, Thought
 from hybridlink.model.agent_config import AgentConfig, LookaheadConfig

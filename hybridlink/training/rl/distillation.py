@@ -10,8 +10,9 @@ from transformers import GenerationConfig
 
 from hybridlink.episode import Episode, Prompt, Segment, Text, Thought
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.training.batching import upload
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.micro_batch import MicroBatch, upload
+from hybridlink.training.rl.policy_batch import PolicyBatch
 
 Context = tuple[int, ...]
 Thoughts = dict[Context, list[int] | None]  # what the teacher thinks after a context; None if it did not finish
@@ -40,7 +41,7 @@ class Teacher:
         )
 
     @torch.no_grad()
-    def guide(self, batches: Sequence[MicroBatch]) -> Tensor:
+    def guide(self, batches: Sequence[PolicyBatch]) -> Tensor:
         """Add the teacher's verdict to each text token's advantage, which makes the update descend the reverse KL.
 
         Returns that KL's sampled estimate summed over the guided tokens, their number, and the number of all tokens.
@@ -55,12 +56,15 @@ class Teacher:
                 views += [Episode(view.segments)] if view.places else []
                 places += [start + place for place in view.places]
                 start += len(episode.logprobs)
-            totals[1:] += batch.real * upload([len(places), start], device)
+            totals[1:] += batch.weight * upload([len(places), start], device)
             if places:
                 guided = upload(places, device, torch.long)
-                gain = self._model.replay(self._model.lay_out(views), self._config.temperature) - batch.old[guided]
-                batch.advantage = batch.advantage.index_add(0, guided, gain, alpha=self._settings.weight)
-                totals[0] -= batch.real * gain.sum()
+                gain = (
+                    self._model.replay(self._model.lay_out(views), self._config.temperature)
+                    - batch.old_logprobs[guided]
+                )
+                batch.advantages = batch.advantages.index_add(0, guided, gain, alpha=self._settings.weight)
+                totals[0] -= batch.weight * gain.sum()
         return totals
 
     def think_through(self, episodes: Sequence[Episode]) -> Thoughts:

@@ -1,4 +1,4 @@
-"""One rank of the learner. Every method is called on all ranks, with the same arguments."""
+"""This is one rank of the learner. Every method is called on all ranks, with the same arguments."""
 
 import functools
 import itertools
@@ -16,27 +16,31 @@ from transformers import GradientCheckpointingLayer, set_seed
 from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode
 from hybridlink.errors import RunStopped
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import training_dtype
-from hybridlink.model.hybrid import AgentConfig, HybridModel
+from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import make_trainable, weights_to_save
 from hybridlink.training.compiling import compile_model
+from hybridlink.training.integrity import STATE
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.distillation import Teacher
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.latent_rounds import replay, thinking_parts
 from hybridlink.training.rl.losses import Tokens, policy_loss
-from hybridlink.training.rl.micro_batch import MicroBatch, plan
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
+from hybridlink.training.rl.policy_batch import PolicyBatch, plan
 from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
-from hybridlink.training.run_folder import STATE
-from hybridlink.training.sft.losses import last_stage_loss
+from hybridlink.training.rl.replay import following_loss, replay
+from hybridlink.training.rounds import round_lengths
+from hybridlink.training.sft.losses import JointLoss, Loss, TextLoss
 from hybridlink.training.sharding import shards_weights
 from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.files import writing_tensors
 
-_GAP_EPISODES = 8  # replayed to measure the log-prob gap, unless the update replays the recorded vectors beforehand
+_GAP_EPISODES = 8  # This many are replayed to measure the log-prob gap, unless the update replays all beforehand.
+_FOLLOWING = 0.05  # The lookahead link's loss has this weight, so that it takes little of the clipped gradient norm.
+Metrics = dict[str, Tensor]
 
 
 class Learner:
@@ -57,9 +61,12 @@ class Learner:
         self.teacher = self._load_teacher(folder)
         self._flops = FlopCounter.of(self.model)
         self._readability = config.readability if config.latent_rounds else 0.0
-        make_trainable(self.model, config, backbone=True, link=config.latent_rounds > 0, sharded=sharding is not None)
-        if self.model.link and self.model.link.reader and not self._readability:
-            self.model.link.reader.requires_grad_(False)
+        trains_link = config.latent_rounds > 0 or self.model.lookahead is not None
+        make_trainable(self.model, config, backbone=True, link=trains_link, sharded=sharding is not None)
+        if self.model.lookahead:
+            self.model.lookahead.train_parts(drafter=True, merger=not agent_config.text_only)
+        elif self.model.paper_link.reader and not self._readability:
+            self.model.paper_link.reader.requires_grad_(False)
         if config.compile:
             compile_model(self.model, shards_weights(config.deepspeed))
         self.optimizer = (
@@ -72,7 +79,7 @@ class Learner:
         self.model.eval()
         for module in self.model.modules():
             module.training = config.gradient_checkpointing and isinstance(module, GradientCheckpointingLayer)
-        self.release_memory()  # the whole model was on the device before it was sharded
+        self.release_memory()  # The whole model was on the device before it was sharded.
 
     def _load_teacher(self, folder: Path) -> Teacher | None:
         if self.config.distillation is None:
@@ -82,20 +89,22 @@ class Learner:
         return Teacher(self.reference or load_model(folder, dtype=self.dtype), self.config)
 
     def update(self, groups: Sequence[Sequence[Sample]], step: int = 1) -> dict[str, float]:
-        """One pass over the step's groups, with an update for each minibatch of whole groups."""
+        """Make one pass over the step's groups, with an update for each minibatch of whole groups."""
         config, lr = self.config, self.config.lr_at(step)
         groups = [group for group in groups if group]
         count = min(config.minibatches, len(groups))
         minibatches = [self._loss.weighted([*itertools.chain(*groups[index::count])]) for index in range(count)]
         # A sample that nothing gives a gradient is skipped, but its tokens count in the mean.
-        chosen = [[one for one in part if one.advantage or self.reference or self.teacher] for part in minibatches]
+        chosen = [
+            [sample for sample in part if sample.advantage or self.reference or self.teacher] for part in minibatches
+        ]
         plans = [self._plan(samples) for samples in chosen]
         metrics = self._prepare([*itertools.chain(*plans)], _across(groups))
 
         throughput = Throughput(self.model.device, self.ranks)
         updates = [
-            self._update_once(batches, [sample.episode for sample in samples], lr)
-            for batches, samples in zip(plans, minibatches, strict=True)
+            self._update_once(batches, sum(len(sample.episode.logprobs) for sample in samples), trained, lr)
+            for batches, samples, trained in zip(plans, minibatches, chosen, strict=True)
             if batches
         ]
         if updates:
@@ -105,93 +114,109 @@ class Learner:
         self.release_memory()
         return metrics | {"lr": lr, "updates": len(updates)}
 
-    def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+    def _plan(self, samples: Sequence[Sample]) -> list[PolicyBatch]:
         return plan(samples, self.rank, self.ranks, self.config.micro_batch_tokens, self.model.device)
 
     @torch.no_grad()
-    def _prepare(self, batches: list[MicroBatch], samples: Sequence[Sample]) -> dict[str, float]:
-        """All that needs the weights as they are before the step's first update."""
+    def _prepare(self, batches: list[PolicyBatch], samples: Sequence[Sample]) -> dict[str, float]:
+        """Compute all that needs the weights as they are before the step's first update."""
         config, metrics = self.config, {}
         if logprobs := [value for sample in samples for value in sample.episode.logprobs]:
-            metrics["entropy"] = -fmean(logprobs)  # unbiased, as the tokens were drawn from the policy
+            metrics["entropy"] = -fmean(logprobs)  # This is unbiased, as the policy drew the tokens.
         if replays := config.off_policy or self._loss.narrow_clip:
             for batch in batches:
-                batch.old = self._logprobs(batch, config.latent_rounds)
+                batch.old_logprobs = self._logprobs(batch, config.latent_rounds)
         if replays and batches and not config.latent_rounds:
-            metrics["logprob_gap"] = self._gap([(batch, batch.old) for batch in batches])
+            metrics["logprob_gap"] = self._gap([(batch, batch.old_logprobs) for batch in batches])
         elif probes := self._plan(samples[:_GAP_EPISODES]):
             metrics["logprob_gap"] = self._gap([(batch, self._logprobs(batch, rounds=0)) for batch in probes])
         if self._readability and batches:
             with self.optimizer.gathered(reading_parameters(self.model)):
                 for batch in batches:
-                    batch.chunks = read_chunks(self.model, batch.episodes)
+                    batch.readings = read_chunks(self.model, batch.episodes)
         if self.teacher and batches:
             kl, guided, tokens = self._over_ranks(self.teacher.guide(batches)).tolist()
             metrics |= {"teacher_kl": kl / max(guided, 1), "guided_fraction": guided / tokens}
         return metrics
 
-    def _logprobs(self, batch: MicroBatch, rounds: int) -> Tensor:
-        return self.optimizer.forward(replay, batch.episodes, self.config.temperature, rounds)[0]
+    def _logprobs(self, batch: PolicyBatch, rounds: int) -> Tensor:
+        return self.optimizer.forward(replay, batch.episodes, self.config.temperature, rounds).logprobs
 
-    def _gap(self, replays: Sequence[tuple[MicroBatch, Tensor]]) -> float:
+    def _gap(self, replays: Sequence[tuple[PolicyBatch, Tensor]]) -> float:
         totals = torch.zeros(2, device=self.model.device)
         for batch, logprobs in replays:
-            totals[0] += batch.real * (logprobs - batch.sampled).abs().sum()
-            totals[1] += batch.real * len(logprobs)
+            totals[0] += batch.weight * (logprobs - batch.rollout_logprobs).abs().sum()
+            totals[1] += batch.weight * len(logprobs)
         total, count = self._over_ranks(totals).tolist()
         return total / count
 
-    def _update_once(self, batches: list[MicroBatch], episodes: Sequence[Episode], lr: float) -> dict[str, Tensor]:
-        """`episodes` are the minibatch's, on all ranks. The metrics stay on the device, so the host never waits."""
-        tokens = sum(len(episode.logprobs) for episode in episodes)
-        latent_steps = max(1, sum(episode.latent_steps for episode in episodes))
-        parts = [self._accumulate(batch, tokens, latent_steps) for batch in batches]
+    def _update_once(self, batches: list[PolicyBatch], tokens: int, trained: Sequence[Sample], lr: float) -> Metrics:
+        """`tokens` and `trained` are the minibatch's, on all ranks. The metrics stay on the device."""
+        counts = (
+            len(sample.episode.logprobs) if self.model.lookahead else sample.episode.latent_steps for sample in trained
+        )
+        link_targets = max(1, sum(counts))
+        parts = [self._accumulate(batch, tokens, link_targets) for batch in batches]
         totals = self._over_ranks(functools.reduce(torch.add, (torch.stack([*part.values()]) for part in parts)))
         return dict(zip(parts[0], totals, strict=True)) | {"grad_norm": self.optimizer.step(lr)}
 
-    def _accumulate(self, batch: MicroBatch, tokens: int, latent_steps: int) -> dict[str, Tensor]:
-        """Forward and backward. Returns the micro-batch's shares of the update's metrics."""
+    def _accumulate(self, batch: PolicyBatch, tokens: int, link_targets: int) -> Metrics:
+        """Run the forward and the backward pass, and return the micro-batch's shares of the update's metrics."""
         config = self.config
-        logprobs, unreadable = self.optimizer.forward(self._forward, batch)
-        objective, clipped = self._loss.objective(Tokens(logprobs, batch.old, batch.advantage, batch.episode))
-        objective = objective * grpo.importance_weights(batch.old, batch.sampled, config.importance_cap)
+        logprobs, link_loss = self.optimizer.forward(self._forward, batch)
+        objective, clipped = self._loss.objective(
+            Tokens(logprobs, batch.old_logprobs, batch.advantages, batch.episode_index)
+        )
         kl = torch.zeros_like(logprobs)
         if self.reference:
             with torch.no_grad():
-                reference, _ = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds)
+                reference = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds).logprobs
             kl = grpo.kl_estimate(logprobs, reference)
+        # Both terms are means over what the sampler drew, so both are corrected for its distribution.
+        importance = grpo.importance_weights(batch.old_logprobs, batch.rollout_logprobs, config.importance_cap)
         metrics = {
-            "loss": (batch.weight * (config.kl * kl - objective)).sum() * batch.real / tokens,
-            "kl": batch.real * kl.sum() / tokens,
-            "clip_fraction": batch.real * clipped.sum() / tokens,
+            "loss": batch.weight * (batch.token_weights * importance * (config.kl * kl - objective)).sum() / tokens,
+            "kl": batch.weight * kl.sum() / tokens,
+            "clip_fraction": batch.weight * clipped.sum() / tokens,
         }
-        if unreadable is not None:
-            metrics["readability_loss"] = batch.real * unreadable / latent_steps
-            metrics["loss"] = metrics["loss"] + self._readability * metrics["readability_loss"]
+        if link_loss is not None:
+            name, weight = (
+                ("link_loss", _FOLLOWING) if self.model.lookahead else ("readability_loss", self._readability)
+            )
+            metrics[name] = batch.weight * link_loss / link_targets
+            metrics["loss"] = metrics["loss"] + weight * metrics[name]
         self.optimizer.backward(metrics["loss"])
         return {name: value.detach() for name, value in metrics.items()}
 
-    def _forward(self, model: HybridModel, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
-        logprobs, latents = replay(model, batch.episodes, self.config.temperature, self.config.latent_rounds)
-        return logprobs, None if batch.chunks is None else readability_loss(model, latents, batch.chunks)
+    def _forward(self, model: HybridModel, batch: PolicyBatch) -> tuple[Tensor, Tensor | None]:
+        """Return the log-probs [tokens], and the sum of the link's own loss if it has one."""
+        replayed = replay(model, batch.episodes, self.config.temperature, self.config.latent_rounds)
+        if model.lookahead:
+            return replayed.logprobs, following_loss(model, batch.episodes, replayed)
+        if batch.readings is None or replayed.layout.latents is None:
+            return replayed.logprobs, None
+        return replayed.logprobs, readability_loss(model, replayed.layout.latents, batch.readings)
 
     def _count_flops(self, episodes: Sequence[Episode]) -> float:
-        last = self._flops.forward([one.length for one in episodes], sum(len(one.logprobs) for one in episodes))
-        each_round = self._flops.forward([part.length for part in thinking_parts(episodes)])
-        passes = 2 if self.config.lora else 3  # the backward pass costs two forward passes, or one for frozen weights
-        return (passes + (self.reference is not None)) * (last + self.config.latent_rounds * each_round)
+        lengths = [episode.length for episode in episodes] + round_lengths(episodes) * self.config.latent_rounds
+        forward = self._flops.forward(lengths, sum(len(episode.logprobs) for episode in episodes))
+        passes = 2 if self.config.lora else 3  # The backward pass costs two forward passes, or one for frozen weights.
+        return (passes + (self.reference is not None)) * forward
 
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:
-        """The text loss of HybridSFT's last stage, on gold episodes."""
-        assert self.model.agent_config is not None
-        loss = last_stage_loss(self.model.agent_config)
-        asked = self.config.validation and self.config.validation.rules.density
-        density = asked or min(self.model.agent_config.densities, default=self.model.agent_config.tokens_per_thought)
-        episodes = condense(episodes, self.model.renderer, density)
+        """Return HybridSFT's text loss on gold episodes. A lookahead model reads their thoughts a token at a time."""
+        agent_config, validation = self.model.agent_config, self.config.validation
+        assert agent_config is not None
+        loss: Loss = TextLoss()
+        if not (agent_config.text_only or agent_config.lookahead):
+            loss = JointLoss(agent_config.tokens_per_thought, rounds=1)
+            asked = validation and validation.rules.density
+            density = asked or min(agent_config.densities, default=agent_config.tokens_per_thought)
+            episodes = condense(episodes, self.model.renderer, density)
         total = torch.zeros(1, device=self.model.device)
         for batch in self._plan([Sample(episode, 0) for episode in episodes]):
-            total += batch.real * self.optimizer.forward(loss, batch.episodes).text
+            total += batch.weight * self.optimizer.forward(loss, batch.episodes).text
         self.release_memory()
         return float(self._over_ranks(total)) / float(loss.counts(episodes).text)
 
@@ -216,8 +241,8 @@ class Learner:
         return values
 
 
-def _means(updates: Sequence[dict[str, Tensor]]) -> dict[str, float]:
-    """The step's one read of its updates' metrics."""
+def _means(updates: Sequence[Metrics]) -> dict[str, float]:
+    """Average the updates' metrics, in the step's only read from the device."""
     rows = torch.stack([torch.stack([value.float() for value in update.values()]) for update in updates]).tolist()
     means = {name: sum(column) / len(rows) for name, column in zip(updates[0], zip(*rows, strict=True), strict=True)}
     if not all(map(math.isfinite, means.values())):
@@ -226,5 +251,5 @@ def _means(updates: Sequence[dict[str, Tensor]]) -> dict[str, float]:
 
 
 def _across(groups: Sequence[Sequence[Sample]]) -> list[Sample]:
-    """The first sample of every group, then the second, and so on."""
+    """List the first sample of every group, then the second, and so on."""
     return [sample for row in itertools.zip_longest(*groups) for sample in row if sample]

@@ -1,16 +1,18 @@
-"""What the learner's settings ask of the models, checked before any process starts."""
+"""What the learner's settings ask of the models is checked here, before any process starts."""
 
 from pathlib import Path
 
 from hybridlink.errors import InputError
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_renderer, locate
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.training.rl.config import RLConfig
 
 
 def check_learner(config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
     if config.latent_rounds and agent_config.text_only:
         raise InputError("latent_rounds: a text-only agent has no latent steps to train")
+    if config.latent_rounds and agent_config.lookahead:
+        raise InputError("latent_rounds: this is for the paper's link; rewards train merged thoughts without it")
     if config.distillation is None:
         return
     if config.distillation.teacher is None:

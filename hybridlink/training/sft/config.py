@@ -1,151 +1,159 @@
-"""The settings of a HybridSFT run. The defaults are the paper's."""
+"""The settings of a HybridSFT run. With the paper's link, the defaults are the paper's."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import Source, as_list
 from hybridlink.training.config import TrainingConfig
 
-StageName = Literal["format_activation", "hybridlink_activation", "link_refit", "self_conditioned"]
+StageName = Literal["format_activation", "hybridlink_activation", "self_conditioned"]
 
 
 class Stage(Settings):
     epochs: NonNegativeFloat = 1
-    """Passes over the data. It may be a fraction, and 0 skips the stage."""
+    """The number of passes over the data. It may be a fraction, and 0 skips the stage."""
     lr: PositiveFloat = 7e-6
     """The peak learning rate of the cosine schedule."""
     batch_size: PositiveInt | None = None
-    """Replaces the run's `batch_size` in this stage."""
+    """This replaces the run's `batch_size` in this stage."""
     limit: PositiveInt | None = None
-    """Train on this many of the examples only."""
+    """The stage trains on only this many of the examples."""
 
 
 class LinkStage(Stage):
     lr: PositiveFloat = 2e-4
-    """The peak learning rate of the cosine schedule."""
+    """The peak learning rate of the cosine schedule. With `link: lookahead` the default is 1e-3, for 4 epochs."""
     link_lr: PositiveFloat | None = None
-    """The link's own peak learning rate, for dense thoughts, where the backbone trains too. By default `lr`."""
-
-
-class RefitStage(Stage):
-    epochs: NonNegativeFloat = 0
-    """Passes over the data. It may be a fraction, and 0 skips the stage."""
-    lr: PositiveFloat = 3e-3
-    """The peak learning rate of the cosine schedule."""
+    """The link's own peak learning rate, for dense thoughts, where the backbone trains too. The default is `lr`."""
 
 
 class SelfConditionedStage(Stage):
+    lr: PositiveFloat = 7e-6
+    """The backbone's peak learning rate. With `link: lookahead` the default is 8e-4 with LoRA and 5e-5 without."""
     link_lr: PositiveFloat = 5e-5
-    """The link's peak learning rate; `lr` is the backbone's."""
+    """The link's peak learning rate. With `link: lookahead` the default is 3e-4."""
     rounds: PositiveInt = 1
-    """Parallel passes, each on the link's outputs from the last, with the gradient through all; 1 is the paper's."""
-    self_distillation: NonNegativeFloat = 0
-    """The weight of a term that draws the states after a span to those that the span gives as text; 0 is off."""
+    """The paper's link runs this many parallel passes, each on its outputs from the one before."""
 
 
 class Stages(Settings):
     format_activation: Stage = Stage()
-    """Stage 1: the backbone learns the format, with spans as text."""
+    """In stage 1, the backbone learns the format, with its reasoning as text."""
     hybridlink_activation: LinkStage = LinkStage()
-    """Stage 2: the link learns to predict the next gold embedding."""
-    link_refit: RefitStage = RefitStage()
-    """For dense thoughts, and off by default: the link alone catches up with the backbone that stage 2 left."""
+    """In stage 2, the link learns from the backbone's states."""
     self_conditioned: SelfConditionedStage = SelfConditionedStage()
-    """Stage 3: backbone and link train together, on the link's own outputs."""
+    """In stage 3, the backbone and the link train together, on the link's own thoughts."""
 
 
-def _numbers(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else as_list(value)
-
-
-def _ascending(values: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted({*values}))
+class LookaheadShape(Settings):
+    width: PositiveInt = Field(default=1024, multiple_of=32)
+    """The hidden size of the link's transformer."""
+    layers: PositiveInt = 2
+    """The number of its layers."""
+    vocabulary: PositiveInt = 8192
+    """The link writes this many of the data's commonest tokens, and can copy any other from its context."""
 
 
 class SFTConfig(TrainingConfig):
     data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The trajectories: one source, or a list to mix."""
+    link: Literal["paper", "lookahead"] = "paper"
+    """`lookahead` chooses a chunk's tokens and then merges them, and it drafts text. `paper` regresses a vector."""
+    lookahead: LookaheadShape = LookaheadShape()
+    """The size of a new lookahead link. A starting checkpoint's own link keeps its size."""
+    confidence: float = Field(default=0.9, ge=0, le=1)
+    """The checkpoint merges a token when its lookahead link is this sure of it, unless a request says otherwise."""
     link_loss_weight: PositiveFloat = 1
-    """The weight of the link loss and the latent decoder's loss, beside the cross-entropy; 1 is the paper's."""
+    """The weight of the link's losses beside the backbone's. With `link: lookahead` the default is 0.2."""
     decoder_loss_weight: PositiveFloat | None = None
     """The latent decoder's own weight, in place of `link_loss_weight`."""
     text_only: bool = False
-    """Train the baseline: spans are plain text, and the backbone's two stages use the text loss."""
+    """This trains the baseline, whose spans are plain text. A lookahead link then only drafts."""
     tokens_per_thought: PositiveInt = 1
-    """The most gold tokens that a latent step stands for; 1 is the paper's method."""
-    densities: Annotated[tuple[PositiveInt, ...], BeforeValidator(_numbers), AfterValidator(_ascending)] = ()
-    """Teach these densities, such as `2,4,8`, of which a request picks one. A density is the most tokens in a step
-    or, with `chunking: surprisal`, the mean that is aimed at. None is above `tokens_per_thought`."""
-    chunking: Literal["clause", "surprisal", "digit", "equation"] = "clause"
-    """Where chunks start: after a clause, at the tokens that the stage-1 model finds hardest, at each digit, or
-    with `equation` after a clause and at each digit of a result."""
+    """The most tokens that a latent step stands for. With `link: lookahead` the default is 8."""
     pause_tokens: bool = False
-    """Train the control: spans take as many steps, but every step's input is one learnt vector."""
+    """This trains the control, whose spans take as many steps, each with the same learnt vector as its input."""
     text_share: float = Field(default=0, ge=0, lt=1)
-    """The share of the rows that are trained with their spans as plain text."""
+    """This share of the rows is trained with its spans as plain text, so the model learns to choose either way."""
     system_prompt: str | None = None
-    """By default the records' own, or one that describes the tools in the data."""
+    """The default is the records' own, or one that describes the tools in the data."""
     span: Span = Span()
-    """The bounds and the exit rule of latent spans, which the checkpoint keeps for generation."""
+    """The checkpoint keeps these bounds for its spans. With `link: lookahead` the default is 1 step or more."""
     max_length: PositiveInt = 16888
     """Rows of more tokens are dropped and counted."""
     batch_size: PositiveInt = 16
-    """Examples in an update, over all ranks."""
+    """The number of examples in an update, over all ranks."""
     micro_batch_size: PositiveInt | None = None
-    """Examples in a rank's forward pass, on average. By default 1, or with `micro_batch_tokens` as many as fit."""
+    """A rank's forward pass takes this many examples on average: by default 1, or all that fit `micro_batch_tokens`."""
     micro_batch_tokens: PositiveInt | None = None
-    """Pack a rank's forward passes up to this many tokens. A longer example goes alone."""
-    share_prefixes: bool = False
-    """Run what a pass's examples begin with only once, in the stages that read gold tokens or chunks with a gradient.
-    It changes only rounding. Stage 1 in the chat format always does."""
+    """A rank's forward passes are packed up to this many tokens. A longer example goes alone."""
     warmup: float = Field(default=0.1, ge=0, lt=1)
-    """The share of each stage's updates in which the learning rate rises."""
+    """The learning rate rises during this share of each stage's updates."""
     stages: Stages = Stages()
     """The epochs and learning rates of the stages."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lookahead_defaults(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and values.get("link") == "lookahead"):
+            return values
+        stages = {
+            "hybridlink_activation": {"epochs": 4, "lr": 1e-3},
+            "self_conditioned": {"lr": 5e-5 if values.get("lora") is None else 8e-4, "link_lr": 3e-4},
+        }
+        span = {"min_steps": 1, "max_steps": 0}
+        return _over({"tokens_per_thought": 8, "link_loss_weight": 0.2, "span": span, "stages": stages}, values)
 
     @model_validator(mode="after")
     def _something_to_do(self) -> Self:
         if not self.schedule():
             raise ValueError("every stage has 0 epochs")
+        if self.link == "lookahead" and self.tokens_per_thought == 1:
+            raise ValueError("`link: lookahead` needs tokens_per_thought above 1, which is its longest chunk")
         return self
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
-        last = self.stages.self_conditioned
-        if self.text_only and self.densities:
-            raise ValueError("with text_only there are no thoughts to give `densities`")
-        if max(self.densities, default=1) > self.tokens_per_thought:
-            raise ValueError(f"a density of {self.densities[-1]} needs tokens_per_thought of at least that")
-        if self.chunking == "surprisal" and not self.densities:
-            raise ValueError("`chunking: surprisal` needs `densities`, the mean tokens in a step")
-        if self.chunking in ("digit", "equation") and (self.text_only or self.tokens_per_thought == 1):
-            raise ValueError(f"`chunking: {self.chunking}` needs tokens_per_thought above 1, and no text_only")
+        paper_only = {
+            "pause_tokens": self.pause_tokens,
+            "decoder_loss_weight": self.decoder_loss_weight,
+            "stages.self_conditioned.rounds": self.stages.self_conditioned.rounds > 1,
+            "span.exit_rule": self.span.exit_rule != Span().exit_rule,
+        }
+        lookahead_only = {key: getattr(self, key) != SFTConfig.model_fields[key].default for key in _LOOKAHEAD_KEYS}
+        for key, is_set in (paper_only if self.link == "lookahead" else lookahead_only).items():
+            if is_set:
+                raise ValueError(f"{key} has no effect with `link: {self.link}`")
         if self.text_only and self.pause_tokens:
             raise ValueError("text_only and pause_tokens are two controls; choose one")
-        if (self.text_only or self.pause_tokens) and last.epochs and (last.rounds > 1 or last.self_distillation):
+        last = self.stages.self_conditioned
+        if (self.text_only or self.pause_tokens) and last.epochs and last.rounds > 1:
             control = "text_only" if self.text_only else "pause_tokens"
-            raise ValueError(f"with {control} there are no thoughts for `rounds` or `self_distillation` to train")
-        if self.stages.link_refit.epochs and (self.text_only or self.pause_tokens or self.tokens_per_thought == 1):
-            raise ValueError("`stages.link_refit` needs tokens_per_thought above 1, and no text_only or pause_tokens")
+            raise ValueError(f"with {control} there are no thoughts for `rounds` to train")
         return self
 
     def trains_link_alone(self, name: StageName) -> bool:
-        """Whether the backbone is frozen in that stage."""
+        """Tell whether the backbone is frozen in that stage."""
         one_token = self.tokens_per_thought == 1 and not self.pause_tokens
-        return name == "link_refit" or (name == "hybridlink_activation" and one_token)
+        return name == "hybridlink_activation" and (one_token or self.link == "lookahead")
 
     def schedule(self) -> dict[StageName, Stage]:
-        """The stages that run, in order."""
-        skipped = "hybridlink_activation" if self.text_only else None
-        return {name: stage for name, stage in self.stages if stage.epochs and name != skipped}  # type: ignore[misc]
+        """Return the stages that run, in order."""
+        needless = "self_conditioned" if self.link == "lookahead" else "hybridlink_activation"
+        stages: dict[Any, Stage] = dict(self.stages)
+        return {
+            name: stage for name, stage in stages.items() if stage.epochs and not (self.text_only and name == needless)
+        }
+
+
+_LOOKAHEAD_KEYS = ("lookahead", "confidence")
+
+
+def _over(defaults: Any, given: Any) -> Any:
+    """Lay the given settings over nested defaults."""
+    if not (isinstance(defaults, dict) and isinstance(given, dict)):
+        return given
+    return defaults | {key: _over(defaults.get(key), value) for key, value in given.items()}

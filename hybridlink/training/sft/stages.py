@@ -1,4 +1,4 @@
-"""Running one stage: what it trains, with which loss, and from where it resumes."""
+"""This module runs one stage: it chooses what trains and with which loss, and from where the stage resumes."""
 
 import itertools
 import shutil
@@ -16,36 +16,30 @@ from hybridlink.training.run_folder import step_of
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import Data, plan_updates
-from hybridlink.training.sft.losses import (
-    DenseLoss,
-    LinkLoss,
-    Loss,
-    PauseLoss,
-    RefitLoss,
-    TextLoss,
-    self_conditioned_loss,
-)
-from hybridlink.training.sft.rechunking import RULES, by_rule
-from hybridlink.training.sft.self_distillation import SelfDistillationLoss
-from hybridlink.training.sft.surprisal import by_surprisal
+from hybridlink.training.sft.lookahead_losses import DraftLoss, MergeLoss
+from hybridlink.training.sft.losses import JointLoss, LinkLoss, Loss, PauseLoss, TextLoss
+from hybridlink.training.sft.teacher import Teacher
 from hybridlink.training.sft.trainer import Job, StageTrainer
 from hybridlink.training.sharding import read_deepspeed_config, shards_weights
 from hybridlink.utils.console import log
 
-_REMEMBERED_VALUES = 1 << 29  # a stage of the link alone keeps the backbone's states if they fit in 2 GiB
-
-
-def stage_data(model: HybridModel, name: StageName, data: Data, job: Job) -> Data:
-    """`model` is the one that the stage starts from."""
-    if name != "format_activation" and job.config.chunking == "surprisal":
-        data = by_surprisal(data, model, job.config, job.run.path / "stages", job.terminate)
-    elif name != "format_activation" and job.config.chunking in RULES:
-        data = by_rule(data, model.renderer, job.config)
-    return data.for_stage(name)
+TEACHER = "teacher"  # This folder of a run's `stages/` holds the frozen backbone's results until the run ends.
+_REMEMBERED_VALUES = 1 << 29  # The paper link's own stage keeps the backbone's states if they fit in 2 GiB.
+_SAMPLED_ROWS = 64  # A new lookahead link takes its statistics from the states of this many rows.
 
 
 def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result: Path) -> None:
+    """Train `model`, as the stage before left it, and save it as `result`."""
     config, run = job.config, job.run
+    assert model.agent_config is not None
+    old_link = model.link
+    model.adopt(data.config_after(name, model.agent_config))
+    data = data.for_stage(name)
+    if config.link == "lookahead" and name != "format_activation":
+        loss = _lookahead_loss(model, name, data, job, is_new=model.link is not old_link)
+    else:
+        loss = _loss(name, data, config, model.head.weight.size(1))
+    _choose_trainable(model, name, config)
     latest = next(reversed(run.checkpoints(name)), None)
     deepspeed = read_deepspeed_config(config.deepspeed) if config.deepspeed else None
     state = latest
@@ -54,13 +48,6 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         with launch.rank_zero_first(torch.distributed.get_rank()):
             state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
         deepspeed = load_universal(deepspeed)
-    loss = stage_loss(name, data, config, model.head.weight.size(1))
-    backbone, link = not isinstance(loss, LinkLoss), not isinstance(loss, TextLoss)
-    make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
-    _freeze_other_modalities(model)
-    if isinstance(loss, PauseLoss):
-        assert model.link is not None
-        model.link.train_as_pause(model.embed(torch.tensor([model.renderer.latent], device=model.device))[0].detach())
     if config.compile:
         compile_model(model, shards_weights(config.deepspeed))
 
@@ -96,20 +83,47 @@ def _freeze_other_modalities(model: HybridModel) -> None:
             parameter.requires_grad_(False)
 
 
-def stage_loss(name: StageName, data: Data, config: SFTConfig, width: int) -> Loss:
-    """`width` is that of a hidden state."""
-    tokens, last = data.agent_config.tokens_per_thought, config.stages.self_conditioned
+def _choose_trainable(model: HybridModel, name: StageName, config: SFTConfig) -> None:
+    link = name != "format_activation" and not (config.text_only and config.link == "paper")
+    backbone = not config.trains_link_alone(name)
+    make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
+    _freeze_other_modalities(model)
+    if model.lookahead:
+        model.lookahead.train_parts(drafter=link, merger=link and backbone)
+    elif link and config.pause_tokens:
+        start = model.embed(torch.tensor([model.renderer.latent], device=model.device))[0].detach()
+        model.paper_link.train_as_pause(start)
+
+
+def _loss(name: StageName, data: Data, config: SFTConfig, hidden_size: int) -> Loss:
     if name == "format_activation" or config.text_only:
-        return TextLoss(shares_prefixes=config.share_prefixes or data.agent_config.format == "chat")
+        return TextLoss()
     if config.pause_tokens:
-        return PauseLoss(config.share_prefixes)
-    if name == "self_conditioned":
-        student = self_conditioned_loss(tokens, last.rounds)
-        return SelfDistillationLoss(student, last.self_distillation) if last.self_distillation else student
+        return PauseLoss()
     if not config.trains_link_alone(name):
-        return DenseLoss(tokens, self_conditioned=False, shares_prefixes=config.share_prefixes)
-    limit, rows = config.schedule()[name].limit, sum(map(len, data.examples[: len(config.data)]))
-    values = sum(sum(part.latent_steps) for part in data.examples) * width * min(1, (limit or rows) / rows)
+        rounds = config.stages.self_conditioned.rounds if name == "self_conditioned" else 0
+        return JointLoss(config.tokens_per_thought, rounds)
+    limit, rows = config.schedule()[name].limit, sum(map(len, data.examples))
+    steps = sum(sum(map(sum, part.span_steps)) for part in data.examples) * min(1, (limit or rows) / rows)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
-    remember = config.deepspeed is None and values < _REMEMBERED_VALUES
-    return RefitLoss(tokens, remember) if tokens > 1 else LinkLoss(remember)
+    return LinkLoss(remember=config.deepspeed is None and steps * hidden_size < _REMEMBERED_VALUES)
+
+
+def _lookahead_loss(model: HybridModel, name: StageName, data: Data, job: Job, is_new: bool) -> Loss:
+    """Both lookahead stages start from the same backbone, so whichever comes first has it read the rows of both."""
+    assert model.lookahead is not None
+    text = data.for_stage("hybridlink_activation")
+    plans = [
+        plan_updates(text.examples, job.config, stage) for stage in job.config.schedule().keys() - {"format_activation"}
+    ]
+    drawn = sorted({draw for plan in plans for update in plan.draws for draw in update})
+    rows = [(text.examples[source], row) for source, row in drawn]
+    rows += [(part, row) for part in text.heldout for row in range(len(part))]
+    teacher = Teacher(model, data.untrained_anchors, job.run.path / "stages" / TEACHER)
+    teacher.read(model, rows, job.terminate)
+    if is_new:
+        sample = [examples[row] for examples, row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)]]
+        model.lookahead.initialise(model.embedder, teacher.lesson(sample, model.device).states)
+    if name == "self_conditioned":
+        return MergeLoss(teacher)
+    return DraftLoss(teacher, sum(map(torch.numel, model.lookahead.parameters())))

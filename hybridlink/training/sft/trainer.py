@@ -1,5 +1,6 @@
-"""One stage of HybridSFT, on TRL's `SFTTrainer`."""
+"""This module trains one stage of HybridSFT on TRL's `SFTTrainer`."""
 
+import functools
 import math
 import shutil
 import threading
@@ -22,6 +23,7 @@ from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable, weights_to_save
 from hybridlink.training import sharding
+from hybridlink.training.batching import MicroBatch, fill
 from hybridlink.training.integrity import STATE, seal
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft.config import SFTConfig, StageName
@@ -31,28 +33,19 @@ from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.console import progress
 from hybridlink.utils.files import partial_name, publish, writing_tensors
 
-# (checkpoint, rank, ranks) -> the scores of that rank's share of the held-out problems
+# Given a checkpoint, a rank and the number of ranks, this scores that rank's share of the held-out problems.
 Generate = Callable[[Path, int, int], list[float]]
 
 
 @dataclass(frozen=True)
 class Job:
-    """What the stages of a run have in common."""
+    """The stages of a run have these in common."""
 
     config: SFTConfig
     run: RunFolder
     generate: Generate | None
     terminate: threading.Event
     ranks: int
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """One rank's part of one forward pass."""
-
-    episodes: list[Episode]
-    counts: Terms  # of the whole update
-    filler: bool  # the rank has no work, and runs these episodes only to stay in step with the others
 
 
 class _Arguments(trl.SFTConfig):
@@ -90,10 +83,10 @@ class StageTrainer(trl.SFTTrainer):
             callbacks=[_Steering(self)],
         )
         self.remove_callback(PrinterCallback)
-        self.terms = torch.zeros(len(Terms._fields), device=model.device)  # this rank's part of the current update
+        self.terms = torch.zeros(len(Terms._fields), device=model.device)  # These are this rank's, of this update.
         self.counter, self.throughput = FlopCounter.of(model), Throughput(model.device, job.ranks)
-        self.stopped = False  # on request, with a checkpoint to resume from
-        self.tokens, self.flops = 0, 0.0  # of the current update; the FLOPs are this rank's
+        self.stopped = False  # The run was asked to stop, and has a checkpoint to resume from.
+        self.tokens, self.flops = 0, 0.0  # Both count the current update, and the FLOPs only this rank's part.
 
     def _arguments(self, device: torch.device, deepspeed: dict[str, Any] | None) -> Any:
         config = self.job.config
@@ -115,13 +108,13 @@ class StageTrainer(trl.SFTTrainer):
             ddp_backend="gloo" if device.type == "cpu" and self.job.ranks > 1 else None,
             ddp_find_unused_parameters=False,
             deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm, 1),
-            gradient_checkpointing=False,  # set on the backbone already
+            gradient_checkpointing=False,  # It is set on the backbone already.
             dataset_kwargs={"skip_prepare_dataset": True},
             remove_unused_columns=False,
             dataloader_pin_memory=False,
             logging_steps=1,
             logging_nan_inf_filter=False,
-            save_strategy="no",  # _Steering decides
+            save_strategy="no",  # _Steering decides when to save.
             disable_tqdm=True,
             report_to=list(config.report_to),
         )
@@ -145,39 +138,37 @@ class StageTrainer(trl.SFTTrainer):
     def training_step(self, model: Any, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
         self.throughput.start()
         update = self.updates[inputs["update"]]
-        batches = self._micro_batches(update, self.batch_size)
+        batches, counts = self._micro_batches(update, self.batch_size), self.loss.counts(update)
         # The backward pass costs two forward passes, and one where the weights are frozen.
         passes = 1 if isinstance(self.loss, LinkLoss) else 2 if self.job.config.lora else 3
         self.tokens = sum(episode.length for episode in update)
-        self.flops = passes * sum(self.loss.flops(self.counter, one.episodes) for one in batches if not one.filler)
+        self.flops = passes * sum(batch.weight * self.loss.flops(self.counter, batch.items) for batch in batches)
         total = torch.zeros((), device=self.terms.device)
         for batch in batches:
-            self.accelerator.sync_gradients = last = batch is batches[-1]  # DeepSpeed steps after that one
+            self.accelerator.sync_gradients = last = batch is batches[-1]  # DeepSpeed steps after the last pass.
             with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
-                total += super().training_step(model, {"batch": batch})
+                total += super().training_step(model, {"terms": functools.partial(self._terms, batch, counts)})
         return total
 
-    def _micro_batches(self, episodes: Sequence[Episode], batch_size: int) -> list[MicroBatch]:
-        """This rank's. Every rank has as many."""
-        counts, lengths = self.loss.counts(episodes), [episode.length for episode in episodes]
-        shortest = episodes[lengths.index(min(lengths))]
-        parts = split_update(lengths, self.job.config, self.job.ranks, batch_size)[self.args.process_index]
-        return [MicroBatch([episodes[index] for index in part] or [shortest], counts, not part) for part in parts]
+    def _micro_batches(self, episodes: Sequence[Episode], batch_size: int) -> list[MicroBatch[Episode]]:
+        """Return this rank's micro-batches. Every rank has as many."""
+        lengths = [episode.length for episode in episodes]
+        passes = split_update(lengths, self.job.config, self.job.ranks, batch_size)
+        return fill(episodes, lengths, passes[self.args.process_index])
 
-    def compute_loss(self, model: Any, inputs: dict[str, MicroBatch], *_: Any, **__: Any) -> Tensor:
-        terms = self._normalised(model, inputs["batch"])
+    def compute_loss(self, model: Any, inputs: dict[str, Callable[[Any], Tensor]], *_: Any, **__: Any) -> Tensor:
+        terms = inputs["terms"](model)
         self.terms += terms.detach()
-        named, weight = Terms(*terms), self.job.config.link_loss_weight
-        loss = terms.sum() + (weight - 1) * (named.link + named.exit + named.decoder)
-        if own := self.job.config.decoder_loss_weight:
-            loss = loss + (own - weight) * named.decoder
-        return loss * self.job.ranks  # gradients are averaged over ranks, and we want their sum
+        config, (text, link, exit_, decoder) = self.job.config, terms
+        loss = text + config.link_loss_weight * (link + exit_)
+        loss = loss + (config.decoder_loss_weight or config.link_loss_weight) * decoder
+        return loss * self.job.ranks  # Gradients are averaged over ranks, and we want their sum.
 
-    def _normalised(self, model: Any, batch: MicroBatch) -> Tensor:
-        sums = model(self.loss, batch.episodes)
-        terms = [total / max(count, 1) for total, count in zip(sums, batch.counts, strict=True)]
+    def _terms(self, batch: MicroBatch[Episode], counts: Terms, model: Any) -> Tensor:
+        """Return the micro-batch's share of each term. `counts` are those of the whole update."""
+        terms = [total / max(count, 1) for total, count in zip(model(self.loss, batch.items), counts, strict=True)]
         tensors = [term if isinstance(term, Tensor) else self.terms.new_full((), term) for term in terms]
-        return torch.stack(tensors) * (not batch.filler)
+        return torch.stack(tensors) * batch.weight
 
     def over_ranks(self, values: Tensor) -> list[float]:
         return self.accelerator.reduce(values, "sum").tolist()
@@ -195,12 +186,11 @@ class StageTrainer(trl.SFTTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            text, link, exit_, decoder, teacher, distillation, flops = self.over_ranks(
+            text, link, exit_, decoder, flops = self.over_ranks(
                 torch.cat([self.terms, self.terms.new_full((1,), self.flops)])
             )
             self.terms.zero_()
-            optional = {"decoder_loss": decoder, "teacher_loss": teacher, "distillation_loss": distillation}
-            logs |= {"text_loss": text, "link_loss": link + exit_} | {key: one for key, one in optional.items() if one}
+            logs |= {"text_loss": text, "link_loss": link + exit_} | ({"decoder_loss": decoder} if decoder else {})
             logs |= self.throughput.measure(self.tokens, flops)
             if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
                 raise RunStopped(
@@ -212,17 +202,17 @@ class StageTrainer(trl.SFTTrainer):
         super().log(logs, start_time)
 
     def _evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        """Held-out loss, and in the last stage the accuracy of generated answers, which picks the best weights."""
+        """Measure the held-out loss and, in the last stage, the accuracy that picks the best weights."""
         self.model_wrapped.eval()
-        batches = self._micro_batches([*self.heldout], len(self.heldout))
+        batches, counts = self._micro_batches([*self.heldout], len(self.heldout)), self.loss.counts(self.heldout)
         with torch.no_grad():
-            loss = torch.stack([self._normalised(self.model_wrapped, batch) for batch in batches]).sum(0)
+            loss = torch.stack([self._terms(batch, counts, self.model_wrapped) for batch in batches]).sum(0)
         metrics = {"eval_loss": sum(self.over_ranks(loss))}
         if self.job.generate and self.stage == list(self.job.config.schedule())[-1]:
             run = self.job.run
             candidate = self._write(run.best)
             scores = self.job.generate(candidate, self.args.process_index, self.job.ranks)
-            if self.asked_to_stop():  # the signal may have ended tools too, so the resumed run validates again
+            if self.asked_to_stop():  # The signal may have ended tools too, so the resumed run validates again.
                 self.stopped = self.control.should_save = self.control.should_training_stop = True
                 if self.is_world_process_zero():
                     shutil.rmtree(candidate)
@@ -291,7 +281,7 @@ class StageTrainer(trl.SFTTrainer):
 
 
 class _Steering(TrainerCallback):
-    """Shows progress, and decides after each update whether to validate, save or stop."""
+    """This callback shows progress, and decides after each update whether to validate, save or stop."""
 
     def __init__(self, trainer: StageTrainer) -> None:
         self.trainer = trainer

@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM
 
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.episode import Episode
-from hybridlink.errors import InputError
 from hybridlink.markup import ANCHORS
 from hybridlink.model import head
 from hybridlink.model.checkpoint import load_model
@@ -14,7 +13,7 @@ from hybridlink.model.layout import Slot
 from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.prepacked import ThinLinear, use_prepacked_linears
 from hybridlink.model.weights import weights_to_save
-from hybridlink.training.sft.losses import SelfConditionedLoss
+from hybridlink.training.sft.losses import JointLoss
 from rollout.agent import make_request
 from rollout.envs.loop import AgentLoop
 from tests.support.tiny import (
@@ -48,7 +47,7 @@ def test_link_follows_its_formula():
 def test_every_family_trains_and_its_cached_generation_equals_the_stock_model(tmp_path, family, tied, template):
     model = make_model(tmp_path, family=family, tied=tied, template=template)
     assert (model.tied, model.packs) == (tied, family != "bloom")
-    sum(SelfConditionedLoss()(model, [gold(model, row) for row in EIGHT[:2]])).backward()
+    sum(JointLoss(1, 1)(model, [gold(model, row) for row in EIGHT[:2]])).backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in model.link.parameters())
     assert model.head.weight.grad[list(model.renderer.anchors)].abs().sum(1).all()
 
@@ -91,12 +90,6 @@ def test_anchors_are_single_distinct_tokens_of_ordinary_size(tmp_path, tied, spa
         assert torch.cosine_similarity(table[anchors][:, None], table[anchors], dim=-1).triu(1).max() < 0.8
     latent = model.think(torch.randn(6, 32) * 50)
     assert 0.8 < latent.norm(dim=1).mean() / model.embedder.table.weight.norm(dim=1).mean() < 1.2
-
-
-def test_a_recurrent_model_is_refused(tmp_path):
-    make_base(tmp_path, "mamba", hidden_size=16, num_hidden_layers=1)
-    with pytest.raises(InputError, match="recurrent state"):
-        load_model(tmp_path, "cpu", new_link=True)
 
 
 def test_the_head_never_holds_all_logits_and_chunks_change_nothing(model, monkeypatch):

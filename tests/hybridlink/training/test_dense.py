@@ -10,20 +10,20 @@ from hypothesis import strategies as st
 from hybridlink.config.generation import Rules, Sampling
 from hybridlink.data.chunks import chunk_sizes, condense
 from hybridlink.episode import Text, Thought
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, load_renderer
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.links.paper import offset_signs
 from hybridlink.model.reading import ThoughtReader
+from hybridlink.training.paper_link import link_error
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
 from hybridlink.training.sft.examples import prepare
-from hybridlink.training.sft.losses import DenseLoss, RefitLoss, link_error
+from hybridlink.training.sft.losses import JointLoss
 from rollout import Agent
-from rollout.agent import make_request
-from rollout.envs.loop import AgentLoop
-from tests.support.sft import NO_SPAN, STAGES, gradients, settings, total
+from rollout.episode import generate, make_request
+from rollout.loading import make_engine
+from tests.support.sft import NO_SPAN, gradients, settings, total
 from tests.support.tiny import EIGHT, assert_same_episode, favour, gold, rl_settings, save
-from train_sft import train
 
 
 @pytest.mark.parametrize(
@@ -86,60 +86,11 @@ def test_the_dense_loss_and_its_gradients_equal_hand_computed_values(model, self
     decoder = -read[range(6), [*chunks[0], renderer.end_latent, *chunks[1]]].mean()
     expected = (nll.sum() + nll[4]) / 8 + errors.mean() + errors[-1] + decoder
 
-    loss = DenseLoss(3, self_conditioned)
+    loss = JointLoss(3, rounds=int(self_conditioned))
     ours = total(loss, model, [episode])
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients(ours, model), gradients(expected, model), atol=1e-5, rtol=1e-4)
     assert total(loss, model, [gold(model, NO_SPAN)]).isfinite()
-
-
-@pytest.mark.parametrize("remember", [False, True])
-def test_the_refit_loss_equals_hand_computed_values_and_the_decoder_does_not_pull_on_the_link(model, remember):
-    model.adopt(AgentConfig(tokens_per_thought=3))
-    row = {"question": "Q", "rounds": [{"assistant": "<think><latent>1;234</latent></think>"}]}
-    (episode,) = condense([gold(model, row)], model.renderer, 3)
-    renderer, table = model.renderer, model.backbone.get_input_embeddings()
-    chunks = [renderer.encode("1;"), renderer.encode("234")]
-    with torch.no_grad():
-        opening = table(torch.tensor([*episode.segments[0].ids, renderer.think, renderer.latent]))
-        targets = torch.cat([model.embed_chunks(chunks), table(torch.tensor([renderer.end_latent]))])
-        hidden = model.hidden(torch.cat([opening, targets[:2]]), [len(opening) + 2])[-3:]
-    model.backbone.requires_grad_(False)
-    latents, step = model.link(hidden), episode.length % 2
-    errors = link_error(latents, targets)
-    read = model.backbone.lm_head(model.link.reader(latents[step].detach())).log_softmax(-1)
-    expected = errors.mean() + errors[-1] - read[range(3), [*chunks[step], renderer.end_latent][:3]].mean()
-
-    loss, spanless = RefitLoss(3, remember), gold(model, NO_SPAN)
-    assert total(loss, model, [spanless]) == 0
-    ours = total(loss, model, [spanless, episode, episode])
-    torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(gradients(ours, model.link), gradients(expected, model.link), atol=1e-5, rtol=1e-4)
-
-
-def test_a_refit_mends_a_link_that_lags_and_leaves_the_backbone(dense, eight, tmp_path):
-    lagging = load_model(dense)
-    lagging.link.proj2.weight.data.zero_()
-    start, none = save(lagging, tmp_path / "lagging"), {name: {"epochs": 0} for name in STAGES}
-    stages = none | {"link_refit": {"epochs": 150, "lr": 1e-2}}
-    train(settings(start, eight, tmp_path / "run", tokens_per_thought=3, stages=stages))
-
-    def first_thought(folder):
-        (episode,) = Agent.from_pretrained(folder).run_many([EIGHT[0]["question"]], rules=Rules(budget=20))
-        return next(episode.of_type(Thought)).latents[:1]
-
-    chunk = next(condense([gold(lagging, EIGHT[0])], lagging.renderer, 3)[0].of_type(Thought))
-    ids, refitted = chunk.ids[: chunk.chunks[0]], first_thought(tmp_path / "run")
-    target = lagging.embed_chunks([ids])
-    assert link_error(refitted, target) < link_error(first_thought(start), target) / 10
-    assert ThoughtReader(load_model(tmp_path / "run")).read(refitted)[0].ids == ids
-    torch.testing.assert_close(load_model(tmp_path / "run").backbone.state_dict(), lagging.backbone.state_dict())
-
-
-@pytest.mark.parametrize("changes", [{"text_only": True}, {"pause_tokens": True}, {"tokens_per_thought": 1}])
-def test_a_refit_without_dense_thoughts_is_refused(tmp_path, changes):
-    with pytest.raises(ValueError, match="link_refit"):
-        settings("m", "d", tmp_path, **{"tokens_per_thought": 3, "stages": {"link_refit": {"epochs": 1}}} | changes)
 
 
 def test_a_dense_model_gives_the_same_replies_in_fewer_passes_and_its_thoughts_can_be_read(dense):
@@ -172,7 +123,7 @@ SAMPLED = Rules(budget=40, span={"exit_rule": "sampled", "min_steps": 2, "max_st
 
 def sampled_episodes(model, count=24):
     requests = [make_request(model, "Q", SAMPLED, Sampling(temperature=1.4), seed) for seed in range(count)]
-    return requests, AgentLoop(model).generate(requests)
+    return requests, generate(make_engine(model), requests)
 
 
 def test_sampled_exits_are_scored_as_they_are_replayed(model):
@@ -183,7 +134,7 @@ def test_sampled_exits_are_scored_as_they_are_replayed(model):
     assert all(len(one.logprobs) == max(one.steps - 2, 0) + (one.exit == "anchor") for one in thoughts)
     expected = torch.tensor([value for episode in episodes for value in episode.logprobs])
     torch.testing.assert_close(model.replay(model.lay_out(episodes), 1.4), expected, atol=1e-4, rtol=0)
-    assert_same_episode(AgentLoop(model).generate(requests[3:4])[0], episodes[3])
+    assert_same_episode(generate(make_engine(model), requests[3:4])[0], episodes[3])
     first = [(one.steps == 2, math.exp(one.logprobs[0])) for one in thoughts if one.logprobs]
     assert sum(left for left, _ in first) == pytest.approx(sum(p if left else 1 - p for left, p in first), rel=0.2)
 

@@ -5,12 +5,13 @@ import torch
 
 from hybridlink.episode import Episode, Text, Thought
 from hybridlink.errors import InputError
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.training.batching import MicroBatch
 from hybridlink.training.rl.distillation import Teacher
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner_checks import check_learner
-from hybridlink.training.rl.micro_batch import MicroBatch
+from hybridlink.training.rl.policy_batch import PolicyBatch
 from hybridlink.training.sft.losses import TextLoss
 from tests.support.learner import make_learner, roll_out, settings
 from tests.support.tiny import EIGHT, gold, make_base, make_tokenizer, save
@@ -62,7 +63,7 @@ def test_the_teacher_reads_the_students_text_around_thoughts_of_its_own(teacher,
 
 def test_a_tokens_advantage_grows_by_the_teachers_log_prob_less_its_own(teacher, episodes):
     model, guide = load_model(teacher), make_teacher(teacher, weight=0.5)
-    batch = MicroBatch([Sample(episode, 2) for episode in episodes], True, model.device)
+    batch = PolicyBatch(MicroBatch([Sample(episode, 2) for episode in episodes], 1.0), model.device)
     kl, guided, tokens = guide.guide([batch]).tolist()
     expected, thoughts = [], guide.think_through(episodes)
     for episode in episodes:
@@ -70,9 +71,9 @@ def test_a_tokens_advantage_grows_by_the_teachers_log_prob_less_its_own(teacher,
         scores = model.replay(model.lay_out([Episode(view.segments)]), 1.4)
         own[view.places] += 0.5 * (scores - torch.tensor(episode.logprobs)[view.places])
         expected.append(own)
-    torch.testing.assert_close(batch.advantage, torch.cat(expected), atol=1e-4, rtol=0)
-    assert kl == pytest.approx((2 - batch.advantage).sum().item() / 0.5, 1e-3)
-    assert (guided, tokens) == (sum(one.sampled_tokens - 2 for one in episodes), len(batch.sampled))
+    torch.testing.assert_close(batch.advantages, torch.cat(expected), atol=1e-4, rtol=0)
+    assert kl == pytest.approx((2 - batch.advantages).sum().item() / 0.5, 1e-3)
+    assert (guided, tokens) == (sum(one.sampled_tokens - 2 for one in episodes), len(batch.rollout_logprobs))
 
 
 def test_text_after_an_unfinished_thought_or_past_the_teachers_context_is_not_guided(teacher, episodes):
@@ -90,13 +91,13 @@ def test_text_after_an_unfinished_thought_or_past_the_teachers_context_is_not_gu
 def test_groups_with_equal_rewards_bring_the_student_nearer_to_the_teacher(trained, teacher, changes):
     learner = make_learner(trained, distillation={"teacher": str(teacher)}, lr=2e-4, **changes)
     guide, sampled = make_teacher(teacher), roll_out(learner.model, 3)
-    batch = MicroBatch([Sample(episode, 0) for episode in sampled], True, learner.model.device)
+    batch = PolicyBatch(MicroBatch([Sample(episode, 0) for episode in sampled], 1.0), learner.model.device)
     kl, guided, _ = guide.guide([batch]).tolist()
     metrics = learner.update([[Sample(episode, 0) for episode in sampled]])
     assert metrics["updates"] == 1 and metrics["teacher_kl"] == pytest.approx(kl / guided, 1e-4)
-    change = learner.model.replay(learner.model.lay_out(sampled), 1.4) - batch.sampled
-    worst = batch.advantage.argmin()
-    assert change[worst] < -0.01 and (change * batch.advantage).sum() > 0
+    change = learner.model.replay(learner.model.lay_out(sampled), 1.4) - batch.rollout_logprobs
+    worst = batch.advantages.argmin()
+    assert change[worst] < -0.01 and (change * batch.advantages).sum() > 0
 
 
 def test_the_default_teacher_is_the_starting_model_and_stays_so(teacher):

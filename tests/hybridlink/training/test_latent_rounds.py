@@ -8,14 +8,14 @@ import torch
 
 from hybridlink.episode import Episode, Thought
 from hybridlink.errors import InputError
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import trainable
-from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.latent_rounds import replay
+from hybridlink.training.rl.grpo import Sample, kl_estimate
 from hybridlink.training.rl.learner_checks import check_learner
 from hybridlink.training.rl.readability import read_chunks
+from hybridlink.training.rl.replay import replay
 from tests.support.learner import TEMPERATURE, disturb, gradient_of_update, make_learner, roll_out, settings
 
 
@@ -140,11 +140,33 @@ def test_the_readability_term_mends_thoughts_and_decoder(dense, episodes, part):
         disturb(getattr(learner.model.link, part).parameters(), {"proj2": 0.3, "reader": 0.05}[part])
         for _ in range(8):
             learner.update([[Sample(episode, 1e-6) for episode in episodes]])
-        readings = ThoughtReader(learner.model).read(replay(learner.model, episodes, 1, 1)[1].detach())
+        readings = ThoughtReader(learner.model).read(replay(learner.model, episodes, 1, 1).layout.latents.detach())
         assert sum(one.ids == chunk for one, chunk in zip(readings, truth, strict=True)) > len(truth) / 2
         return sum(one.unexplained if part == "proj2" else 1 - one.confidence for one in readings)
 
     assert after_updates(1) < 0.8 * after_updates(0)
+
+
+def test_episodes_without_an_advantage_do_not_dilute_the_readability_term(dense, episodes):
+    samples = group(episodes)[0]
+    alone, diluted = (
+        gradient_of_update(make_learner(dense, latent_rounds=1), [samples + [Sample(episodes[0], 0)] * copies])[0]
+        for copies in (0, 3)
+    )
+    assert diluted["readability_loss"] == pytest.approx(alone["readability_loss"], 1e-4)
+
+
+def test_the_kl_of_stale_episodes_gets_the_importance_weight(dense, episodes):
+    learner = make_learner(dense, kl=1, rollout={"backend": "vllm"})
+    disturb(learner.model.backbone.parameters(), 0.02)
+    stale = episodes[:1]
+    with torch.no_grad():
+        now, then = (replay(model, stale, TEMPERATURE, 0).logprobs for model in (learner.model, learner.reference))
+    expected = ((now - then).exp().clamp(max=2) * kl_estimate(now, then)).mean()
+    metrics, _ = gradient_of_update(learner, [[Sample(stale[0], 0)]])
+    assert metrics["loss"] == pytest.approx(expected.item(), 1e-3) and metrics["kl"] != pytest.approx(
+        metrics["loss"], 0.02
+    )
 
 
 def test_a_text_only_agent_is_refused(dense):

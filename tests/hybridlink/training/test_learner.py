@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import sys
 
 import pytest
@@ -135,22 +134,6 @@ def test_a_resumed_and_extended_run_steps_at_the_rate_of_the_longer_schedule(tra
     groups = [[Sample(roll_out(resumed.model, 1)[0], -1)]]
     assert resumed.update(groups, 4)["lr"] == straight.update(groups, 4)["lr"] == pytest.approx(7.5e-4)
     torch.testing.assert_close(trainable(resumed.model), trainable(straight.model), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["optimizer.pt", "trainable.safetensors"])
-def test_a_damaged_or_missing_part_of_the_state_is_named(trained, episodes, tmp_path, name):
-    learner = make_learner(trained)
-    learner.update([[Sample(episodes[0], 1)]])
-    learner.save(tmp_path, with_state=True)
-    path = tmp_path / "state" / name
-    whole = path.read_bytes()
-    for content in (whole[:-1], whole[: len(whole) // 2], whole[:5000], b"", b"not a tensor"):
-        path.write_bytes(content)
-        with pytest.raises(InputError, match=re.escape(f"{path} is cut short or damaged")):
-            learner.optimizer.load(path.parent)
-    path.unlink()
-    with pytest.raises(InputError, match=re.escape(f"{path} is missing")):
-        make_learner(trained, resume=tmp_path)
 
 
 def test_the_state_of_a_run_with_a_frozen_link_does_not_resume_one_that_trains_it(trained, tmp_path):

@@ -22,6 +22,7 @@ from rollout.distributed.placement import plan_placement
 from tests.support.tiny import ROOT
 
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
+EXPERIMENTS = sorted(path for folder in ("benchmarks", "examples") for path in ROOT.glob(f"{folder}/*/[sr][fl]*.yaml"))
 # hidden, MLP, layers, heads, tied
 QWEN3 = {"4b": (2560, 9728, 36, 32, True), "8b": (4096, 12288, 36, 32, False), "14b": (5120, 17408, 40, 40, False)}
 
@@ -50,6 +51,11 @@ def test_every_recipe_loads_and_rl_starts_from_what_an_sft_recipe_writes(name):
     assert read_deepspeed_config(config.deepspeed)["zero_optimization"]["stage"] in (2, 3)
     results = {str(recipe(other).output / "final") for other in RECIPES if other.startswith("sft")}
     assert name.startswith("sft") or config.model in results
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_experiments_recipe_loads(path):
+    assert load_config(SFTConfig if path.stem.startswith("sft") else RLConfig, path).output.parts[0] == "runs"
 
 
 def plan(config, gpus, card="h100"):
@@ -101,7 +107,6 @@ def test_rl_is_planned_before_sft_from_the_model_that_sft_starts_with(tmp_path, 
     monkeypatch.chdir(tmp_path)
     config, agent = before_sft(recipe("rl/qwen3-14b-4nodes"))
     assert config.model == "Qwen/Qwen3-14B-Base" and not agent.text_only
-    assert before_sft(recipe("rl/mawps-text"))[1].text_only
     Path("begun").mkdir()
     Path("begun/config.yaml").write_text("model: my/base")
     for model, planned in {"begun/final": "my/base", str(trained): str(trained), "no/final": "no/final"}.items():

@@ -1,20 +1,17 @@
-"""Self-conditioning in several rounds, self-distillation, and the control with pause tokens."""
+"""Self-conditioning in several rounds, and the control with pause tokens."""
 
 import dataclasses
-import gc
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode, Thought
-from hybridlink.model import rounds
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.layout import Slot
-from hybridlink.training.sft.losses import DenseLoss, PauseLoss, SelfConditionedLoss, TextLoss
-from hybridlink.training.sft.self_distillation import SelfDistillationLoss
+from hybridlink.training.rounds import think_in_rounds
+from hybridlink.training.sft.losses import JointLoss, PauseLoss, TextLoss
 from rollout import Agent, Rules
 from tests.support.sft import NO_SPAN, gradients, settings, total
 from tests.support.tiny import EIGHT, gold, make_model, read_lines
@@ -32,79 +29,29 @@ def whole_passes(model, layout, inputs, count):
     steps = layout.where(Slot.THOUGHT)
     for _ in range(count):
         inputs = inputs.index_put((steps,), model.link(model.hidden(inputs, layout.lengths)[steps - 1]))
-    return model.hidden(inputs, layout.lengths)
+    return inputs
 
 
-@pytest.mark.parametrize(
-    ("family", "checkpointing"), [("llama", False), ("qwen3", True), ("gemma2", False), ("bloom", False)]
-)
-def test_rounds_on_a_shared_prefix_give_the_loss_and_gradients_of_whole_passes(tmp_path, family, checkpointing):
+@pytest.mark.parametrize(("family", "rounds"), [("llama", 1), ("llama", 3), ("gemma2", 3), ("bloom", 3)])
+def test_rounds_give_the_vectors_and_gradients_of_whole_passes(tmp_path, family, rounds):
     model = make_model(tmp_path, family=family)
-    episodes, loss = dense_episodes(model), DenseLoss(3, True, rounds=3)
-    layout = model.lay_out(episodes)
-    inputs = loss.inputs(model, layout)
-    terms = loss.terms(model, layout, inputs, whole_passes(model, layout, inputs, 3))
-    expected = sum(value / max(count, 1) for value, count in zip(terms, loss.counts(episodes), strict=True))
-    expected_gradients = gradients(expected, model)
-    if checkpointing:
-        model.train().backbone.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    ours = total(loss, model, episodes)
-    torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(gradients(ours, model), expected_gradients, atol=1e-4, rtol=1e-3)
-    del ours
-    gc.collect()
-    assert not any(type(one) is rounds._Keeping for one in gc.get_objects())  # or every update would leak its keys
+    layout = model.lay_out(dense_episodes(model))
+    results = [way(model, layout, model.with_chunks(layout), rounds) for way in (think_in_rounds, whole_passes)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(gradients(each.sin().sum(), model) for each in results), atol=1e-4, rtol=1e-3)
 
 
 def test_as_many_rounds_as_steps_give_the_thoughts_of_generation(dense):
     (episode,) = Agent.from_pretrained(dense).run_many([EIGHT[0]["question"]])
     model = load_model(dense)
     layout = model.lay_out(condense([gold(model, EIGHT[0], system="Be brief.")], model.renderer, 3))
-    inputs, generated = DenseLoss(3, True).inputs(model, layout), model.hidden_of(model.lay_out([episode]))
-    errors = [(rounds.self_condition(model, layout, inputs, count) - generated).abs().max() for count in (1, 3)]
+    generated = model.lay_out([episode]).latents
+    inputs = [think_in_rounds(model, layout, model.with_chunks(layout), rounds) for rounds in (1, 3)]
+    errors = [(each[layout.where(Slot.THOUGHT)] - generated).abs().max() for each in inputs]
     assert episode.latent_steps == 3 and errors[1] < 1e-4 < errors[0]
 
 
-def test_further_rounds_do_not_run_the_prompt_again(model):
-    episodes, sizes = dense_episodes(model, [ONE_SPAN]), []
-    model.backbone.model.norm.register_forward_hook(lambda _, __, output: sizes.append(output.size(1)))
-    DenseLoss(3, True, rounds=3)(model, episodes)
-    assert sizes[1:4] == [episodes[0].latent_steps - 1] * 3 and sizes[0] + sizes[4] == episodes[0].length
-
-
-def test_self_distillation_equals_hand_computed_values(model):
-    (episode,), spelt = dense_episodes(model, [ONE_SPAN]), gold(model, ONE_SPAN)
-    student = DenseLoss(3, True)
-    layout = model.lay_out([episode])
-    inputs, steps = student.inputs(model, layout), layout.where(Slot.THOUGHT)
-    inputs = inputs.index_put((steps,), model.link(model.hidden(inputs, layout.lengths)[steps - 1]))
-    stock = model.backbone.model
-    ends = []  # of each layer: the states that predict `</think>`, the answer and the end of the turn
-    hooks = [
-        one.register_forward_hook(lambda *call: ends.append(call[2][0, -4:-1])) for one in (stock.layers[0], stock.norm)
-    ]
-    model.hidden(inputs, layout.lengths)
-    model.hidden(model.embed(model.lay_out([spelt]).ids), [spelt.length])
-    for hook in hooks:
-        hook.remove()
-    own, target = torch.stack(ends[:2]), torch.stack(ends[2:]).detach()
-    distance = (F.smooth_l1_loss(own, target, reduction="none") / target.std(-1, correction=0, keepdim=True)).mean()
-    expected = total(student, model, [episode]) + total(TextLoss(), model, [spelt]) + 2 * distance
-    ours = total(SelfDistillationLoss(student, 2), model, [episode])
-    torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(gradients(ours, model), gradients(expected, model), atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        SelfConditionedLoss(2),
-        SelfDistillationLoss(SelfConditionedLoss(), 1),
-        SelfDistillationLoss(DenseLoss(3, True, 2), 1),
-        PauseLoss(),
-    ],
-    ids=["rounds", "distillation", "both, dense", "pause"],
-)
+@pytest.mark.parametrize("loss", [JointLoss(3, 0), JointLoss(3, 2), PauseLoss()], ids=["gold", "rounds", "pause"])
 def test_a_batch_may_be_split_anywhere_and_no_value_is_read_from_the_device(model, loss):
     episodes = dense_episodes(model)
     with torch.no_grad():
@@ -113,15 +60,17 @@ def test_a_batch_may_be_split_anywhere_and_no_value_is_read_from_the_device(mode
     assert all(gradient.is_meta for gradient in gradients(total(loss, model.to("meta"), episodes), model))
 
 
-@pytest.mark.parametrize("loss", [TextLoss(), DenseLoss(3, False), PauseLoss()], ids=["text", "dense", "pause"])
+@pytest.mark.parametrize("loss", [TextLoss(), JointLoss(3, 0), PauseLoss()], ids=["text", "dense", "pause"])
 def test_shared_prefixes_save_positions_and_change_no_gradient(model, loss):
     """The last two rows differ only inside a chunk, where the layout's ids do not show it."""
     twin = {"question": "Q", "rounds": [{"assistant": "<think><latent>1;243;5</latent></think>7"}]}
     episodes, positions = dense_episodes(model, [EIGHT[0], ONE_SPAN, twin]), []
     model.backbone.base_model.norm.register_forward_hook(lambda _, __, output: positions.append(output.size(1)))
-    apart, shared = (total(dataclasses.replace(loss, shares_prefixes=own), model, episodes) for own in (False, True))
+    shared = total(loss, model, episodes)
+    model.shares_prefixes = False
+    apart = total(loss, model, episodes)
     torch.testing.assert_close(gradients(shared, model), gradients(apart, model), atol=1e-5, rtol=1e-4)
-    assert positions[1] < positions[0] == sum(episode.length for episode in episodes)
+    assert positions[0] < positions[1] == sum(episode.length for episode in episodes)
 
 
 def test_the_pause_loss_knows_nothing_of_a_spans_words(model):
@@ -144,13 +93,13 @@ def test_a_pause_control_thinks_one_learnt_vector(trained, eight, tmp_path):
     assert load_model(tmp_path).link.is_pause and not start.link.is_pause
 
 
-def test_a_run_logs_the_new_terms_and_gives_the_link_its_own_rate(dense, eight, tmp_path):
+def test_a_run_logs_its_terms_and_gives_the_link_its_own_rate(dense, eight, tmp_path):
     second = {"lr": 1e-9, "link_lr": 1e-2}
-    last = {"rounds": 2, "self_distillation": 1, "lr": 1e-9, "link_lr": 1e-9}
+    last = {"rounds": 2, "lr": 1e-9, "link_lr": 1e-9}
     stages = {"format_activation": {"epochs": 0}, "hybridlink_activation": second, "self_conditioned": last}
     train(settings(dense, eight, tmp_path, tokens_per_thought=3, gradient_checkpointing=True, stages=stages))
     row = read_lines(tmp_path / "metrics.jsonl")[-1]
-    names = ("text", "link", "decoder", "teacher", "distillation")
+    names = ("text", "link", "decoder")
     assert row["loss"] == pytest.approx(sum(row[f"{name}_loss"] for name in names), rel=1e-3)
     before, after = load_model(dense), load_model(tmp_path)
     torch.testing.assert_close(after.head.weight, before.head.weight)

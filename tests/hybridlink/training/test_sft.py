@@ -9,14 +9,14 @@ from torch.nn import functional as F
 from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode, Thought
 from hybridlink.errors import InputError, RunStopped
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
 from hybridlink.model.layout import Slot
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
-from hybridlink.training.sft.losses import DenseLoss, LinkLoss, SelfConditionedLoss, Terms, TextLoss
+from hybridlink.training.sft.losses import JointLoss, LinkLoss, Terms, TextLoss
 from rollout import Agent
 from tests.support.sft import NO_SPAN, STAGES, gradients, seeded_metrics, settings, total
 from tests.support.tiny import (
@@ -63,7 +63,7 @@ def by_hand(model, stage):
     table = model.backbone.get_input_embeddings()
     hidden = model.hidden(table(ids), [len(ids)])
     if stage == 3:
-        inputs = list(table(ids).detach())
+        inputs = list(table(ids))
         for t in flagged[:-1]:
             inputs[t + 1] = model.link(hidden[t])
         hidden = model.hidden(torch.stack(inputs), [len(ids)])
@@ -79,7 +79,7 @@ def by_hand(model, stage):
 
 @pytest.mark.parametrize(
     ("stage", "loss", "counts"),
-    [(1, TextLoss(), Terms(17, 0, 0)), (2, LinkLoss(), Terms(0, 3, 1)), (3, SelfConditionedLoss(), Terms(16, 3, 1))],
+    [(1, TextLoss(), Terms(17, 0, 0)), (2, LinkLoss(), Terms(0, 3, 1)), (3, JointLoss(1, 1), Terms(16, 3, 1))],
 )
 def test_losses_and_gradients_equal_hand_computed_values(model, stage, loss, counts):
     episodes = [gold(model, SHORT)]
@@ -89,7 +89,7 @@ def test_losses_and_gradients_equal_hand_computed_values(model, stage, loss, cou
     torch.testing.assert_close(gradients(ours, model), gradients(expected, model), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("loss", [TextLoss(), LinkLoss(), LinkLoss(remember=True), SelfConditionedLoss()])
+@pytest.mark.parametrize("loss", [TextLoss(), LinkLoss(), LinkLoss(remember=True), JointLoss(1, 1)])
 @pytest.mark.parametrize(
     "rows",
     [[EIGHT[0], NO_SPAN, SHORT, {"turns": EIGHT[1:3]}], [*EIGHT, *[NO_SPAN, SHORT] * 5]],
@@ -114,8 +114,8 @@ def test_a_pass_never_reads_a_value_from_the_device(model, monkeypatch, objectiv
         episodes = [Episode([*one.segments[:2], Thought(torch.ones(3, 32)), *one.segments[3:]]) for one in episodes]
         value = model.replay(model.lay_out(episodes), 0.7).sum()
     else:
-        losses = {"text": TextLoss(), "link": LinkLoss(), "self-conditioned": SelfConditionedLoss()}
-        value = total(losses.get(objective, DenseLoss(3, True)), model, episodes)
+        losses = {"text": TextLoss(), "link": LinkLoss(), "self-conditioned": JointLoss(1, 1)}
+        value = total(losses.get(objective, JointLoss(3, 1)), model, episodes)
     assert all(gradient.is_meta for gradient in gradients(value, model))
 
 
@@ -129,7 +129,7 @@ def test_gradient_checkpointing_changes_neither_loss_nor_gradients(base, eight, 
         make_trainable(model, config, backbone=True, link=True, sharded=False)
         runs = []
         model.backbone.model.layers[0].mlp.register_forward_pre_hook(lambda *_, runs=runs: runs.append(1))
-        value = total(SelfConditionedLoss(), model, [gold(model, row) for row in EIGHT[:3]])
+        value = total(JointLoss(1, 1), model, [gold(model, row) for row in EIGHT[:3]])
         results.append((value, gradients(value, model)))
         assert len(runs) == (4 if checkpointing else 2)  # both passes are computed again
     torch.testing.assert_close(*results)
@@ -231,10 +231,13 @@ def test_a_finished_run_is_never_overwritten_unasked(base, eight, tmp_path):
 def test_rows_with_nothing_to_learn_are_dropped_and_counted(base, tmp_path):
     long = SHORT | {"question": "x y " * 50}
     empty = {"question": "Q", "rounds": [{"assistant": "<think><latent> </latent></think>"}]}
-    data = write_rows(tmp_path / "a.jsonl", [long, empty, SHORT])
-    assert [*map(len, prepare(settings(base, data, tmp_path, max_length=64)).examples)] == [1]
-    with pytest.raises(InputError, match=r"0 of 3 rows kept; 2 are over 9 tokens .* 1 have an empty latent span"):
+    data = write_rows(tmp_path / "a.jsonl", [long, empty, SHORT, SHORT])
+    assert [*map(len, prepare(settings(base, data, tmp_path, max_length=64)).examples)] == [2]
+    with pytest.raises(InputError, match=r"0 of 4 rows kept; 3 are over 9 tokens \(max_length\), 1 have an empty"):
         prepare(settings(base, data, tmp_path, max_length=9))
+    too_long = write_rows(tmp_path / "b.jsonl", [SHORT, *[SHORT | {"question": "x y " * 200}] * 2])
+    with pytest.raises(InputError, match=r"1 of 3 rows kept; 2 are over 512 tokens \(the model's context.* Most rows"):
+        prepare(settings(base, too_long, tmp_path))
     with pytest.raises(InputError, match="no row has a <latent> span"):
         prepare(settings(base, write_rows(data, [NO_SPAN]), tmp_path))
 

@@ -49,7 +49,14 @@ def test_cached_examples_equal_gold_episodes(base, tmp_path, monkeypatch, rows_p
         (examples,) = data.for_stage(stage).examples
         assert laid_out([*examples]) == laid_out(expected)
         assert examples.lengths == [one.length for one in expected]
-        assert examples.latent_steps == [one.latent_steps for one in expected]
+    (examples,) = prepare(config.model_copy(update={"link": "lookahead"})).for_stage(STAGES[0]).examples
+    as_text = [token for token in lay_out(gold, -2).ids.tolist() if token not in (renderer.latent, -2)]
+    assert laid_out([*examples])[0] == as_text and examples.lengths == [example.length for example in examples]
+
+
+def test_default_span_bounds_widen_to_what_the_data_teaches(base, eight, tmp_path):
+    span = prepare(settings(base, eight, tmp_path, span={}, tokens_per_thought=3)).agent_config.span
+    assert (span.min_steps, span.max_steps) == (1, 200)
 
 
 def test_a_restart_reads_no_row_and_any_change_is_noticed(base, tmp_path, parsed, cache):
@@ -100,13 +107,13 @@ def test_both_limits_on_a_micro_batch_hold(tmp_path, size, tokens, passes):
 def test_micro_batches_keep_to_the_token_budget_and_change_no_loss(base, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "a.jsonl", ROWS[:-1])
     train(settings(base, data, tmp_path / "whole"))
-    passes, compute = [], StageTrainer.compute_loss
+    passes, terms = [], StageTrainer._terms
 
-    def noting(self, model, inputs, **more):
-        passes.append([one.length for one in inputs["batch"].episodes])
-        return compute(self, model, inputs, **more)
+    def noting(self, batch, *more):
+        passes.append([episode.length for episode in batch.items])
+        return terms(self, batch, *more)
 
-    monkeypatch.setattr(StageTrainer, "compute_loss", noting)
+    monkeypatch.setattr(StageTrainer, "_terms", noting)
     budget = 2 * max(prepare(settings(base, data, tmp_path)).examples[0].lengths[:8])
     train(settings(base, data, tmp_path / "packed", micro_batch_size=None, micro_batch_tokens=budget))
     whole, packed = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("whole", "packed"))

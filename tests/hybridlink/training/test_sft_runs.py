@@ -59,24 +59,6 @@ def test_a_run_resumes_with_other_micro_batches(base, eight, tmp_path, straight,
     assert_same_weights(tmp_path, straight, tolerance=2e-4)
 
 
-@pytest.mark.parametrize("cut", [True, False], ids=["cut short", "missing"])
-@pytest.mark.parametrize(
-    "part", ["optimizer.pt", "scheduler.pt", "trainer_state.json", "rng_state.pth", "trainable.safetensors"]
-)
-def test_a_damaged_part_is_named_and_the_last_whole_checkpoint_is_used(
-    base, eight, tmp_path, straight, logged, part, cut
-):
-    config = settings(base, eight, tmp_path, stages=FIRST_ONLY, save_every=1)
-    terminated(config, STAGES[0], 3)
-    path = tmp_path / "checkpoints" / f"{STAGES[0]}-3" / "state" / part
-    path.write_bytes(path.read_bytes()[:-30]) if cut else path.unlink()
-    train(config)
-    assert f"{path} is {'damaged' if cut else 'missing'}" in logged.text
-    assert f"Resuming from {tmp_path / 'checkpoints' / STAGES[0]}-2" in logged.text
-    assert seeded_metrics(tmp_path) == seeded_metrics(straight)
-    assert_same_weights(tmp_path, straight, tolerance=0)
-
-
 def test_sigterm_saves_at_once_and_the_resumed_run_makes_up_for_the_validation(base, eight, tmp_path, monkeypatch):
     validation = {"data": {"path": str(eight), "limit": 2}, "every": 2, "rules": {"budget": 5}}
     more = {"validation": validation, "python": {"sandbox": "monty"}}

@@ -1,1 +1,0 @@
-"""`make thoughts`: ways to think, on real text."""

@@ -1,4 +1,0 @@
-# The baseline: the same prompts, seeds and rewards for the text-only agent.
-extends: mawps.yaml
-model: runs/mawps/text-sft/final
-output: runs/mawps/text-rl

@@ -1,5 +1,0 @@
-# The baseline: the same questions, answered at once.
-extends: hotpotqa.yaml
-output: runs/hotpotqa/closed-book
-data: runs/hotpotqa/data/train.closed-book.jsonl
-text_only: true

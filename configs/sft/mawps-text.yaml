@@ -1,4 +1,0 @@
-# The baseline: the same examples in the same order, with every thought in text.
-extends: mawps.yaml
-output: runs/mawps/text-sft
-text_only: true

@@ -1,0 +1,42 @@
+"""The learner's forward pass over recorded episodes, and the lookahead link's loss on its states."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridlink.episode import Episode
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.layout import Layout, Slot
+from hybridlink.training.lookahead import Written, chunk_offsets, cut, link_loss, token_states
+from hybridlink.training.rounds import think_in_rounds
+
+
+class Replay(NamedTuple):
+    logprobs: Tensor  # [tokens]: the log-probs of all that was sampled
+    layout: Layout  # With rounds, its `latents` are the recomputed vectors.
+    hidden: Tensor  # [positions, hidden]
+
+
+def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> Replay:
+    """With `rounds`, the paper's latent vectors are computed again, so that the gradient passes through them."""
+    layout = model.lay_out(episodes)
+    if rounds:
+        inputs = think_in_rounds(model, layout, model.embed(layout.ids, layout.latents), rounds)
+        layout = replace(layout, latents=inputs[layout.where(Slot.THOUGHT)])
+    hidden = model.replay_states(layout)
+    return Replay(model.replay(layout, temperature, hidden), layout, hidden)
+
+
+def following_loss(model: HybridModel, episodes: Sequence[Episode], replayed: Replay) -> Tensor:
+    """Return the lookahead link's summed cross-entropy on the tokens that the policy sampled.
+
+    The link's own tokens are no targets, since they would only confirm it. The backbone gets no gradient from this.
+    """
+    written = Written.of(model, episodes)
+    merged = chunk_offsets(model, written.joins)
+    states = token_states(replayed.layout, replayed.hidden.detach(), written, merged)
+    offsets = torch.where(written.in_thought, merged, cut(model, written, states, merged, 0.0))
+    return link_loss(model, written, states, offsets, written.ids[:, None], ~written.joins[:, None])
