@@ -1,6 +1,6 @@
 """These settings govern a generation. `rollout.engine.sequence` applies them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -87,6 +87,12 @@ class Rules(Settings):
     """End a turn in which the model writes `<result>` itself."""
     loop_window: NonNegativeInt = 64
     """End a turn once this many tokens or latent steps in a row repeat a cycle; 0 is never."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the chat template, such as `{enable_thinking: false}`, which also rules out `<think>`."""
+
+    @property
+    def may_think(self) -> bool:
+        return self.chat_template_kwargs.get("enable_thinking") is not False
 
 
 class EngineSettings(Settings):
@@ -99,6 +105,9 @@ class EngineSettings(Settings):
     cache_tokens: PositiveInt | None = None
     """Positions that the KV cache holds, for all sequences together. By default as many as fit in half the free GPU
     memory, or in 2 GiB on a CPU."""
+    draft_threshold: float | None = Field(default=None, ge=0, le=1)
+    """Speculative decoding drafts a token if its estimated chance of acceptance is at least this. By default it rises
+    with the batch size, and a large batch drafts nothing."""
     tool_threads: PositiveInt = 8
     """Tool calls that run at once."""
     enforce_eager: bool = False

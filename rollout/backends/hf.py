@@ -1,26 +1,49 @@
-"""Text and latent steps on transformers' model code, with a paged KV cache and CUDA graphs."""
+"""The hf back end runs text and latent steps on transformers' model code, with a paged KV cache and CUDA graphs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from hybridlink.config.generation import EngineSettings
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.prepacked import clear_prepacked, use_prepacked_linears
-from rollout.engine.kv_cache import PagedKVCache, PerSequenceCache, Work, default_capacity
+from rollout.engine.batch import StepPlan
+from rollout.engine.drafts import Drafter
+from rollout.engine.graphs import DraftGraphs
+from rollout.engine.kv_cache import PagedKVCache, PerSequenceCache, default_capacity
 from rollout.engine.model_runner import ModelRunner, PerSequenceRunner
-from rollout.engine.sampler import Sampler
+from rollout.engine.sampler import Decisions, Row, Sampler
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.transfers import Download
+
+
+@dataclass
+class _Launched:
+    """A forward pass that has been launched, and whose decisions the host has not yet read."""
+
+    plan: StepPlan
+    hidden: Tensor  # [rows, hidden]
+    decisions: Decisions
+    download: Download
+    first_rows: dict[Sequence, int]  # These sequences still want their rows, which begin at this index.
 
 
 class HfBackend:
+    """With CUDA graphs, it launches each pass before it reads the last one, so the GPU does not wait for the host.
+
+    The new pass takes each sequence's input from the last one on the device, and assumes that this input changes no
+    mode or mask. Where that turns out wrong, the sequence's row is dropped and computed again in the following pass.
+    """
+
     def __init__(
         self, model: HybridModel, settings: EngineSettings, modes: tuple[Mode, ...] = (Mode.TEXT, Mode.LATENT)
     ) -> None:
         use_prepacked_linears(model.backbone)
-        self.modes, self.context, self._device = modes, model.max_context, model.device
-        self._sampler = Sampler(model)
+        self.modes, self.context, self._model, self._settings = modes, model.max_context, model, settings
+        self._sampler, self._drafter = Sampler(model), Drafter(model, settings.draft_threshold)
         capacity = settings.cache_tokens or default_capacity(model, settings.max_batch)
         self.runner = (
             ModelRunner(model, self._sampler, PagedKVCache(capacity, model.device), settings)
@@ -30,59 +53,144 @@ class HfBackend:
         self.cache = self.runner.cache
         self.scheduler = Scheduler(self.cache, settings.max_batch, settings.prefill_positions(model.device.type))
         self.positions_computed = self.batches_computed = 0
+        self._unread: _Launched | None = None
+        if model.device.type == "cuda" and not settings.enforce_eager:
+            self.use_graphs()
 
     @property
     def cached(self) -> Mapping[Sequence, int]:
         return self.cache.lengths
 
-    def step(self, ready: list[Sequence], meanwhile: Callable[[], None] | None = None) -> None:
-        """At most one forward pass. `meanwhile` is called until the device has finished it, and at least once."""
-        with torch.inference_mode():
-            work = self.scheduler.plan(ready)
-            caught_up = [one for one, count in work if self.cache.lengths[one] + count == len(one.ids)]
-            if work:
-                self.runner.launch(work, [sequence for sequence in caught_up if not sequence.thought_out])
-        if meanwhile:
-            on_gpu = work and self._device.type == "cuda"
-            done = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-            meanwhile()
-            while done and not done.query():
-                meanwhile()
-        if work:
-            self._finish(work, caught_up)
+    def use_graphs(self) -> None:
+        """Run decode steps and drafts as CUDA graphs. Without CUDA they run in the same static buffers, uncaptured."""
+        if isinstance(self.runner, ModelRunner):
+            self.runner.use_graphs()
+            self._drafter.graphs = DraftGraphs(self._model) if self._model.lookahead else None
 
-    @torch.inference_mode()
-    def _finish(self, work: Work, caught_up: list[Sequence]) -> None:
-        handing_off = [sequence for sequence in caught_up if sequence.thought_out]
-        self.runner.finish([sequence for sequence in caught_up if not sequence.thought_out])
-        self.positions_computed += sum(count for _, count in work)
-        self.batches_computed += 1
-        for sequence in handing_off:
-            self._hand_off(sequence)
-        for sequence in caught_up:
-            if sequence.stale:
-                self.cache.release(sequence)
-                sequence.stale = False
+    def step(self, ready: list[Sequence], meanwhile: Callable[[], None] | None = None) -> None:
+        """Launch at most one pass. `meanwhile` is called until the device has finished it, and at least once."""
+        with torch.inference_mode():
+            launched = self._launch(self._plan(ready))
+            if self._unread:
+                self._read(self._unread)
+                self._confirm(launched)
+            self._unread = launched = launched if launched and launched.first_rows else None
+        if meanwhile:
+            meanwhile()
+            while launched and not launched.download.done():
+                meanwhile()
+        if launched and (meanwhile or not self._may_run_ahead(launched)):
+            with torch.inference_mode():
+                self._unread = None
+                self._read(launched)
 
     def cancel(self, sequence: Sequence) -> None:
+        if self._unread:
+            self._unread.first_rows.pop(sequence, None)
         if sequence in self.cache.lengths:
             self.cache.release(sequence)
 
     def hand_over(self, sequence: Sequence, heir: Sequence) -> None:
-        """The next turn of a conversation goes on from the KV cache of the last."""
+        """Let the next turn of a conversation go on from the KV cache of the last."""
         if sequence in self.cache.lengths:
             self.cache.hand_over(sequence, heir)
 
     def reset_cache(self) -> None:
         """Forget what was computed with the weights. Running sequences are computed again."""
+        self._unread = None
         self.cache.clear()
         self._sampler.reset_cache()
+        self._drafter.clear()
         clear_prepacked()
 
     def sleep(self) -> None:
         self.reset_cache()
         self.runner.sleep()
+        if self._drafter.graphs is not None:
+            self._drafter.graphs.clear()
         torch.cuda.empty_cache()
+
+    def _plan(self, ready: list[Sequence]) -> StepPlan:
+        cache, plan = self.cache, StepPlan(self.scheduler.plan(ready))
+        caught_up = [own for own, count in plan.work if cache.lengths[own] + count == len(own.ids)]
+        for sequence, row in self._unread.first_rows.items() if self._unread else ():
+            if len(plan.work) == self._settings.max_batch:
+                break
+            # The scheduler has no work for these, unless it has just evicted them.
+            if cache.lengths.get(sequence) == len(sequence.ids) and sequence.room > 1 and cache.grow(sequence, 1):
+                plan.work.append((sequence, 0))
+                plan.guesses[sequence] = [0 if sequence.mode is Mode.TEXT else -1]
+                plan.carried.append((len(plan.rows), row))
+                plan.rows.append(Row(sequence, len(sequence.ids) + 1, sequence.state(ahead=1)))
+        drafts = self._drafter.propose(filter(cache.can_rewind, caught_up), len(plan.work))
+        plan.guesses |= {own: draft for own, draft in drafts.items() if cache.grow(own, len(draft))}
+        for sequence in caught_up:
+            if not sequence.thought_out:
+                start, state, drafted = len(sequence.ids), sequence.state(), len(plan.guesses.get(sequence, ()))
+                plan.rows += [Row(sequence, position, state) for position in range(start, start + drafted + 1)]
+        return plan
+
+    def _launch(self, plan: StepPlan) -> _Launched | None:
+        if not plan.work:
+            return None
+        outputs = self.runner.launch(plan, self._unread.decisions if self._unread else None)
+        self.cache.commit(plan.work)
+        self.positions_computed += plan.positions
+        self.batches_computed += 1
+        for sequence, _ in plan.work:
+            if sequence.thought_out and self.cache.lengths[sequence] == len(sequence.ids):
+                self._hand_off(sequence)
+        if outputs is None:
+            return None
+        hidden, decisions = outputs
+        first_rows: dict[Sequence, int] = {}
+        for index, row in enumerate(plan.rows):
+            first_rows.setdefault(row.sequence, index)
+        thinking = any(row.state.mode is Mode.LATENT for row in plan.rows)
+        download = Download(decisions.table[: len(plan.rows)], decisions.latents[: len(plan.rows) * thinking])
+        return _Launched(plan, hidden, decisions, download, first_rows)
+
+    def _may_run_ahead(self, launched: _Launched) -> bool:
+        """Tell whether the next pass can be planned without this one's tokens, which drafts and penalties need."""
+        sequences = launched.first_rows
+        return (
+            self.runner.has_graphs
+            and len(launched.plan.guesses) == len(launched.plan.carried)
+            and all(map(Sampler.is_plain, sequences))
+            and not self._drafter.eligible(sequences, len(launched.plan.work))
+        )
+
+    def _confirm(self, launched: _Launched | None) -> None:
+        """Keep the rows of a pass that ran ahead if their assumptions held, and commit the inputs that it carried."""
+        if launched:
+            plan = launched.plan
+            launched.first_rows = {own: row for own, row in launched.first_rows.items() if plan.rows[row].is_due()}
+            carried = (plan.rows[row].sequence for row, _ in plan.carried)
+            self.cache.commit([(sequence, 1) for sequence in carried if sequence in launched.first_rows])
+
+    def _read(self, launched: _Launched) -> None:
+        """Wait for the device, and give each sequence its next input, and one more for each accepted drafted token."""
+        (table, latents), rows, sources = launched.download.result(), launched.plan.rows, {}
+        decisions = table.tolist()
+        for sequence, first in launched.first_rows.items():
+            if not rows[first].is_due():  # The sequence has failed since the launch.
+                continue
+            latent = latents[first].clone() if sequence.mode is Mode.LATENT else None
+            self._sampler.apply(sequence, decisions[first], latent, drafted=False)
+            last = first
+            if first >= len(launched.plan.carried) and (draft := launched.plan.guesses.get(sequence)):
+                for token in draft:
+                    if sequence.ids[-1] != token or not rows[last + 1].is_due():
+                        break
+                    last += 1
+                    self._sampler.apply(sequence, decisions[last], None, drafted=True)
+                self.cache.commit([(sequence, last - first)])
+                self._drafter.record(sequence, last - first)
+            sources[sequence] = last, rows[last].position
+            if sequence.stale and sequence in self.cache.lengths:
+                self.cache.release(sequence)
+            sequence.stale = False
+        self._drafter.remember(launched.hidden, sources)
 
     def _hand_off(self, sequence: Sequence) -> None:
         assert sequence.request.latent_turn is not None

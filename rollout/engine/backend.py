@@ -1,4 +1,4 @@
-"""What the engine asks of a back end. `hf`, `vllm` and `vllm_native` in `rollout.backends` are peers behind it."""
+"""The engine drives `hf`, `vllm` and `vllm_native`, which are in `rollout.backends`, through these protocols."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -7,13 +7,13 @@ from rollout.engine.sequence import Mode, Sequence
 
 
 class Backend(Protocol):
-    """Runs forward passes, and gives each sequence its next token or vector. The sequence applies the rules."""
+    """A back end runs forward passes, and gives each sequence its next input. The sequence applies the rules."""
 
-    context: int  # positions that one sequence may take
+    context: int  # One sequence may take this many positions.
 
     @property
     def modes(self) -> tuple[Mode, ...]:
-        """Those in which it advances a sequence."""
+        """The back end advances the sequences that are in these modes."""
 
     def step(self, ready: list[Sequence]) -> None:
         """Advance these sequences, oldest first. It may take several calls before any of them moves."""
@@ -23,7 +23,7 @@ class Backend(Protocol):
 
 
 class LocalBackend(Backend, Protocol):
-    """`hf`, whose weights are those of the engine's own model. It can share an engine with another back end."""
+    """This is `hf`, which runs the engine's own model. It can share an engine with another back end."""
 
     positions_computed: int
     batches_computed: int

@@ -1,6 +1,7 @@
-"""One forward pass, described on the host."""
+"""These classes describe one forward pass on the host."""
 
 from array import array
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,35 +9,57 @@ import torch
 from rollout.engine.kv_cache import PagedKVCache, Work
 from rollout.engine.paged_attention import Gathered
 from rollout.engine.pages import PAGE_SIZE
+from rollout.engine.sampler import Row
 from rollout.engine.sequence import Sequence
 
-# The rows of `Batch.inputs`. START and LENGTH are those of a `PageIndex`. LAST lists the positions that are sampled.
+# These are the rows of `Batch.inputs`. START and LENGTH make a `PageIndex`, and LAST lists the sampled positions.
 ID, POSITION, SLOT, START, LENGTH, LAST = range(6)
-PADDING = (0, 0, 0, 0, 1, 0)  # a position that sees only itself, on page 0
+PADDING = (0, 0, 0, 0, 1, 0)  # A padding position sees only itself, on page 0.
+
+
+@dataclass
+class StepPlan:
+    """What one forward pass feeds, and which next inputs it decides.
+
+    After a sequence's own ids it may feed guesses, which enter the KV cache only once they prove right. They are a
+    draft, or a placeholder for the input that the previous pass has decided on the device and the host has not read.
+    """
+
+    work: Work
+    guesses: dict[Sequence, list[int]] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    carried: list[tuple[int, int]] = field(default_factory=list)  # A row follows this row of the previous pass.
+
+    @property
+    def positions(self) -> int:
+        return sum(count for _, count in self.work) + sum(map(len, self.guesses.values()))
 
 
 class Batch:
-    """Sequences that feed up to `few` positions come first, and each such position is a decode query."""
+    """A plan as the model's inputs. Sequences that feed up to `few` positions come first, as decode queries."""
 
-    def __init__(self, cache: PagedKVCache, work: Work, sampled: list[Sequence], few: int) -> None:
-        self._cache, self._long = cache, [item for item in work if item[1] > few]
-        self.latents: list[tuple[int, Sequence, int]] = []  # the place in the batch, and in the sequence
+    def __init__(self, cache: PagedKVCache, plan: StepPlan, few: int, padded_to: int = 0) -> None:
+        feeds = [(sequence, count + len(plan.guesses.get(sequence, ()))) for sequence, count in plan.work]
+        self._cache, self._long = cache, [feed for feed in feeds if feed[1] > few]
+        self.latents: list[tuple[int, torch.Tensor]] = []  # Each vector goes to this place in the batch.
         columns: list[int] = []
-        pages, last, place = array("i", [0]), {}, 0
-        for sequence, count in [item for item in work if item[1] <= few] + self._long:
+        pages, shifts, place = array("i", [0]), {}, 0
+        for sequence, count in [feed for feed in feeds if feed[1] <= few] + self._long:
             table, start, first = cache.tables[sequence].numbers, len(pages), cache.lengths[sequence]
             pages += table
-            for position in range(first, first + count):
-                token, slot = sequence.ids[position], table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            shifts[sequence] = place - first
+            ids = sequence.ids[first : first + count] + plan.guesses.get(sequence, [])
+            for position, token in enumerate(ids, first):
+                slot = table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
                 columns += (token, position + sequence.position_shift, slot, start, position + 1, 0)
-                if token < 0:
-                    self.latents.append((place, sequence, position))
+                if token < 0 and position < len(sequence.ids):
+                    self.latents.append((place, sequence.latents[position]))
                 place += 1
-            last[sequence] = place - 1
-        inputs = np.array(columns, np.int64).reshape(-1, len(PADDING)).T.copy()
-        inputs[LAST, : len(sampled)] = [last[sequence] for sequence in sampled]
-        self.inputs, self.pages = torch.from_numpy(inputs), torch.frombuffer(pages, dtype=torch.int32)
-        self.decode_queries = place - sum(count for _, count in self._long)
+        columns += PADDING * (padded_to - place)
+        self.inputs = np.array(columns, np.int64).reshape(-1, len(PADDING)).T.copy()
+        self.inputs[LAST, : len(plan.rows)] = [shifts[row.sequence] + row.position - 1 for row in plan.rows]
+        self.pages = np.frombuffer(pages, np.int32)
+        self.positions, self.decode_queries = place, place - sum(count for _, count in self._long)
 
     def prefill(self, device: torch.device) -> Gathered | None:
         if not self._long:

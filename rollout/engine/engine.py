@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Collection, Mapping
 
-from hybridlink.config.generation import EngineSettings, Rules, Span
+from hybridlink.config.generation import DraftSource, EngineSettings, Rules, Span
 from hybridlink.errors import InputError
-from hybridlink.model.hybrid import AgentConfig, HybridModel
+from hybridlink.model.agent_config import AgentConfig
+from hybridlink.model.backbone import cache_obstacle
+from hybridlink.model.hybrid import HybridModel
 from rollout.engine.backend import Backend, LocalBackend
 from rollout.engine.sequence import Mode, Request, Sequence
 
@@ -16,9 +18,9 @@ class Engine:
     ) -> None:
         """`hf` takes the modes that `backend` leaves."""
         self.model, self.settings, self.hf, self.backend = model, settings, hf, backend
-        self._backends: list[Backend] = [one for one in (hf, backend) if one]
-        self.active: list[Sequence] = []  # oldest first
-        self._kept: set[Sequence] = set()  # those whose KV cache outlasts their turn
+        self._backends: list[Backend] = [*filter(None, (hf, backend))]
+        self.active: list[Sequence] = []  # The oldest comes first.
+        self._kept: set[Sequence] = set()  # The KV cache of these outlasts their turn.
 
     @property
     def positions_computed(self) -> int:
@@ -30,22 +32,29 @@ class Engine:
 
     @property
     def cached(self) -> Mapping[Sequence, int]:
-        """The positions that the hf back end holds for each sequence."""
+        """The hf back end holds this many positions for each sequence."""
         return self.hf.cached if self.hf else {}
 
     def add(
         self, request: Request, tools: Collection[str] = (), keep: bool = False, after: Sequence | None = None
     ) -> Sequence:
-        """At a call of one of `tools`, the sequence is `WAITING` until its `observe` gets the result.
+        """Start a turn. At a call of one of `tools`, its sequence is `WAITING` until `observe` gets the result.
 
         `keep` holds on to the KV cache when the turn ends, for a request that comes `after` it.
         """
-        if self.model.link is None and not request.rules.text_only:
+        model, rules = self.model, request.rules
+        if model.link is None and not rules.text_only:
             raise InputError("this model has no HybridLink, so it cannot think latently; run it as text only")
-        if request.needs_logits and self.backend and Mode.TEXT in self.backend.modes:
-            raise InputError("frequency and presence penalties, top log-probs and logit masks need the hf back end")
-        context = min(backend.context for backend in self._backends)
-        sequence = Sequence(request, self.model.renderer, self.span_for(request.rules), tools, context)
+        sequence = Sequence(
+            request,
+            model.renderer,
+            self.span_for(rules),
+            tools,
+            context=min(backend.context for backend in self._backends),
+            confidence=self._confidence_for(rules),
+            draft=self.draft_for(rules),
+            untrained_anchors=model.agent_config.untrained_anchors if model.agent_config else (),
+        )
         if after:
             if self.hf and sequence.mode is not Mode.DONE:
                 self.hf.hand_over(after, sequence)
@@ -56,8 +65,8 @@ class Engine:
         return sequence
 
     def advance(self) -> None:
-        """At most one forward pass of each back end."""
-        if self.hf and self.backend:  # side by side, so that neither waits for the other
+        """Run at most one forward pass of each back end."""
+        if self.hf and self.backend:  # They run side by side, so that neither waits for the other.
             self.hf.step(self._ready(self.hf), functools.partial(self._step, self.backend))
         else:
             self._step(self._backends[0])
@@ -69,6 +78,18 @@ class Engine:
 
     def span_for(self, rules: Rules) -> Span:
         return rules.span.applied_to((self.model.agent_config or AgentConfig()).span)
+
+    def draft_for(self, rules: Rules) -> DraftSource:
+        """Return where a request's drafts come from. A source that it names and that cannot work is refused."""
+        if self.backend and Mode.TEXT in self.backend.modes:
+            obstacle: str | None = "only the hf back end has speculative decoding"
+        elif rules.draft != "ngram" and not self.model.lookahead:
+            obstacle = "this model has no lookahead link; `ngram` needs none"
+        else:
+            obstacle = cache_obstacle(self.model.config)
+        if obstacle and rules.draft not in (None, "none"):
+            raise InputError(f"draft: {rules.draft} cannot be used: {obstacle}")
+        return "none" if obstacle else rules.draft or "link"
 
     def drop(self, sequence: Sequence) -> None:
         """Stop a sequence if it is running, and free its KV cache."""
@@ -86,6 +107,16 @@ class Engine:
         """Give back hf's KV cache and CUDA graphs. The weights may then move; all is rebuilt when it is needed."""
         if self.hf:
             self.hf.sleep()
+
+    def _confidence_for(self, rules: Rules) -> float | None:
+        agent_config = self.model.agent_config
+        if not (agent_config and agent_config.lookahead):
+            if rules.confidence is not None:
+                raise InputError("confidence: this model has no lookahead link, so it merges no thoughts")
+            return None
+        if agent_config.text_only and not rules.text_only:
+            raise InputError("this model's lookahead link was trained only to draft; run it as text only")
+        return agent_config.confidence if rules.confidence is None else rules.confidence
 
     def _ready(self, backend: Backend) -> list[Sequence]:
         modes = backend.modes

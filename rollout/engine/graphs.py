@@ -1,9 +1,8 @@
-"""The decode step in static buffers: backbone, head, sampling, link and exit test as one CUDA graph per batch size."""
+"""The decode step (backbone, LM head, sampling and link) runs in static buffers, as one CUDA graph per batch size."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,47 +10,61 @@ from torch import Tensor
 from hybridlink.model.devices import close, passes_check, tolerance
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
-from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START, Batch
+from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START
 from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
-from rollout.engine.sampler import Sampler
+from rollout.engine.sampler import IDLE_CONTROLS, Decisions, Sampler
 
-Outputs = tuple[Tensor, Tensor | None]  # each position's hidden state, and the sampler's table
+Outputs = tuple[Tensor, Decisions | None]  # These are each position's hidden state, and the sampler's decisions.
+
+
+class StepInputs(NamedTuple):
+    """A forward pass has these inputs on the device."""
+
+    table: Tensor  # [6, positions]: see `Batch.inputs`
+    latents: Tensor  # [positions, hidden]: a row counts where the id is -1
+    pages: Tensor  # [pages]: the page tables, laid end to end
+    controls: Tensor  # [rows, controls]
+    history: Tensor | None  # [rows, window], if any row takes a merged step
 
 
 def bucket(positions: int) -> int:
-    """The batch size of the graph that takes so many. Never 1, for which `torch.compile` would compile anew."""
+    """Return the batch size of the graph for so many positions. It is never 1, which `torch.compile` specialises."""
     step = 64 if positions > 128 else 16
     return max(2, 1 << (positions - 1).bit_length()) if positions <= 16 else -(-positions // step) * step
 
 
 def embed(model: HybridModel, ids: Tensor, latents: Tensor) -> Tensor:
-    """`latents` has a row for every id, which counts where the id is -1."""
+    """Return the input embeddings. `latents` has a row for every id, which counts where the id is -1."""
     return torch.where(ids[:, None] < 0, latents, model.embedder(ids.clamp(min=0)))
 
 
-def _backbone(model: HybridModel, store: KVStore, inputs: Tensor, latents: Tensor, pages: Tensor) -> Tensor:
-    plan = DecodeAttention(store, locate(inputs[SLOT]), PageIndex(pages, inputs[START], inputs[LENGTH]))
-    return model.run(embed(model, inputs[ID], latents), inputs[POSITION], plan)
+def _backbone(model: HybridModel, store: KVStore, table: Tensor, latents: Tensor, pages: Tensor) -> Tensor:
+    attention = DecodeAttention(store, locate(table[SLOT]), PageIndex(pages, table[START], table[LENGTH]))
+    return model.run(embed(model, table[ID], latents), table[POSITION], attention)
 
 
 class DecodeStep:
-    """What a graph holds. It has static shapes, and reads nothing on the host."""
+    """A graph holds one call of this step, which has static shapes and reads nothing on the host."""
 
     def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, compiled: bool) -> None:
         self._model, self._store, self.compiled = model, store, compiled
-        # Two functions, so that the backbone is compiled once for every kind of sampling and every batch size.
-        self._backbone: Callable[..., Tensor] = torch.compile(_backbone, fullgraph=True) if compiled else _backbone
-        self._decide = torch.compile(sampler.decide, fullgraph=True) if compiled else sampler.decide
+        # The parts are compiled apart, so that another kind of sampling compiles neither the backbone nor the link.
+        parts: list[Callable[..., Any]] = [_backbone, sampler.score, sampler.think]
+        self._backbone, self._score, self._think = (
+            torch.compile(part, fullgraph=True) if compiled else part for part in parts
+        )
 
-    def __call__(
-        self, inputs: Tensor, latents: Tensor, pages: Tensor, controls: Tensor, filtered: bool | None
-    ) -> Outputs:
-        """`filtered` says whether a sequence has top_k or top_p. With None, the step ends at the hidden states."""
-        hidden = self._backbone(self._model, self._store, self._batched(inputs, 1), self._batched(latents), pages)
-        if filtered is None:
+    def __call__(self, inputs: StepInputs, candidates: int | None) -> Outputs:
+        """`candidates` is that of `sampling.distribution`. With None, the step ends at the hidden states."""
+        table, latents = self._batched(inputs.table, 1), self._batched(inputs.latents)
+        hidden = self._backbone(self._model, self._store, table, latents, inputs.pages)
+        if candidates is None:
             return hidden, None
-        return hidden, self._decide(self._batched(hidden[inputs[LAST]]), self._batched(controls), filtered)
+        sampled, controls = self._batched(hidden[table[LAST]]), self._batched(inputs.controls)
+        scores = self._batched(self._score(sampled, controls, candidates))
+        history = None if inputs.history is None else self._batched(inputs.history)
+        return hidden, self._think(sampled, scores, controls, history)
 
     def _batched(self, tensor: Tensor, axis: int = 0) -> Tensor:
         if self.compiled:
@@ -59,12 +72,18 @@ class DecodeStep:
         return tensor
 
 
-@dataclass(frozen=True)
 class _Graph:
-    inputs: Tensor
-    latents: Tensor
-    controls: Tensor
-    replay: Callable[[], Outputs]
+    """A function of static buffers, which is captured as a CUDA graph if there is a pool for it."""
+
+    def __init__(self, run: Callable[[], Any], buffers: tuple[Tensor | None, ...], pool: Any) -> None:
+        self._buffers, self._replay = buffers, _recorded(run, *pool) if pool else run
+
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        """Copy each input to the start of its buffer, and replay. The other rows keep harmless earlier values."""
+        for buffer, tensor in zip(self._buffers, inputs, strict=True):
+            if buffer is not None and tensor is not None:
+                buffer[: len(tensor)].copy_(tensor)
+        return self._replay()
 
 
 class DecodeGraphs:
@@ -76,34 +95,31 @@ class DecodeGraphs:
     def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, most_pages: int, compiled: bool) -> None:
         self._model, self._sampler, self._store, self._most_pages = model, sampler, store, most_pages
         self.step: DecodeStep | None = DecodeStep(model, sampler, store, compiled)
-        self._graphs: dict[tuple[int, bool | None], _Graph] = {}
-        self._padding = torch.tensor(PADDING)[:, None], torch.tensor(sampler.idle_controls(), dtype=torch.float64)
-        self._pages: Tensor | None = None
         self._announced = False
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
     def clear(self) -> None:
-        """A graph holds the addresses of the weights and of the KV cache, and memory of its own."""
-        self._graphs, self._pages = {}, None
+        """Drop the graphs, which hold the addresses of the weights and the KV cache, and memory of their own."""
+        self._graphs: dict[tuple[int, int | None, bool], _Graph] = {}
+        self._pages: Tensor | None = None
 
-    def run(
-        self, batch: Batch, latents: Tensor, controls: Tensor, filtered: bool | None, eager: Callable[[], Tensor]
-    ) -> Outputs | None:
-        """Valid until the next call. None if no graph works. `eager` runs the same pass without one."""
-        key = bucket(batch.inputs.size(1)), filtered
+    def run(self, inputs: StepInputs, candidates: int | None, eager: Callable[[], Tensor]) -> Outputs | None:
+        """Replay the graph for `inputs`, or return None if no graph works. `eager` runs the same pass without one."""
+        key = len(inputs.latents), candidates, candidates is not None and inputs.history is not None
         if key in self._graphs:
-            return self._replay(self._graphs[key], batch, latents, controls)
-        expected = eager()  # which also allocates the KV cache and checks the attention kernel
+            return self._graphs[key](*inputs)
+        expected = eager()  # This also allocates the KV cache, and checks the attention kernel.
         while self.step:
             outputs: list[Outputs] = []
 
             def agrees(outputs: list[Outputs] = outputs) -> bool:
-                self._graphs[key] = self._capture(*key, latents)
-                self._store.erase(batch.inputs[SLOT].to(latents.device))  # the graph has to write them itself
-                outputs.append(self._replay(self._graphs[key], batch, latents, controls))
-                return self._agrees(outputs[0], expected, batch, controls)
+                self._graphs[key] = self._capture(inputs, candidates)
+                self._store.erase(inputs.table[SLOT])  # The graph has to write these slots itself.
+                outputs.append(self._graphs[key](*inputs))
+                return self._agrees(outputs[0], expected, inputs)
 
             compiled = self.step.compiled
             what = "The compiled decode step" if compiled else "The decode step's CUDA graph"
@@ -115,56 +131,76 @@ class DecodeGraphs:
             self.step = DecodeStep(self._model, self._sampler, self._store, compiled=False) if compiled else None
         return None
 
-    def _agrees(self, outputs: Outputs, expected: Tensor, batch: Batch, controls: Tensor) -> bool:
-        (hidden, table), count = outputs, len(controls)
+    def _agrees(self, outputs: Outputs, expected: Tensor, inputs: StepInputs) -> bool:
+        hidden, decisions = outputs
         if not close(hidden[: len(expected)], expected):
             return False
-        sampled, limit = hidden[batch.inputs[LAST, :count]], tolerance(hidden.dtype)
-        return table is None or self._sampler.agrees(table[:count], sampled, controls.to(hidden.device), limit)
+        sampled = hidden[inputs.table[LAST, : len(inputs.controls)]]
+        return decisions is None or self._sampler.agrees(decisions, sampled, inputs.controls, tolerance(hidden.dtype))
 
-    def _replay(self, graph: _Graph, batch: Batch, latents: Tensor, controls: Tensor) -> Outputs:
-        assert self._pages is not None
-        padding = self._padding[0].expand(-1, len(graph.latents) - len(latents))
-        graph.inputs.copy_(torch.cat([batch.inputs, padding], dim=1), non_blocking=True)
-        graph.controls[: len(controls)].copy_(controls, non_blocking=True)
-        self._pages[: len(batch.pages)].copy_(batch.pages, non_blocking=True)
-        if batch.latents:
-            graph.latents[: len(latents)] = latents
-        return graph.replay()
-
-    def _capture(self, size: int, filtered: bool | None, like: Tensor) -> _Graph:
-        step, device = self.step, like.device
+    def _capture(self, like: StepInputs, candidates: int | None) -> _Graph:
+        step, size, device = self.step, len(like.latents), like.latents.device
         assert step is not None
         if step.compiled and not self._announced:
             log.info("Compiling the decode step; `engine.compile: false` starts sooner and generates more slowly.")
             self._announced = True
         if self._pages is None:
-            self._pages = torch.zeros(self._most_pages, dtype=torch.int32, device=device)
-            self._pool = (torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)) if like.is_cuda else None
-        pages, latents = self._pages, like.new_zeros(size, like.size(1))
-        inputs, controls = self._padding[0].repeat(1, size).to(device), self._padding[1].repeat(size, 1).to(device)
+            self._pages, self._pool = like.pages.new_zeros(self._most_pages), _new_pool(device)
+        buffers = StepInputs(
+            like.table.new_tensor(PADDING)[:, None].repeat(1, size),
+            torch.zeros_like(like.latents),
+            self._pages,
+            like.controls.new_tensor(IDLE_CONTROLS).repeat(size, 1),
+            None if like.history is None else like.history.new_full((size, like.history.size(1)), -1),
+        )
+        return _Graph(lambda: step(buffers, candidates), buffers, self._pool)
 
-        def run() -> Outputs:
-            return step(inputs, latents, pages, controls, filtered)
 
-        return _Graph(inputs, latents, controls, _recorded(run, *self._pool) if self._pool else run)
+class DraftGraphs:
+    """The lookahead link drafts in one CUDA graph per batch size. A wrong draft costs only time, so none is checked."""
+
+    def __init__(self, model: HybridModel) -> None:
+        self._model = model
+        self.clear()
+
+    def clear(self) -> None:
+        self._graphs: dict[int, _Graph] = {}
+        self._pool: Any = None  # This is not the decode step's pool, whose outputs must outlast a draft.
+
+    def run(self, hidden: Tensor, history: Tensor) -> Tensor:
+        """Return the longest drafts as [bucket, 2, steps]: the tokens, and their probabilities."""
+        if (size := bucket(len(hidden))) not in self._graphs:
+            buffers = hidden.new_zeros(size, hidden.size(1)), history.new_zeros(size, history.size(1))
+            self._pool = self._pool or _new_pool(hidden.device)
+            self._graphs[size] = _Graph(lambda: self._draft(*buffers), buffers, self._pool)
+        return self._graphs[size](hidden, history)
+
+    def _draft(self, hidden: Tensor, history: Tensor) -> Tensor:
+        link = self._model.lookahead
+        assert link is not None
+        tokens, probabilities = link.draft(self._model.embedder, hidden, history, link.max_chunk - 1)
+        return torch.stack([tokens.float(), probabilities], dim=1)
 
 
-def _recorded(run: Callable[[], Outputs], pool: Any, stream: torch.cuda.Stream) -> Callable[[], Outputs]:
+def _new_pool(device: torch.device) -> tuple[Any, torch.cuda.Stream] | None:
+    return (torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)) if device.type == "cuda" else None
+
+
+def _recorded(run: Callable[[], Any], pool: Any, stream: torch.cuda.Stream) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(stream.device):
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
-                run()  # kernels are compiled and tuned at their first call
-                with _no_host_sync():  # a model that needs one fails here, where that leaves nothing half captured
+                run()  # Kernels are compiled and tuned at their first call.
+                with _no_host_sync():  # A model that needs a sync fails here, and not in the middle of a capture.
                     run()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
         with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             outputs = run()
 
-    def replay() -> Outputs:
+    def replay() -> Any:
         graph.replay()
         return outputs
 

@@ -1,4 +1,4 @@
-"""The KV cache of all sequences in an engine: paged, with prefixes shared through latent positions too."""
+"""One paged KV cache serves all sequences of an engine, and shares their prefixes through latent positions too."""
 
 import copy
 from array import array
@@ -7,35 +7,43 @@ from typing import Any, Protocol
 
 import torch
 
-from hybridlink.model.hybrid import HybridModel, bytes_per_position
+from hybridlink.model.backbone import bytes_per_position
+from hybridlink.model.hybrid import HybridModel
 from rollout.engine.kv_store import KVSlice, KVStore
 from rollout.engine.pages import PAGE_SIZE, Page, PagePool, Prefix, common_length, pages_for, same_latent
 from rollout.engine.sequence import Sequence
 
 _CPU_BYTES = 2 << 30
-_CPU_CACHED_PAGES = 512  # without users. A CPU's pool takes memory only as it is touched, so old pages are used again
+# A CPU's pool takes memory only as it is touched, so it reuses old pages once this many have no user.
+_CPU_CACHED_PAGES = 512
 
-Work = list[tuple[Sequence, int]]  # the positions that each sequence feeds in one forward pass
+Work = list[tuple[Sequence, int]]  # Each sequence feeds this many of its ids in one forward pass.
 
 
 class KVCache(Protocol):
     capacity: int
-    lengths: dict[Sequence, int]  # computed positions of each sequence that holds memory, in order of admission
+    lengths: dict[Sequence, int]  # These are the computed positions of the sequences in it, in order of admission.
+
+    def shares(self, sequence: Sequence) -> bool:
+        """Tell whether the sequence can share a prefix with others."""
+
+    def can_rewind(self, sequence: Sequence) -> bool:
+        """Tell whether the sequence may feed guesses, whose keys and values are dropped unless they are committed."""
 
     def reusable(self, sequence: Sequence) -> int:
-        """The positions that `open` would find computed. The last is never among them: its state is needed."""
+        """Count the positions that `open` would find computed. The last never counts, as its hidden state is needed."""
 
     def open(self, sequence: Sequence, headroom: int) -> bool:
-        """Make room for all its ids, if `headroom` positions stay free."""
+        """Make room for all the sequence's ids, if `headroom` positions stay free."""
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Make room for the ids that it has gained."""
+    def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
+        """Make room for the ids that the sequence has gained, and for this many guesses after them."""
 
     def commit(self, work: Work) -> None:
-        """These positions have been computed."""
+        """Record that these positions have been computed."""
 
     def hand_over(self, sequence: Sequence, heir: Sequence) -> None:
-        """`heir` starts with all the ids of `sequence`."""
+        """Give the cache of `sequence` to `heir`, which starts with all its ids."""
 
     def release(self, sequence: Sequence) -> None: ...
 
@@ -46,14 +54,14 @@ class KVCache(Protocol):
 def default_capacity(model: HybridModel, max_batch: int) -> int:
     free, device = _CPU_BYTES, model.device
     if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's own cache
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's allocator holds it.
         free = (torch.cuda.mem_get_info(device)[0] + unused) // 2
     return min(free // bytes_per_position(model.config, model.head.weight.dtype), 2 * max_batch * model.max_context)
 
 
 @dataclass
 class PageTable:
-    """One sequence's pages."""
+    """A page table lists one sequence's pages."""
 
     pages: list[Page] = field(default_factory=list)
     numbers: "array[int]" = field(default_factory=lambda: array("i"))
@@ -77,7 +85,13 @@ class PagedKVCache:
         self.pool = PagePool(count, _CPU_CACHED_PAGES if self._on_cpu else count)
         self.lengths: dict[Sequence, int] = {}
         self.tables: dict[Sequence, PageTable] = {}
-        self._copies: dict[int, int] = {}  # copy-on-write that is still to be done: from target page to source page
+        self._copies: dict[int, int] = {}  # Each of these pages still has to be copied from its source page.
+
+    def shares(self, sequence: Sequence) -> bool:
+        return not sequence.request.past  # The ids of a sequence with a KV slice do not say what its pages hold.
+
+    def can_rewind(self, sequence: Sequence) -> bool:
+        return True
 
     def reusable(self, sequence: Sequence) -> int:
         return self._match(sequence).length
@@ -102,18 +116,19 @@ class PagedKVCache:
             self.commit([(sequence, prefix.length % PAGE_SIZE)])
         return True
 
-    def grow(self, sequence: Sequence) -> bool:
-        table = self.tables[sequence]
-        if len(sequence.ids) <= len(table.pages) * PAGE_SIZE:
+    def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
+        table, length = self.tables[sequence], len(sequence.ids) + guesses
+        if length > self.capacity:
+            return False
+        if (missing := pages_for(length) - len(table.pages)) <= 0:
             return True
-        missing = pages_for(len(sequence.ids)) - len(table.pages)
         if missing > self.pool.available:
             return False
         table.extend([self.pool.take() for _ in range(missing)])
         return True
 
     def flush_copies(self) -> None:
-        """Call this before anything is written to the store."""
+        """Copy the partly shared pages. Call this before anything is written to the store."""
         if self._copies:
             self.store.copy_pages(list(self._copies.values()), list(self._copies))
             self._copies.clear()
@@ -122,7 +137,7 @@ class PagedKVCache:
         for sequence, count in work:
             start = self.lengths[sequence]
             self.lengths[sequence] = start + count
-            if sequence.request.past:  # its ids do not say what its pages hold, so they are not shared
+            if not self.shares(sequence):
                 continue
             pages = self.tables[sequence].pages
             for position in range(start, start + count):
@@ -135,7 +150,7 @@ class PagedKVCache:
                     self.pool.publish(page, pages[index - 1] if index else None)
 
     def kv_slice(self, sequence: Sequence, start: int) -> KVSlice:
-        """A copy of what `sequence` holds from `start` on."""
+        """Copy the keys and values that `sequence` holds from `start` on."""
         length = self.lengths[sequence]
         return self.store.cut(self.tables[sequence].slots(start, length), length + sequence.position_shift)
 
@@ -148,11 +163,11 @@ class PagedKVCache:
         del self.lengths[sequence]
 
     def _match(self, sequence: Sequence) -> Prefix:
-        return self.pool.match(sequence.ids, sequence.latents, 0 if sequence.request.past else len(sequence.ids) - 1)
+        return self.pool.match(sequence.ids, sequence.latents, len(sequence.ids) - 1 if self.shares(sequence) else 0)
 
 
 class PerSequenceCache:
-    """For architectures outside transformers' attention interface: a cache of transformers' for each sequence."""
+    """An architecture outside transformers' attention interface gets a transformers cache for each sequence."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -163,6 +178,19 @@ class PerSequenceCache:
         self.caches: dict[Sequence, Any] = {}
         self._reserved: dict[Sequence, int] = {}
 
+    def shares(self, sequence: Sequence) -> bool:
+        return not sequence.request.past
+
+    def can_rewind(self, sequence: Sequence) -> bool:
+        return _can_crop(self.caches[sequence])
+
+    def past(self, sequence: Sequence) -> Any:
+        """Return the sequence's transformers cache, cropped to its committed positions."""
+        cache = self.caches[sequence]
+        if _can_crop(cache) and (surplus := cache.get_seq_length() - self.lengths[sequence]):
+            cache.crop(-surplus)
+        return cache
+
     def reusable(self, sequence: Sequence) -> int:
         return self._donor(sequence)[1]
 
@@ -171,15 +199,14 @@ class PerSequenceCache:
             return False
         donor, shared = self._donor(sequence)
         cache = copy.deepcopy(self.caches[donor]) if donor else None
-        if donor and cache is not None and (surplus := self.lengths[donor] - shared):
-            cache.crop(-surplus)
         self.caches[sequence], self.lengths[sequence], self._reserved[sequence] = cache, shared, len(sequence.ids)
         return True
 
-    def grow(self, sequence: Sequence) -> bool:
-        if sum(self._reserved.values()) - self._reserved[sequence] + len(sequence.ids) > self.capacity:
+    def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
+        length = len(sequence.ids) + guesses
+        if sum(self._reserved.values()) - self._reserved[sequence] + length > self.capacity:
             return False
-        self._reserved[sequence] = len(sequence.ids)
+        self._reserved[sequence] = length
         return True
 
     def commit(self, work: Work) -> None:
@@ -196,7 +223,7 @@ class PerSequenceCache:
     def _donor(self, sequence: Sequence) -> tuple[Sequence | None, int]:
         best: tuple[Sequence | None, int] = None, 0
         for other, cache in self.caches.items():
-            if cache is None or any(cache.is_sliding):  # a sliding cache has forgotten its start
+            if not _can_crop(cache):
                 continue
             length = min(common_length(sequence.ids[:-1], other.ids), self.lengths[other])
             if length > best[1] and share_prefix(sequence, other, length):
@@ -204,8 +231,13 @@ class PerSequenceCache:
         return best
 
 
+def _can_crop(cache: Any) -> bool:
+    """A sliding window has forgotten its start, so it cannot go back."""
+    return cache is not None and cache.is_croppable and not any(cache.is_sliding)
+
+
 def share_prefix(first: Sequence, second: Sequence, length: int) -> bool:
-    """Whether their first `length` inputs are the same. Equal ids say nothing about latent vectors or KV slices."""
+    """Tell whether two sequences' first `length` inputs are the same, latent vectors included."""
     if first.request.past or second.request.past or first.ids[:length] != second.ids[:length]:
         return False
     return all(same_latent(own, second.latents[place]) for place, own in first.latents.items() if place < length)

@@ -1,39 +1,39 @@
-"""Changes to a sequence's logits that depend on its tokens so far. They run outside the CUDA graphs."""
+"""These changes to a sequence's logits depend on its tokens so far, so they run outside the CUDA graphs."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hybridlink.errors import InputError
 from rollout.engine.sampling import clamp_factor
 from rollout.engine.sequence import Sequence
+from rollout.engine.transfers import upload
 
 
 def process_logits(logits: Tensor, sequence: Sequence) -> None:
-    """Change one sequence's logits in place."""
-    request = sequence.request
+    """Apply one sequence's penalties and token mask to its `logits` [vocabulary], in place."""
+    request, device = sequence.request, logits.device
     if request.sampling.repetition_penalty != 1:
         penalty = clamp_factor(request.sampling.repetition_penalty)
-        seen = _sent(list({*sequence.ids} - {-1}), torch.long, logits)  # a latent step is no token
+        seen = upload(np.unique(sequence.tokens).astype(np.int64), device)
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if request.frequency_penalty or request.presence_penalty:
-        counts = sequence.token_counts()
+    if (request.frequency_penalty or request.presence_penalty) and (counts := sequence.token_counts()):
         penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
-        logits[_sent(list(counts), torch.long, logits)] -= _sent(penalties, torch.double, logits).float()
-    if request.allowed_tokens:
-        try:
-            _mask(logits, request.allowed_tokens(sequence))
-        except Exception as error:  # the hook is the caller's code, and costs only its own sequence
-            sequence.fail(error)
+        logits[upload(list(counts), device)] -= upload(penalties, device).float()
+    if (allowed := allowed_tokens(sequence)) is not None:
+        logits.masked_fill_(~upload(allowed, device), -torch.inf)
 
 
-def _mask(logits: Tensor, allowed: Tensor | None) -> None:
-    if allowed is None:
-        return
-    if not allowed.any():
-        raise InputError("the logit mask allows no token")
-    logits.masked_fill_(~allowed.to(logits.device, non_blocking=True), -torch.inf)
-
-
-def _sent(values: list[int] | list[float], dtype: torch.dtype, like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=dtype).to(like.device, non_blocking=True)
+def allowed_tokens(sequence: Sequence) -> Tensor | None:
+    """Return the request's mask [vocabulary] for the next token. If its hook fails, so does the sequence."""
+    try:
+        allowed = sequence.request.allowed_tokens(sequence) if sequence.request.allowed_tokens else None
+        if allowed is not None and allowed.shape != (sequence.renderer.size,):
+            raise InputError(f"the logit mask has the shape {list(allowed.shape)}, and not [{sequence.renderer.size}]")
+        if allowed is not None and not allowed.any():
+            raise InputError("the logit mask allows no token")
+    except Exception as error:  # The hook is the caller's code, so its failure ends only its own sequence.
+        sequence.fail(error)
+        return None
+    return allowed

@@ -1,11 +1,12 @@
-"""From a sequence's last hidden state to its next input: a token, a latent vector, or the end of a span.
+"""The sampler turns a sequence's last hidden state into its next input: a token, a latent vector or a span's end.
 
-The device fills one table of decisions, with a row for each sequence, and the host reads that table once.
+The device fills one table of decisions, with a row for each sampled position, and the host reads that table once.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,159 +17,210 @@ from hybridlink.model.head import complement
 from hybridlink.model.hybrid import HybridModel
 from rollout.engine import sampling
 from rollout.engine.logit_processors import process_logits
-from rollout.engine.sampling import GREEDY, LOGIT_MASK, TEMPERATURE, TOP_K, TOP_P, Distribution
-from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.sampling import Distribution
+from rollout.engine.sequence import Mode, Sequence, State
+from rollout.engine.transfers import upload
 
-# The columns of the table, in fp32. The latent vector takes those from LATENT on.
-TOKEN, LOGPROB, EXIT_LOGPROB, STEP_LOGPROB, FINITE, LATENT = range(6)
+# These are the columns of the controls, in fp64.
+TEMPERATURE, GREEDY, TOP_K, TOP_P, LOGIT_MASK, SEED, POSITION, CONFIDENCE = range(8)
+IDLE_CONTROLS = (1, 1, 0, 1, 0, 0, 0, 1)
+# These are the columns of the table, in fp32. A merged step's tokens take those from CHUNK on, padded with -1.
+TOKEN, LOGPROB, EXIT_LOGPROB, STEP_LOGPROB, EXIT_DRAW, FINITE, CHUNK = range(7)
 _NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
+
+
+class Row(NamedTuple):
+    """A request for the input at index `position` of a sequence, which is assumed to be in `state` by then."""
+
+    sequence: Sequence
+    position: int
+    state: State
+
+    def is_due(self) -> bool:
+        """Tell whether the sequence has reached this row as assumed, so that the row's decision is its next input."""
+        return len(self.sequence.ids) == self.position and self.sequence.state() == self.state
+
+
+class Decisions(NamedTuple):
+    table: Tensor  # [rows, CHUNK + max_chunk]
+    latents: Tensor  # [rows, hidden], in the model's dtype
 
 
 class Sampler:
     def __init__(self, model: HybridModel) -> None:
         self._model, self._vocabulary = model, model.renderer.size
-        self._anchors = torch.tensor(model.head.anchors, dtype=torch.long, device=model.device)
         self._directions: Tensor | None = None
 
     def reset_cache(self) -> None:
         """Drop what was derived from the weights."""
         self._directions = None
 
-    def advance(self, sequences: list[Sequence], hidden: Tensor) -> None:
-        """Give each sequence its next input."""
-        if sequences:
-            self.apply(sequences, self.decide_each(sequences, hidden, self.controls(sequences)))
-
-    def controls(self, sequences: list[Sequence]) -> Tensor:
-        """Each sequence's settings and random numbers for one step, on the CPU."""
-        rows = [
-            sampling.token_controls(one.request.sampling, one.logit_mask, self._vocabulary, one.rng)
-            if one.mode is Mode.TEXT
-            else sampling.greedy_controls(one.request.sampling.temperature, 0, self._vocabulary)
-            for one in sequences
-        ]
-        return torch.from_numpy(np.array(rows, np.float64).reshape(-1, len(self.idle_controls())))
-
-    def idle_controls(self) -> list[float]:
-        return sampling.greedy_controls(1, 0, self._vocabulary)
-
     @staticmethod
     def is_plain(sequence: Sequence) -> bool:
-        """Whether `decide` does all that this sequence's next step needs."""
-        if sequence.mode is Mode.TEXT:
+        """Tell whether `score` and `think` do all that this sequence's next step needs."""
+        if sequence.samples_token:
             return not (sequence.request.needs_logits or sequence.request.sampling.repetition_penalty != 1)
         return not sequence.request.latent_turn and sequence.span.exit_rule != "cosine"
 
-    def decide(self, hidden: Tensor, controls: Tensor, filtered: bool) -> Tensor:
-        """The table, in static shapes: every row gets a token, an exit test and a latent vector."""
-        odds = self._distribution(self._model.head.logits(hidden), controls, self._vocabulary * filtered)
-        tokens = torch.where(controls[:, GREEDY] > 0, odds.scaled.argmax(-1), sampling.draw(odds.weights, controls))
-        latents = torch.zeros_like(hidden) if self._model.link is None else self._model.think(hidden)
-        return torch.cat([self._scores(odds, tokens), _checked(latents)], dim=1)
+    def controls(self, rows: list[Row]) -> np.ndarray:
+        """Return each row's sampling settings, as [rows, controls]. A greedy row's log-probs are at temperature 1."""
+        values: list[float] = []
+        for sequence, position, state in rows:
+            settings = sequence.request.sampling
+            values.append(sampling.clamp_factor(settings.temperature or 1))
+            if settings.temperature and sequence.samples_token:
+                values += (0, min(settings.top_k, self._vocabulary), settings.top_p)
+            else:
+                values += (1, 0, 1)
+            values += (state.logit_mask, sequence.seed, position, sequence.confidence or 0)
+        return np.array(values, np.float64).reshape(-1, len(IDLE_CONTROLS))
 
-    def decide_each(self, sequences: list[Sequence], hidden: Tensor, controls: Tensor) -> Tensor:
-        """The same table, with the head and the link run only on the rows that need them."""
-        table = torch.zeros(len(sequences), LATENT + hidden.size(1), device=hidden.device)
-        table[:, TOKEN] = -1
-        in_text = [row for row, one in enumerate(sequences) if one.mode is Mode.TEXT]
-        thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)
-        asking: dict[str, list[int]] = defaultdict(list)  # by exit rule
-        for row, one in enumerate(sequences):
-            if one.mode is Mode.LATENT:
-                thinking[one.request.latent_turn.step if one.request.latent_turn else self._model.think].append(row)
-                if one.may_exit:
-                    asking[one.span.exit_rule].append(row)
+    def candidates(self, rows: list[Row]) -> int:
+        settings = (row.sequence.request.sampling for row in rows if row.sequence.samples_token)
+        return max((sampling.candidates_for(own, self._vocabulary) for own in settings), default=0)
 
-        if (rows := asking["head"]) and hidden.is_cpu:
-            goes_on = self._model.head.rules_out(hidden[rows], self._model.renderer.end_latent)
-            asking["head"] = [row for row, sure in zip(rows, goes_on, strict=True) if not sure]
-        if rows := in_text + asking["head"] + asking["sampled"]:
-            index = _index(rows, hidden)
-            table[index, :FINITE] = self._score_each([sequences[row] for row in rows], hidden[index], controls[rows])
-        for step, rows in thinking.items():
-            index = _index(rows, hidden)
-            table[index, FINITE:] = _checked(step(hidden[index]))
-        if rows := asking["cosine"]:
+    def history(self, rows: list[Row]) -> np.ndarray | None:
+        """Return the token history [rows, window] of the rows that take a merged step, or None if no row does."""
+        link, merging = self._model.lookahead, [row.sequence if row.sequence.is_merging else None for row in rows]
+        return token_history(merging, link.window) if link and any(merging) else None
+
+    def score(self, hidden: Tensor, controls: Tensor, candidates: int) -> Tensor:
+        """Sample a token for every row, in static shapes. Return the table's columns before FINITE."""
+        odds = self._distribution(self._model.head.logits(hidden), controls, candidates)
+        tokens = torch.where(controls[:, GREEDY] > 0, odds.argmax(), odds.draw(*_counters(controls)))
+        return torch.cat([self._scores(odds, tokens), sampling.uniform(*_counters(controls), 1).float()], dim=1)
+
+    def think(self, hidden: Tensor, scores: Tensor, controls: Tensor, history: Tensor | None) -> Decisions:
+        """Take a latent step for every row, in static shapes, and complete the table that `score` began."""
+        model, chunk = self._model, scores[:, :0]
+        if history is not None:
+            assert model.lookahead is not None
+            history = torch.cat([history.long(), scores[:, TOKEN, None].long()], dim=1)
+            chunk, latents = model.lookahead.think(model.embedder, hidden, history, controls[:, CONFIDENCE])
+        elif model.link is None or model.lookahead:
+            latents = torch.zeros_like(hidden)
+        else:
+            latents = model.think(hidden)
+        finite = latents.isfinite().all(1, keepdim=True)
+        return Decisions(torch.cat([scores, finite.float(), chunk.float()], dim=1), latents.to(model.head.weight.dtype))
+
+    def decide(self, rows: list[Row], hidden: Tensor, controls: Tensor, history: Tensor | None) -> Decisions:
+        """Make the decisions of `score` and `think` eagerly, with the head and the link only where they are needed."""
+        model, device = self._model, hidden.device
+        sampled, merging = list[int](), list[int]()
+        thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)  # The key makes their vectors.
+        asking: dict[str, list[int]] = defaultdict(list)  # The key is the exit rule that these rows test.
+        for index, (sequence, _, state) in enumerate(rows):
+            if sequence.samples_token:
+                sampled.append(index)
+                merging += [index] * sequence.is_merging
+            else:
+                latent_turn = sequence.request.latent_turn
+                thinking[latent_turn.step if latent_turn else model.think].append(index)
+                asking[sequence.span.exit_rule] += [index] * state.may_exit
+
+        max_chunk = model.lookahead.max_chunk if model.lookahead else 0
+        table = torch.full((len(rows), CHUNK + max_chunk), -1.0, device=device)
+        latents = torch.zeros_like(hidden, dtype=model.head.weight.dtype)
+        if (indices := asking["head"]) and hidden.is_cpu:
+            goes_on = model.head.rules_out(hidden[indices], model.renderer.end_latent)
+            asking["head"] = [index for index, sure in zip(indices, goes_on, strict=True) if not sure]
+        if indices := sampled + asking["head"] + asking["sampled"]:
+            own = upload(indices, device)
+            table[own, :EXIT_DRAW] = self._score_each([rows[index] for index in indices], hidden[own], controls[own])
+        if asking["sampled"]:
+            table[:, EXIT_DRAW] = sampling.uniform(*_counters(controls), 1)[:, 0]
+        if merging:
+            assert history is not None
+            own = upload(merging, device)
+            used = max(len(rows[index].sequence.tokens) for index in merging) + max_chunk
+            table[own], latents[own] = self.think(hidden[own], table[own, :FINITE], controls[own], history[own, -used:])
+        for step, indices in thinking.items():
+            own = upload(indices, device)
+            latents[own] = vectors = step(hidden[own]).to(latents.dtype)
+            table[own, FINITE] = vectors.isfinite().all(1).float()
+        if indices := asking["cosine"]:
             if self._directions is None:
-                self._directions = self._model.token_directions()
-            index = _index(rows, hidden)
-            table[index, TOKEN] = (table[index, LATENT:].to(self._directions) @ self._directions.T).argmax(-1).float()
-        return table
+                self._directions = model.token_directions()
+            own = upload(indices, device)
+            table[own, TOKEN] = (latents[own].to(self._directions) @ self._directions.T).argmax(-1).float()
+        return Decisions(table, latents)
 
-    def agrees(self, table: Tensor, hidden: Tensor, controls: Tensor, tolerance: float) -> bool:
-        """Whether a table that a CUDA graph made is what `decide` could give without one, rounding apart."""
-        odds = self._distribution(self._model.head.logits(hidden), controls, 0)
-        tokens, latents = table[:, TOKEN].long(), self.decide(hidden, controls, False)[:, LATENT:]
+    def agrees(self, decisions: Decisions, hidden: Tensor, controls: Tensor, tolerance: float) -> bool:
+        """Tell whether decisions that a CUDA graph made could have been made without it, rounding apart."""
+        model, table, latents = self._model, decisions.table[: len(hidden)], decisions.latents[: len(hidden)].float()
+        odds, tokens = self._distribution(model.head.logits(hidden), controls, 0), table[:, TOKEN].long()
+        if model.lookahead and table.size(1) > CHUNK:  # Rounding may end a chunk elsewhere, so we take the graph's.
+            chunks = torch.cat([tokens[:, None], table[:, CHUNK + 1 :].long()], dim=1)
+            expected = model.lookahead.merge(model.embedder, chunks)
+        else:
+            expected = self.think(hidden, table[:, :FINITE], controls, None).latents
         slack = 5 * tolerance / controls[:, TEMPERATURE].clamp(max=1)
         excess = table[:, LOGPROB] - odds.logprob(tokens)
-        filtered = (controls[:, TOP_K] < self._vocabulary) | (controls[:, TOP_P] < 1)  # that only raises a log-prob
+        filtered = (controls[:, TOP_K] > 0) | (controls[:, TOP_P] < 1)  # A filter can only raise a log-prob.
         right = (excess >= -slack) & (filtered | (excess <= slack))
         right &= (controls[:, GREEDY] == 0) | (odds.logprob(tokens) + odds.log_total >= -slack)
-        right &= (table[:, LATENT:] - latents).norm(dim=1) <= tolerance * latents.norm(dim=1)
-        return bool((right | ~odds.log_total.isfinite() | ~latents.isfinite().all(1)).all())
+        right &= (latents - expected.float()).norm(dim=1) <= tolerance * expected.float().norm(dim=1)
+        return bool((right | ~odds.log_total.isfinite() | ~expected.isfinite().all(1)).all())
 
-    def apply(self, sequences: list[Sequence], table: Tensor) -> dict[Sequence, tuple[int, Tensor]]:
-        """The step's one host sync. Returns the row, and the host's copy, of each latent vector that was taken."""
-        table = table[: len(sequences)].cpu()
-        thinking = [row for row, one in enumerate(sequences) if one.mode is Mode.LATENT]
-        latents = iter(table[thinking, LATENT:].to(self._model.head.weight.dtype).unbind() if thinking else ())
-        end, taken = self._model.renderer.end_latent, {}
-        for row, (sequence, decision) in enumerate(zip(sequences, table[:, :LATENT].tolist(), strict=True)):
-            if sequence.mode is Mode.DONE:  # its logit mask failed
-                continue
-            latent = next(latents) if sequence.mode is Mode.LATENT else None
-            if not math.isfinite(decision[LOGPROB]) or (latent is not None and not decision[FINITE]):
-                sequence.fail(RunStopped(_NOT_FINITE))
-            elif latent is None:
-                sequence.append_token(int(decision[TOKEN]), decision[LOGPROB])
-            elif sequence.may_exit and (
-                sequence.choose_exit(decision[EXIT_LOGPROB], decision[STEP_LOGPROB])
-                if sequence.span.exit_rule == "sampled"
-                else decision[TOKEN] == end
-            ):
-                sequence.exit_span()
-            else:
-                taken[sequence] = row, latent
-                sequence.think(latent)
-        return taken
+    def apply(self, sequence: Sequence, decision: list[float], latent: Tensor | None, drafted: bool) -> None:
+        """Give a sequence its row of the table, and in a span that row's vector, which the sequence keeps."""
+        if not math.isfinite(decision[LOGPROB]) or (latent is not None and not decision[FINITE]):
+            sequence.fail(RunStopped(_NOT_FINITE))
+        elif latent is None:
+            sequence.append_token(int(decision[TOKEN]), decision[LOGPROB], drafted)
+        elif sequence.is_merging:
+            sequence.append_chunk([int(token) for token in decision[CHUNK:] if token >= 0], decision[LOGPROB], latent)
+        elif sequence.may_exit and self._exits(sequence, decision):
+            sequence.exit_span()
+        else:
+            sequence.think(latent)
+
+    def _exits(self, sequence: Sequence, decision: list[float]) -> bool:
+        if sequence.span.exit_rule != "sampled":
+            return decision[TOKEN] == self._model.renderer.end_latent
+        threshold = decision[EXIT_DRAW] if sequence.request.sampling.temperature else 0.5
+        exits = math.exp(decision[EXIT_LOGPROB]) > threshold
+        sequence.record_choice(decision[EXIT_LOGPROB if exits else STEP_LOGPROB])
+        return exits
 
     def _distribution(self, logits: Tensor, controls: Tensor, candidates: int) -> Distribution:
-        bits = controls[:, LOGIT_MASK, None].long() >> torch.arange(len(self._anchors), device=logits.device)
-        logits[:, self._anchors] = logits[:, self._anchors].masked_fill(bits % 2 == 1, -torch.inf)
-        return sampling.distribution(logits, controls, candidates)
+        logits = self._model.head.mask_logits(logits, controls[:, LOGIT_MASK].long())
+        return sampling.distribution(
+            logits, controls[:, TEMPERATURE], controls[:, TOP_K], controls[:, TOP_P], candidates
+        )
 
-    def _score_each(self, sequences: list[Sequence], hidden: Tensor, controls: Tensor) -> Tensor:
-        logits = self._model.head.logits(hidden)
-        special = [row for row, one in enumerate(sequences) if one.mode is Mode.TEXT and not self.is_plain(one)]
-        for row in special:
-            process_logits(logits[row], sequences[row])
-        host = controls.numpy()
-        filtered = (host[:, TOP_K] < self._vocabulary) | (host[:, TOP_P] < 1)
-        controls = controls.to(hidden.device, non_blocking=True)
-        odds = self._distribution(logits, controls, int(host[filtered, TOP_K].max(initial=0)))
-        if host[:, GREEDY].all():
-            tokens = odds.scaled.argmax(-1)
-        else:
-            tokens = sampling.draw(odds.weights, controls)
-            if greedy := host[:, GREEDY].nonzero()[0].tolist():
-                index = _index(greedy, hidden)
-                tokens[index] = odds.scaled[index].argmax(-1)
-        for row in special:
-            if count := sequences[row].request.top_logprobs:
-                values, ids = (odds.scaled[row] - odds.log_total[row]).topk(min(count, self._vocabulary))
+    def _score_each(self, rows: list[Row], hidden: Tensor, controls: Tensor) -> Tensor:
+        logits, sequences = self._model.head.logits(hidden), [row.sequence for row in rows]
+        special = [(index, own) for index, own in enumerate(sequences) if own.samples_token and not self.is_plain(own)]
+        for index, sequence in special:
+            process_logits(logits[index], sequence)
+        odds = self._distribution(logits, controls, self.candidates(rows))
+        tokens = odds.argmax()
+        if any(sequence.request.sampling.temperature for sequence in sequences):
+            tokens = torch.where(controls[:, GREEDY] > 0, tokens, odds.draw(*_counters(controls)))
+        for index, sequence in special:
+            count = sequence.request.top_logprobs
+            # Of the tokens that a merged step can sample, only a stop token becomes text.
+            if count and (sequence.mode is Mode.TEXT or int(tokens[index]) in sequence.renderer.stop_ids):
+                values, ids = (odds.scaled[index] - odds.log_total[index]).topk(min(count, self._vocabulary))
                 pairs = zip(ids.tolist(), values.tolist(), strict=True)
-                sequences[row].top_logprobs.append({token: value for token, value in pairs if value > -math.inf})
+                sequence.top_logprobs.append({token: value for token, value in pairs if value > -math.inf})
         return self._scores(odds, tokens)
 
     def _scores(self, odds: Distribution, tokens: Tensor) -> Tensor:
-        leave = odds.scaled[:, self._model.renderer.end_latent] - odds.log_total
-        return torch.stack([tokens.float(), odds.logprob(tokens), leave, complement(leave)], dim=1)
+        exit_logprob = odds.scaled[:, self._model.renderer.end_latent] - odds.log_total
+        return torch.stack([tokens.float(), odds.logprob(tokens), exit_logprob, complement(exit_logprob)], dim=1)
 
 
-def _checked(latents: Tensor) -> Tensor:
-    return torch.cat([latents.isfinite().all(1, keepdim=True).float(), latents.float()], dim=1)
+def token_history(sequences: list[Sequence | None], window: int) -> np.ndarray:
+    """Return each sequence's last tokens as [sequences, window], right-aligned and padded with -1."""
+    history = np.full((len(sequences), window), -1, np.int32)
+    for row, sequence in zip(history, sequences, strict=True):
+        if sequence and (tokens := sequence.tokens[-window:]):
+            row[-len(tokens) :] = tokens
+    return history
 
 
-def _index(rows: list[int], like: Tensor) -> Tensor:
-    """Indexing a GPU's tensor with a list would wait for the GPU."""
-    return torch.tensor(rows).to(like.device, non_blocking=True)
+def _counters(controls: Tensor) -> tuple[Tensor, Tensor]:
+    return controls[:, SEED].long(), controls[:, POSITION].long()

@@ -1,9 +1,10 @@
-"""Choosing the next token for many sequences at once, each with its own settings.
+"""These functions choose the next token for many sequences at once, each with its own settings, on every back end.
 
-Nothing here reads a tensor on the host, so it can be part of a CUDA graph, and no row's values reach another row.
+They have static shapes and read no tensor on the host, so they can be part of a CUDA graph. A token's random numbers
+are a hash of its sequence's seed and its position. So it depends neither on its batch, nor on whether that position
+was computed before and thrown away, as happens after a rejected draft.
 """
 
-import random
 from dataclasses import dataclass
 
 import torch
@@ -12,85 +13,99 @@ from torch.nn import functional as F
 
 from hybridlink.config.generation import Sampling
 
-# The columns of a sequence's controls. From DRAWS on: a uniform number for each halving of the vocabulary.
-TEMPERATURE, GREEDY, TOP_K, TOP_P, LOGIT_MASK, DRAWS = range(6)
-_LARGEST = 1e30  # of a factor for fp32 logits; beyond it a distribution no longer changes
-_ALL = 2.0  # as top_p: rounding can take a sum of probabilities to 1 before its end
+BLOCK = 512  # Reductions over the vocabulary go block by block, since a single long one leaves most of a GPU idle.
+_STRIDE = 1 << 16  # One position may use this many random numbers.
+_LARGEST = 1e30  # A distribution of fp32 logits no longer changes with a larger factor.
+_FEW_CANDIDATES = 128
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """What each row's token is drawn from; if greedy, at temperature 1."""
+    """Each row's token is drawn from this distribution. The vocabulary is padded to whole blocks."""
 
-    scaled: Tensor  # logits, with the best at 0
-    weights: Tensor
-    log_total: Tensor
+    scaled: Tensor  # [rows, vocabulary]: logits after temperature and filters, with the best at 0
+    block_maxima: Tensor  # [rows, blocks]
+    weights: Tensor  # [rows, blocks, BLOCK]: unnormalised probabilities
+    block_weights: Tensor  # [rows, blocks]
+    log_total: Tensor  # [rows]
 
     def logprob(self, tokens: Tensor) -> Tensor:
         return self.scaled.gather(1, tokens[:, None]).squeeze(1) - self.log_total
+
+    def argmax(self) -> Tensor:
+        block = self.block_maxima.argmax(-1)
+        columns = (block[:, None] * BLOCK + torch.arange(BLOCK, device=block.device)).clamp(max=self.scaled.size(1) - 1)
+        return self._token(block, self.scaled.gather(1, columns).argmax(-1))
+
+    def draw(self, seeds: Tensor, positions: Tensor) -> Tensor:
+        """Draw a block and then a token in it, each by the Gumbel-max trick.
+
+        One draw against the cumulative sum would do too, but there rounding moves every token's boundary, so that
+        another batch or device would change the token far more often.
+        """
+        blocks = self.block_weights.size(1)
+        noise = -uniform(seeds, positions, 1 + blocks + BLOCK).log()  # Column 0 belongs to the `sampled` exit rule.
+        block = (self.block_weights / noise[:, 1:-BLOCK]).argmax(-1)
+        weights = self.weights.gather(1, block[:, None, None].expand(-1, 1, BLOCK))[:, 0]
+        return self._token(block, (weights / noise[:, -BLOCK:]).argmax(-1))
+
+    def _token(self, block: Tensor, offset: Tensor) -> Tensor:
+        """A row of NaNs still gets a valid id, because the next pass may embed it before the host has seen the NaN."""
+        return (block * BLOCK + offset).clamp(max=self.scaled.size(1) - 1)
+
+
+def distribution(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Distribution:
+    """Apply temperature, then top-k, then top-p, each given as [rows], to fp32 `logits` [rows, vocabulary].
+
+    A `top_k` of 0 and a `top_p` of 1 filter nothing. `candidates` is at least the largest `candidates_for` of the rows.
+    """
+    vocabulary = logits.size(1)
+    blocks = F.pad(logits, (0, -vocabulary % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))
+    block_maxima = blocks.amax(-1)
+    blocks = (blocks - block_maxima.amax(-1)[:, None, None]) / temperature[:, None, None].float()
+    if candidates:
+        least = _least_kept(blocks.flatten(1)[:, :vocabulary], top_k[:, None], top_p[:, None], candidates)
+        blocks = blocks.masked_fill(blocks < least[..., None], -torch.inf)
+    weights = blocks.exp()
+    block_weights = weights.sum(-1)
+    scaled = blocks.flatten(1)[:, :vocabulary]
+    return Distribution(scaled, block_maxima, weights, block_weights, block_weights.sum(-1).log())
+
+
+def candidates_for(sampling: Sampling, vocabulary: int) -> int:
+    """Return how many of the likeliest tokens the filters must rank. It takes three values, so few graphs serve all."""
+    if not sampling.temperature or (not sampling.top_k and sampling.top_p == 1):
+        return 0
+    return min(_FEW_CANDIDATES, vocabulary) if 0 < sampling.top_k <= _FEW_CANDIDATES else vocabulary
 
 
 def clamp_factor(value: float) -> float:
     return min(max(value, 1 / _LARGEST), _LARGEST)
 
 
-def is_filtered(sampling: Sampling) -> bool:
-    return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
+def penalise(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
+    """Apply the repetition `penalty` [rows] to the `logits` [rows, tokens] of the tokens that are `seen`."""
+    return torch.where(seen, torch.where(logits > 0, logits / penalty[:, None], logits * penalty[:, None]), logits)
 
 
-def halvings(vocabulary: int) -> int:
-    return (vocabulary - 1).bit_length()
+def uniform(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+    """Return [rows, count] numbers in (0, 1), by SplitMix64. The constants are its own, as signed integers."""
+    counters = positions[:, None] * _STRIDE + torch.arange(count, device=seeds.device)
+    bits = seeds[:, None] + counters * -0x61C8864680B583EB
+    bits = (bits ^ _shift(bits, 30)) * -0x40A7B892E31B1A47
+    bits = (bits ^ _shift(bits, 27)) * -0x6B2FB644ECCEEE15
+    return (_shift(bits ^ _shift(bits, 31), 12).double() + 0.5) / (1 << 52)
 
 
-def greedy_controls(temperature: float, logit_mask: int, vocabulary: int) -> list[float]:
-    return [clamp_factor(temperature or 1), 1, vocabulary, _ALL, logit_mask, *[0] * halvings(vocabulary)]
+def _shift(bits: Tensor, by: int) -> Tensor:
+    return bits >> by & (1 << 64 - by) - 1  # The mask clears the sign bits that torch's shift brings in.
 
 
-def token_controls(sampling: Sampling, logit_mask: int, vocabulary: int, rng: random.Random) -> list[float]:
-    """Each sequence has its own generator, so its result depends on neither its batch mates nor the device."""
-    if not sampling.temperature:
-        return greedy_controls(1, logit_mask, vocabulary)
-    top_k, top_p = min(sampling.top_k or vocabulary, vocabulary), sampling.top_p if sampling.top_p < 1 else _ALL
-    draws = [rng.random() for _ in range(halvings(vocabulary))]
-    return [clamp_factor(sampling.temperature), 0, top_k, top_p, logit_mask, *draws]
-
-
-def distribution(logits: Tensor, controls: Tensor, candidates: int) -> Distribution:
-    """`candidates` is 0 if no row has top_k or top_p, and otherwise at least the largest top_k of those that have.
-
-    `logits` is overwritten.
-    """
-    scaled = logits.sub_(logits.amax(-1, keepdim=True)).div_(controls[:, TEMPERATURE, None].float())
-    if candidates:
-        scaled = scaled.masked_fill_(scaled < _threshold(scaled, controls, candidates), -torch.inf)
-    weights = scaled.exp()
-    return Distribution(scaled, weights, weights.sum(-1).log())
-
-
-def _threshold(scaled: Tensor, controls: Tensor, candidates: int) -> Tensor:
-    """The least logit that top_k and then top_p let through. The best token always passes."""
-    vocabulary = scaled.size(1)
-    ranked = scaled.sort(descending=True).values if candidates == vocabulary else scaled.topk(candidates).values
-    top_k, top_p = controls[:, TOP_K, None], controls[:, TOP_P, None]
-    within = torch.arange(candidates, device=scaled.device) < top_k.long()
+def _least_kept(scaled: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
+    """Return the least logit [rows, 1] that top-k and then top-p let through. The best token always passes."""
+    ranked = scaled.sort(descending=True).values if candidates == scaled.size(1) else scaled.topk(candidates).values
+    within = (torch.arange(candidates, device=scaled.device) < top_k) | (top_k == 0)
     probabilities = ranked.masked_fill(~within, -torch.inf).softmax(-1)
-    kept = within & (probabilities.cumsum(-1) - probabilities < top_p.float())
+    kept = within & ((probabilities.cumsum(-1) - probabilities < top_p.float()) | (top_p == 1))
     least = ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
-    return least.masked_fill((top_k == vocabulary) & (top_p > 1), -torch.inf)
-
-
-def draw(weights: Tensor, controls: Tensor) -> Tensor:
-    """Choose a half of the tokens, then a half of that, and so on, each with a draw of its own.
-
-    One draw against the cumulative sum would do too, but there rounding moves every token's boundary, so that
-    another batch or device would change the token far more often.
-    """
-    levels = []
-    while weights.size(1) > 1:
-        levels.append(F.pad(weights, (0, 1)) if weights.size(1) % 2 else weights)
-        weights = torch.add(*levels[-1].chunk(2, dim=1))
-    picks = torch.zeros_like(weights, dtype=torch.long)
-    for depth, level in enumerate(reversed(levels)):
-        first, second = (half.gather(1, picks) for half in level.chunk(2, dim=1))
-        picks = picks + level.size(1) // 2 * (controls[:, DRAWS + depth, None] * (first + second) < second)
-    return picks.squeeze(1)
+    return least.masked_fill((top_k == 0) & (top_p == 1), -torch.inf)

@@ -1,11 +1,11 @@
-"""Which sequences hold KV cache, and what each is fed next."""
+"""The scheduler decides which sequences hold KV cache, and what each is fed next."""
 
 from hybridlink.errors import InputError
 from rollout.engine.kv_cache import KVCache, Work, share_prefix
 from rollout.engine.sequence import Mode, Sequence
 
-_HEADROOM = 4  # positions for each running sequence that must stay free when another is admitted
-_WORTH_A_WAIT = 8  # shared positions for which a sequence lets another compute them first
+_HEADROOM = 4  # This many positions for each running sequence must stay free when another is admitted.
+_WORTH_A_WAIT = 8  # A sequence waits for another to compute their common prefix if that saves this many positions.
 
 
 class Scheduler:
@@ -14,7 +14,7 @@ class Scheduler:
         self.evictions = 0
 
     def plan(self, ready: list[Sequence]) -> Work:
-        """The next forward pass. `ready` wants one, oldest first.
+        """Plan the next forward pass for the `ready` sequences, which come oldest first.
 
         Under pressure, sequences whose turn is over give way first, then those that are elsewhere (with a tool, or
         in another back end), then the youngest. An evicted one is computed again from its ids and latent vectors.
@@ -48,7 +48,7 @@ class Scheduler:
         return work
 
     def _could_fit(self, sequence: Sequence) -> bool:
-        """Ending it as if its context were full would let the cache's size change a result."""
+        """Fail a sequence that outgrows the cache. Ending it instead would let the cache's size change a result."""
         if len(sequence.ids) <= self._cache.capacity:
             return True
         sequence.fail(
@@ -60,7 +60,7 @@ class Scheduler:
         return False
 
     def _prefix_is_coming(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        if not prefilling:
+        if not (prefilling and self._cache.shares(sequence)):
             return False
         length = self._cache.reusable(sequence) + _WORTH_A_WAIT
         return length < len(sequence.ids) and any(
@@ -77,7 +77,7 @@ class Scheduler:
         return True
 
     def _idle(self, running: list[Sequence]) -> Sequence | None:
-        """The first to give way of those that hold memory and take no part in this pass."""
+        """Pick the sequence to evict first, among those that hold cache and take no part in this pass."""
         busy = set(running)
         idle = [sequence for sequence in self._cache.lengths if sequence not in busy]
         return next((sequence for sequence in idle if sequence.mode is Mode.DONE), idle[-1] if idle else None)

@@ -1,18 +1,19 @@
-"""The mode rules. A `Sequence` is one turn being generated; a back end only supplies its tokens and vectors."""
+"""A `Sequence` is one turn being generated, and applies the mode rules. A back end supplies its tokens and vectors."""
 
 import itertools
-import math
 import random
+from array import array
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridlink import markup
-from hybridlink.config.generation import Rules, Sampling, Span
+from hybridlink.config.generation import DraftSource, Rules, Sampling, Span
 from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
 from hybridlink.model.formats import format_of
 from hybridlink.model.layout import lay_out
@@ -22,28 +23,36 @@ from rollout.engine.repetition import LoopDetector
 from tools.base import ToolResult
 
 _THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
-_TAIL = 16  # tokens that can hold the longest tag, one character each
+_TAIL = 16  # This many tokens hold the longest tag, even at one character each.
 _CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
 
-# For the audit: from a team member's name, if any, and a finished span's vectors, to those that take their place.
+# The audit's hook takes a team member's name, if any, and a finished span's vectors, and returns their replacement.
 Rewrite = Callable[[str, Tensor], Tensor]
-Round = tuple[tuple[markup.Call, ToolResult | None], ...]  # calls made together, and the results that they have
+Round = tuple[tuple[markup.Call, ToolResult | None], ...]  # These calls were made together. None is a missing result.
 
 
 class Mode(Enum):
     TEXT = "text"
     LATENT = "latent"
-    WAITING = "waiting"  # on a tool
+    WAITING = "waiting"  # The sequence waits for a tool's result.
     DONE = "done"
+
+
+class State(NamedTuple):
+    """These values, with the sequence's inputs, determine how its next input is chosen."""
+
+    mode: Mode
+    logit_mask: int
+    may_exit: bool
 
 
 @dataclass(frozen=True)
 class LatentTurn:
-    """A turn that is only thought: so many latent steps after the prompt, with no marker before or after."""
+    """Such a turn is only a number of latent steps after the prompt, with no marker before or after them."""
 
     steps: int
-    step: Callable[[Tensor], Tensor]  # from hidden states to the inputs that follow them
-    slice_from: int | None = None  # when it ends, copy its memory from this place on
+    step: Callable[[Tensor], Tensor]  # It maps hidden states [rows, hidden] to the inputs that follow them.
+    slice_from: int | None = None  # When the turn ends, its KV cache is copied from this position on.
 
 
 @dataclass(frozen=True)
@@ -52,50 +61,64 @@ class Request:
     rules: Rules = field(default_factory=Rules)
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
-    history: tuple[Segment, ...] = ()  # the earlier turns of a conversation
+    history: tuple[Segment, ...] = ()  # These are the earlier turns of a conversation.
     rewrite: Rewrite | None = None
-    past: KVSlice | None = None  # memory that comes before all else, and cannot be computed again
+    past: KVSlice | None = None  # These keys and values come before all else, and cannot be computed again.
     latent_turn: LatentTurn | None = None
     uses_tools: bool = True
-    stop: tuple[str, ...] = ()  # outside a think block, each ends the turn; the episode keeps it
-    frequency_penalty: float = 0.0  # taken from a token's logit for each time that the turn has sampled it
-    presence_penalty: float = 0.0  # taken from it once
-    top_logprobs: int = 0  # alternatives that `Sequence.top_logprobs` records at each token
-    allowed_tokens: Callable[["Sequence"], Tensor | None] | None = None  # before each token: [vocabulary] of bool
-    round: Round = ()  # of a paused sequence, whose segments are the history; this one starts by waiting as that did
+    stop: tuple[str, ...] = ()  # Outside a think block, each string ends the turn. The episode keeps it.
+    frequency_penalty: float = 0.0  # A token's logit loses this for each time that the turn's text has it.
+    presence_penalty: float = 0.0  # A token's logit loses this once if the turn's text has it.
+    top_logprobs: int = 0  # `Sequence.top_logprobs` records this many alternatives for each text token.
+    # This hook is called before each sampled token, and returns a mask [vocabulary] of the tokens that may come.
+    allowed_tokens: Callable[["Sequence"], Tensor | None] | None = None
+    round: Round = ()  # To resume a paused sequence, pass its round here and its segments as the history.
 
     @property
     def needs_logits(self) -> bool:
-        """Whether it asks for something that only `rollout.engine.sampler` does."""
+        """Whether the host has to change or read the logits at every token."""
         return bool(self.frequency_penalty or self.presence_penalty or self.top_logprobs or self.allowed_tokens)
 
 
 class Sequence:
-    def __init__(self, request: Request, renderer: Renderer, span: Span, tools: Collection[str], context: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        renderer: Renderer,
+        span: Span,
+        tools: Collection[str],
+        context: int,
+        confidence: float | None = None,
+        draft: DraftSource = "none",
+        untrained_anchors: Collection[str] = (),
+    ) -> None:
+        """With a `confidence`, spans are merged thoughts. The `untrained_anchors` are never sampled."""
         self.request, self.rules, self.renderer = request, request.rules, renderer
-        self.span = span
+        self.span, self.confidence, self.draft = span, confidence, draft
+        self._always_masked = sum(1 << markup.ANCHORS.index(anchor) for anchor in {*untrained_anchors})
         self.rng = random.Random(request.seed)
+        self.seed = self.rng.getrandbits(52)  # The sampler hashes this with a position. It is exact in fp64.
         self.mode = Mode.LATENT if request.latent_turn else Mode.WAITING if request.round else Mode.TEXT
-        # A latent-only turn has all its steps, and ends once the last is in the KV cache.
+        # This is true once a latent-only turn has all its steps. It ends when the last is in the KV cache.
         self.thought_out = bool(request.latent_turn and not request.latent_turn.steps)
         self.kv_slice: KVSlice | None = None
-        self.stale = False  # the ids have changed where the KV cache already holds them
+        self.stale = False  # A rewrite has changed inputs that the KV cache already holds.
         self.end: EndReason | None = None
-        self.error: Exception | None = None  # why it is done without an end
-        self._asked = [call for call, _ in request.round]  # the calls of this round, and their results so far
+        self.error: Exception | None = None  # A sequence that failed has an error in place of an end reason.
+        self._asked = [call for call, _ in request.round]
         self._results = [result for _, result in request.round]
         self._tools = tools if request.uses_tools else ()
         inherited = request.past.length if request.past else 0
-        self.position_shift = request.past.end - inherited if request.past else 0  # from an index of `ids`
+        self.position_shift = request.past.end - inherited if request.past else 0  # Add it to an index of `ids`.
         self._context = min(context, self.rules.max_context or context) - max(self.position_shift, 0)
-        self.top_logprobs: list[dict[int, float]] = []  # for each token of the turn, if the request asks for them
-        first = next(Episode([*request.history, request.prompt]).of_type(Prompt))  # it decides for all turns
-        self.format, self._schemas = format_of(renderer, first.format), first.tools
+        self.top_logprobs: list[dict[int, float]] = []  # Each text token has an entry, if the request asks for them.
+        first = next(Episode([*request.history, request.prompt]).of_type(Prompt))  # It sets the format of all turns.
+        self.format, self._schemas = format_of(renderer, first.format, self.rules.chat_template_kwargs), first.tools
         prompt = request.prompt if request.prompt is first else replace(request.prompt, format=first.format)
-        self.segments: list[Segment] = [*request.history, prompt]  # those that are complete
+        self.segments: list[Segment] = [*request.history, prompt]  # Only complete segments are here.
 
-        # Everything so far as model input: -1 stands for the vector that `latents` holds at that position, or for
-        # a position of the request's past.
+        # `ids` has one entry for each KV position. -1 stands for the vector that `latents` holds at that position, or
+        # for a position of the request's past. `tokens` is the same text with merged thoughts spelled out.
         layout = lay_out([Episode(self.segments)], renderer.end_latent)
         self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
         positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
@@ -103,13 +126,19 @@ class Sequence:
             {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
         )
 
+        self.tokens = array("i")
+        for segment in self.segments:
+            self.tokens.extend(segment.ids)
+            if isinstance(segment, Thought) and segment.closed:
+                self.tokens.append(renderer.end_latent)
+
         self._turn = len(self.segments)
         self.in_think = request.prompt.opens_think
-        self._text = Text([], "")  # the open segment
-        self._thought: list[Tensor] = []
-        self._choices: list[float] = []  # log-probs of the open span's sampled choices
-        self._round: list[int] = []  # words sampled since the last result; anchors are not words
-        self._reply = 0  # where those begin that follow the think block
+        self._text, self._drafted = Text([], ""), 0  # This is the open text segment, and its accepted drafts.
+        self._thought = Thought()  # This is the open span, but for its vectors.
+        self._vectors: list[Tensor] = []
+        self._round: list[int] = []  # These are the text tokens since the last tool result, without anchors.
+        self._reply = 0  # The tokens after the think block begin at this index of `_round`.
         self._calls: Counter[str] = Counter()
         self._rounds = 1
         self._spent = 0
@@ -119,37 +148,61 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """Positions that the turn may still take."""
+        """The turn may still take this many positions."""
         return min(self.rules.budget - self._spent, self._context - len(self.ids))
 
     @property
     def logit_mask(self) -> int:
-        """The anchors that may not be sampled next, as a bit set."""
-        logit_mask = _END_LATENT
-        if self.rules.text_only or not self.in_think:
-            logit_mask |= _LATENT
-        if self.rules.think_guard:
-            logit_mask |= _THINK if self.in_think else _END_THINK
-        return logit_mask
+        """This bit set names the anchors that may not be sampled next."""
+        return self.state().logit_mask if self.is_merging else self.text_logit_mask(self.in_think)
 
     @property
     def may_exit(self) -> bool:
-        return not self.request.latent_turn and len(self._thought) >= self.span.min_steps
+        return self.state().may_exit
+
+    @property
+    def is_merging(self) -> bool:
+        """Whether the next step is a merged one, which `append_chunk` takes."""
+        return self.mode is Mode.LATENT and self.confidence is not None and not self.request.latent_turn
+
+    @property
+    def samples_token(self) -> bool:
+        """Whether the next step samples a token under the request's settings."""
+        return self.mode is Mode.TEXT or self.is_merging
+
+    def text_logit_mask(self, in_think: bool) -> int:
+        """Return the logit mask of a text step inside or outside a think block."""
+        logit_mask = _END_LATENT | self._always_masked
+        if self.rules.text_only or not in_think:
+            logit_mask |= _LATENT
+        if not self.rules.may_think:
+            logit_mask |= _THINK
+        if self.rules.think_guard:
+            logit_mask |= _THINK if in_think else _END_THINK
+        return logit_mask
+
+    def state(self, ahead: int = 0) -> State:
+        """Return the state now, or after `ahead` more steps if none of them is an anchor or ends the mode."""
+        if self.mode is not Mode.LATENT:
+            return State(self.mode, self.text_logit_mask(self.in_think), False)
+        may_exit = not self.request.latent_turn and len(self._vectors) + ahead >= self.span.min_steps
+        merged_mask = _THINK | _END_THINK | _LATENT | (0 if may_exit else _END_LATENT)
+        return State(self.mode, merged_mask if self.is_merging else 0, may_exit)
 
     @property
     def stop_tags(self) -> list[str]:
-        """Text that ends a text segment."""
+        """Each of these strings ends a text segment."""
         tags = [f"</{tag}>" for tag in self.format.call_tags] if self._tools else []
         return [*tags, markup.RESULT] if tags and self.rules.result_guard else tags
 
     @property
     def call_openers(self) -> list[str]:
-        """Text with which a call begins."""
+        """A call begins with one of these strings."""
         return self.format.openers if self._tools else []
 
     @property
     def calls(self) -> list[markup.Call]:
-        """What a waiting sequence waits for. `observe` answers them in this order."""
+        """A waiting sequence waits for these calls. `observe` answers them in this order."""
         return [call for call, result in zip(self._asked, self._results, strict=True) if result is None]
 
     @property
@@ -162,7 +215,7 @@ class Sequence:
 
     @property
     def open_text(self) -> Text:
-        """The tokens that follow the last complete segment, not yet decoded."""
+        """These tokens follow the last complete segment, and are not yet decoded."""
         return self._text
 
     @property
@@ -170,13 +223,13 @@ class Sequence:
         return self._text.ids
 
     def episode(self) -> Episode:
-        """What has been generated so far. Raises the error of a sequence that failed."""
+        """Return what has been generated so far, or raise the error of a sequence that failed."""
         if self.error:
             raise self.error
         return Episode([*self.segments, *self._open_text()], self.end)
 
     def token_counts(self) -> Counter[int]:
-        """How often this turn has sampled each token."""
+        """Count how often each token occurs in this turn's text."""
         texts = [*(part for part in self.segments[self._turn :] if isinstance(part, Text)), self._text]
         return Counter(itertools.chain.from_iterable(text.ids for text in texts))
 
@@ -189,7 +242,9 @@ class Sequence:
         self._close_text()
         self.mode = Mode.DONE
 
-    def append_token(self, token: int, logprob: float) -> None:
+    def append_token(self, token: int, logprob: float, drafted: bool = False) -> None:
+        """Take a text step. A `drafted` token was verified in the pass of the token before it."""
+        self._drafted += drafted
         self._text.ids.append(token)
         self._text.logprobs.append(logprob)
         self._text.logit_mask.append(self.logit_mask)
@@ -203,6 +258,8 @@ class Sequence:
             self.mode = Mode.LATENT
         else:
             self._round.append(token)
+            if (thinking := self.renderer.channel_switch(self._round)) is not None:
+                self.in_think, self._reply = thinking, len(self._round)
         if self._loops.token(token):
             return self._finish("loop")
         if self.request.stop and not self.in_think and self._wrote_a_stop():
@@ -210,34 +267,38 @@ class Sequence:
         if self._within_limits() and self.mode is Mode.TEXT and self._tools:
             self._watch_for_tags(token)
 
+    def append_chunk(self, chunk: list[int], logprob: float, latent: Tensor) -> None:
+        """Take a merged step. The LM head sampled `chunk[0]` with `logprob`, and the link wrote the other tokens.
+
+        If that first token is `</latent>` or a stop token, it ends the span, and the rest and `latent` are ignored.
+        """
+        if chunk[0] in self.renderer.stop_ids:
+            logit_mask = self.logit_mask
+            self._close_thought("cut")
+            self.mode, self._text = Mode.TEXT, Text([chunk[0]], "", [logprob], [logit_mask])
+            self._take(chunk[0])
+            return self._finish("eos")
+        self._thought.logit_mask.append(self.logit_mask)
+        self.record_choice(logprob)
+        if chunk[0] == self.renderer.end_latent:
+            return self.exit_span()
+        self._thought.ids.extend(chunk)
+        self._thought.chunks.append(len(chunk))
+        self.tokens.extend(chunk)
+        self._latent_step(latent, looping=any(map(self._loops.token, chunk)))
+
     def think(self, latent: Tensor) -> None:
-        self._thought.append(latent)
-        self.latents[len(self.ids)] = latent
-        self._take(-1)
-        if self._loops.latent(latent):
-            self._finish("loop")
-        elif not self._within_limits():
-            return
-        elif latent_turn := self.request.latent_turn:
-            self.thought_out = len(self._thought) == latent_turn.steps
-            if self.thought_out:
-                self._rewrite_span()
-        elif len(self._thought) == self.span.max_steps:
-            self.exit_span("max_steps")
+        """Take a latent step that has no tokens, as the paper's link and latent-only turns make them."""
+        self._latent_step(latent, looping=self._loops.latent(latent))
 
     def hand_off(self) -> None:
         """End a latent-only turn."""
         self._close_thought("handed_on")
         self.mode, self.end = Mode.DONE, "handed_on"
 
-    def choose_exit(self, exit_logprob: float, step_logprob: float) -> bool:
-        leaves = math.exp(exit_logprob) > (self.rng.random() if self.request.sampling.temperature else 0.5)
-        self.record_choice(exit_logprob if leaves else step_logprob)
-        return leaves
-
     def record_choice(self, logprob: float) -> None:
-        """The log-prob of a sampled choice to go on or to exit, before the step or the exit that follows it."""
-        self._choices.append(logprob)
+        """Record the log-prob of a sampled choice in a span, before the step or the exit that follows it."""
+        self._thought.logprobs.append(logprob)
 
     def exit_span(self, reason: ExitReason = "anchor") -> None:
         self._rewrite_span()
@@ -247,9 +308,24 @@ class Sequence:
         self._within_limits()
 
     def observe(self, result: ToolResult) -> None:
-        """The result of `call`. The sequence goes on when it has those of all its calls."""
+        """Take the result of `call`. The sequence goes on when all its calls have their results."""
         self._results[self._results.index(None)] = result
         self._resume()
+
+    def _latent_step(self, latent: Tensor, looping: bool) -> None:
+        self._vectors.append(latent)
+        self.latents[len(self.ids)] = latent
+        self._take(-1)
+        if looping:
+            self._finish("loop")
+        elif not self._within_limits():
+            return
+        elif latent_turn := self.request.latent_turn:
+            self.thought_out = len(self._vectors) == latent_turn.steps
+            if self.thought_out:
+                self._rewrite_span()
+        elif len(self._vectors) == self.span.max_steps:
+            self.exit_span("max_steps")
 
     def _resume(self) -> None:
         if self.calls:
@@ -261,12 +337,13 @@ class Sequence:
         self._close_text()
         self.segments += observations
         self.ids += ids
+        self.tokens.extend(ids)
         self._spent += len(ids) * self.rules.count_tool_tokens
         self.mode, self._round, self._reply, self.in_think = Mode.TEXT, [], 0, observations[-1].opens_think
         self._within_limits()
 
     def _wrote_a_stop(self) -> bool:
-        longest = max(len(stop.encode(errors="replace")) for stop in self.request.stop)  # a token has a byte or more
+        longest = max(len(stop.encode(errors="replace")) for stop in self.request.stop)  # A token has a byte or more.
         tail = self.renderer.decode(self._round[max(self._reply, len(self._round) - longest - 1) :])
         return any(stop and stop in tail for stop in self.request.stop)
 
@@ -281,7 +358,7 @@ class Sequence:
             self._start_calls(self.format.read(self.renderer.decode(self._round), tag, self._schemas))
 
     def _end_round(self, token: int) -> None:
-        """At an end token. In the chat format, the calls come before it."""
+        """Handle a stop token. In the chat format, a round's calls come before it."""
         calls = []
         if self._tools and not self.in_think:
             words, ending = self._round[self._reply :], self.renderer.tokenizer.convert_ids_to_tokens(token)
@@ -310,18 +387,22 @@ class Sequence:
         self._resume()
 
     def _rewrite_span(self) -> None:
-        if not (self.request.rewrite and self._thought):
+        """Replace the span's vectors by the audit's. Its tokens go too, or the link could copy from them later."""
+        if not (self.request.rewrite and self._vectors):
             return
-        latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._thought)), True
-        start = len(self.ids) - len(self._thought)
-        self._thought, self._choices = [*latents[: self._context - start - 1]], []
-        self.ids[start:] = [-1] * len(self._thought)
+        latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._vectors)), True
+        start = len(self.ids) - len(self._vectors)
+        del self.tokens[len(self.tokens) - len(self._thought.ids) :]
+        self._vectors, self._thought = [*latents[: self._context - start - 1]], Thought()
+        self.ids[start:] = [-1] * len(self._vectors)
         self.latents = {position: latent for position, latent in self.latents.items() if position < start}
-        self.latents |= enumerate(self._thought, start)
+        self.latents |= enumerate(self._vectors, start)
 
     def _take(self, token: int) -> None:
         self.ids.append(token)
         self._spent += 1
+        if token >= 0:
+            self.tokens.append(token)
 
     def _within_limits(self) -> bool:
         if self.room <= 0:
@@ -332,16 +413,17 @@ class Sequence:
         text = self._text
         if not text.ids:
             return []
-        return [Text([*text.ids], self.renderer.decode(text.ids), [*text.logprobs], [*text.logit_mask])]
+        decoded = self.renderer.decode(text.ids)
+        return [Text([*text.ids], decoded, [*text.logprobs], [*text.logit_mask], drafted=self._drafted)]
 
     def _close_text(self) -> None:
         self.segments += self._open_text()
-        self._text = Text([], "")
+        self._text, self._drafted = Text([], ""), 0
 
     def _close_thought(self, reason: ExitReason) -> None:
-        latents = torch.stack(self._thought) if self._thought else None
-        self.segments.append(Thought(latents, reason, logprobs=self._choices))
-        self._thought, self._choices = [], []
+        latents = torch.stack(self._vectors) if self._vectors else None
+        self.segments.append(replace(self._thought, latents=latents, exit=reason))
+        self._vectors, self._thought = [], Thought()
 
     def _finish(self, reason: EndReason) -> None:
         self._close_text()

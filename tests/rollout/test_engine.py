@@ -3,15 +3,16 @@ import threading
 import pytest
 import torch
 
-from hybridlink.config.generation import EngineSettings, Rules, Sampling
+from hybridlink.config.generation import Rules, Sampling
 from hybridlink.episode import Episode, Prompt, Text, Thought
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
 from rollout import Agent
-from rollout.agent import make_request
-from rollout.engine.sequence import Mode, Request
-from rollout.envs.loop import AgentLoop
+from rollout.engine.sequence import Request
+from rollout.envs.base import ToolEnvironment
+from rollout.episode import generate, make_request, run_episode
+from tests.support.engines import engine_for, solo, together
 from tests.support.tiny import EIGHT, PACKERS, Adder, assert_same_episode, calls, favour, make_model, restless
 from tools.base import ToolResult
 
@@ -29,10 +30,6 @@ def requests(model, sampling=Sampling(temperature=1), rules=RULES):  # noqa: B00
     return [make_request(model, question, rules, sampling, seed) for seed, question in enumerate(QUESTIONS)]
 
 
-def solo(model, batch, tools=()):
-    return [AgentLoop(model, tools).generate([request])[0] for request in batch]
-
-
 @pytest.mark.parametrize(
     "sampling",
     [Sampling(), Sampling(temperature=0.9), Sampling(temperature=1.2, top_k=9, top_p=0.9, repetition_penalty=1.05)],
@@ -42,11 +39,11 @@ def test_batched_equals_solo_whatever_the_batch_mates(model, sampling):
     batch = requests(restless(model), sampling)
     alone = solo(model, batch)
     spans = [thought for episode in alone for thought in episode.of_type(Thought)]
-    assert len({thought.steps for thought in spans}) > 2 and {"anchor", "max_steps"} <= {one.exit for one in spans}
+    assert len({thought.steps for thought in spans}) > 2 and {"anchor", "max_steps"} <= {span.exit for span in spans}
     strangers = requests(model, Sampling(temperature=2), Rules(budget=9))
-    for settings in (EngineSettings(), EngineSettings(max_batch=2, prefill_chunk=5)):
-        together = AgentLoop(model, settings=settings).generate([*strangers[:2], *reversed(batch), *strangers[2:]])
-        for first, second in zip(reversed(together[2:-3]), alone, strict=True):
+    for settings in ({}, {"max_batch": 2, "prefill_chunk": 5}):
+        mixed = together(model, [*strangers[:2], *reversed(batch), *strangers[2:]], **settings)
+        for first, second in zip(reversed(mixed[2:-3]), alone, strict=True):
             assert_same_episode(first, second)
 
 
@@ -54,21 +51,21 @@ def test_batched_equals_solo_whatever_the_batch_mates(model, sampling):
 def test_a_tiny_cache_budget_evicts_and_recomputes_without_changing_anything(tmp_path, family):
     model = restless(make_model(tmp_path, family=family))
     batch = requests(model, rules=Rules(budget=90, span={"max_steps": 6}))
-    engine = AgentLoop(model, settings=EngineSettings(cache_tokens=230, prefill_chunk=16))
-    squeezed = engine.generate(batch)
-    assert engine.hf.scheduler.evictions > 0 and not engine.cached
+    engine = engine_for(model, cache_tokens=230, prefill_chunk=16)
+    squeezed = generate(engine, batch)
+    assert engine.core.hf.scheduler.evictions > 0 and not engine.core.cached
     for index, episode in enumerate(solo(model, batch)):
         assert_same_episode(squeezed[index], episode)
 
 
 def test_a_group_computes_its_prompt_once(model):
     group = [make_request(restless(model), QUESTIONS[1], RULES, Sampling(temperature=1), seed) for seed in range(6)]
-    engine = AgentLoop(model)
-    episodes = engine.generate(group)
+    engine = engine_for(model)
+    episodes = generate(engine, group)
     assert len({episode.output for episode in episodes}) == 6
     # Each row feeds the prompt's last position itself, and its own last position is never fed.
     prompt = len(group[0].prompt.ids)
-    assert prompt < engine.positions_computed <= prompt - 1 + sum(episode.forward_passes for episode in episodes)
+    assert prompt < engine.core.positions_computed <= prompt - 1 + sum(episode.kv_positions for episode in episodes)
     for first, second in zip(episodes, solo(model, group), strict=True):
         assert_same_episode(first, second)
 
@@ -86,7 +83,7 @@ def test_equal_ids_with_other_latents_share_no_cache(model):
         )
         return Request(renderer.follow_up("And?", 7), Rules(budget=8), history=history)
 
-    warm = AgentLoop(model).generate([request(0), request(1)])
+    warm = together(model, [request(0), request(1)])
     assert_same_episode(warm[1], solo(model, [request(1)])[0])
     assert warm[0].segments[-1].logprobs != pytest.approx(warm[1].segments[-1].logprobs, abs=1e-3)
 
@@ -95,25 +92,25 @@ def test_equal_ids_with_other_latents_share_no_cache(model):
 @pytest.mark.parametrize("think_guard", [True, False])
 def test_replayed_logprobs_equal_sampled_ones(model, temperature, think_guard):
     rules = RULES.model_copy(update={"think_guard": think_guard})
-    episodes = AgentLoop(restless(model)).generate(requests(model, Sampling(temperature=temperature), rules))
+    episodes = together(restless(model), requests(model, Sampling(temperature=temperature), rules))
     layout = model.lay_out(episodes)
     assert len(layout.latents) > 5
     sampled = torch.tensor([value for episode in episodes for text in episode.of_type(Text) for value in text.logprobs])
     torch.testing.assert_close(model.replay(layout, temperature), sampled, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("rivals", "spared"), [(20, False), (1024, True)])  # only other anchors beat this model's
+@pytest.mark.parametrize(("rivals", "spared"), [(20, False), (1024, True)])  # Only anchors beat `</latent>` here.
 def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, spared, monkeypatch):
     monkeypatch.setattr("hybridlink.model.head._RIVALS", rivals)
     logits, asked = restless(model).head.logits, []
     monkeypatch.setattr(model.head, "logits", lambda hidden: asked.append(len(hidden)) or logits(hidden))
     rules = Rules(budget=60, span={"min_steps": 0, "max_steps": 0})
-    episodes = AgentLoop(model).generate(requests(model, rules=rules))
+    episodes = together(model, requests(model, rules=rules))
     layout = model.lay_out(episodes)
     best = logits(model.hidden_of(layout)).argmax(-1)
     exits, steps = (best[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
     assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
-    assert (sum(asked) < sum(episode.forward_passes for episode in episodes)) == spared
+    assert (sum(asked) < sum(episode.kv_positions for episode in episodes)) == spared
 
 
 def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(model):
@@ -121,7 +118,7 @@ def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(mod
     with torch.no_grad():
         model.link.post_ln.bias += 0.45 * model.embedder.table.weight[model.renderer.end_latent]
     rules = Rules(budget=60, span={"exit_rule": "cosine", "min_steps": 0, "max_steps": 0})
-    layout = model.lay_out(AgentLoop(model).generate(requests(model, rules=rules)))
+    layout = model.lay_out(together(model, requests(model, rules=rules)))
     upcoming = model.think(model.hidden(model.embed(layout.ids, layout.latents), layout.lengths))
     nearest = torch.cosine_similarity(upcoming[:, None], model.embedder.table.weight, dim=-1).argmax(-1)
     exits, steps = (nearest[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
@@ -136,7 +133,7 @@ def test_span_bounds(model, boost, steps, reason):
     assert [(thought.steps, thought.exit) for thought in episode.of_type(Thought)] == [(steps, reason)] * 3
     assert (episode.text_tokens, episode.latent_steps, episode.forward_passes) == (7, 3 * steps, rules.budget)
     assert (episode.output, episode.end) == ("<think>" + "<latent></latent>" * 3, "budget")
-    # Drift: however long it thinks, the vectors keep the size of embeddings.
+    # However long the model thinks, the vectors keep the size of embeddings.
     sizes = model.lay_out([episode]).latents.norm(dim=1) / model.embedder.table.weight.norm(dim=1).mean()
     assert ((sizes - 1).abs() < 0.2).all()
 
@@ -151,7 +148,7 @@ def test_spare_vocabulary_rows_are_never_sampled(tmp_path):
     model = make_model(tmp_path, spare_rows=20)
     favour(model, dict.fromkeys(range(model.renderer.size, len(model.head.weight)), 50))
     assert len(model.head.weight) > model.renderer.size
-    layout = model.lay_out(AgentLoop(model).generate(requests(model)))
+    layout = model.lay_out(together(model, requests(model)))
     assert layout.ids.max() < model.renderer.size
 
 
@@ -168,7 +165,7 @@ def test_a_repeating_row_ends_as_a_loop(model):
 
 
 def test_an_overlong_prompt_costs_one_episode(model):
-    long, short = Agent(AgentLoop(model)).run_many(["x y" * 600, "x"], rules=Rules(budget=3))
+    long, short = Agent(engine_for(model)).run_many(["x y" * 600, "x"], rules=Rules(budget=3))
     assert (long.end, long.forward_passes, short.forward_passes) == ("invalid:prompt_overflow", 0, 3)
 
 
@@ -176,12 +173,12 @@ def test_an_overlong_prompt_is_not_tokenised_to_its_end(model):
     question = "x y" * 2_000_000
     request = make_request(model, question, Rules(), Sampling(), 0)
     assert model.max_context < len(request.prompt.ids) < 20 * model.max_context and request.prompt.text == question
-    assert AgentLoop(model).generate([request])[0].end == "invalid:prompt_overflow"
+    assert together(model, [request])[0].end == "invalid:prompt_overflow"
 
 
 def test_one_string_is_not_a_list_of_questions(model):
     with pytest.raises(InputError, match="list of questions"):
-        Agent(AgentLoop(model)).run_many("Hi?")
+        Agent(engine_for(model)).run_many("Hi?")
 
 
 def test_a_broken_model_is_an_error_not_noise(model):
@@ -199,10 +196,9 @@ def test_other_rows_go_on_while_a_tool_runs(trained):
             assert "1+2" not in argument or others_done.wait(60)
             return super().__call__(argument)
 
-    order = []
-    for index, episode in AgentLoop(model, [Slow()]).run(
-        make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT
-    ):
+    order, engine, tools = [], engine_for(model), ToolEnvironment([Slow()], 8)
+    batch = [make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT]
+    for index, episode in engine.as_completed(run_episode(engine, tools, request) for request in batch):
         order.append(index)
         assert calls(episode) == [("python", f"<result>{EIGHT[index]['answer']}</result>", "ok")]
         if len(order) == 7:
@@ -213,13 +209,13 @@ def test_other_rows_go_on_while_a_tool_runs(trained):
 def test_memory_lasts_through_tool_calls_and_eviction_while_waiting_changes_nothing(trained):
     model = load_model(trained, "cpu")
     batch = [make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT]
-    engine = AgentLoop(model, [Adder()])
-    (episode,) = engine.generate(batch[:1])
-    assert episode.tool_calls == 1 and engine.positions_computed == episode.length - 1
-    tight = AgentLoop(model, [Adder()], EngineSettings(cache_tokens=2 * episode.length - 9))
-    for first, second in zip(tight.generate(batch), solo(model, batch, [Adder()]), strict=True):
+    engine = engine_for(model)
+    (episode,) = generate(engine, batch[:1], [Adder()])
+    assert episode.tool_calls == 1 and engine.core.positions_computed == episode.length - 1
+    tight = engine_for(model, cache_tokens=2 * episode.length - 9)
+    for first, second in zip(generate(tight, batch, [Adder()]), solo(model, batch, [Adder()]), strict=True):
         assert_same_episode(first, second)
-    assert tight.hf.scheduler.evictions > 0
+    assert tight.core.hf.scheduler.evictions > 0
 
 
 def test_a_tool_that_throws_costs_one_call(trained):
@@ -233,13 +229,13 @@ def test_a_tool_that_throws_costs_one_call(trained):
 
 
 def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model):
-    engine = AgentLoop(restless(model))
+    engine = engine_for(restless(model))
     chat = Agent(engine).chat(rules=RULES, sampling=Sampling(temperature=1), seed=3)
     first = chat.send("What is it?")
     pieces = []
     both = chat.send("And then?", pieces.append)
     assert first.latent_steps and both.segments[: len(first.segments)] == first.segments
-    assert both.length - 2 <= engine.positions_computed < both.length
+    assert both.length - 2 <= engine.core.positions_computed < both.length
     assert "".join(pieces) == both.output and len(pieces) > 5
     prompt = both.segments[len(first.segments)]
     assert isinstance(prompt, Prompt)
@@ -250,19 +246,16 @@ def test_a_conversation_computes_each_position_once_and_equals_a_cold_run(model)
         chat.send("x y" * 600)
     assert Episode(chat.send("Still there?").segments[: len(both.segments)]).length == both.length
     chat.close()
-    assert not engine.cached
+    assert not engine.core.cached
 
 
 def test_leaving_a_run_early_frees_its_rows(model):
-    engine = AgentLoop(restless(model))
-    run = engine.run([*requests(model), *requests(model, rules=Rules(budget=2))])
+    engine, batch = engine_for(restless(model)), [*requests(model), *requests(model, rules=Rules(budget=2))]
+    run = engine.as_completed(run_episode(engine, ToolEnvironment(), request) for request in batch)
     next(run)
-    assert engine.cached
+    assert engine.core.cached
     run.close()
-    assert not engine.cached
-    sequence = engine.submit(requests(model, rules=Rules(budget=1))[0])
-    engine.step()
-    assert sequence.mode is Mode.DONE
+    assert not engine.core.cached
 
 
 @pytest.mark.parametrize("library", PACKERS)
@@ -271,11 +264,11 @@ def test_an_engine_that_forgets_uses_new_weights_in_its_large_layers(tmp_path, m
     model = make_model(tmp_path, intermediate_size=2048)
     prompts = [model.renderer.prompt(question, None) for question in ("One?", "And two?")]
     requests = [Request(prompt, Rules(budget=8, text_only=True), Sampling(temperature=1)) for prompt in prompts]
-    engine = AgentLoop(model)
-    engine.generate(requests)
+    engine = engine_for(model)
+    generate(engine, requests)
     model.backbone.model.layers[0].mlp.up_proj.weight.data *= -1
-    engine.reset_cache()
-    for episode in engine.generate(requests):
+    engine.core.reset_cache()
+    for episode in generate(engine, requests):
         torch.testing.assert_close(
             model.replay(model.lay_out([episode]), 1).tolist(), episode.logprobs, atol=1e-4, rtol=0
         )

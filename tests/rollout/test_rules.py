@@ -194,7 +194,7 @@ def test_a_two_turn_conversation_has_the_same_ids_in_training_and_inference(tmp_
                 assert sequence.mode is Mode.TEXT and token not in {renderer.encode(one)[0] for one in banned(sequence)}
                 sequence.append_token(token, 0.0)
         elif isinstance(segment, Thought):
-            for token in segment.gold_ids:
+            for token in segment.ids:
                 sequence.think(model.embed(torch.tensor([token]))[0].detach())
             sequence.exit_span()
         else:

@@ -1,0 +1,134 @@
+"""The drafter guesses a sequence's next tokens for speculative decoding. The next forward pass verifies them."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybridlink.model.hybrid import HybridModel
+from rollout.engine.graphs import DraftGraphs
+from rollout.engine.sampler import Sampler, token_history
+from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.transfers import upload
+
+_NGRAM_TOKENS = 7  # An n-gram draft is at most this long.
+_LONGEST_MATCH = 8
+_DOUBLING_POSITIONS = {"cpu": 16, "cuda": 96}  # About this many more positions double the time of a decode step.
+_PRIOR = 4.0  # A sequence's record of accepted drafts starts as if this many tokens had gone as estimated.
+
+Guess = tuple[list[int], list[float]]  # Each drafted token has the probability that it follows those before it.
+
+
+def default_threshold(batch_size: int, device_type: str) -> float:
+    """Return the chance of acceptance at which a drafted token repays its position in a batch of this size.
+
+    A position adds a fixed time to the pass, in which the batch would have made about two tokens a sequence. Where a
+    token would need better than even odds, the few that remain do not repay the drafting, so the threshold is infinite.
+    """
+    threshold = 2 * batch_size / (_DOUBLING_POSITIONS.get(device_type, _DOUBLING_POSITIONS["cpu"]) + batch_size)
+    return threshold if threshold <= 0.5 else np.inf
+
+
+def ngram_guess(tokens: np.ndarray) -> Guess:
+    """Continue `tokens` as they went on after the latest of the longest earlier matches of their end."""
+    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+    if not len(ends):
+        return [], []
+    while length < min(_LONGEST_MATCH, len(tokens) - 1):
+        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    following = itertools.cycle(tokens[ends[-1] + 1 :][:_NGRAM_TOKENS].tolist())
+    # We take a match of n tokens to go on with probability n / (n + 2).
+    matches = range(length, length + _NGRAM_TOKENS)
+    return [*itertools.islice(following, _NGRAM_TOKENS)], [match / (match + 2) for match in matches]
+
+
+@dataclass
+class _Record:
+    """How many of a sequence's drafted tokens were accepted, and how many the estimates promised."""
+
+    accepted: float = _PRIOR
+    expected: float = _PRIOR
+
+
+class Drafter:
+    def __init__(self, model: HybridModel, threshold: float | None) -> None:
+        """A token is drafted if its estimated chance of acceptance reaches `threshold`, or the batch's default."""
+        self._model, self._threshold = model, threshold
+        self._never_drafted = {*model.renderer.anchors, *model.renderer.stop_ids}  # Nothing after these is accepted.
+        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self.graphs: DraftGraphs | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._hidden: Tensor | None = None
+        self._sources: dict[Sequence, tuple[int, int]] = {}
+
+    def remember(self, hidden: Tensor, sources: dict[Sequence, tuple[int, int]]) -> None:
+        """Keep a pass's `hidden` [rows, hidden], with the row that chose each sequence's token and its position."""
+        self._hidden, self._sources = hidden, sources
+
+    def record(self, sequence: Sequence, accepted: int) -> None:
+        self._records[sequence].accepted += accepted
+
+    def eligible(self, sequences: Iterable[Sequence], batch_size: int) -> list[Sequence]:
+        """Return those that may draft. Penalties and token masks depend on every earlier token, so they rule it out."""
+        if self._threshold_for(batch_size) > 1:
+            return []
+        return [own for own in sequences if own.draft != "none" and own.mode is Mode.TEXT and Sampler.is_plain(own)]
+
+    def propose(self, sequences: Iterable[Sequence], batch_size: int) -> dict[Sequence, list[int]]:
+        """Return the drafts that are worth verifying in a batch of this size."""
+        thresholds = {}
+        for sequence in self.eligible(sequences, batch_size):
+            record = self._records.setdefault(sequence, _Record())
+            # The estimates are too high for hot sampling and for unfamiliar text, which the record corrects.
+            thresholds[sequence] = self._threshold_for(batch_size) * max(1, record.expected / record.accepted)
+        guesses = {own: ngram_guess(np.array(own.tokens)) for own in thresholds if own.draft == "ngram"}
+        guesses |= self._link_guesses({own: value for own, value in thresholds.items() if self._has_state(own)})
+        drafts = {}
+        for sequence, (tokens, probabilities) in guesses.items():
+            draft: list[int] = []
+            for token, chance in zip(tokens, itertools.accumulate(probabilities, operator.mul), strict=True):
+                if chance < thresholds[sequence] or token in self._never_drafted or len(draft) + 1 >= sequence.room:
+                    break
+                draft.append(token)
+                self._records[sequence].expected += chance
+            if draft:
+                drafts[sequence] = draft
+        return drafts
+
+    def _threshold_for(self, batch_size: int) -> float:
+        return default_threshold(batch_size, self._model.device.type) if self._threshold is None else self._threshold
+
+    def _has_state(self, sequence: Sequence) -> bool:
+        """Tell whether the link can draft: the last pass chose the sequence's last input, and none was added since."""
+        return sequence.draft == "link" and self._sources.get(sequence, (0, -1))[1] == len(sequence.ids) - 1
+
+    def _link_guesses(self, thresholds: dict[Sequence, float]) -> dict[Sequence, Guess]:
+        if not thresholds:
+            return {}
+        model, link, sequences = self._model, self._model.lookahead, list(thresholds)
+        assert link is not None and self._hidden is not None
+        hidden = self._hidden[upload([self._sources[sequence][0] for sequence in sequences], model.device)]
+        window = link.window if self.graphs else min(link.window, max(len(sequence.tokens) for sequence in sequences))
+        history = upload(token_history([*sequences], window), model.device).long()
+        if self.graphs:
+            table = self.graphs.run(hidden, history)
+        else:
+            steps, chances, least = [], torch.ones(len(sequences)), torch.tensor([*thresholds.values()])
+            for token, probability in link.steps(model.embedder, hidden, history):
+                steps.append(torch.stack([token.float(), probability], dim=1))
+                if hidden.is_cpu and not (chances.mul_(probability) >= least).any():
+                    break
+            table = torch.stack(steps, dim=2)
+        # A NaN in the hidden state fails its sequence before it can draft, so the table is finite.
+        rows = zip(sequences, table.tolist(), strict=False)
+        return {sequence: ([*map(int, tokens)], probabilities) for sequence, (tokens, probabilities) in rows}

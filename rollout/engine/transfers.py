@@ -1,0 +1,30 @@
+"""These copies between the host and the device make neither wait for the other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(values: Tensor | np.ndarray | Sequence[object], device: torch.device) -> Tensor:
+    """Copy host values to `device`. They go through pinned memory, as a copy from pageable memory may block."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Download:
+    """A copy of tensors to the host, which starts at once and is awaited later."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        device = tensors[0].device
+        self._copies = [tensor.to("cpu", non_blocking=device.type == "cuda") for tensor in tensors]
+        self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def done(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def result(self) -> list[Tensor]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._copies
