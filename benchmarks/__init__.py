@@ -1,1 +1,1 @@
-"""Experiments that are run from a checkout, by the Makefile."""
+"""The Makefile runs these experiments from a checkout."""

@@ -1,4 +1,4 @@
-"""How long a rank of HybridSFT takes to have its data, and in how much memory: `python -m benchmarks.sft_restart`.
+"""`python -m benchmarks.sft_restart` measures the time and memory that a rank of HybridSFT needs to load its data.
 
 Three fresh processes read one file of made-up trajectories. The baseline tokenises it all in memory, as a rank without
 the cache would at every start. The first start fills the cache, and the restart maps it. Imports are in every figure.
@@ -44,7 +44,7 @@ def trajectory(rng: random.Random, tokens: int) -> dict[str, object]:
 
 
 def start(kind: str, config: SFTConfig) -> int:
-    """All that comes before the weights are loaded. Returns the data's tokens."""
+    """Do all that comes before the weights are loaded, and return the data's number of tokens."""
     if kind == "baseline":
         renderer, _ = load_renderer(locate(config.model, weights=False))
         rows = config.data[0].trajectories(config.python)

@@ -1,4 +1,4 @@
-"""An MCP server with two tools.
+"""This MCP server has two tools.
 
 hybridlink tool call weekday '{"day": "1969-07-20"}' --plugins.mcp "python examples/calendar_server.py"
 """

@@ -7,7 +7,7 @@ import re
 
 
 def grounded(prediction: str | None, results: list[dict[str, str]]) -> float:
-    """1 if the answer stands in the output of a tool, so that the model did not have to guess it."""
+    """Return 1 if the answer stands in the output of a tool, so that the model did not have to guess it."""
     if not prediction:
         return 0.0
     whole = re.compile(rf"(?<!\w)(?<!\d\.){re.escape(prediction)}(?!\w|\.\d)", re.IGNORECASE)

@@ -9,5 +9,5 @@ METRES = {"km": 1000, "cm": 0.01, "mi": 1609.344, "yd": 0.9144, "ft": 0.3048, "i
 def to_metres(value: float, unit: str) -> str:
     """Converts a length to metres."""
     if unit not in METRES:
-        raise ValueError(f"the units are {', '.join(METRES)}")  # the model reads this, and may try again
+        raise ValueError(f"the units are {', '.join(METRES)}")  # The model reads this, and may try again.
     return f"{value * METRES[unit]:.10g}"

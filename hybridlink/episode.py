@@ -1,4 +1,4 @@
-"""The vocabulary: an episode is a list of typed segments.
+"""An episode is a list of typed segments.
 
 Ids are kept as they were sampled or tokenised. Nothing is ever rebuilt from an episode's text.
 """
@@ -39,32 +39,32 @@ EndReason = Literal[
 
 @dataclass(frozen=True)
 class Prompt:
-    """A user's turn, with the chat template around it."""
+    """A prompt is a user's turn, with the chat template around it."""
 
     ids: list[int]
-    text: str  # the user's words alone
-    opens_think: bool = False  # the template ends by opening a think block for the reply
-    agent: str = ""  # in a team, the member whose turn this is
+    text: str  # These are the user's words alone.
+    opens_think: bool = False  # The template ends by opening a think block for the reply.
+    agent: str = ""  # In a team, this names the member whose turn it is.
     format: FormatName = "paper"
-    tools: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # the JSON schemas that it shows
-    messages: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # all that it holds, if more than `text`
+    tools: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # The prompt shows these JSON schemas.
+    messages: tuple[dict[str, Any], ...] = field(default=(), compare=False)  # These hold more than `text`, if any.
 
 
 @dataclass(frozen=True)
 class Text:
-    """Tokens that the model chose, `<latent>` and the end token among them. Gold text has no log-probs."""
+    """The model chose these tokens, `<latent>` and the end token among them. Gold text has no log-probs."""
 
     ids: list[int]
     text: str
     logprobs: list[float] = field(default_factory=list)
-    logit_mask: list[int] = field(default_factory=list)  # per token; bit i is set if ANCHORS[i] could not be sampled
-    policy_version: int = field(default=0, compare=False)  # in RL, the steps taken by the weights that began it
+    logit_mask: list[int] = field(default_factory=list)  # A token's bit i is set if ANCHORS[i] could not be sampled.
+    policy_version: int = field(default=0, compare=False)  # In RL, the sampler's weights had taken this many steps.
     drafted: int = field(default=0, compare=False)  # This many of the tokens were accepted drafts, and cost no pass.
 
 
 @dataclass(frozen=True)
 class Thought:
-    """A latent span and the `</latent>` that closes it.
+    """A thought is a latent span and the `</latent>` that closes it.
 
     A generated thought has its vectors. A merged thought also has the tokens that they were made from, and a thought
     in SFT data has only tokens.
@@ -91,12 +91,12 @@ class Thought:
 
     @property
     def merged(self) -> bool:
-        """Whether the lookahead link generated it, so that `ids` say exactly what its vectors hold."""
+        """A thought is merged if the lookahead link generated it. Then `ids` say exactly what its vectors hold."""
         return bool(self.logit_mask)
 
     @property
     def chunk_ids(self) -> list[list[int]]:
-        """The tokens of each step, if the thought has tokens."""
+        """These are the tokens of each step, if the thought has tokens."""
         tokens = iter(self.ids)
         return [[*itertools.islice(tokens, size)] for size in self.chunks or [1] * len(self.ids)]
 
@@ -111,7 +111,7 @@ class Thought:
 
 @dataclass(frozen=True)
 class Observation:
-    """A tool's output inside its `<result>` tags.
+    """An observation is a tool's output inside its `<result>` tags.
 
     In the chat format the ids are the template's, and the last observation of a round has those of all its results.
     """
@@ -121,7 +121,7 @@ class Observation:
     tool: str
     status: Status = "ok"
     call: Call | None = field(default=None, compare=False)
-    opens_think: bool = False  # as in `Prompt`
+    opens_think: bool = False  # This means what it does in `Prompt`.
 
 
 Segment = Prompt | Text | Thought | Observation
@@ -131,17 +131,17 @@ S = TypeVar("S", Prompt, Text, Thought, Observation)
 @dataclass
 class Episode:
     segments: list[Segment]
-    end: EndReason | None = None  # of the last turn
-    reward: float | None = None  # the environment's
-    failure: str | None = None  # why its environment broke
-    # From an `Agent`: what the last reply boxes, or else that reply. None if it was cut off before it answered.
+    end: EndReason | None = None  # This is why the last turn ended.
+    reward: float | None = None  # The environment gave this reward.
+    failure: str | None = None  # This says why the environment broke.
+    # An `Agent` puts here what the last reply boxes, or else that reply. It is None if the reply was cut off.
     answer: str | None = field(default=None, compare=False)
 
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
 
     def turns(self) -> list[Episode]:
-        """Each starts with its prompt. Only the last has an end reason."""
+        """Split the episode into turns, each starting with its prompt. Only the last has an end reason."""
         starts = [index for index, segment in enumerate(self.segments) if isinstance(segment, Prompt)]
         earlier = [Episode(self.segments[start:end]) for start, end in itertools.pairwise(starts)]
         return [*earlier, Episode(self.segments[starts[-1] :], self.end)]
@@ -151,7 +151,7 @@ class Episode:
 
     @property
     def agent(self) -> str:
-        """The team member who starts the episode, if it is a team's."""
+        """In a team's episode, this names the member who starts it."""
         return next(self.of_type(Prompt)).agent
 
     @property
@@ -160,18 +160,18 @@ class Episode:
 
     @property
     def output(self) -> str:
-        """The last turn as it reads, with tool results, and each span as `<latent></latent>`."""
+        """This is the last turn as it reads, with tool results, and each span as `<latent></latent>`."""
         return "".join(segment.text for segment in self.last_turn().segments[1:])
 
     @property
     def completion_text(self) -> str:
-        """`output` with every tool result emptied: all that a scorer may look at."""
+        """This is `output` with every tool result emptied, which is all that a scorer may look at."""
         turn = self.last_turn().segments[1:]
         return "".join("<result></result>" if isinstance(part, Observation) else part.text for part in turn)
 
     @property
     def thoughts(self) -> list[str]:
-        """From an `Agent`: each latent span, decoded. `hybridlink audit` tests whether such readings are faithful."""
+        """An `Agent` gives each span's text here. It is exact for merged thoughts, and `audit` tests the others."""
         return ["".join(thought.readings) for thought in self.of_type(Thought)]
 
     @property
@@ -180,12 +180,12 @@ class Episode:
 
     @property
     def logprobs(self) -> list[float]:
-        """Of everything that was sampled, in order: what RL scores."""
+        """These are the log-probs of everything that was sampled, in order. RL trains on them."""
         return [value for part in self.segments if isinstance(part, Text | Thought) for value in part.logprobs]
 
     @property
     def text_tokens(self) -> int:
-        """Sampled tokens, and the `</latent>` of each span."""
+        """This counts the sampled tokens, and the `</latent>` of each span."""
         return self.sampled_tokens + sum(thought.closed for thought in self.of_type(Thought))
 
     @property
@@ -194,17 +194,17 @@ class Episode:
 
     @property
     def merged_tokens(self) -> int:
-        """The tokens inside merged thoughts."""
+        """This counts the tokens inside merged thoughts."""
         return sum(len(thought.ids) for thought in self.of_type(Thought) if thought.merged)
 
     @property
     def kv_positions(self) -> int:
-        """The generated positions in the KV cache. Budgets count these, and drafts do not change them."""
+        """This counts the generated positions in the KV cache. Budgets count these, and drafts do not change them."""
         return self.text_tokens + self.latent_steps
 
     @property
     def forward_passes(self) -> int:
-        """The passes of the backbone that the episode took: one for each generated position, less accepted drafts."""
+        """The backbone makes one pass for each generated position, except for accepted drafts."""
         return self.kv_positions - sum(text.drafted for text in self.of_type(Text))
 
     @property
@@ -213,12 +213,12 @@ class Episode:
 
     @property
     def length(self) -> int:
-        """Positions that the episode takes in working memory."""
+        """This counts all the episode's positions in the KV cache, with prompts and tool results."""
         given = sum(len(part.ids) for part in self.segments if isinstance(part, Prompt | Observation))
         return given + self.kv_positions
 
     def record(self) -> dict[str, Any]:
-        """The episode as JSON, without ids and vectors."""
+        """Return the episode as JSON, without ids and vectors."""
         team = {"agents": [turn._member_record() for turn in self.turns()]} if self.agent else {}
         return {
             "format_version": FORMAT_VERSION,
@@ -237,7 +237,7 @@ class Episode:
         }
 
     def _repr_html_(self) -> str:
-        """For notebooks."""
+        """Notebooks show an episode as this HTML."""
         cost = f"{self.text_tokens} text tokens + {self.latent_steps} latent steps; end: {self.end}"
         return f'<div style="white-space: pre-wrap">{"".join(map(_html, self.segments))}</div><small>{cost}</small>'
 

@@ -1,1 +1,1 @@
-"""Chains of modular arithmetic, the toy task of `make proof`."""
+"""The toy task of `make proof` is to follow chains of modular arithmetic."""

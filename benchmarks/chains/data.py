@@ -1,4 +1,4 @@
-"""The toy of `make proof` and `make choice`: a small untrained model, and problems that it has to think about.
+"""`make proof` and `make choice` use a small untrained model, and problems that it has to think about.
 
 A chain such as `3+4*2-5` is worked from left to right, modulo 7. Its trace restates each step: `3+4=0;0*2=0;0-5=2;`.
 """
@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 
 def write_model(folder: Path, seed: int, tags: Sequence[str] = ()) -> None:
-    """Three Llama layers of width 96, with a token for each character and each tag."""
+    """Save three Llama layers of width 96, with a token for each character and each tag."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
@@ -47,7 +47,7 @@ def write_model(folder: Path, seed: int, tags: Sequence[str] = ()) -> None:
 
 
 def chain(rng: random.Random, length: int, step: str = STEPS["full"]) -> tuple[str, list[str], str]:
-    """The question, each step of its trace, and the answer. No operand is 0, which would wipe out what came before."""
+    """Return the question, each step of its trace, and the answer. No operand is 0, which would erase the value."""
     value = rng.randrange(MODULUS)
     question, steps = str(value), []
     for _ in range(length):

@@ -1,1 +1,1 @@
-"""`make choice`: does RL learn to choose how to think?"""
+"""`make choice` tests whether RL learns to choose how to think."""

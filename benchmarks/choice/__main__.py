@@ -1,4 +1,4 @@
-"""`make choice`: does RL learn when to think latently, when in text, and when to use a tool?
+"""`make choice` tests whether RL learns when to think latently, when in text, and when to use a tool.
 
 Every trace has three parts, and so every latent span three steps.
 - short: a chain of three operations. A thought can do one operation.
@@ -21,12 +21,12 @@ from hybridlink.utils.console import run_command
 from tools.sandbox.python import PythonTool
 from tools.settings import PythonSettings
 
-CHEAPEST = {"short": "latent", "long": "text", "product": "tool"}  # of the strategies that are meant to work
+CHEAPEST = {"short": "latent", "long": "text", "product": "tool"}  # These are the strategies that are meant to work.
 STRATEGIES = ("latent", "text", "tool")
 
 
 def draw(rng: random.Random, python: PythonTool) -> Row:
-    """A problem of a random kind, solved in a random way. Each trace is right, whether or not it can be learnt."""
+    """Return a problem of a random kind, solved in a random way. Each trace is right, even if it cannot be learnt."""
     kind, strategy = rng.choice([*CHEAPEST]), rng.choice(STRATEGIES)
     if kind == "product":
         left, right = rng.randint(100, 999), rng.randint(100, 999)
@@ -52,7 +52,7 @@ def strategy_of(record: dict[str, Any]) -> str:
 
 
 def table(episodes: Path) -> str:
-    """For each model and kind of problem: how often each strategy was taken, and how often it was then right."""
+    """For each model and kind of problem, count how often each strategy was taken and how often it was right."""
     groups = defaultdict(list)
     for record in map(json.loads, episodes.read_text().splitlines()):
         groups[record["model"], record["id"].split()[0]].append(record)
@@ -75,7 +75,7 @@ def choice(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("path", type=Path)
     args = parser.parse_args(argv)
     if args.action == "data":
-        python = PythonTool(PythonSettings(sandbox="monty"))  # which starts far faster than CPython
+        python = PythonTool(PythonSettings(sandbox="monty"))  # Monty starts far faster than CPython.
         write_splits(args.path, lambda rng: draw(rng, python))
     else:
         print(table(args.path))

@@ -1,1 +1,1 @@
-"""`make hotpotqa`: a search agent."""
+"""`make hotpotqa` trains a search agent."""

@@ -1,4 +1,4 @@
-"""`make hotpotqa`: the data of the agent that may not search, and how much evidence the searches find."""
+"""This writes the data of the agent that may not search, and measures how much evidence the searches find."""
 
 import argparse
 import sys
@@ -12,14 +12,14 @@ from hybridlink.utils.files import write_jsonl
 
 
 def closed_book(trajectories: Path) -> None:
-    """The same questions and answers, with nothing in between."""
+    """Write the same questions and answers, with nothing in between."""
     rows = (row.values for row in read_rows(trajectories))
     direct = (row | {"rounds": [{"assistant": "<think></think>" + row["rounds"][-1]["assistant"]}]} for row in rows)
     write_jsonl(trajectories.with_suffix(".closed-book.jsonl"), direct)
 
 
 def recall(questions: Path, episodes: Path) -> None:
-    """The share of supporting pages among the results of an episode's first search, and of all its searches."""
+    """Measure the share of supporting pages among the results of an episode's first search, and of all its searches."""
     supporting = {
         parse_problem(row, index).id: set(row.values["supporting_facts"]["title"])
         for index, row in enumerate(read_rows(questions))
@@ -36,7 +36,7 @@ def recall(questions: Path, episodes: Path) -> None:
 
 
 def hotpotqa(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """`closed-book TRAJECTORIES`, or `recall QUESTIONS EPISODES`."""
+    """Run `closed-book TRAJECTORIES` or `recall QUESTIONS EPISODES`."""
     parser.add_argument("action", choices=["closed-book", "recall"])
     parser.add_argument("files", nargs="+", type=Path)
     args = parser.parse_args(argv)

@@ -1,4 +1,4 @@
-"""The start of `make latent-rl`: a half-trained toy, and problems without their traces.
+"""`make latent-rl` starts from a half-trained toy, and from problems without their traces.
 
 The toy's thoughts go from chance to nearly always right within a few hundred updates, at a point that differs from seed
 to seed and from machine to machine. So no number of epochs gives a half-trained one, and SFT goes on in short bouts.
@@ -20,8 +20,8 @@ from train_sft import train
 
 RECIPE = Path("benchmarks/latent_rl/sft-bout.yaml")
 BOUT_ROWS = 1000
-EPOCHS = 2  # of bouts, at the most
-HALF_TRAINED = 0.5  # validation accuracy
+EPOCHS = 2  # The bouts pass over the data at most this often.
+HALF_TRAINED = 0.5  # The toy is half trained at this validation accuracy.
 
 
 def half_train(parser: argparse.ArgumentParser, argv: list[str]) -> None:

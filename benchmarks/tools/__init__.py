@@ -1,1 +1,1 @@
-"""The sandbox, the search index and the math scorer, each beside its baseline."""
+"""These benchmarks measure the sandbox, the search index and the math scorer, each beside its baseline."""

@@ -1,4 +1,4 @@
-"""What each command measures."""
+"""Each function here is the measurement of one command."""
 
 import ast
 import itertools
@@ -24,11 +24,11 @@ from tools.search.tool import Passage
 from tools.settings import PythonSettings
 
 _PROGRAMS = ("6 * 7", "import sympy; sympy.factorint(360)")
-_WORDS = 100  # in a passage, as in DPR's Wikipedia
+_WORDS = 100  # A passage has this many words, as in DPR's Wikipedia.
 
 
 def sandbox(calls: int) -> None:
-    """Calls a second, forked from a warm interpreter and in a new one."""
+    """Measure calls a second, forked from a warm interpreter and in a new one."""
     print(f"{calls} calls at once on {len(usable_cores())} cores")
     for code, (start, memory_mb) in itertools.product(_PROGRAMS, {"warm": 2048, "cold": 511}.items()):
         python = PythonTool(PythonSettings(sandbox="bubblewrap", memory_mb=memory_mb))
@@ -40,7 +40,7 @@ def sandbox(calls: int) -> None:
 
 
 def index(corpora: list[Path], passages: int) -> None:
-    """Peak RAM of building an index, in batches and with bm25s alone."""
+    """Measure the peak RAM of building an index, in batches and with bm25s alone."""
     for name, build in {"in batches": bm25.write_index, "bm25s alone": _plain_index}.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             size, seconds = process.submit(_measure, build, corpora, passages).result()
@@ -48,7 +48,7 @@ def index(corpora: list[Path], passages: int) -> None:
 
 
 def math_verify(tests: Path) -> None:
-    """Agreement with the (gold, pred, expected) cases in the tests of Math-Verify's source distribution."""
+    """Measure agreement with the (gold, pred, expected) cases in the tests of Math-Verify's source distribution."""
     cases = list(_cases(tests))
     differing = [case for case in cases if score(prediction(case[1], "math"), [case[0]], "math") != case[2]]
     print(*differing, f"{len(cases) - len(differing)} of {len(cases)} agree", sep="\n")
@@ -56,7 +56,9 @@ def math_verify(tests: Path) -> None:
 
 def _plain_index(passages: Iterable[Passage], folder: Path) -> None:
     scorer = bm25s.BM25()
-    scorer.index(bm25._words((f"{one.title} {one.text}" for one in passages), as_ids=True), show_progress=False)
+    scorer.index(
+        bm25._words((f"{passage.title} {passage.text}" for passage in passages), as_ids=True), show_progress=False
+    )
     scorer.save(folder)
 
 
@@ -68,7 +70,7 @@ def _measure(build: Callable[[Iterable[Passage], Path], None], corpora: list[Pat
 
 
 def _recut(corpora: list[Path]) -> Iterator[Passage]:
-    """Their text in passages of equal length, over and over."""
+    """Yield the corpora's text in passages of equal length, over and over."""
     words: list[str] = []
     for corpus in itertools.cycle(corpora):
         for passage in read_passages(corpus):
@@ -86,4 +88,4 @@ def _cases(tests: Path) -> Iterator[tuple[str, str, int]]:
                 if names[:2] == ["gold", "pred"] and names[2] in ("expected", "result"):
                     yield from (
                         case[:3] for case in eval(ast.unparse(node.args[1]), {"math": math})
-                    )  # some are f-strings
+                    )  # Some cases are f-strings.

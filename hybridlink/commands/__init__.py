@@ -1,1 +1,1 @@
-"""The sub-commands for data, tools and the installation."""
+"""These sub-commands deal with data, tools and the installation."""

@@ -1,4 +1,4 @@
-"""Seeded word problems of the school kinds: change, combine, compare, equal groups, and two steps of those.
+"""This module generates seeded word problems: change, combine, compare, equal groups, and two steps of those.
 
 A question's hash decides its split, so no seed puts a test question into the training data.
 """
@@ -36,14 +36,14 @@ _COLOURS = ["red", "green", "blue", "yellow", "white", "small", "large"]
 
 @dataclass(frozen=True)
 class _Kind:
-    """Facts, and the questions that they allow, each with its calculation. `|` separates the facts."""
+    """A kind has facts, and the questions that they allow, each with its calculation. `|` separates the facts."""
 
     facts: str
     questions: dict[str, str]
 
 
 _KINDS = [
-    # change, with the result, the change or the start unknown
+    # In change problems, the result, the change or the start is unknown.
     _Kind("{A} {had} {a} {x}.|{He} {got} {b} more {x}.", {"How many {x} does {he} have now?": "a+b"}),
     _Kind("{A} {had} {a} {x}.|{He} {lost} {b} of them.", {"How many {x} does {he} have left?": "a-b"}),
     _Kind("{A} {had} {a} {x}.|{He} {lost} some.|Now {he} has {b} {x}.", {"How many {x} are gone?": "a-b"}),
@@ -60,7 +60,7 @@ _KINDS = [
         "There were {a} {folk} in the {place}.|More came, and then there were {b} {folk}.",
         {"How many {folk} came?": "b-a"},
     ),
-    # combine and compare
+    # These problems combine and compare.
     _Kind(
         "{A} has {a} {x}.|{B} has {b} {x}.",
         {
@@ -93,13 +93,13 @@ _KINDS = [
     _Kind("{A} has {a} {x}.|{B} has {b} more {x} than {A}.", {"How many {x} does {B} have?": "a+b"}),
     _Kind("{A} has {a} {x}.|{B} has {b} fewer {x} than {A}.", {"How many {x} does {B} have?": "a-b"}),
     _Kind("{A} has {a} {x}.|{He} has {b} more {x} than {B}.", {"How many {x} does {B} have?": "a-b"}),
-    # equal groups and rates
+    # These have equal groups and rates.
     _Kind("{A} has {m} {box}s of {x}.|Each {box} holds {a} {x}.", {"How many {x} does {he} have {total}?": "m*a"}),
     _Kind("{A} makes {a} {x} every {period}.", {"How many {x} does {he} make in {m} {period}s?": "a*m"}),
     _Kind("{A} shares {a} {x} equally among {m} {folk}.", {"How many {x} does each one get?": "a/m"}),
     _Kind("Each {box} holds {m} {x}.|{A} has {a} {x} to pack.", {"How many {box}s does {he} need?": "a/m"}),
     _Kind("{A} paid {a} dollars for {m} {box}s of {x}.", {"How much did each {box} cost?": "a/m"}),
-    # two steps
+    # These take two steps.
     _Kind(
         "{A} {had} {a} {x}.|{He} {lost} {b} {x}.|Then {he} {got} {c} new {x}.",
         {"How many {x} does {he} have now?": "a-b+c", "By how many did the new {x} outnumber those that went?": "c-b"},
@@ -117,7 +117,7 @@ _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 
 
 def generate(split: Split, seed: int = 0) -> Iterator[Solution]:
-    """An endless stream of different problems."""
+    """Yield an endless stream of different problems."""
     rng = random.Random(f"{split} {seed}")
     seen: set[bytes] = set()
     while True:
@@ -129,7 +129,7 @@ def generate(split: Split, seed: int = 0) -> Iterator[Solution]:
 
 
 def explained(solution: Solution) -> Solution:
-    """With a thought that first names what is asked for."""
+    """Return the solution with a thought that first names what is asked for."""
     results = ", then ".join(_RESULTS[symbol] for symbol in solution.code if symbol in _RESULTS)
     return replace(solution, reasoning=f"This asks for {results}: {solution.reasoning}")
 
@@ -171,7 +171,7 @@ def _plausible(kind: _Kind, numbers: dict[str, int]) -> bool:
 
 
 def _evaluate(formula: str, numbers: dict[str, int]) -> int | None:
-    """Left to right, as every formula here reads. None unless each step gives a whole number above 1."""
+    """Evaluate from left to right. The result is None unless each step gives a whole number above 1."""
     first, *rest = (symbol for symbol in formula if symbol not in "()")
     value: float = numbers[first]
     for symbol, name in zip(rest[::2], rest[1::2], strict=True):

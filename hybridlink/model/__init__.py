@@ -1,1 +1,1 @@
-"""The backbone with its link: embedding, attention, working memory, checkpoints."""
+"""This package holds the backbone with its link, the chat formats, and checkpoints."""

@@ -1,4 +1,4 @@
-"""What `hybridlink.json` says about a checkpoint: how it was trained to be run, and the shape of its link."""
+"""A checkpoint's `hybridlink.json` says how it was trained to be run, and the shape of its link."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ Link = HybridLink | LookaheadLink
 
 
 class LookaheadConfig(Settings):
-    """The keyword arguments of `LookaheadLink`."""
+    """These are the keyword arguments of `LookaheadLink`."""
 
     width: PositiveInt = Field(multiple_of=HEAD_SIZE)
     layers: PositiveInt
@@ -40,7 +40,7 @@ class LookaheadConfig(Settings):
 
 
 class AgentConfig(Settings):
-    """How a checkpoint was trained to be run."""
+    """This says how a checkpoint was trained to be run."""
 
     format: FormatName = "paper"
     text_only: bool = False

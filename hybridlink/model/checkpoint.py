@@ -1,4 +1,4 @@
-"""Checkpoints: an ordinary Hugging Face model folder, plus `hybridlink.safetensors` and `hybridlink.json`."""
+"""A checkpoint is an ordinary Hugging Face model folder, plus `hybridlink.safetensors` and `hybridlink.json`."""
 
 import copy
 import hashlib
@@ -50,7 +50,7 @@ _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
 def locate(name: str | Path, weights: bool = True) -> Path:
-    """The local folder of a model given as a path, a finished run's folder or a Hub id."""
+    """Return the local folder of a model given as a path, a finished run's folder or a Hub id."""
     path = Path(name)
     if not path.exists():
         patterns = [*_DESCRIPTION, "*.safetensors", _UPSTREAM_LINK] if weights else _DESCRIPTION
@@ -58,7 +58,7 @@ def locate(name: str | Path, weights: bool = True) -> Path:
             path = Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
         except HFValidationError:
             raise InputError(f"model {name}: no such folder") from None
-        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"model {name}: no such folder, and the Hub does not give it ({reason})") from None
     for folder in (path, path / "final"):
@@ -68,7 +68,7 @@ def locate(name: str | Path, weights: bool = True) -> Path:
 
 
 def read_agent_config(folder: Path) -> AgentConfig | None:
-    """None for a model that was not trained in the hybrid format."""
+    """Return None for a model that was not trained in the hybrid format."""
     if (folder / PROFILE_FILE).exists():
         values = read_json(folder / PROFILE_FILE)
         check_format_version(values.pop("format_version", None), FORMAT_VERSION, folder / PROFILE_FILE)
@@ -81,7 +81,7 @@ def read_agent_config(folder: Path) -> AgentConfig | None:
 
 
 def load_description(folder: Path) -> tuple[Any, Any]:
-    """A model's config and tokenizer, without its weights."""
+    """Load a model's config and tokenizer, without its weights."""
     with backbone_folder(folder) as visible, _reported(folder):
         tokenizer = AutoTokenizer.from_pretrained(visible, trust_remote_code=False)
         tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
@@ -91,7 +91,7 @@ def load_description(folder: Path) -> tuple[Any, Any]:
 
 
 def load_renderer(folder: Path) -> tuple[Renderer, int]:
-    """The renderer and the context length that `load_model(folder, new_link=True)` will have."""
+    """Return the renderer and the context length that `load_model(folder, new_link=True)` will have."""
     config, tokenizer = load_description(folder)
     add_anchor_tokens(tokenizer)
     return Renderer(tokenizer, stored_stops(folder, config)), context_length(config)
@@ -143,7 +143,7 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     assert model.agent_config is not None
     link = {name.removeprefix(LINK_PREFIX): value for name, value in weights.items() if name.startswith(LINK_PREFIX)}
     rest = {name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)}
-    stored = checkpoint_layout(model.config)(rest)  # single experts are views of their stack, which a file cannot hold
+    stored = checkpoint_layout(model.config)(rest)  # Single experts are views, which a file cannot hold.
     rest = {
         name: value.clone() if value.untyped_storage().nbytes() > value.nbytes else value
         for name, value in stored.items()
@@ -158,7 +158,7 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     with writing_tensors(folder):
         save_torch_state_dict(rest, folder, max_shard_size=shard_size, metadata={"format": "pt"})
         save_file(link, folder / LINK_FILE)
-    if not (folder / _INDEX).exists():  # without one, vLLM takes every safetensors file for the backbone's
+    if not (folder / _INDEX).exists():  # Without an index, vLLM takes every safetensors file for the backbone's.
         size = sum(value.nbytes for value in rest.values())
         write_json(
             folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(rest, "model.safetensors")}
@@ -188,7 +188,7 @@ def fingerprint(folder: Path) -> str:
 
 @contextmanager
 def backbone_folder(folder: Path) -> Iterator[Path]:
-    """`folder` without an upstream checkpoint's adapter config, which transformers takes for PEFT's."""
+    """Show `folder` without an upstream checkpoint's adapter config, which transformers takes for PEFT's."""
     if not _is_upstream(folder):
         yield folder
         return

@@ -1,4 +1,4 @@
-"""A causal LM with its link."""
+"""A `HybridModel` is a causal LM with its link."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ from hybridlink.model.links.paper import HybridLink, LatentDecoder, offset_signs
 from hybridlink.model.renderer import Renderer, configured_stops
 
 T = TypeVar("T")
-_WORTH_SHARING = 0.9  # of the positions, at the most, may be left
+_WORTH_SHARING = 0.9  # Prefixes are shared if at most this share of the positions is then left.
 
 
 def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
@@ -37,7 +37,7 @@ def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
 
 
 class Embedder(nn.Module):
-    """The backbone's input embeddings, scaled as the backbone scales them."""
+    """This gives the backbone's input embeddings, scaled as the backbone scales them."""
 
     def __init__(self, table: Any, anchors: Sequence[int]) -> None:
         super().__init__()
@@ -94,11 +94,11 @@ class HybridModel(nn.Module):
         return lay_out(episodes, self.renderer.end_latent, self.device)
 
     def embed(self, ids: Tensor, latents: Tensor | None = None) -> Tensor:
-        """Input embeddings, with `latents` in the places where an id is -1."""
+        """Return input embeddings [positions, hidden], with `latents` [steps, hidden] where an id is -1."""
         embeddings = self.embedder(ids.clamp(min=0))
         if latents is None:
             return embeddings
-        places = (ids < 0).nonzero_static(size=len(latents))[:, 0]  # a mask would make the host wait for their number
+        places = (ids < 0).nonzero_static(size=len(latents))[:, 0]  # A mask would make the host wait.
         return embeddings.index_put((places,), latents.to(embeddings))
 
     def embed_chunks(self, chunks: Sequence[list[int]]) -> Tensor:
@@ -116,24 +116,24 @@ class HybridModel(nn.Module):
         return (vectors * signs * weights[..., None]).sum(1).to(vectors.dtype)
 
     def padded(self, chunks: Sequence[list[int]], size: int) -> Tensor:
-        """[chunks, size], cut or filled up with -1."""
+        """Return the ids as [chunks, size], cut or filled up with -1."""
         rows = [[*chunk, *[-1] * size][:size] for chunk in chunks]
         return torch.tensor(rows, dtype=torch.long).to(self.device, non_blocking=True).view(len(rows), size)
 
     def think(self, hidden: Tensor) -> Tensor:
-        """One latent step: the input that follows `hidden`."""
+        """Take one step of the paper's link, and return the inputs that follow `hidden` [rows, hidden]."""
         return self.paper_link(hidden).to(self.head.weight.dtype)
 
     def token_directions(self) -> Tensor:
-        """Unit-length input embeddings, for finding the token nearest to a latent vector."""
+        """Return unit-length input embeddings [vocabulary, hidden], which give a latent vector's nearest token."""
         return F.normalize(self.embedder(torch.arange(self.renderer.size, device=self.device)), dim=-1)
 
     def hidden(self, embeddings: Tensor, lengths: list[int]) -> Tensor:
-        """The states that the LM head reads, for whole sequences laid end to end."""
+        """Return the last hidden states [positions, hidden] of whole sequences laid end to end."""
         return sequence_states(self.backbone, embeddings, lengths, self.packs)
 
     def hidden_of(self, layout: Layout, inputs: Tensor | None = None) -> Tensor:
-        """The same for recorded episodes, with what they begin with in common, such as a group's prompt, run once.
+        """Return the last hidden states of a layout. A prefix that episodes share, such as a prompt, runs once.
 
         `inputs` replace the layout's embeddings, from which they may differ at latent steps only.
         """

@@ -22,7 +22,7 @@ class Slot(IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
-    """Episodes laid end to end without padding. The first four tensors have the shape [positions]."""
+    """A layout holds episodes end to end without padding. The first four tensors have the shape [positions]."""
 
     ids: Tensor  # An id is -1 where a recorded vector goes, and a chunk's first token where a gold chunk goes.
     slots: Tensor

@@ -1,4 +1,4 @@
-"""Reading latent vectors: what each says, and how much of it that accounts for."""
+"""A reading gives what a latent vector says, and how much of the vector that accounts for."""
 
 import functools
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ _NEAREST = 5
 
 @dataclass(frozen=True)
 class Reading:
-    ids: list[int]  # the decoded chunk; without a reader, the nearest token
-    confidence: float | None  # the reader's probability of the whole chunk
-    nearest: list[tuple[int, float]]  # tokens and their cosines; the first cosine is the paper's readability
-    unexplained: float  # share of the vector's squared length that is orthogonal to the chunk's embedding
+    ids: list[int]  # This is the decoded chunk or, without a latent decoder, the nearest token.
+    confidence: float | None  # The decoder gives the whole chunk this probability.
+    nearest: list[tuple[int, float]]  # Each token has its cosine, and the first is the paper's readability.
+    unexplained: float  # This share of the vector's squared length is orthogonal to the chunk's embedding.
 
 
 class ThoughtReader:
@@ -51,7 +51,7 @@ class ThoughtReader:
             return None
         chunks: list[list[int]] = []
         confidences: list[float | None] = []
-        for states in model.link.reader(latents):  # a step at a time: each has a row of logits for every offset
+        for states in model.link.reader(latents):  # Each step has a row of logits for every offset.
             logprobs, best = model.head.logits(states).log_softmax(-1).max(-1)
             size = [*best.tolist()[1:], model.renderer.end_latent].index(model.renderer.end_latent) + 1
             chunks.append(best[:size].tolist())

@@ -1,4 +1,4 @@
-"""LatentMAS's latent step, for a model without a trained link."""
+"""LatentMAS takes these latent steps on a model without a trained link."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,11 @@ from torch.nn import functional as F
 from hybridlink.model.hybrid import HybridModel
 
 RIDGE = 1e-5
-_ROWS = 8192  # of the vocabulary, held in fp32 at once
+_ROWS = 8192  # This many rows of the vocabulary are held in fp32 at once.
 
 
 class Realignment:
-    """`h M`, at the mean length of an input embedding. `M` is the identity, or the least-squares `W_out M = W_in`."""
+    """The step is `h M`, scaled to the mean embedding length. `M` is the identity, or solves `W_out M = W_in`."""
 
     @torch.inference_mode()
     def __init__(self, model: HybridModel, solve: bool) -> None:
@@ -33,7 +33,7 @@ class Realignment:
 
 
 class SoftToken:
-    """The input embeddings, averaged by the next token's probabilities. The model has seen inputs like these."""
+    """The step is the mean embedding under the next token's probabilities, which resembles the model's inputs."""
 
     @torch.inference_mode()
     def __init__(self, model: HybridModel, temperature: float = 1.0) -> None:

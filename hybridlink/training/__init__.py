@@ -1,1 +1,1 @@
-"""What HybridSFT and HybridRL share: the run folder, tracking, sharding and estimates."""
+"""HybridSFT and HybridRL share the run folder, tracking, sharding and estimates."""

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class MicroBatch(NamedTuple, Generic[T]):
-    """One rank's part of one forward pass."""
+    """A micro-batch is one rank's part of one forward pass."""
 
     items: list[T]
     weight: float  # This is 0 if the rank has no work, and runs the items only to stay in step with the others.

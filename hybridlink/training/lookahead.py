@@ -1,4 +1,4 @@
-"""How training cuts written tokens into chunks, and the lookahead link's loss, for HybridSFT and HybridRL.
+"""HybridSFT and HybridRL cut written tokens into chunks here, and compute the lookahead link's loss.
 
 No rule cuts the chunks. A token joins its chunk if the link predicts it with enough confidence, as in generation, so
 the chunks that generation made are a fixed point of `cut`.
@@ -22,7 +22,7 @@ _LOOKUPS = 4096  # N-gram lookup takes this many histories at a time, which boun
 
 @dataclass(frozen=True)
 class Written:
-    """The tokens that the model wrote in some episodes, end to end, with those inside thoughts spelt out.
+    """These are the tokens that the model wrote in some episodes, end to end, with those inside thoughts spelt out.
 
     Every tensor has one row for each such token.
     """

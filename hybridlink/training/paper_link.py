@@ -1,4 +1,4 @@
-"""The terms that train the paper's link and its latent decoder, in HybridSFT and in HybridRL."""
+"""These terms train the paper's link and its latent decoder, in HybridSFT and in HybridRL."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The paper's latent steps, computed in parallel rounds instead of one by one, for HybridSFT and HybridRL.
+"""HybridSFT and HybridRL compute the paper's latent steps in parallel rounds instead of one by one.
 
 A round runs the backbone over the present vectors and applies the link to the state before each. After k rounds the
 first k vectors of an episode are those that generation gives, and the gradient reaches k steps back. Recorded vectors

@@ -1,1 +1,1 @@
-"""The links that turn a hidden state into the input of a latent step."""
+"""A link turns a hidden state into the input of a latent step."""

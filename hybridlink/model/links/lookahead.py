@@ -20,7 +20,7 @@ _OUTLIER = 8.0  # A standardised hidden state is clipped at this many standard d
 
 
 class Context(NamedTuple):
-    """What the link reads from the token history at each query."""
+    """The link reads these from the token history at each query."""
 
     tokens: Tensor  # [queries, 2]: the last two tokens
     hints: Tensor  # [queries, 2]: what followed the latest and the earliest longest match, or -1 without a match
@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The link's distribution of the next token: a mixture of its vocabulary and copies of the two hints."""
+    """The link's distribution of the next token is a mixture of its vocabulary and copies of the two hints."""
 
     words: Tensor  # [queries, vocabulary + 1]: probabilities; the last class stands for every other token
     copies: Tensor  # [queries, 2]: the probability of copying each hint
@@ -64,7 +64,7 @@ class _Standardise(nn.Module):
 
 
 class _Block(nn.Module):
-    """A pre-norm transformer layer. The caller's `attend` decides which earlier tokens a query sees."""
+    """In this pre-norm transformer layer, the caller's `attend` decides which earlier tokens a query sees."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class Merger(nn.Module):
 
 
 class LookaheadLink(nn.Module):
-    """A small transformer over one chunk, with n-gram hints and a reduced vocabulary, and the chunk's merger.
+    """The link is a small transformer over one chunk, with n-gram hints and a reduced vocabulary, and a merger.
 
     The link writes the tokens in `vocabulary` and copies any other from the last `window` tokens, but it never writes a
     token in `reserved` (the anchors and stop tokens). A token in `closing` (the digits) ends a merged chunk.
@@ -258,7 +258,7 @@ class LookaheadLink(nn.Module):
 
 
 class _ChunkAttention:
-    """One layer's attention while a chunk is written. It keeps the keys and values of that chunk alone."""
+    """While a chunk is written, a layer's attention keeps the keys and values of that chunk alone."""
 
     def __init__(self) -> None:
         self.keys: list[Tensor] = []

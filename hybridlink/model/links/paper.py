@@ -1,4 +1,4 @@
-"""The HybridLink: turns a hidden state into the next input embedding."""
+"""The paper's link regresses the next input embedding. Exports ship this file, so it imports only torch."""
 
 import functools
 import random
@@ -10,19 +10,19 @@ from torch.nn import functional as F
 
 @functools.cache
 def offset_signs(count: int, width: int) -> Tensor:
-    """[count, width] of ±1, which mark a token's offset in its chunk. The first row is all 1."""
+    """Return signs [count, width], which mark a token's offset in its chunk. The first row is all 1."""
     rng = random.Random(0)
     signs = [[1.0 if offset == 0 or rng.random() < 0.5 else -1.0 for _ in range(width)] for offset in range(count)]
-    with torch.inference_mode(False):  # training shares the result
+    with torch.inference_mode(False):  # Training shares the result.
         return torch.tensor(signs, device="cpu")
 
 
 class LatentDecoder(nn.Linear):
-    """For each offset in a dense thought's chunk, a state from which the LM head reads that token."""
+    """For each offset in a dense thought's chunk, the decoder gives a state from which the LM head reads that token."""
 
     def __init__(self, width: int, tokens: int) -> None:
         super().__init__(width, tokens * width)
-        self.weight.data.copy_(torch.diag_embed(offset_signs(tokens, width)).flatten(0, 1))  # undoes the signs
+        self.weight.data.copy_(torch.diag_embed(offset_signs(tokens, width)).flatten(0, 1))  # This undoes the signs.
         nn.init.zeros_(self.bias)
 
     def forward(self, latents: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class LatentDecoder(nn.Linear):
 
 
 class HybridLink(nn.Module):
-    """`LN(h + W2 GELU(W1 LN(h)))`, with the parameter names of the published checkpoints.
+    """The link computes `LN(h + W2 GELU(W1 LN(h)))`, and has the parameter names of the published checkpoints.
 
     `scale` starts the last norm at the size of the embeddings; the original starts it at 1, far above them.
     """
@@ -52,11 +52,11 @@ class HybridLink(nn.Module):
 
     @property
     def is_pause(self) -> bool:
-        """Whether it gives the same vector for every state: a pause token, on any back end."""
+        """A link that gives the same vector for every state is a pause token, on any back end."""
         return not self.post_ln.weight.any()
 
     def train_as_pause(self, start: Tensor) -> None:
-        """Make it one, which begins as `start` unless it is one already, and freeze all but that vector."""
+        """Make the link a pause token that begins as `start`, unless it is one, and freeze all but that vector."""
         if not self.is_pause:
             self.post_ln.weight.data.zero_()
             self.post_ln.bias.data.copy_(start)

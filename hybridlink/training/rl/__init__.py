@@ -1,1 +1,1 @@
-"""HybridRL: GRPO on the sampled tokens of hybrid episodes."""
+"""HybridRL runs GRPO on the sampled tokens of hybrid episodes."""

@@ -1,4 +1,4 @@
-"""On-policy distillation: a frozen teacher scores the student's text, with its own thoughts in place of the spans."""
+"""In on-policy distillation, a frozen teacher scores the student's text, with its own thoughts for the spans."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,16 +15,16 @@ from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.policy_batch import PolicyBatch
 
 Context = tuple[int, ...]
-Thoughts = dict[Context, list[int] | None]  # what the teacher thinks after a context; None if it did not finish
+Thoughts = dict[Context, list[int] | None]  # The teacher's thought after a context is None if it did not finish.
 
 
 @dataclass
 class View:
-    """An episode as the teacher reads it, as far as its thoughts are known."""
+    """A view is an episode as the teacher reads it, as far as its thoughts are known."""
 
     segments: list[Segment] = field(default_factory=list)
-    places: list[int] = field(default_factory=list)  # of its text tokens, among the student's log-probs
-    open_context: Context | None = None  # where it needs a thought to go on
+    places: list[int] = field(default_factory=list)  # Its text tokens have these places in the student's log-probs.
+    open_context: Context | None = None  # The view needs a thought after this context to go on.
 
 
 class Teacher:
@@ -33,7 +33,7 @@ class Teacher:
         self._model, self._config, self._settings = model, config, config.distillation
         renderer = model.renderer
         spare_rows = range(renderer.size, len(model.head.weight))
-        model.backbone.generation_config = GenerationConfig(  # greedy, whatever the checkpoint suggests
+        model.backbone.generation_config = GenerationConfig(  # The teacher is greedy, whatever its checkpoint says.
             eos_token_id=[renderer.end_think, *renderer.stop_ids],
             pad_token_id=renderer.end_of_turn,
             suppress_tokens=[renderer.latent, renderer.end_latent, *spare_rows],
@@ -68,11 +68,11 @@ class Teacher:
         return totals
 
     def think_through(self, episodes: Sequence[Episode]) -> Thoughts:
-        """A thought for every first span, then for every second, and so on. Equal contexts share one."""
+        """Generate a thought for every first span, then for every second, and so on. Equal contexts share one."""
         thoughts: Thoughts = {}
         while True:
             needed = {self.view(episode, thoughts).open_context for episode in episodes}
-            contexts = sorted((one for one in needed if one and one not in thoughts), key=lambda one: (-len(one), one))
+            contexts = sorted(filter(None, needed - thoughts.keys()), key=lambda context: (-len(context), context))
             if not contexts:
                 return thoughts
             while contexts:
@@ -93,7 +93,7 @@ class Teacher:
                 if (thought := thoughts.get(tuple(context))) is None:
                     view.open_context = tuple(context)
                     break
-                seen = Prompt(thought, "")  # given, so not scored
+                seen = Prompt(thought, "")  # The thought is given, so it is not scored.
             elif isinstance(segment, Text):
                 size = len(segment.ids) - (segment.ids[-1] == self._model.renderer.latent)
                 seen = Text(segment.ids[:size], "", logit_mask=segment.logit_mask[:size])
@@ -109,9 +109,9 @@ class Teacher:
         return view
 
     def _think(self, contexts: Sequence[Context], room: int) -> list[list[int] | None]:
-        """What the teacher writes up to its `</think>`. The first context is the longest."""
+        """Return what the teacher writes up to its `</think>`. The first context is the longest."""
         model, longest = self._model, len(contexts[0])
-        ids = torch.tensor([[-1] * (longest - len(one)) + [*one] for one in contexts], device=model.device)
+        ids = torch.tensor([[-1] * (longest - len(context)) + [*context] for context in contexts], device=model.device)
         with _stock_attention(model):
             output = model.backbone.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=room)
         end = model.renderer.end_think
@@ -122,7 +122,7 @@ class Teacher:
 def _stock_attention(model: HybridModel) -> Iterator[None]:
     """`generate` pads its batch and keeps a cache of its own, and packed attention takes neither."""
     own = model.config._attn_implementation
-    if model.packs:  # of transformers' own kernels, only the eager one applies a soft cap
+    if model.packs:  # Of transformers' own kernels, only the eager one applies a soft cap.
         capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
         model.backbone.set_attn_implementation("eager" if capped else "sdpa")
     try:

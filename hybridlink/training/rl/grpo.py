@@ -1,4 +1,4 @@
-"""The arithmetic that GRPO and its variants share."""
+"""GRPO and its variants share this arithmetic."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 class Sample:
     episode: Episode
     advantage: float
-    weight: float = 1.0  # of each of its tokens in the loss
+    weight: float = 1.0  # Each of the episode's tokens has this weight in the loss.
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
-    """Rewards less their group's mean. Equal rewards give exactly 0, not rounding noise."""
+    """Return the rewards less their group's mean. Equal rewards give exactly 0, not rounding noise."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     mean = statistics.fmean(rewards)
@@ -29,7 +29,7 @@ def centred(rewards: Sequence[float]) -> list[float]:
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
-    """Rewards standardised within their group."""
+    """Return the rewards, standardised within their group."""
     spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
     return [value / (spread + 1e-6) for value in centred(rewards)]
 
@@ -39,7 +39,7 @@ def ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 
 def surrogate(ratios: Tensor, advantage: Tensor, low: float, high: float, dual_clip: float | None) -> Tensor:
-    """PPO's clipped objective of each token. For a bad action it is also bounded below, by `dual_clip`."""
+    """Return PPO's clipped objective of each token. For a bad action it is also bounded below, by `dual_clip`."""
     objective = (ratios * advantage).minimum(ratios.clamp(1 - low, 1 + high) * advantage)
     return objective.maximum(dual_clip * advantage).where(advantage < 0, objective) if dual_clip else objective
 
@@ -49,6 +49,6 @@ def importance_weights(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: 
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Unbiased for KL(policy, reference) at a sampled token, and never negative."""
+    """Estimate KL(policy, reference) at each sampled token. The estimate is unbiased and never negative."""
     difference = (reference_logprobs - logprobs).clamp(-20, 20)
     return difference.exp() - difference - 1

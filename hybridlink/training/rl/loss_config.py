@@ -1,4 +1,4 @@
-"""The settings of HybridRL's loss: those of each policy loss, and of the teacher."""
+"""Each policy loss has its own settings, and so has the distillation's teacher."""
 
 from typing import Literal
 
@@ -11,14 +11,14 @@ LossName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 
 class GrpoSettings(Settings):
     average: Literal["token", "episode"] = "token"
-    """What counts equally in the loss: every sampled token, or every episode."""
+    """Either every sampled token or every episode counts equally in the loss."""
 
 
 class DapoSettings(Settings):
     clip_high: PositiveFloat = 0.28
     """The ratio is clipped at 1 plus this; `clip` gives the lower bound."""
     overlong_buffer: float = Field(default=0.2, ge=0, le=1)
-    """The last share of the budget, over which a length penalty grows from 0 to 1; 0: no penalty."""
+    """Over this last share of the budget, a length penalty grows from 0 to 1. With 0 there is none."""
     mask_truncated: bool = False
     """Leave episodes that did not end by themselves out of the loss. Their rewards still count in their group."""
 
@@ -32,13 +32,13 @@ class GspoSettings(Settings):
 
 class CispoSettings(Settings):
     max_ratio: float = Field(default=5.0, ge=1)
-    """The cap on the ratio that weights a token's gradient."""
+    """The ratio that weights a token's gradient is capped at this."""
 
 
 class Distillation(Settings):
     teacher: str | None = None
-    """A folder or Hub id of a model with the same tokenizer; default: the model that the run starts from."""
+    """The teacher is a folder or Hub id with the same tokenizer. The default is the run's starting model."""
     weight: PositiveFloat = 1.0
-    """Times the teacher's log-prob of a token less the student's, this is added to the token's advantage."""
+    """A token's advantage grows by this weight times the teacher's log-prob less the student's."""
     max_thought_tokens: PositiveInt = 512
-    """The most that the teacher writes in place of a latent span. Text after an unfinished thought is not guided."""
+    """The teacher writes at most this many tokens for a span. Text after an unfinished thought is not guided."""

@@ -1,4 +1,4 @@
-"""The policy losses. Each is an objective for a token, a way to average it, and a way from rewards to advantages.
+"""A policy loss is an objective for a token, a way to average it, and a way from rewards to advantages.
 
 The driver imports this module for the advantages, so it imports no torch.
 """
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 
 
 class Tokens(NamedTuple):
-    """What was sampled in a micro-batch, end to end."""
+    """Each tensor has the shape [tokens], for all that was sampled in a micro-batch."""
 
     logprobs: Tensor
-    old: Tensor  # the log-probs before the step's first update
+    old: Tensor  # These are from before the step's first update.
     advantage: Tensor
-    episode: Tensor  # the index of each token's episode
+    episode: Tensor  # Each token has the index of its episode.
 
 
 class Objective(NamedTuple):
-    value: Tensor  # of each token, to be maximised
-    clipped: Tensor  # the ratio has moved past its bound, in the direction that the advantage asks for
+    value: Tensor  # Training maximises this value of each token.
+    clipped: Tensor  # The ratio has moved past its bound, in the direction that the advantage asks for.
 
 
 def token_clip(tokens: Tokens, low: float, high: float, dual_clip: float) -> Objective:
@@ -40,7 +40,7 @@ def token_clip(tokens: Tokens, low: float, high: float, dual_clip: float) -> Obj
 
 
 def episode_clip(tokens: Tokens, low: float, high: float) -> Objective:
-    """GSPO: the geometric mean of an episode's ratios stands for each of them.
+    """In GSPO, the geometric mean of an episode's ratios stands for each of them.
 
     The gradient stays with each token (GSPO-token), so that a teacher can give them advantages of their own.
     """
@@ -50,7 +50,7 @@ def episode_clip(tokens: Tokens, low: float, high: float) -> Objective:
 
 
 def capped_weight(tokens: Tokens, max_ratio: float) -> Objective:
-    """CISPO: the ratio only weights the gradient, so a token past the cap still teaches."""
+    """In CISPO, the ratio only weights the gradient, so a token past the cap still teaches."""
     ratios = ratio(tokens.logprobs, tokens.old).detach()
     value = ratios.clamp(max=max_ratio) * tokens.advantage * tokens.logprobs
     return Objective(value, (ratios > max_ratio) & (tokens.advantage > 0))
@@ -71,12 +71,12 @@ def by_episode(lengths: Sequence[int]) -> list[float]:
 
 
 def by_budget(lengths: Sequence[int], budget: int) -> list[float]:
-    """Dr. GRPO: the divisor does not depend on what was sampled."""
+    """In Dr. GRPO, the divisor does not depend on what was sampled."""
     return [fmean(lengths) / budget] * len(lengths)
 
 
 def overlong_penalty(episode: Episode, rules: Rules, buffer: float) -> float:
-    """DAPO: from 0, where the last `buffer` of the budget begins, to 1 at its end. Each turn has its own budget."""
+    """DAPO's penalty grows from 0 to 1 over the last `buffer` of the budget. Each turn has its own budget."""
     spent = max(
         turn.kv_positions + rules.count_tool_tokens * sum(len(result.ids) for result in turn.of_type(Observation))
         for turn in episode.turns()
@@ -87,14 +87,14 @@ def overlong_penalty(episode: Episode, rules: Rules, buffer: float) -> float:
 @dataclass(frozen=True)
 class PolicyLoss:
     objective: Callable[[Tokens], Objective]
-    average: Callable[[Sequence[int]], list[float]] = by_token  # from episodes' lengths to their tokens' weights
+    average: Callable[[Sequence[int]], list[float]] = by_token  # This maps lengths to token weights.
     advantages: Callable[[Sequence[float]], list[float]] = advantages
     overlong_buffer: float = 0.0
     mask_truncated: bool = False
-    narrow_clip: bool = False  # bf16's rounding alone would pass it, so ratios never use the sampler's log-probs
+    narrow_clip: bool = False  # Rounding in bf16 would pass the clip, so ratios never use the sampler's log-probs.
 
     def samples(self, episodes: Sequence[Episode], rewards: Sequence[float], rules: Rules) -> list[Sample]:
-        """The episodes of one group that train, each measured against the whole group."""
+        """Return the episodes of one group that train, each measured against the whole group."""
         if self.overlong_buffer:
             penalties = [overlong_penalty(episode, rules, self.overlong_buffer) for episode in episodes]
             rewards = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
@@ -102,7 +102,7 @@ class PolicyLoss:
         return [sample for sample in samples if sample.episode.end == "eos" or not self.mask_truncated]
 
     def weighted(self, samples: Sequence[Sample]) -> list[Sample]:
-        """One update's samples, with the weights that turn a mean over their tokens into this loss's average."""
+        """Return one update's samples, with the weights that turn a mean over their tokens into this loss's average."""
         weights = self.average([len(sample.episode.logprobs) for sample in samples])
         return [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Fused AdamW for the learner: in one process, or sharded by DeepSpeed."""
+"""The learner's fused AdamW runs in one process, or is sharded by DeepSpeed."""
 
 import pickle
 import zipfile
@@ -36,7 +36,7 @@ class LocalOptimizer:
         loss.backward()
 
     def step(self, lr: float) -> Tensor:
-        """Returns the norm of the gradient before clipping."""
+        """Update the weights, and return the norm of the gradient before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(trainable(self._model).values(), self._config.max_grad_norm)
         _set_lr(self._adamw, lr)
         self._adamw.step()
@@ -71,7 +71,7 @@ class ShardedOptimizer:
         return self._engine(*arguments)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._engine.world_size, scale_wrt_gas=False)  # it averages over ranks
+        self._engine.backward(loss * self._engine.world_size, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
 
     def step(self, lr: float) -> Tensor:
         _set_lr(self._adamw, lr)
@@ -79,7 +79,7 @@ class ShardedOptimizer:
         return torch.as_tensor(self._engine.get_global_grad_norm(), device=self._engine.device)
 
     def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
-        """Under ZeRO-3, has these parameters whole outside a forward pass. Every rank must enter it."""
+        """Under ZeRO-3, gather these parameters outside a forward pass. Every rank must enter it."""
         import deepspeed
 
         return deepspeed.zero.GatheredParameters(parameters)

@@ -1,4 +1,4 @@
-"""A learner rank's micro-batch of samples, with the tensors that the policy loss needs."""
+"""A policy batch is a learner rank's micro-batch of samples, with the tensors that the policy loss needs."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The learner's forward pass over recorded episodes, and the lookahead link's loss on its states."""
+"""The learner replays recorded episodes here, and computes the lookahead link's loss on their states."""
 
 from collections.abc import Sequence
 from dataclasses import replace

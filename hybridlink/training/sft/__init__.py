@@ -1,1 +1,1 @@
-"""HybridSFT: three stages that teach a model the hybrid format."""
+"""HybridSFT teaches a model the hybrid format in three stages."""

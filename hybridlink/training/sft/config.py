@@ -1,4 +1,4 @@
-"""The settings of a HybridSFT run. With the paper's link, the defaults are the paper's."""
+"""These are the settings of a HybridSFT run. With the paper's link, the defaults are the paper's."""
 
 from typing import Annotated, Any, Literal, Self
 

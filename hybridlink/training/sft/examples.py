@@ -53,7 +53,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Updates(Sequence[list[Episode]]):
-    """The batches of a stage. Each is read from the cache when its turn comes."""
+    """Each batch of a stage is read from the cache when its turn comes."""
 
     examples: Sequence[Examples]
     draws: list[list[tuple[int, int]]]  # A draw is an index into `examples` and a row.

@@ -1,4 +1,4 @@
-"""One process per device: starting them, and joining them up."""
+"""This module starts one process per device, and joins them into a process group."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from datetime import timedelta
 from hybridlink.errors import InputError
 from hybridlink.utils.console import positive
 
-_SAVE_SECONDS = "600"  # that torchrun lets the ranks save after SIGTERM
+_SAVE_SECONDS = "600"  # After SIGTERM, torchrun gives the ranks this long to save.
 # Ranks wait this long for one that tokenises, saves or validates. NCCL's own ten minutes are too few for a slow disk.
 COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
@@ -43,13 +43,13 @@ def relaunch_if_needed(args: argparse.Namespace, argv: list[str], sharded: bool)
         rendezvous = [f"--nnodes={args.nnodes}", f"--node-rank={args.node_rank}"]
         rendezvous += [f"--master-addr={args.master_addr}", f"--master-port={args.master_port}"]
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
-    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python", "--"]  # or it reads our options as its own
+    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python", "--"]  # It must not read our options.
     os.execv(sys.executable, [*torchrun, sys.executable, "-P", "-m", "hybridlink", "sft", *argv])
 
 
 @contextmanager
 def process_group() -> Iterator[tuple[int, int]]:
-    """This process's rank, and the number of ranks."""
+    """Yield this process's rank and the number of ranks."""
     import torch
     import torch.distributed as dist
 

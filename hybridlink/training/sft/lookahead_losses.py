@@ -1,4 +1,4 @@
-"""The losses of the two lookahead stages. Their targets come from the frozen backbone, so they need no labels."""
+"""The two lookahead stages take their targets from the frozen backbone, so they need no labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

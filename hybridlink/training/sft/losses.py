@@ -1,4 +1,4 @@
-"""The text loss, and the losses of the paper's link.
+"""This module has the text loss and the losses of the paper's link.
 
 Each loss returns sums. The trainer divides them by the counts of the whole update, over all ranks and accumulation
 steps, so the result does not depend on how a batch is split.
@@ -23,7 +23,7 @@ _WRITTEN = (Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)
 
 
 class Terms(NamedTuple):
-    """The sums of a loss's terms, or the counts that divide them."""
+    """These are the sums of a loss's terms, or the counts that divide them."""
 
     text: Tensor | float = 0.0  # the weighted cross-entropy of the backbone
     link: Tensor | float = 0.0  # the link's error at every latent step and exit

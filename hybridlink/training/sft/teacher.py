@@ -1,4 +1,4 @@
-"""The frozen backbone's states and likeliest tokens, which both lookahead stages learn from.
+"""Both lookahead stages learn from the frozen backbone's states and likeliest tokens.
 
 The backbone reads each example once, as text, and the results stay on disk until the run ends. So the link's stage
 never runs the backbone, and the merging stage needs no second copy of it.
@@ -35,7 +35,7 @@ _MOST_FILES = 512
 
 
 class Lesson(NamedTuple):
-    """What the frozen backbone computed before each written token."""
+    """The frozen backbone computed these before each written token."""
 
     states: Tensor  # [tokens, hidden]
     top_ids: Tensor  # [tokens, TOP_TOKENS]

@@ -60,7 +60,7 @@ SpanForm = Literal["tokens", "chunks", "text"]
 
 @dataclass
 class Example(Episode):
-    """A gold episode from the cache. Its segments have ids and no text."""
+    """An example is a gold episode from the cache. Its segments have ids and no text."""
 
     key: str = ""  # This is the same whenever the row is read.
     draw: float = 0.5  # A loss makes its random choices by this number, which is new each time that the row is drawn.
@@ -78,7 +78,7 @@ def as_text(episode: Episode) -> Episode:
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """The rows of one source that can be trained on. A row is read from disk when it is asked for."""
+    """These are the rows of one source that can be trained on. A row is read from disk when it is asked for."""
 
     name: str
     table: Dataset
@@ -109,12 +109,12 @@ class Examples(Sequence[Example]):
 
     @functools.cached_property
     def span_steps(self) -> list[list[int]]:
-        """For each row, the number of chunks in each of its spans."""
+        """Each row has the number of chunks in each of its spans."""
         return self._column("span_steps")
 
     @functools.cached_property
     def written(self) -> list[int]:
-        """For each row, the number of tokens that the model writes."""
+        """Each row has the number of tokens that the model writes."""
         return self._column("written")
 
     @functools.cached_property
@@ -137,7 +137,7 @@ class Examples(Sequence[Example]):
 
 @dataclass(frozen=True)
 class Survey:
-    """The properties of a source that decide how the trained model is run."""
+    """These properties of a source decide how the trained model is run."""
 
     tools: set[str]
     system_prompts: Counter[str | None]
@@ -155,7 +155,7 @@ class Survey:
 
 
 class CachedSource:
-    """A source, which is parsed only if the cache lacks what is asked for."""
+    """A source is parsed only if the cache lacks what is asked for."""
 
     def __init__(self, source: Source, config: SFTConfig, name: str) -> None:
         self._source, self._config, self._name = source, config, name
