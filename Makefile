@@ -37,7 +37,7 @@ help:  ## List the targets
 
 install: $(CORE)  ## Install into .venv
 
-demo: $(CORE)  ## SmolLM2-135M learns to think in text and in dense thoughts, and RL with the cost reward teaches it to prefer the latter
+demo: $(CORE)  ## SmolLM2-135M learns to think in text and in merged thoughts, and RL with the cost reward teaches it to merge
 	$(HYBRIDLINK) sft --config configs/sft/demo.yaml --nproc 1
 	$(HYBRIDLINK) rl --config configs/rl/demo.yaml
 	$(RUN) -m benchmarks.demo runs/demo

@@ -1,7 +1,8 @@
-"""The end of `make demo`: one episode with its thoughts decoded, and the agent beside itself thinking in text."""
+"""`make demo` ends by showing one episode's merged thoughts, and by comparing the agent with thinking in text."""
 
 import argparse
 from pathlib import Path
+from statistics import fmean
 
 from hybridlink import Agent, evaluate
 from hybridlink.episode import Thought
@@ -10,38 +11,46 @@ from hybridlink.utils.results import markdown_table, result_rows
 from rollout import Rules
 
 BUDGET = 200
-COLUMNS = ("accuracy (95% CI)", "text", "latent", "passes", "seconds")
+TIMED = 10  # This many problems run one at a time and give the seconds. Drafts save the most time there.
+COLUMNS = ("accuracy (95% CI)", "passes", "KV", "seconds")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="the RL run's folder, with the SFT run's in sft/")
-    parser.add_argument("--max-samples", type=int, default=100)
+    parser.add_argument("--max-samples", type=int, default=150)
     args = parser.parse_args()
     sft, final = args.run / "sft" / "final", args.run / "final"
-    agents = {"text only": (sft, "text"), "after SFT": (sft, "hybrid"), "after RL": (final, "hybrid")}
-    options = {"max_samples": args.max_samples, "budget": BUDGET, "engine": {"max_batch": 100}}
+    agents = {
+        "text": (sft, "text"),
+        "text with drafts": (sft, "verified"),
+        "merged thoughts with drafts, after RL": (final, "hybrid"),
+    }
+    options = {"max_samples": args.max_samples, "budget": BUDGET, "timed": TIMED, "engine": {"max_batch": 150}}
     results = [
         evaluate(model, "generated", method=method, out=args.run / "eval", **options)
         for model, method in agents.values()
     ]
 
-    if right := [one for one in results[-1].episodes if one["score"] == 1 and one["latent_steps"]]:
-        print(printable(decoded(final, right[0]["question"])), end="\n\n")
+    if right := [record for record in results[-1].episodes if record["score"] == 1 and record["latent_steps"]]:
+        print(printable(with_chunks_shown(final, right[0]["question"])), end="\n\n")
     else:
         print("No episode after RL is both right and latent.", end="\n\n")
     header, *rows = result_rows([result.summary for result in results])
-    cells = [[row[header.index(column)] for column in COLUMNS] for row in [header, *rows]]
-    print(markdown_table([[name, *row] for name, row in zip(["agent", *agents], cells, strict=True)]))
+    table = [["agent", *COLUMNS, "latent episodes"]]
+    for name, row, result in zip(agents, rows, results, strict=True):
+        latent = fmean(record["latent_steps"] > 0 for record in result.episodes)
+        table.append([name, *(row[header.index(column)] for column in COLUMNS), f"{latent:.0%}"])
+    print(markdown_table(table))
 
 
-def decoded(model: Path, question: str) -> str:
+def with_chunks_shown(model: Path, question: str) -> str:
     episode = Agent.from_pretrained(model).run(question, rules=Rules(budget=BUDGET))
     text = "".join(
         f"[{'|'.join(part.readings)}]{part.text}" if isinstance(part, Thought) else part.text
         for part in episode.segments[1:]
     )
-    return f"{question}\n{text}\nIn brackets, each latent step as it is decoded."
+    return f"{question}\n{text}\nThe brackets hold the thought. Each part of it was merged into one latent step."
 
 
 if __name__ == "__main__":

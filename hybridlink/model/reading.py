@@ -21,6 +21,11 @@ class Reading:
     nearest: list[tuple[int, float]]  # Each token has its cosine, and the first is the paper's readability.
     unexplained: float  # This share of the vector's squared length is orthogonal to the chunk's embedding.
 
+    @property
+    def unreadable(self) -> bool:
+        """A step is unreadable if the decoder is unsure of its chunk, or the chunk explains little of its vector."""
+        return (self.confidence is not None and self.confidence < 0.5) or self.unexplained > 0.5
+
 
 class ThoughtReader:
     def __init__(self, model: HybridModel) -> None:

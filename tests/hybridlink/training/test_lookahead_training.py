@@ -75,7 +75,7 @@ def test_training_cuts_a_generated_episode_into_the_chunks_that_generation_made(
 
 def test_a_trained_model_merges_its_thoughts_and_still_thinks_in_text(lookahead):
     agent, model = Agent.from_pretrained(lookahead, tool_settings=MONTY), load_model(lookahead)
-    merged, spelt = (agent.run_many(QUESTIONS, rules=Rules(text_only=text_only)) for text_only in (False, True))
+    merged, spelt = [*map(agent.run, QUESTIONS)], agent.run_many(QUESTIONS, rules=Rules(text_only=True))
     for row, ours, text in zip(EIGHT, merged, spelt, strict=True):
         expected = gold(model, row)
         assert ours.output == expected.output and text.output == gold(model, row, text_only=True).output
