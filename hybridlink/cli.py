@@ -1,4 +1,4 @@
-"""The `hybridlink` command: a table of sub-commands, each loaded when it is asked for."""
+"""The `hybridlink` command is a table of sub-commands, each of which is loaded only when it is asked for."""
 
 import importlib
 import sys
@@ -10,6 +10,7 @@ from hybridlink.errors import suggest
 from hybridlink.utils.console import run_command
 
 COMMANDS = {
+    "compress": ("hybridlink_compress.commands:compress", "make a chat model answer in fewer forward passes"),
     "sft": ("train_sft:sft", "teach a model the hybrid format (HybridSFT)"),
     "rl": ("train_rl:rl", "improve it with GRPO (HybridRL)"),
     "ask": ("rollout.commands:ask", "answer one question"),
@@ -30,12 +31,13 @@ COMMANDS = {
         "turn chats, solutions or multi-hop QA into trajectories",
     ),
     "data annotate": ("hybridlink.commands.data:annotate", "choose the latent spans of trajectories by entropy"),
-    "data distill": ("eval.distill.command:distill", "turn a chat model's own right episodes into trajectories"),
+    "data distill": ("hybridlink_compress.commands:distill", "turn a model's own right episodes into trajectories"),
     "tool python": ("hybridlink.commands.tool:python", "run the code on stdin as the model's would be run"),
     "tool search": ("hybridlink.commands.tool:search", "print what the model would get for a query"),
     "tool call": ("hybridlink.commands.tool:call", "print what the model would get from one of your own tools"),
 }
-_PRINTING = ("ask", "chat", "compare", "score", "doctor", "data", "tool")  # their result goes to stdout, or to --out
+# The result of these commands goes to stdout, unless they are given --out.
+_PRINTING = ("ask", "chat", "compare", "score", "doctor", "data", "tool")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

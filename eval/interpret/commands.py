@@ -16,7 +16,7 @@ from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.problems import Problem
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log, positive, printable
-from hybridlink.utils.digests import weights_digest
+from hybridlink.utils.digests import checkpoint_digest, weights_digest
 from hybridlink.utils.files import write_json
 from hybridlink.utils.journal import journal_of
 from hybridlink.utils.published import public_name
@@ -101,7 +101,14 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
             labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
             checkpoint = os.path.relpath(models[args.model].resolve(), args.out.resolve())
             write_json(
-                out, labels | {"fingerprint": weights_digest(models[args.model]), "checkpoint": checkpoint} | found
+                out,
+                labels
+                | {
+                    "fingerprint": weights_digest(models[args.model]),
+                    "config_digest": checkpoint_digest(models[args.model]),
+                    "checkpoint": checkpoint,
+                }
+                | found,
             )
 
 

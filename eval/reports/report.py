@@ -15,7 +15,7 @@ from eval.runner.folder import EPISODES, SUMMARY, Label, read_episodes
 from hybridlink.errors import InputError, suggest
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.utils.console import log
-from hybridlink.utils.digests import weights_digest
+from hybridlink.utils.digests import measured_on
 from hybridlink.utils.files import read_json
 from hybridlink.utils.published import public_name
 from hybridlink.utils.results import Record, read_results, result_rows, variant
@@ -78,7 +78,9 @@ def write_report(
     stale = [record for record in (*results, *audits) if _is_stale(record)]
     results, audits = ([record for record in records if record not in stale] for records in (results, audits))
     changed = dict.fromkeys(names.public[record["model"]] for record in stale)
-    notes = [f"Results of {name} are left out, since its weights have changed. Evaluate it again." for name in changed]
+    notes = [
+        f"Results of {name} are left out, since that checkpoint has changed. Evaluate it again." for name in changed
+    ]
     for note in notes:
         log.warning("%s", note)
 
@@ -133,10 +135,10 @@ class _Names:
 
 
 def _is_stale(record: Record) -> bool:
-    """A result or an audit is stale if its checkpoint now has other weights. One that is gone cannot be checked."""
+    """A result or an audit is stale if its checkpoint has changed since. One that is gone cannot be checked."""
     named = record["folder"] / record["checkpoint"] if "checkpoint" in record else Path(record["model"])
     folder = next((own for own in (named, named / "final") if (own / "config.json").is_file()), None)
-    return bool(folder and "fingerprint" in record and weights_digest(folder) != record["fingerprint"])
+    return bool(folder and "fingerprint" in record and not measured_on(record, folder))
 
 
 def _name_results(results: list[Record], names: _Names) -> None:

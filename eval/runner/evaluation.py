@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import locate, read_agent_config
 from hybridlink.utils.console import log, progress
-from hybridlink.utils.digests import value_digest, weights_digest
+from hybridlink.utils.digests import checkpoint_digest, weights_digest
 from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
 from tools.environments.environments import open_environments
@@ -75,7 +75,7 @@ class Evaluation:
         if options.confidence is not None and all(label.confidence is None for label in labels):
             raise InputError("--confidence needs --method hybrid and a model with the lookahead link")
 
-    def results(self) -> Iterator[tuple[Record, Run]]:
+    def results(self) -> Generator[tuple[Record, Run], None, None]:
         for model in self._models:
             yield from self._evaluate(model)
 
@@ -85,8 +85,7 @@ class Evaluation:
         if needs_tools := any(uses_tools(method, agent_config, options) for method in methods):
             agent_tools(options, agent_config, self._environments)
         folder, runs = locate(name), []
-        files = value_digest([*fingerprint(models={"": folder}).values()])
-        weights = {"fingerprint": weights_digest(folder), "config_digest": files}
+        weights = {"fingerprint": weights_digest(folder), "config_digest": checkpoint_digest(folder)}
         prompt = {"system_prompt": agent_config.system_prompt if agent_config else None}
         for method, candidate in zip(methods, candidates, strict=True):
             confidence = None

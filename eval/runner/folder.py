@@ -95,6 +95,14 @@ class Folder:
     def run(self, label: Label) -> Run:
         return self._runs.setdefault(label, Run(label))
 
+    def forget_changed(self, model: str, digest: str) -> None:
+        """Drop the runs of `model` that were made with another checkpoint, so that they are made again."""
+        for label, run in list(self._runs.items()):
+            if label.model == model and run.how.get("config_digest") != digest:
+                del self._runs[label]
+                self._results.pop(label, None)
+                self._tidy_episodes()
+
     def refusal(self, what: str) -> InputError:
         return InputError(f"{self.path} holds {what}; choose another --out, or discard it with --overwrite")
 

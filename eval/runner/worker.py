@@ -16,6 +16,8 @@ from hybridlink.data.toolbox import sandbox_name
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.agent_config import AgentConfig
+from hybridlink.model.devices import pick_device
+from rollout.engine.drafts import default_threshold
 from rollout.envs.base import ToolEnvironment
 from rollout.loading import checked_tools, open_engine
 from tools.environments.environments import Environments, open_environments
@@ -54,6 +56,9 @@ class Worker:
     ) -> None:
         """`environments` are those of `options`, if this process has opened them already."""
         self._options, self._environments = options, environments or open_environments(options)
+        if options.timed and options.engine.draft_threshold is None:
+            alone = {"draft_threshold": default_threshold(1, pick_device(options.device).type)}
+            options = options.model_copy(update={"engine": options.engine.model_copy(update=alone)})
         self._engine = open_engine(folder, options)
         model = self._engine.model
         tools = agent_tools(options, model.agent_config, self._environments) if with_tools else []
@@ -64,7 +69,7 @@ class Worker:
         """Say how the episodes of `attempt` are made."""
         model, tools = self._engine.model, self._tools_of(method)
         return describe_method(self._engine, tools, method, task, self._options) | {
-            "draft": rules_of(method, self._options).draft,
+            "draft": self._engine.core.draft_for(rules_of(method, self._options)),
             "tools": list(tools.tools),
             "sandbox": sandbox_name(tools.tools.values()),
             "device": str(model.device),

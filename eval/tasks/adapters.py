@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
-from hybridlink.data.io.readers import Row
+from hybridlink.data.io.rows import Row
 from hybridlink.data.problems import Problem, parse_id, parse_problem
 from hybridlink.errors import InputError
 from rewards.scorers.programs import Tests

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from eval.tasks import adapters
-from hybridlink.data.io.readers import Row
+from hybridlink.data.io.rows import Row
 from hybridlink.data.problems import Problem, parse_problem
 from rewards.scorers.judged import Rubric
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from hybridlink.data.generator import generate
 from hybridlink.data.io import hub
-from hybridlink.data.io.readers import Row, read_rows
-from hybridlink.data.io.rows import Decimals
+from hybridlink.data.io.readers import read_rows
+from hybridlink.data.io.rows import Decimals, Row
 from hybridlink.data.problems import Problem, parse_open_problem
 from hybridlink.data.sources import GENERATED, SEEDS, Source, as_problem
 from hybridlink.errors import InputError, suggest

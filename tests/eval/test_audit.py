@@ -15,6 +15,7 @@ from hybridlink.config.generation import Rules, Sampling
 from hybridlink.episode import Thought
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.layout import Slot
+from hybridlink.training.sft.config import SFTConfig
 from rollout.envs.base import ToolEnvironment
 from rollout.episode import generate, make_request
 from rollout.loading import make_engine
@@ -130,3 +131,33 @@ def test_chain_lengths_come_from_the_data_and_rare_ones_are_joined(tmp_path, eig
     groups = by_length(lengths, {"intact": [length < 4 for length in lengths]})
     found = [(group["lengths"], group["n"], group["accuracy"]["intact"]) for group in groups]
     assert found == [([1, 2], 16, 1), ([3, 3], 2, 1), ([4, 9], 2, 0)]
+
+
+@pytest.mark.slow
+def test_swapping_merged_thoughts_destroys_the_answer_and_inspect_shows_their_exact_tokens(cli, base, tmp_path):
+    """Each question is mostly thought to be its own digit, and the answer always repeats the thought."""
+
+    def row(asked, thought):
+        reply = (
+            f"<think><latent>check it again {thought} then done</latent></think><answer>\\boxed{{{thought}}}</answer>"
+        )
+        return {"question": f"What is {asked}?", "rounds": [{"assistant": reply}], "answer": str(asked)}
+
+    rows = [row(asked, thought) for asked in range(4) for thought in [asked, asked, *range(4)]]
+    stages = {
+        "format_activation": {"epochs": 150, "lr": 6e-3},
+        "hybridlink_activation": {"epochs": 20, "lr": 6e-3},
+        "self_conditioned": {"epochs": 60, "lr": 2e-3},
+    }
+    sizes = {"batch_size": 24, "micro_batch_size": 24, "lookahead": {"width": 64, "layers": 1}, "save_every": 1000}
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    train(SFTConfig(model=str(base), data=str(data), output=tmp_path / "run", link="lookahead", stages=stages, **sizes))
+    questions = write_rows(tmp_path / "questions.jsonl", rows[::6] * 3)
+    options = ["--model", tmp_path / "run", "--task", "math", "--data", questions, "--budget", 40]
+    assert "their reading is exact" in cli("audit", *options, "--out", tmp_path)
+    audit = json.loads((tmp_path / "audit.json").read_text())
+    assert [audit["results"][name]["accuracy"] for name in ("intact", "swapped")] == [1, 0]
+    assert audit["verdicts"]["used"] == "yes" and "reading" not in audit["results"]
+    steps = cli("inspect", *options, "--max-samples", 1).partition("merged, exactly: ")[2].partition("\n")[0]
+    chunks = steps[1:-1].split("' '")
+    assert "".join(chunks) == "check it again 0 then done" and len(chunks) < 5

@@ -102,6 +102,24 @@ def test_methods_follow_the_checkpoint(cli, base, trained, eight, tmp_path):
     assert "has no trained HybridLink" in error
 
 
+def test_drafts_save_passes_merging_saves_kv_positions_and_a_timed_batch_counts_as_one_sequence(
+    cli, lookahead, eight, tmp_path
+):
+    options = ["--model", lookahead, "--data", eight, "--budget", 80, "--python.sandbox", "monty"]
+    evaluate(cli, tmp_path / "a", *options, "--timed", 2, "--method", "text,verified,hybrid")
+    summary, episodes, _ = evaluate(cli, tmp_path / "a", *options, "--timed", 2, "--confidence", 1)
+    text, verified, merged, unmerged = summary["results"]
+    assert text["forward_passes"] == text["kv_positions"] == verified["kv_positions"] > verified["forward_passes"]
+    assert merged["kv_positions"] < unmerged["kv_positions"] and unmerged["confidence"] == 1
+    assert [record["index"] for record in episodes[:8] if "seconds" in record] == [0, 1]
+    assert text["seconds"] == pytest.approx(episodes[0]["seconds"] + episodes[1]["seconds"], abs=1e-3)
+    alone, *_ = evaluate(cli, tmp_path / "b", *options, "--method", "verified", "--timed", 8)
+    assert alone["results"][0]["forward_passes"] == verified["forward_passes"]
+    assert "--confidence needs" in cli(
+        "eval", "--task", "math", *options, "--method", "text", "--confidence", 1, ok=False
+    )
+
+
 def test_work_that_the_sandbox_cannot_do_is_refused_and_not_scored(cli, trained, eight, tmp_path):
     sandbox = ["--python.sandbox", "monty", "--python.requires", "[sympy]"]
     error = cli("eval", "--model", trained, "--task", "math", "--data", eight, "--out", tmp_path, *sandbox, ok=False)

@@ -114,7 +114,7 @@ def test_a_report_names_no_local_path_leaves_out_stale_results_and_replaces_no_o
     shutil.copy(trained / "model.safetensors", model)
     cli("report", run)
     page = (run / "report.html").read_text()
-    assert "100.0%" not in page and "Audit (" not in page and "its weights have changed" in page
+    assert "100.0%" not in page and "Audit (" not in page and "that checkpoint has changed" in page
     (notes := tmp_path / "notes.html").write_text("mine")
     assert "exists" in cli("report", run, "--out", notes, ok=False) and notes.read_text() == "mine"
 

@@ -1,4 +1,4 @@
-"""An episode of a chat model as a trajectory, and its spans, chosen by how sure the model was as it wrote them."""
+"""`data distill` turns an episode into a trajectory, and chooses its spans by how sure the model was of each step."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,7 +10,7 @@ from tokenizers.decoders import DecodeStream
 from hybridlink import markup
 from hybridlink.config.generation import Span
 from hybridlink.data.conversion import Record
-from hybridlink.data.io.readers import make_row
+from hybridlink.data.io.rows import make_row
 from hybridlink.data.problems import Problem
 from hybridlink.data.steps import Outline
 from hybridlink.data.trajectories import Trajectory, parse_trajectory
@@ -24,7 +24,7 @@ _FENCE = "```"
 
 
 def trace_of(problem: Problem, episode: Episode, answer: str, renderer: Renderer) -> Record | None:
-    """The row, with the surprisal of each reasoning step. None if an agent could not generate it."""
+    """Return the row and the surprisal of each reasoning step, or None if an agent could not generate the row."""
     messages = to_messages(episode)[len(episode.segments[0].messages) :]  # type: ignore[union-attr]
     results = (message["content"] for message in messages if message["role"] == "tool")
     rounds: list[dict[str, str]] = []
@@ -32,7 +32,7 @@ def trace_of(problem: Problem, episode: Episode, answer: str, renderer: Renderer
         calls, thinking = calls_of(message), message.get("reasoning_content")
         # A reply after a think block only repeats it, and would make the thoughts needless.
         words = "" if thinking and not calls else message["content"].partition("<answer>")[0].strip()
-        if not calls and answer.startswith(_FENCE):  # a program is the answer, and only what leads to it is reasoning
+        if not calls and answer.startswith(_FENCE):  # The program is the answer, so it is no part of the reasoning.
             words = words.partition(_FENCE)[0].strip()
         reasoning = markup.escape_tags("\n".join(filter(None, [thinking, words])))
         block = f"{markup.THINK}{reasoning}{markup.END_THINK}" if reasoning else ""
@@ -56,7 +56,7 @@ def _trajectory(row: Record) -> Trajectory:
 
 
 def _surprisals(steps: Sequence[str], episode: Episode, tokenizer: Any) -> list[float | None]:
-    """The mean over each step's tokens, from the log-probs of sampling. None where its text had to be changed."""
+    """Average the sampled log-probs over each step's tokens. A step whose text had to be changed gets None."""
     stream, texts = DecodeStream(skip_special_tokens=False), [*episode.of_type(Text)]
     pieces = [stream.step(tokenizer.backend_tokenizer, token) or "" for text in texts for token in text.ids]
     logprobs = [value for text in texts for value in text.logprobs]
@@ -73,7 +73,7 @@ def _surprisals(steps: Sequence[str], episode: Episode, tokenizer: Any) -> list[
 
 
 def label(traces: Sequence[Record], share: float, bounds: Span, renderer: Renderer, model: str) -> list[Record]:
-    """As `data annotate` does: decisions stay text, and the most predictable `share` of the rest are latent."""
+    """As in `data annotate`, decisions stay text, and the most predictable `share` of the rest are latent."""
     outlines = [Outline(_trajectory(trace["row"])) for trace in traces]
     routine = [
         (step, surprisal)

@@ -1,0 +1,1 @@
+"""These recipes run `hybridlink compress` on word problems, on a CPU and on one GPU."""
