@@ -2,12 +2,13 @@
 
 from typing import Any
 
+_ANY = object()  # A key with this value never changed what a run learns.
 # Each key is listed with the value at which it did nothing. For a section, only the listed part has to match.
 RETIRED: dict[str, Any] = {
     "rollout.overlap": False,
     "chunking": "clause",
     "densities": [],
-    "decoder_loss_weight": None,
+    "share_prefixes": _ANY,
     "stages.link_refit": {"epochs": 0},
     "stages.self_conditioned.self_distillation": 0,
 }
@@ -24,4 +25,6 @@ def without_retired(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _is_idle(key: str, value: Any) -> bool:
     idle = RETIRED.get(key, ...)
-    return idle.items() <= value.items() if isinstance(idle, dict) and isinstance(value, dict) else value == idle
+    if isinstance(idle, dict) and isinstance(value, dict):
+        return idle.items() <= value.items()
+    return idle is _ANY or value == idle

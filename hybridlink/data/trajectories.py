@@ -277,16 +277,14 @@ def _as_context(segment: Segment) -> Segment:
 
 
 def _assistant_segments(text: str, renderer: Renderer, ending: list[int]) -> Iterator[Text | Thought]:
-    """Anchors and the pieces between them are tokenised one by one. Any other control token is spelt as text."""
+    """Cut an assistant's text into text segments and the thoughts between them. `ending` closes the last one."""
     ids: list[int] = []
-    for piece in _ANCHOR.split(text):
+    for piece, piece_ids in renderer.reply_pieces(text):
         if piece == END_LATENT:
             yield Thought(ids=ids)
             ids = []
             continue
-        ids += (
-            [renderer.anchors[markup.ANCHORS.index(piece)]] if piece in markup.ANCHORS else renderer.encode_data(piece)
-        )
+        ids += piece_ids
         if piece == LATENT:
             yield renderer.text(ids)
             ids = []

@@ -133,8 +133,7 @@ def write_export(
         tokenizer.chat_template = with_system_prompt(
             model.renderer, agent_config.system_prompt, bool(syntax and not syntax.own), agent_config.densities
         )
-        span_rows = hide_span_tokens(model) if text_only else {}
-        weights = span_rows | {key: value.data for key, value in plain_parameters(model).items()}
+        weights = hide_span_tokens(model) | {key: value.data for key, value in plain_parameters(model).items()}
         save_model(model, weights, partial, shard_size)
         if text_only:
             (partial / LINK_FILE).unlink()

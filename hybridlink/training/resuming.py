@@ -12,7 +12,6 @@ from hybridlink.training.config import TrainingConfig
 FREE_KEYS = (
     "output", "save_every", "keep_last", "report_to", "validation.every", "steps",
     "micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "compile", "cpu_bf16", "deepspeed",
-    "share_prefixes",
     "learners", "ray_address", "rollout.backend", "rollout.workers", "rollout.colocate", "rollout.weight_transport",
     "rollout.engine.*", "rollout.vllm.*",
     "*.processes", "*.max_unusable", "reward.deadline", "environment_limits.timeout",

@@ -17,7 +17,6 @@ from hybridlink.config.loader import read_config
 from hybridlink.data.fingerprint import SANDBOX, changed_input
 from hybridlink.errors import InputError, check_format_version
 from hybridlink.training.config import TrainingConfig
-from hybridlink.training.integrity import STATE as STATE
 from hybridlink.training.integrity import damage
 from hybridlink.training.resuming import changed_setting, run_fingerprint
 from hybridlink.utils.console import log

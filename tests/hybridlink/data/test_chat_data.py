@@ -5,7 +5,6 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-import torch
 
 from hybridlink.config.generation import Rules, Span
 from hybridlink.data.io.rows import make_row
@@ -13,12 +12,10 @@ from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Prompt, Text, Thought
 from hybridlink.errors import InputError
-from hybridlink.model.checkpoint import load_model, read_agent_config
+from hybridlink.model.checkpoint import read_agent_config
 from hybridlink.model.layout import Slot, lay_out
 from hybridlink.model.schemas import tool_schemas
 from hybridlink.training.sft.examples import prepare
-from hybridlink.training.sft.losses import TextLoss
-from hybridlink.training.sft.stages import stage_loss
 from rollout.engine.sequence import Request, Sequence
 from tests.support import chat
 from tests.support.chat import SAMPLE, TOOLS, call, log
@@ -191,19 +188,6 @@ def test_the_formats_cannot_be_mixed(base, eight, tmp_path):
         prepare(settings(base, data, tmp_path / "run"))
     with pytest.raises(InputError, match=r"validation\.data: the training data is in the chat format"):
         prepare(settings(base, SAMPLE / "trajectories.jsonl", tmp_path / "run", validation={"data": str(eight)}))
-
-
-def test_the_first_stage_runs_a_common_prompt_once_with_the_same_gradient(tmp_path):
-    config = settings(SAMPLE / "final", SAMPLE / "trajectories.jsonl", tmp_path / "run", system_prompt=None)
-    data, model, positions = prepare(config), load_model(SAMPLE / "final"), []
-    model.backbone.base_model.norm.register_forward_hook(lambda _, given, __: positions.append(given[0].size(1)))
-    episodes, weights = [data.examples[0][row] for row in range(2)], [*model.backbone.parameters()]
-    shared, plain = (
-        torch.autograd.grad(model(loss, episodes).text, weights)
-        for loss in (stage_loss("format_activation", data, config, 0), TextLoss())
-    )
-    torch.testing.assert_close(shared, plain, rtol=1e-3, atol=1e-5)
-    assert positions[0] <= positions[1] - len(episodes[0].segments[0].ids)
 
 
 def test_annotating_keeps_the_calls_and_the_tools(cli, tmp_path):

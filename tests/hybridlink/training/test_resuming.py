@@ -134,7 +134,7 @@ def test_a_stored_run_folder_resumes_unless_it_used_a_retired_key(stopped, kind,
     (stopped.path / "run.json").write_text(json.dumps({"format_version": 1, "kind": kind, "sandbox": None}))
     used = {"sft": {"chunking": "digit", "tokens_per_thought": 2}, "rl": {"rollout": {"overlap": True}}}[kind]
     (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored | used))
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match=r"(chunking|overlap). no longer exists"):
         resume()
     (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored))
     resume()
