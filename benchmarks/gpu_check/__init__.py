@@ -1,1 +1,1 @@
-"""`make gpu-check`: does HybridLink work on this GPU, and how fast? It downloads nothing."""
+"""`make gpu-check` tells whether HybridLink works on this GPU, and how fast it is. It downloads nothing."""

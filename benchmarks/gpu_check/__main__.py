@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu_check`. Each part gets a process of its own, and with it the whole GPU."""
+"""`python -m benchmarks.gpu_check` gives each part a process of its own, and with it the whole GPU."""
 
 import argparse
 import json
@@ -17,7 +17,6 @@ from benchmarks import vllm_cpu
 from benchmarks.gpu_check.part import PARTS, ROOT, Part
 from benchmarks.gpu_check.summary import report
 from hybridlink.config.backend import BackendName
-from hybridlink.config.loader import read_yaml
 from hybridlink.errors import RunStopped
 from hybridlink.utils.console import log, positive, run_command
 from hybridlink.utils.files import locked, read_json
@@ -29,22 +28,21 @@ def gpu_check(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--small", action="store_true", help="the same code on a CPU, with tiny models")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
-    parser.add_argument("--backend", choices=get_args(BackendName), help="of `sync` (default: the Qwen3 recipes')")
+    parser.add_argument("--backend", choices=get_args(BackendName), help="of `sync` (default: vllm_native)")
     parser.add_argument("--compile", action="store_true", help="use torch.compile in `sft`, `trl` and `rl`")
     parser.add_argument("--timeout", type=positive, default=900, help="seconds, after which a part is stopped")
     args = parser.parse_intermixed_args(argv)
     if unknown := {*args.parts} - {*PARTS}:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    backend = args.backend or _recipes_backend(args.small)
+    backend = args.backend or _sync_backend(args.small)
     parts = {name: Part(name, args.out.absolute(), args.small, backend, args.compile) for name in PARTS}
     models = parts["models"]
-    prepared = models.file.exists() and read_json(models.file)["status"] == "done" and models.model("training").exists()
-    chosen = [
-        part for name, part in parts.items() if name in (args.parts or PARTS) or (part is models and not prepared)
-    ]
+    prepared = models.file.exists() and read_json(models.file)["status"] == "done" and models.model("cycle").exists()
+    names = args.parts or [name for name, kind in PARTS.items() if kind.rehearsed or not args.small]
+    chosen = [part for name, part in parts.items() if name in names or (part is models and not prepared)]
 
     with locked(models.folder, "checking"):
-        for part in chosen:  # or an earlier success would outlast a run that is cut short
+        for part in chosen:  # An earlier success must not outlast a run that is cut short.
             missing = _missing(part)
             part.record(**({"status": "not installed", "error": f"it needs {missing}"} if missing else {}))
         _run_in_turn([part for part in chosen if not _missing(part)], args.timeout)
@@ -56,11 +54,11 @@ def gpu_check(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         raise RunStopped(f"these checks did not pass: {', '.join(failed)}")
 
 
-def _recipes_backend(small: bool) -> BackendName:
+def _sync_backend(small: bool) -> BackendName:
     if _lacking(["vllm"], small):
         log.warning("Without vLLM, `sync` uses the back end hf.")
         return "hf"
-    return read_yaml(ROOT / "configs/rl/qwen3-4b.yaml")["rollout"]["backend"]
+    return "vllm_native"
 
 
 def _lacking(packages: Collection[str], small: bool) -> str:
@@ -112,11 +110,11 @@ def _finish(part: Part, process: subprocess.Popen, timeout: int) -> None:
 
 
 def _end(process: subprocess.Popen) -> None:
-    """With its trainer or its Ray, which would keep the GPU from the next part."""
+    """End the process with its trainer, server or Ray, which would keep the GPU from the next part."""
     if process.poll() is None:
-        for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):
-                one.kill()
+                member.kill()
         process.wait()
 
 
@@ -125,17 +123,20 @@ def _log(part: Part) -> Path:
 
 
 def _environment(part: Part) -> dict[str, str]:
-    """It sets nothing that a real run on a GPU needs, or the check would hide that."""
+    """This sets nothing that a real run on a GPU needs, or the check would hide that."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    defaults |= {
+        "VLLM_USE_FLASHINFER_SAMPLER": "0"
+    }  # Stock vLLM would need nvcc for it, and no part uses top-k or top-p.
     defaults |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     defaults |= {"OMP_NUM_THREADS": "1"} if part.small else {}
-    defaults |= vllm_cpu.ENVIRONMENT if part.small and "vllm" in part.needs else {}
     environment = defaults | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    environment |= vllm_cpu.ENVIRONMENT if part.small and "vllm" in part.needs else {}
     return environment | {
         "CUDA_VISIBLE_DEVICES": "" if part.small else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "HF_HUB_OFFLINE": "1",
         "HF_DATASETS_CACHE": str(part.folder / part.name / "cache"),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),  # for Ray's processes
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")])),  # Ray needs it.
     }
 
 

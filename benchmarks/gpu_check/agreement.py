@@ -1,4 +1,4 @@
-"""Are these the greedy episodes of plain transformers?
+"""These functions test whether episodes are the greedy ones of plain transformers.
 
 With random weights the best two logits are often closer than bf16 can tell, so two right decoders soon part ways.
 Instead each episode is teacher-forced through transformers, and every step has to be right up to rounding.
@@ -14,21 +14,21 @@ from torch import Tensor
 from benchmarks.gpu_check.scale import Shape
 from hybridlink.episode import Episode
 from hybridlink.model.layout import lay_out
-from hybridlink.model.link import HybridLink
+from hybridlink.model.links.paper import HybridLink
 
-_SLACK = 3  # both sides round, and each in its own way
+_SLACK = 3  # Both sides round, and each in its own way.
 _FP32 = 1e-3
 
 
 class Deviation(NamedTuple):
-    """The worst over all steps."""
+    """Each field is the worst value over all steps."""
 
-    margin: float  # of the best logit over the chosen token's
-    logprob: float  # the error in the chosen token's
-    latent: float  # the error in a latent vector, over its length
+    margin: float  # The best logit is this far above the chosen token's.
+    logprob: float  # This is the error in the chosen token's log-prob.
+    latent: float  # This is the error in a latent vector, over its length.
 
     def within(self, bounds: "Deviation") -> bool:
-        return all(value <= bound for value, bound in zip(self, bounds, strict=True))  # NaN is not
+        return all(value <= bound for value, bound in zip(self, bounds, strict=True))  # NaN is within no bound.
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def deviation(backbone: Any, link: HybridLink, episodes: Sequence[Episode], end_
 
 @torch.no_grad()
 def rounding_bounds(backbone: Any, link: HybridLink, shape: Shape) -> Deviation:
-    """What rounding may explain, from how far transformers itself is from fp32. This leaves the model in fp32."""
+    """Bound what rounding may explain, by how far transformers itself is from fp32. The model ends in fp32."""
     ids = torch.tensor(random.Random(0).choices(shape.word_ids, k=256), device=backbone.device)
     inputs = backbone.get_input_embeddings()(ids)
     inputs[128:192] = link(_hidden(backbone, inputs))[127:191]

@@ -1,34 +1,35 @@
-"""The parts `hf`, `split` and `native`, which check and time a back end, and `stock`, which times vLLM on text."""
+"""The parts `hf`, `split` and `native` check and time a back end, and `stock` times vLLM on text."""
 
 import functools
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks.gpu_check.agreement import Deviation, deviation
 from benchmarks.gpu_check.models import make_model
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.scale import Shape, Workload
 from benchmarks.speed.measuring import now
-from hybridlink.config.backend import BackendName
-from hybridlink.config.generation import Rules, Sampling, SpanChanges
+from hybridlink.config.backend import BackendName, VllmSettings
+from hybridlink.config.generation import EngineSettings, Rules, Sampling, SpanChanges
 from hybridlink.episode import Episode, Prompt, Thought
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import AgentConfig
-from hybridlink.model.link import HybridLink
-from hybridlink.model.weights import LINK_PREFIX
-from hybridlink.training.rl.config import RLConfig
-from rollout.distributed.worker import RolloutWorker
+from hybridlink.model.weights import LINK_PREFIX, plain_parameters
+from rollout.backends.load import load_backend
+from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Request
+from rollout.episode import generate
+from rollout.loading import make_engine
 
-_VLLM_SHARE = 0.4  # of the GPU's memory, on every side
-_RUNS, _PATIENCE = 4, 20  # of a workload; none is started once those after the first have taken so many seconds
+VLLM_SHARE = 0.4  # vLLM takes this share of the GPU's memory, on every side.
+_PATIENCE = 20  # No run of a workload starts once those after the first have taken this many seconds.
 
-Generate = Callable[[list[list[int]], int], int]  # prompts and the passes for each -> the passes that were made
+Generate = Callable[[list[list[int]], int], int]  # It takes prompts and the passes for each, and counts those made.
 
 
 def prompts(workload: Workload, shape: Shape, seed: int) -> list[list[int]]:
@@ -50,62 +51,70 @@ def requests(batch: list[list[int]], passes: int, shape: Shape, temperature: flo
 
 def _backend(name: BackendName, part: Part) -> None:
     scale, shape, started = part.scale, part.scale.generating, now()
-    worker = _worker(name, part)
-    part.record(start_seconds=now() - started)
+    engine = open_backend(name, part, "generating", sleeps=True)
     latent_shares = []
 
-    def generate(batch: list[list[int]], passes: int) -> int:
-        episodes = worker.engine.generate(requests(batch, passes, shape, temperature=1))
+    def run(batch: list[list[int]], passes: int) -> int:
+        episodes = generate(engine, requests(batch, passes, shape, temperature=1))
         done = sum(episode.forward_passes for episode in episodes)
         if passes > 1:
             latent_shares.append(sum(episode.latent_steps for episode in episodes) / done)
         return done
 
+    _time_start(part, run, started)
     device = pick_device()
     bounds = Deviation(**part.result_of("models")["bounds"])
     greedy = requests(prompts(scale.checked, shape, 0), scale.checked.passes, shape, temperature=0)
 
     def agrees(label: str, episodes: list[Episode], model: tuple[Any, Any]) -> bool:
-        found = deviation(*model, episodes, worker.engine.model.renderer.end_latent)
+        found = deviation(*model, episodes, engine.model.renderer.end_latent)
         part.record(**{label: found._asdict()})
         return found.within(bounds)
 
-    before = worker.engine.generate(greedy)
+    before, limits = generate(engine, greedy), {(request.rules.span.max_steps, "max_steps") for request in greedy}
     part.check("greedy", agrees("before_update", before, make_model(shape, device, pick_dtype(device))))
-    part.check("spans_end_at_max_steps", _spans(before) == {(one.rules.span.max_steps, "max_steps") for one in greedy})
-    _time(part, generate)
+    part.check("spans_end_at_max_steps", _spans(before) == limits)
+    _time(part, run)
     part.record(latent_share=sum(latent_shares) / len(latent_shares))
 
-    updated = make_model(shape, device, pick_dtype(device), updated=True)
+    backbone, link = updated = make_model(shape, device, pick_dtype(device), updated=True)
     part.check("stale_weights_are_noticed", not agrees("stale", before, updated))
-    part.record(**_replace_weights(worker, *updated))
-    after = worker.engine.generate(greedy)  # the same prompts, which a stale cache would still hold
+    started = now()
+    replace_weights(engine, dict([*backbone.named_parameters(), *link.named_parameters(LINK_PREFIX.removesuffix("."))]))
+    part.record(sleep_and_load_seconds=now() - started)
+    after = generate(engine, greedy)  # A stale cache would still hold these prompts.
     part.check("greedy_after_update", agrees("after_update", after, updated))
     part.check("spans_end_by_the_head", _spans(after) == {(2, "anchor")})
-    paths = worker.engine.hf.runner.describe() if worker.engine.hf else {}
-    part.record(paths=paths | ({"vllm": worker.vllm.describe()} if worker.vllm else {}))
+    core: Any = engine.core
+    paths = core.hf.runner.describe() if core.hf else {}
+    part.record(paths=paths | ({"vllm": core.backend.describe()} if core.backend else {}))
 
 
 hf, split, native = (functools.partial(_backend, name) for name in ("hf", "vllm", "vllm_native"))
 
 
-def _worker(backend: BackendName, part: Part) -> RolloutWorker:
-    """The back end as RL runs it."""
-    scale, folder = part.scale, part.model("generating")
-    engine = {"max_batch": _largest_batch(part), "cache_tokens": scale.cache_tokens}
-    rollout = {"backend": backend, "engine": engine, "vllm": {"gpu_memory_utilization": _VLLM_SHARE}}
-    unused = {"model": str(folder), "data": "unused", "output": "unused"}
-    config = RLConfig.model_validate(unused | {"rules": {"max_context": scale.context}, "rollout": rollout})
-    return RolloutWorker(config, folder, AgentConfig())
+def open_backend(backend: BackendName, part: Part, model: str, sleeps: bool = False) -> AsyncEngine:
+    scale = part.scale
+    settings = EngineSettings(max_batch=scale.largest_batch, cache_tokens=scale.cache_tokens)
+    vllm_settings = VllmSettings(gpu_memory_utilization=VLLM_SHARE)
+    loaded, vllm = load_backend(part.model(model), backend, vllm_settings, settings, scale.context, sleeps=sleeps)
+    return make_engine(loaded, settings, vllm)
 
 
-def _replace_weights(worker: RolloutWorker, backbone: Any, link: HybridLink) -> dict[str, float]:
-    """As between two steps of RL, but from this process."""
-    started = now()
-    worker.sleep()
-    slept = now()
-    worker.load_weights([*backbone.named_parameters(), *link.named_parameters(LINK_PREFIX.removesuffix("."))])
-    return {"sleep_seconds": slept - started, "load_seconds": now() - slept}
+@torch.no_grad()
+def replace_weights(engine: AsyncEngine, weights: Mapping[str, Tensor]) -> None:
+    """Sleep and take new weights, as a rollout worker does between two steps of RL, but from this process."""
+    vllm: Any = engine.core.backend
+    engine.core.sleep()
+    if vllm:
+        vllm.sleep()
+        vllm.start_sync(wake=True)
+        vllm.load({name: weight for name, weight in weights.items() if not name.startswith(LINK_PREFIX)})
+    for name, parameter in plain_parameters(engine.model).items():
+        parameter.copy_(weights[name])
+    if vllm:
+        vllm.finish_sync()
+    engine.core.reset_cache()
 
 
 def _spans(episodes: list[Episode]) -> set[tuple[int, str]]:
@@ -113,38 +122,45 @@ def _spans(episodes: list[Episode]) -> set[tuple[int, str]]:
 
 
 def stock(part: Part) -> None:
-    """vLLM as it ships, on the same weights and prompts. It gives the sampled tokens' log-probs, as RL needs."""
-    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # it needs nvcc, and only serves top-k and top-p
+    started = now()
+    _, run = open_stock(part, "generating")
+    _time_start(part, run, started)
+    _time(part, run)
+
+
+def open_stock(part: Part, model: str, **options: Any) -> tuple[Any, Generate]:
+    """Start vLLM as it ships. It returns the sampled tokens' log-probs, which RL needs and our back ends give."""
     if part.small:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # which spares a second import
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # This spares a second import.
     from vllm import LLM, SamplingParams
 
-    scale, started = part.scale, now()
-    sizes = {"max_model_len": scale.context, "max_num_seqs": _largest_batch(part)}
-    where = {"enforce_eager": True} if part.small else {"gpu_memory_utilization": _VLLM_SHARE}
+    options |= {"max_model_len": part.scale.context, "max_num_seqs": part.scale.largest_batch}
+    options |= {"enforce_eager": True} if part.small else {"gpu_memory_utilization": VLLM_SHARE}
     dtype = str(pick_dtype(pick_device())).removeprefix("torch.")
-    llm = LLM(str(part.model("generating")), dtype=dtype, skip_tokenizer_init=True, **sizes, **where)
-    part.record(start_seconds=now() - started)
+    llm = LLM(str(part.model(model)), dtype=dtype, skip_tokenizer_init=True, **options)
 
-    def generate(batch: list[list[int]], passes: int) -> int:
+    def run(batch: list[list[int]], passes: int) -> int:
         sampling = SamplingParams(temperature=1, max_tokens=passes, ignore_eos=True, detokenize=False, logprobs=0)
         outputs = llm.generate([{"prompt_token_ids": ids} for ids in batch], sampling, use_tqdm=False)
         return sum(len(output.outputs[0].token_ids) for output in outputs)
 
-    _time(part, generate)
+    return llm, run
 
 
-def _largest_batch(part: Part) -> int:
-    return max(workload.sequences for workload in part.scale.workloads.values())
+def _time_start(part: Part, run: Generate, started: float) -> None:
+    """Record the seconds until the model is loaded, and until the first step after a prefill has given its token."""
+    loaded = now()
+    run(prompts(part.scale.workloads["1"], part.scale.generating, 0), 2)
+    part.record(start_seconds=loaded - started, first_token_seconds=now() - started)
 
 
-def _time(part: Part, generate: Generate) -> None:
+def _time(part: Part, run: Generate) -> None:
     """The best run counts, which leaves out compiling. Runs of one pass time the prefill alone."""
     shape, bandwidth, figures = part.scale.generating, _bandwidth(), {}
     torch.cuda.empty_cache()
     part.record(bytes_per_second=bandwidth)
     for name, workload in part.scale.workloads.items():
-        seconds, prefill = (_best(generate, one, shape) for one in (workload, replace(workload, passes=1)))
+        seconds, prefill = (_best(part, run, work) for work in (workload, replace(workload, passes=1)))
         limit = decode_bytes(workload, shape, pick_dtype(pick_device()).itemsize)
         limit_seconds = limit / bandwidth
         figures[name] = {
@@ -156,20 +172,28 @@ def _time(part: Part, generate: Generate) -> None:
         part.record(workloads=figures)
 
 
-def _best(generate: Generate, workload: Workload, shape: Shape) -> float:
-    times: list[float] = []
-    while len(times) < _RUNS and sum(times[1:]) < _PATIENCE:
-        batch = prompts(workload, shape, 1 + len(times))
-        start = now()
-        passes = generate(batch, workload.passes)
-        times.append(now() - start)
+def _best(part: Part, run: Generate, workload: Workload) -> float:
+    times = []
+    for passes, seconds in timed_runs(part, run, workload, functools.partial(prompts, shape=part.scale.generating)):
         if passes != workload.sequences * workload.passes:
             raise RuntimeError(f"{workload} made {passes} passes, so the sides would not be doing the same work")
+        times.append(seconds)
     return min(times)
 
 
+def timed_runs(
+    part: Part, run: Generate, workload: Workload, make_prompts: Callable[..., list[list[int]]]
+) -> list[tuple[int, float]]:
+    """Return what each run counted, and its seconds. Each has new prompts."""
+    runs: list[tuple[int, float]] = []
+    while len(runs) < part.scale.runs and sum(seconds for _, seconds in runs[1:]) < _PATIENCE:
+        batch, start = make_prompts(workload, seed=1 + len(runs)), now()
+        runs.append((run(batch, workload.passes), now() - start))
+    return runs
+
+
 def decode_bytes(workload: Workload, shape: Shape, itemsize: int) -> float:
-    """What the steps after the prefill read: the weights, and each sequence's keys and values."""
+    """Count the bytes that the steps after the prefill read: the weights, and each sequence's keys and values."""
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
     weights = shape.width * (shape.vocabulary + shape.layers * (attention + 3 * shape.mlp))
     cached = sum(workload.shared + own + workload.passes / 2 for own in workload.own_lengths())
@@ -177,7 +201,7 @@ def decode_bytes(workload: Workload, shape: Shape, itemsize: int) -> float:
 
 
 def _bandwidth() -> float:
-    """Bytes read and written in a second, by a copy too large for any cache."""
+    """Measure the bytes read and written in a second, by a copy too large for any cache."""
     device = pick_device()
     source = torch.ones(2**26 if device.type == "cpu" else 2**31, dtype=torch.uint8, device=device)
     target, times = source.clone(), []

@@ -1,25 +1,34 @@
-"""Qwen3s with random weights that write text and take latent steps in turn, and a tokenizer for them.
+"""These Qwen3s have random weights with a script written into them, so that the back ends are timed as they ship.
 
-The back ends are timed as they ship, so the script has to be in the weights. A few dimensions of the residual stream
-hold a countdown. Each token has a state, which its embedding marks there. The first MLP reads that mark, and writes a
-penalty on every state that may not come next, which the tied LM head applies. So a word of state k is followed by any
-word of state k - 1, and `<latent>` is the one token of state 0. All else is random, and picks among the allowed words.
+Each token has a state, which its embedding marks in a few dimensions of the residual stream. The first MLP reads that
+mark, and writes a penalty on every state that may not come next, which the tied LM head applies. All else is random,
+and picks among the allowed words. There are two scripts:
+
+- In the countdown, text and latent steps take turns. A word of state k is followed by any word of state k - 1, and
+  `<latent>` is the one token of state 0.
+- In the cycle, the states go round and each has two words. So n-gram lookup guesses about every second token, which is
+  about what it does on a real model's reasoning.
 """
 
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from benchmarks.gpu_check.scale import SPECIAL, Shape, word
-from hybridlink.model.link import HybridLink
+from hybridlink.config.generation import Span
+from hybridlink.model.agent_config import AgentConfig, LookaheadConfig
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.paper import HybridLink
 
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
 )
-_PENALTY = 50  # in logits, roughly
+_PENALTY = 50  # A token that may not come next loses roughly this much of its logit.
+CYCLE = 16  # The cycle has this many states. Its words are the first twice as many.
 
 
 def make_tokenizer(shape: Shape) -> Any:
@@ -51,7 +60,10 @@ def make_config(shape: Shape) -> Any:
 
 @torch.no_grad()
 def make_model(shape: Shape, device: torch.device, dtype: torch.dtype, updated: bool = False) -> tuple[Any, HybridLink]:
-    """The head never ends a span. `updated` gives other random weights, whose head ends one as soon as it may."""
+    """Make the countdown model, whose head never ends a span.
+
+    `updated` gives other random weights, whose head ends a span as soon as it may.
+    """
     config = make_config(shape)
     torch.manual_seed(updated)
     with device:
@@ -62,7 +74,7 @@ def make_model(shape: Shape, device: torch.device, dtype: torch.dtype, updated: 
 
 def _write_countdown(model: Any, link: HybridLink, shape: Shape, exits: bool) -> None:
     least, most = shape.stretch
-    other, end_latent, thinking = most, most + 1, most + 2  # the states beyond the words'
+    other, end_latent, thinking = most, most + 1, most + 2  # These states come after the words'.
     count = most + 3
     states = torch.full((shape.vocabulary,), other)
     words = shape.word_ids
@@ -73,8 +85,54 @@ def _write_countdown(model: Any, link: HybridLink, shape: Shape, exits: bool) ->
     allowed[range(1, most), range(most - 1)] = 1
     allowed[[0, other, end_latent], least - 1 : most] = 1
     allowed[thinking, end_latent if exits else 1] = 1
+    marks = _write_script(model, shape, states, allowed)
 
-    marks = torch.diag(1 - 2.0 * (torch.arange(count) % 2))  # with signs in turn, so that LayerNorm finds no mean
+    link.post_ln.weight[:] = 2 / shape.width**0.5  # If it were larger, the rest of a latent could drown its mark.
+    link.post_ln.weight[:count] = 0
+    link.post_ln.bias[:count] = marks[thinking]
+
+
+@torch.no_grad()
+def make_cycle_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> HybridModel:
+    """Make the cycle model. After `<think>` it opens a span that never ends, or writes text if it may not.
+
+    Its lookahead link has the default size and does all its work, but always copies what n-gram lookup proposes. The
+    words of every second state end a chunk, so a merged thought has two tokens.
+    """
+    latent, think, other = range(CYCLE, CYCLE + 3)
+    torch.manual_seed(0)
+    with device:
+        backbone = AutoModelForCausalLM.from_config(make_config(shape), dtype=dtype)
+        states, words = torch.full((shape.vocabulary,), other), shape.word_ids
+        states[words.start : words.start + 2 * CYCLE] = torch.arange(2 * CYCLE) // 2
+        states[shape.id_of("<latent>")], states[shape.id_of("<think>")] = latent, think
+        allowed = torch.zeros(CYCLE + 3, CYCLE + 3)
+        allowed[range(CYCLE), [*range(1, CYCLE), 0]] = allowed[[latent, other], 0] = allowed[think, latent] = 1
+        allowed[think, 0] = 0.5
+        _write_script(backbone.model, shape, states, allowed)
+    vocabulary = words[:8192]
+    lookahead = LookaheadConfig(
+        width=min(1024, shape.width),
+        layers=2,
+        vocabulary=vocabulary,
+        reserved=[*map(shape.id_of, SPECIAL)],
+        closing=[token for index, token in enumerate(vocabulary) if index >= 2 * CYCLE or index // 2 % 2],
+    )
+    span = Span(min_steps=1, max_steps=0)
+    agent_config = AgentConfig(lookahead=lookahead, tokens_per_thought=8, confidence=0, span=span, system_prompt="")
+    model = HybridModel(
+        backbone, make_tokenizer(shape), agent_config.new_link(shape.width).to(device, dtype), agent_config
+    )
+    assert model.lookahead
+    model.lookahead.copy_head.bias[1:] = torch.tensor([40, 20])  # These are the latest and the earliest match.
+    model.lookahead.merger.shares.zero_()  # A chunk's vector is then its last token's embedding, with that one's mark.
+    return model.requires_grad_(False)
+
+
+def _write_script(model: Any, shape: Shape, states: Tensor, allowed: Tensor) -> Tensor:
+    """Write the tokens' `states` [vocabulary] and `allowed` [state, next state]. Return the marks [state, states]."""
+    count = len(allowed)
+    marks = torch.diag(1 - 2.0 * (torch.arange(count) % 2))  # The signs alternate, so that LayerNorm finds no mean.
     table = model.embed_tokens.weight
     table[:, :count] = 0
     table /= table.norm(dim=1, keepdim=True)
@@ -83,14 +141,11 @@ def _write_countdown(model: Any, link: HybridLink, shape: Shape, exits: bool) ->
     for layer in model.layers:
         layer.self_attn.o_proj.weight[:count] = layer.mlp.down_proj.weight[:count] = 0
     first = model.layers[0]
-    first.self_attn.o_proj.weight.zero_()  # so that its MLP meets the mark at a known size
+    first.self_attn.o_proj.weight.zero_()  # Its MLP then meets the mark at a known size.
     size = (shape.width / 2) ** 0.5
-    for projection, gain in ((first.mlp.gate_proj, 8), (first.mlp.up_proj, 1 / 8)):  # SiLU(8) / 8 is 1
+    for projection, gain in ((first.mlp.gate_proj, 8), (first.mlp.up_proj, 1 / 8)):  # SiLU(8) / 8 is 1.
         projection.weight[:count] = 0
         projection.weight[:count, :count] = marks * gain / size
     first.mlp.down_proj.weight[:count, :count] = marks @ (allowed - 1 - torch.eye(count)).T
-    model.norm.weight[:count] = _PENALTY * shape.layers**0.5  # the residual stream grows with the root of the depth
-
-    link.post_ln.weight[:] = 2 / shape.width**0.5  # any larger, and the rest of a latent could drown its mark
-    link.post_ln.weight[:count] = 0
-    link.post_ln.bias[:count] = marks[thinking]
+    model.norm.weight[:count] = _PENALTY * shape.layers**0.5  # The residual stream grows with the depth's root.
+    return marks

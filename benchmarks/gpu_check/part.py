@@ -1,4 +1,4 @@
-"""The parts of the check. `python -m benchmarks.gpu_check.part` is the process that runs one."""
+"""The check has these parts, and `python -m benchmarks.gpu_check.part` is the process that runs one."""
 
 import importlib
 import json
@@ -20,8 +20,9 @@ ROOT = Path(__file__).parents[2]
 
 @dataclass(frozen=True)
 class Kind:
-    entry: str  # module:function, which takes a `Part`
-    needs: tuple[str, ...] = ()  # optional packages
+    entry: str  # This `module:function` takes a `Part`.
+    needs: tuple[str, ...] = ()  # It needs these optional packages.
+    rehearsed: bool = True  # With False, `--small` runs it only if it is named, since each start of vLLM takes long.
 
 
 PARTS = {
@@ -34,6 +35,15 @@ PARTS = {
     "trl": Kind("trl_baseline:trl_baseline"),
     "rl": Kind("training:rl", ("deepspeed",)),
     "sync": Kind("training:sync", ("deepspeed",)),
+    "drafts": Kind("lookahead:drafts"),
+    "merged": Kind("lookahead:merged", ("vllm",)),
+    "text": Kind("lookahead:text", ("vllm",), rehearsed=False),
+    "ngram": Kind("lookahead:ngram", ("vllm",), rehearsed=False),
+    "serve": Kind("serving:serve", ("vllm", "uvicorn"), rehearsed=False),
+    "vllm_serve": Kind("serving:vllm_serve", ("vllm",), rehearsed=False),
+    "grpo_text": Kind("training:grpo_text", ("deepspeed", "vllm"), rehearsed=False),
+    "grpo_merged": Kind("training:grpo_merged", ("deepspeed", "vllm"), rehearsed=False),
+    "trl_grpo": Kind("trl_baseline:trl_grpo", ("vllm",), rehearsed=False),
 }
 
 
@@ -42,8 +52,8 @@ class Part:
     name: str
     out: Path
     small: bool
-    backend: BackendName = "hf"  # of `sync`
-    compile: bool = False  # in all training
+    backend: BackendName = "hf"  # The part `sync` uses this back end.
+    compile: bool = False  # It applies to all training.
     result: dict[str, Any] = field(default_factory=lambda: {"status": "unfinished", "checks": {}})
 
     @property
@@ -69,7 +79,7 @@ class Part:
         return read_json(self.folder / f"{name}.json")
 
     def record(self, **values: Any) -> None:
-        """Written at once, so that what was measured outlasts a crash or a time limit."""
+        """Write the results at once, so that what was measured outlasts a crash or a time limit."""
         self.result |= values
         write_json(self.file, self.result)
         write_summary(self.folder, PARTS, self.out / "summary.json")
@@ -83,7 +93,7 @@ def _run(name: str, out: str, options: str) -> None:
     entry = getattr(importlib.import_module(f"benchmarks.gpu_check.{module}"), function)
     import torch
 
-    if not sys.stdin.readline():  # the imports above ran during the part before; this waits for its turn
+    if not sys.stdin.readline():  # The imports above ran during the part before, and this waits for its turn.
         return
     part = Part(name, Path(out), **json.loads(options))
     if not (part.small or torch.cuda.is_available()):
@@ -93,7 +103,7 @@ def _run(name: str, out: str, options: str) -> None:
     warnings.setLevel(logging.WARNING)
     log.handlers += [warnings, logging.StreamHandler()]
     entry(part)
-    if warnings.buffer:  # a fast path that fails its start-up check gives way to a slow one, and says so
+    if warnings.buffer:  # A fast path that gives way to a slow one says so in a warning.
         part.record(warnings=[record.getMessage() for record in warnings.buffer])
         part.check("no_fallback", False)
     part.record(status="done")

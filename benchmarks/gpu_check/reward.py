@@ -4,5 +4,5 @@ import zlib
 
 
 def checksum(output: str) -> float:
-    """Between 0 and 1."""
+    """Return a number between 0 and 1."""
     return zlib.crc32(output.encode()) / 2**32

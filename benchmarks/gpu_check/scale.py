@@ -1,4 +1,4 @@
-"""The sizes of the models and the work: those for a GPU, and those of `SMALL=1`."""
+"""These are the sizes of the models and of the work, for a GPU and for `SMALL=1`."""
 
 import random
 import string
@@ -11,13 +11,13 @@ SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *ANCHORS)
 
 
 def word(number: int) -> str:
-    """Four letters after a space, which the tokenizer takes as one token."""
+    """Return four letters after a space, which the tokenizer takes as one token."""
     return " " + "".join(string.ascii_lowercase[number // 26**place % 26] for place in range(4))
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Of a Qwen3 with tied embeddings."""
+    """These sizes describe a Qwen3 with tied embeddings."""
 
     width: int
     mlp: int
@@ -26,8 +26,8 @@ class Shape:
     kv_heads: int = 8
     head_dim: int = 128
     vocabulary: int = 151_936
-    tokens: int = 151_669  # the rest of the vocabulary is spare rows
-    stretch: tuple[int, int] = (20, 60)  # the steps in a stretch of text or of latents, at least and at most
+    tokens: int = 151_669  # The rest of the vocabulary is spare rows.
+    stretch: tuple[int, int] = (20, 60)  # A stretch of text or of latent steps has a length in this range.
 
     @property
     def word_ids(self) -> range:
@@ -40,8 +40,8 @@ class Shape:
 @dataclass(frozen=True)
 class Workload:
     sequences: int
-    shared: int  # prompt tokens that all sequences begin with, as with a system prompt
-    own: tuple[int, int]  # further ones, at least and at most; most sequences are near the least
+    shared: int  # All prompts begin with the same tokens, this many, as with a system prompt.
+    own: tuple[int, int]  # A prompt's further tokens number in this range, and most are near its low end.
     passes: int
 
     def own_lengths(self) -> list[int]:
@@ -52,20 +52,25 @@ class Workload:
 @dataclass(frozen=True)
 class Scale:
     name: str
-    generating: Shape  # for the back ends and the weight sync
-    training: Shape  # smaller, as its optimizer has to fit on one GPU
-    workloads: dict[str, Workload]  # those that have a target come first
-    checked: Workload  # the greedy episodes that are compared with transformers
+    generating: Shape  # The back ends and the weight sync are timed on this shape.
+    training: Shape  # This shape is smaller, as its optimizer has to fit on one GPU.
+    workloads: dict[str, Workload]
+    checked: Workload  # These greedy episodes are compared with transformers.
     context: int
     cache_tokens: int
-    prompt: int  # tokens of a training example
+    prompt: int  # A training example has this many prompt tokens.
     reply: int
-    batch: int  # examples in an update
-    micro_batch: int  # at most a quarter of `batch`
+    batch: int  # An update has this many examples.
+    micro_batch: int  # It is at most a quarter of `batch`.
+    runs: int  # A workload runs at most this often.
 
     @property
     def length(self) -> int:
         return self.prompt + self.reply
+
+    @property
+    def largest_batch(self) -> int:
+        return max(workload.sequences for workload in self.workloads.values())
 
 
 FULL = Scale(
@@ -85,6 +90,7 @@ FULL = Scale(
     reply=1000,
     batch=36,
     micro_batch=3,
+    runs=4,
 )
 
 _TINY = Shape(128, 256, 2, 4, kv_heads=2, head_dim=32, vocabulary=1088, tokens=1080, stretch=(4, 10))
@@ -93,16 +99,17 @@ SMALL = Scale(
     generating=_TINY,
     training=_TINY,
     workloads={
-        "64": Workload(4, 40, (4, 4), 24),
-        "uneven": Workload(3, 40, (2, 100), 24),
-        "1": Workload(1, 40, (4, 4), 24),
-        "256": Workload(8, 40, (4, 4), 24),
+        "64": Workload(4, 40, (4, 4), 16),
+        "uneven": Workload(3, 40, (2, 100), 16),
+        "1": Workload(1, 40, (4, 4), 16),
+        "256": Workload(8, 40, (4, 4), 16),
     },
-    checked=Workload(3, 40, (2, 60), 40),
+    checked=Workload(3, 40, (2, 60), 28),
     context=256,
     cache_tokens=4096,
     prompt=24,
     reply=40,
     batch=8,
     micro_batch=2,
+    runs=1,
 )

@@ -1,5 +1,6 @@
-"""The parts `sft`, `rl` and `sync`: three real steps of `train_sft.py` and `train_rl.py`, judged by their metrics."""
+"""These parts take three real steps of `train_sft.py` or `train_rl.py`, and judge them by their metrics."""
 
+import functools
 import json
 import random
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from benchmarks.gpu_check import reward
 from benchmarks.gpu_check.part import ROOT, Part
 from benchmarks.gpu_check.scale import Scale, word
 from hybridlink.config.backend import BackendName
+from hybridlink.config.generation import SpanChanges
 from hybridlink.model.devices import pick_device
 from hybridlink.model.flash import flash_works
 from hybridlink.training.estimate.plan import Plan
@@ -28,15 +30,15 @@ from hybridlink.utils.files import write_jsonl
 
 STEPS = 3
 _ZERO2 = ROOT / "configs/deepspeed/zero2.json"
-_TEMPLATE_TOKENS = 20  # around a question
-_GROUP = 4
-_RL_PROMPT = 24  # short, as the learner computes a group's prompt once, which would flatter its MFU
+_TEMPLATE_TOKENS = 20  # The chat template puts this many tokens around a question.
+GROUP = 4
+RL_PROMPT = 24  # The learner computes a group's prompt once, so a long one would flatter its MFU.
 
 Rows = list[dict[str, Any]]
 
 
 def trajectories(scale: Scale) -> Rows:
-    """One update's worth. Text and latent spans take turns, and the last span is near the end."""
+    """Return one update's examples. Text and latent spans take turns, and the last span is near the end."""
     rng, size = random.Random(0), sum(scale.training.stretch) // 2
 
     def reply() -> str:
@@ -51,7 +53,7 @@ def trajectories(scale: Scale) -> Rows:
 
 
 def _question(scale: Scale, rng: random.Random, prompt: int) -> str:
-    return "?" + _words(scale, rng, prompt - _TEMPLATE_TOKENS - 1)  # or the first word would lose its space
+    return "?" + _words(scale, rng, prompt - _TEMPLATE_TOKENS - 1)  # The first word would otherwise lose its space.
 
 
 def _words(scale: Scale, rng: random.Random, count: int) -> str:
@@ -83,6 +85,32 @@ def sync(part: Part) -> None:
     _check_rl(part, _train(part, sync_config(part)))
 
 
+def _grpo(merged: bool, part: Part) -> None:
+    """Time whole steps on the cycle model. Merged thoughts hold the same tokens in half the positions."""
+    config = grpo_config(part, merged)
+    rows = _train(part, config)
+    _check_rl(part, rows)
+    samples = [json.loads(line) for line in (config.output / "samples.jsonl").read_text().splitlines()]
+    tokens = fmean(len(sample["output"].split()) for sample in samples)
+    part.record(step_seconds=min(row["seconds"] for row in rows[1:]), reply_tokens=tokens)
+    part.check("replies_have_their_length", abs(tokens / part.scale.reply - 1) < 0.1)
+
+
+grpo_text, grpo_merged = (functools.partial(_grpo, merged) for merged in (False, True))
+
+
+def grpo_config(part: Part, merged: bool) -> RLConfig:
+    scale = part.scale
+    config = _rl_config(part, "cycle", "vllm_native", scale.batch // GROUP, scale.reply // (1 + merged))
+    changes = {"span": SpanChanges(), "text_only": not merged}
+    return config.model_copy(update={"rules": config.rules.model_copy(update=changes)})
+
+
+def problems(scale: Scale, prompts: int) -> Rows:
+    rng = random.Random(0)
+    return [{"question": _question(scale, rng, RL_PROMPT), "answer": "0"} for _ in range(STEPS * prompts)]
+
+
 def sft_config(part: Part) -> SFTConfig:
     scale = part.scale
     values = {"batch_size": scale.batch, "micro_batch_tokens": scale.micro_batch * scale.length, "system_prompt": ""}
@@ -91,7 +119,7 @@ def sft_config(part: Part) -> SFTConfig:
 
 
 def rl_config(part: Part) -> RLConfig:
-    return _rl_config(part, "training", "hf", part.scale.batch // _GROUP, part.scale.length - _RL_PROMPT)
+    return _rl_config(part, "training", "hf", part.scale.batch // GROUP, part.scale.length - RL_PROMPT)
 
 
 def sync_config(part: Part) -> RLConfig:
@@ -105,14 +133,13 @@ def sync_config(part: Part) -> RLConfig:
 
 
 def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budget: int, **more: Any) -> RLConfig:
-    scale, rng = part.scale, random.Random(0)
-    problems = [{"question": _question(scale, rng, _RL_PROMPT), "answer": "0"} for _ in range(STEPS * prompts)]
+    scale = part.scale
     span = {"min_steps": 2, "max_steps": sum(scale.training.stretch) // 2}
     engine = {} if backend == "vllm_native" else {"cache_tokens": 5 * scale.batch * scale.length // 4}
     values = {
         "steps": STEPS,
         "prompts_per_step": prompts,
-        "group_size": _GROUP,
+        "group_size": GROUP,
         "minibatches": 1,
         "micro_batch_tokens": 2 * scale.micro_batch * scale.length,
         "learners": 1,
@@ -120,11 +147,11 @@ def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budge
         "reward": {"functions": f"{reward.__file__}:{reward.checksum.__name__}"},
         "rollout": {"backend": backend, "engine": engine, "weight_transport": "direct"},
     }
-    return RLConfig.model_validate(_settings(part, model, problems) | values | more)
+    return RLConfig.model_validate(_settings(part, model, problems(scale, prompts)) | values | more)
 
 
 def plan(config: SFTConfig | RLConfig, scale: Scale) -> Plan:
-    """What `--dry-run` says of the run."""
+    """Return what `--dry-run` says of the run."""
     if isinstance(config, RLConfig):
         return plan_rl(config, 1, 1)
     return plan_sft(config, {name: [[scale.length] * scale.batch] for name in config.schedule()}, 1)
@@ -147,7 +174,7 @@ def _settings(part: Part, model: str, records: Rows) -> dict[str, Any]:
 
 
 def _train(part: Part, config: SFTConfig | RLConfig) -> Rows:
-    """The run's metrics. Its weights are removed, as they would fill a small disk."""
+    """Train, and return the run's metrics. Its weights are removed, as they would fill a small disk."""
     file, metrics = config.output.with_suffix(".yaml"), config.output / "metrics.jsonl"
     file.write_text(yaml.safe_dump(config.model_dump(mode="json")))
     script, readings = "train_rl.py" if isinstance(config, RLConfig) else "train_sft.py", [_gpu_memory_gib()]
@@ -162,22 +189,22 @@ def _train(part: Part, config: SFTConfig | RLConfig) -> Rows:
         for folder in filter(Path.is_dir, config.output.glob("*")):
             shutil.rmtree(folder)
     if process.returncode:
-        sys.exit(process.returncode)  # the trainer's error stays the log's last line
-    flash_works(pick_device())  # the trainer made this check in its own process; here a failure is recorded
+        sys.exit(process.returncode)  # The trainer's error stays the log's last line.
+    flash_works(pick_device())  # The trainer made this check in its own process, and here a failure is recorded.
     planned = plan(config, part.scale)
     part.record(estimated_gib=planned.update_tensors / 2**30, estimated_device_gib=planned.peak_gib)
-    if not part.small:  # a CPU's peak is of the whole process, so it is not what was estimated
+    if not part.small:  # A CPU's peak is that of the whole process, which is not what was estimated.
         part.record(peak_gib=max(row["peak_memory_gib"] for row in rows), device_peak_gib=max(readings) - readings[0])
     return rows
 
 
 def _gpu_memory_gib() -> float:
-    """What all processes hold, as `nvidia-smi` shows it."""
+    """Return what all processes hold, as `nvidia-smi` shows it."""
     free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
     return (total - free) / 2**30
 
 
 def _speed(rows: Rows) -> dict[str, float | None]:
-    """The best step after the first, which warms up. Only a GPU whose peak is known has an MFU."""
+    """The best step after the first counts, since the first warms up. Only a GPU whose peak is known has an MFU."""
     best = max(rows[1:], key=lambda row: row["tokens_per_second"])
     return {"tokens_per_second": best["tokens_per_second"], "mfu": best.get("mfu")}

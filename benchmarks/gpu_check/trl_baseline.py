@@ -1,7 +1,7 @@
-"""The part `trl`: TRL's stock `SFTTrainer` on the examples of `sft`, at the best of several micro-batch sizes.
+"""The parts `trl` and `trl_grpo` time TRL's stock trainers on the work of `sft` and `grpo_text`.
 
-It is set up for speed: no gradient checkpointing, no padding, the fused optimizer and weights in bf16, which spares it
-the fp32 master weights that ours keeps.
+They are set up for speed: no gradient checkpointing, no padding, the fused optimizer and weights in bf16, which spares
+them the fp32 master weights that ours keeps. `SFTTrainer` gets the best of several micro-batch sizes.
 """
 
 import gc
@@ -13,8 +13,10 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from benchmarks.gpu_check.generation import VLLM_SHARE
 from benchmarks.gpu_check.part import Part
-from benchmarks.gpu_check.training import STEPS, trajectories
+from benchmarks.gpu_check.reward import checksum
+from benchmarks.gpu_check.training import GROUP, STEPS, problems, trajectories
 from benchmarks.speed.measuring import now
 from hybridlink.model.checkpoint import load_description
 from hybridlink.model.devices import pick_device, pick_dtype
@@ -56,30 +58,59 @@ def trl_baseline(part: Part) -> None:
         torch.cuda.empty_cache()
 
 
-def _train(part: Part, tokenizer: Any, data: Dataset, micro_batch: int) -> tuple[float, float]:
-    """The seconds of the best step after the first, and the first step's loss."""
-    device, clock = pick_device(), _Clock()
+def trl_grpo(part: Part) -> None:
+    """Time whole steps of `GRPOTrainer` with colocated vLLM: the weight sync, generation, rewards and the update."""
+    scale, folder, clock = part.scale, part.model("cycle"), _Clock()
+    rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in problems(scale, scale.batch // GROUP)]
+
+    def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+        return [checksum(str(completion)) for completion in completions]
+
     with TemporaryDirectory() as output:
-        arguments = trl.SFTConfig(
+        arguments = trl.GRPOConfig(
             output,
-            num_train_epochs=STEPS,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(data) // micro_batch,
-            learning_rate=7e-6,
-            max_length=None,
-            completion_only_loss=True,
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
-            torch_compile=part.compile,
-            bf16=pick_dtype(device) == torch.bfloat16,
-            use_cpu=part.small,
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            report_to=[],
+            max_steps=STEPS,
+            num_generations=GROUP,
+            max_completion_length=scale.reply,
+            model_init_kwargs={"dtype": pick_dtype(pick_device())},
+            use_vllm=True,
+            vllm_mode="colocate",
+            vllm_enable_sleep_mode=not part.small,
+            vllm_gpu_memory_utilization=VLLM_SHARE,
+            vllm_max_model_length=scale.context,
+            **_arguments(part, scale.batch, 2 * scale.micro_batch),
         )
-        model = AutoModelForCausalLM.from_pretrained(part.model("training"), dtype=pick_dtype(device))
+        trainer = trl.GRPOTrainer(str(folder), reward, arguments, Dataset.from_list(rows), callbacks=[clock])
+        trainer.train()
+    tokens = trainer.state.log_history[0]["completions/mean_length"]
+    part.record(step_seconds=min(clock.seconds[1:]), reply_tokens=tokens)
+    part.check("replies_have_their_length", tokens == scale.reply)
+
+
+def _train(part: Part, tokenizer: Any, data: Dataset, micro_batch: int) -> tuple[float, float]:
+    """Return the seconds of the best step after the first, and the first step's loss."""
+    clock, shared = _Clock(), _arguments(part, len(data), micro_batch)
+    with TemporaryDirectory() as output:
+        arguments = trl.SFTConfig(output, num_train_epochs=STEPS, max_length=None, completion_only_loss=True, **shared)
+        model = AutoModelForCausalLM.from_pretrained(part.model("training"), dtype=pick_dtype(pick_device()))
         trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
         trainer.train()
     trainer.accelerator.free_memory()
     return min(clock.seconds[1:]), trainer.state.log_history[0]["loss"]
+
+
+def _arguments(part: Part, batch: int, micro_batch: int) -> dict[str, Any]:
+    return {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "learning_rate": 7e-6,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "torch_compile": part.compile,
+        "bf16": pick_dtype(pick_device()) == torch.bfloat16,
+        "use_cpu": part.small,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": [],
+    }

@@ -1,1 +1,1 @@
-"""`make bench`: our engines beside their baselines, on the same work."""
+"""`make bench` times our engines beside their baselines, on the same work."""

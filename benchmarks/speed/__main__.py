@@ -1,7 +1,6 @@
-"""`python -m benchmarks.speed`. Each workload runs in a process of its own, so that none inherits another's memory."""
+"""`python -m benchmarks.speed` runs each workload in a process of its own, so that none inherits another's memory."""
 
 import argparse
-import os
 import subprocess
 import sys
 from dataclasses import asdict
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import vllm_cpu
 from benchmarks.speed.measuring import compare, limits
 from benchmarks.speed.summary import summarise
 from benchmarks.speed.workloads import WORKLOADS, Size
@@ -44,12 +42,12 @@ def speed(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for name in args.workloads or [name for name, file in files.items() if not file.exists()]:
         log.info(name)
         flags = [name, "--here", "--out", str(args.out), "--repeats", str(args.repeats), *["--small"] * args.small]
-        if subprocess.run([sys.executable, "-m", "benchmarks.speed", *flags], env=_environment(name)).returncode:
+        if subprocess.run([sys.executable, "-m", "benchmarks.speed", *flags]).returncode:
             raise RunStopped(f"the workload {name} failed; the same command goes on from there")
     summary = summarise({name: read_json(file) for name, file in files.items() if file.exists()})
     write_json(args.out / "summary.json", summary)
-    for name, one in summary["spreads"].items():
-        print(f"{name:36}{one['median']:6.2f}  ({one['low']:.2f} to {one['high']:.2f})")
+    for name, ratio in summary["spreads"].items():
+        print(f"{name:36}{ratio['median']:6.2f}  ({ratio['low']:.2f} to {ratio['high']:.2f})")
 
 
 def _run(name: str, args: argparse.Namespace) -> None:
@@ -73,11 +71,6 @@ def _save_with_link(name: str, folder: Path) -> None:
         partial_name(folder).mkdir(parents=True, exist_ok=True)
         save_model(model, weights_to_save(model, torch.float32), partial_name(folder))
         publish(partial_name(folder), folder)
-
-
-def _environment(workload: str) -> dict[str, str]:
-    """vLLM's CPU build needs settings of its own, which the other workloads should not see."""
-    return (vllm_cpu.ENVIRONMENT if workload == "native" and vllm_cpu.INSTALLED else {}) | dict(os.environ)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work that every side is given. It is scripted, so that it does not depend on what a model happens to say."""
+"""Every side is given this work. It is scripted, so that it does not depend on what a model happens to say."""
 
 import random
 import time
@@ -19,7 +19,7 @@ class TextJob:
 
 @dataclass(frozen=True)
 class Round:
-    """Text that ends in `<latent>`, so many latent steps, and text that ends in a call or in the end of the turn."""
+    """A round has text that ends in `<latent>`, some latent steps, and text that ends in a call or ends the turn."""
 
     before: list[int]
     steps: int

@@ -1,4 +1,4 @@
-"""The baseline for an RL step: rollouts as the original implementation makes them. Do not tune this file.
+"""This baseline makes an RL step's rollouts as the original implementation does. Do not tune this file.
 
 One question's samples form a batch on transformers' stock attention and cache. Every row takes one slot in every pass,
 whether it writes, thinks, reads a token of its result or idles. Tools start when all rows have paused, and run at
@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.speed.jobs import Group, SlowTool
 from benchmarks.speed.measuring import Work
-from hybridlink.model.link import HybridLink
+from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.renderer import Renderer
 
 _LATENT = -1
@@ -36,13 +36,13 @@ def rollouts(backbone: Any, link: HybridLink, renderer: Renderer, groups: list[G
                     texts = [result.text for result in pool.map(tool, [""] * rows)]
                 waited += time.perf_counter() - start
                 results = [renderer.observation(text, tool.name).ids for text in texts]
-            own = [[*one.before, *[_LATENT] * one.steps, renderer.end_latent, *one.after] for one in rounds]
+            own = [[*part.before, *[_LATENT] * part.steps, renderer.end_latent, *part.after] for part in rounds]
             passes += sum(map(len, own))
             queues = [deque(result + ids) for result, ids in zip(results, own, strict=True)]
             while any(queues):
                 if any(0 < len(queue) <= len(ids) for queue, ids in zip(queues, own, strict=True)):
                     logits = backbone.get_output_embeddings()(hidden).float()
-                    torch.multinomial(logits.softmax(-1), 1).tolist()  # the script's token is fed in its place
+                    torch.multinomial(logits.softmax(-1), 1).tolist()  # The script's token is fed in its place.
                 live = torch.tensor([bool(queue) for queue in queues], device=device)
                 ids = torch.tensor([queue.popleft() if queue else 0 for queue in queues], device=device)
                 embeddings = backbone.get_input_embeddings()(ids.clamp(min=0))

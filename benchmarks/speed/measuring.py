@@ -1,4 +1,4 @@
-"""Timing several sides of a comparison in turn, and the limits of this machine."""
+"""These functions time the sides of a comparison in turn, and measure the limits of this machine."""
 
 import ctypes
 import gc
@@ -16,13 +16,13 @@ from hybridlink.utils.console import log
 
 @dataclass(frozen=True)
 class Work:
-    """What a side did. The sides of a comparison must agree on `passes`."""
+    """A side reports this work. The sides of a comparison must agree on `passes`."""
 
-    passes: int  # tokens and latent steps generated, or tokens trained on
-    gflop: float | None = None  # in weight matrices
-    gigabytes: float | None = None  # of weights read
-    waited: float = 0  # seconds in which it only waited for tools
-    seconds: float | None = None  # if the side times itself, to leave out its set-up
+    passes: int  # This counts the tokens and latent steps generated, or the tokens trained on.
+    gflop: float | None = None  # Only products with weight matrices count.
+    gigabytes: float | None = None  # Only reads of weights count.
+    waited: float = 0  # The side did nothing but wait for tools for this many seconds.
+    seconds: float | None = None  # A side times itself to leave out its set-up.
     tokens: list[list[int]] | None = None
 
 
@@ -30,11 +30,11 @@ class Work:
 class Side:
     seconds: list[float] = field(default_factory=list)
     waited: list[float] = field(default_factory=list)
-    peak_mib: float = 0  # above what the process held when the side began
+    peak_mib: float = 0  # This is above what the process held when the side began.
     passes: int = 0
     gflop: float | None = None
     gigabytes: float | None = None
-    same_tokens: float | None = None  # share of rows that equal the first side's
+    same_tokens: float | None = None  # This share of the rows equals the first side's.
 
 
 def compare(sides: Mapping[str, Callable[[], Work]], repeats: int, same_work: bool = True) -> dict[str, Side]:
@@ -61,7 +61,7 @@ def compare(sides: Mapping[str, Callable[[], Work]], repeats: int, same_work: bo
 
 def _measure(run: Callable[[], Work]) -> tuple[Work, float, int]:
     gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or this side would grow into what the last one freed
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # This side must not grow into the last one's memory.
     held = torch.cuda.memory_allocated if torch.cuda.is_available() else _own_memory
     readings, done = [held()], threading.Event()
 
@@ -82,7 +82,7 @@ def _measure(run: Callable[[], Work]) -> tuple[Work, float, int]:
 
 
 def _own_memory() -> int:
-    """Without mapped files, such as the weights, which become resident only as they are first read."""
+    """Leave out mapped files, such as the weights, which become resident only as they are first read."""
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
 
@@ -94,7 +94,7 @@ def now() -> float:
 
 
 def limits(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """The best rates that torch reaches here: on a large square product, and in reading a gibibyte."""
+    """Return the best rates that torch reaches here: on a large square product, and in reading a gibibyte."""
     size = 1536 if device.type == "cpu" else 8192
     square = torch.randn(size, size, device=device, dtype=dtype)
     block = torch.ones(2**30 // dtype.itemsize, device=device, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Plain text on transformers and on vLLM, greedy and with no stop token."""
+"""These baselines generate plain text on transformers, greedy and with no stop token."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from benchmarks.speed.measuring import Work, now
 
 
 def generate(backbone: Any, jobs: list[TextJob]) -> Work:
-    """One batch, padded on the left, that runs until its longest row is done."""
+    """One batch, padded on the left, runs until its longest row is done."""
     width = max(len(job.prompt) for job in jobs)
     ids = torch.tensor([[-1] * (width - len(job.prompt)) + job.prompt for job in jobs], device=backbone.device)
     settings = {"max_new_tokens": max(job.new_tokens for job in jobs), "eos_token_id": None, "do_sample": False}
@@ -27,19 +27,7 @@ def continuous_batching(backbone: Any, jobs: list[TextJob]) -> Work:
         ids = [manager.add_request(job.prompt, max_new_tokens=job.new_tokens) for job in jobs]
         results = {result.request_id: result for result in (manager.get_result(timeout=3600) for _ in jobs)}
         seconds = now() - start
-    return _work([results[one].generated_tokens for one in ids], seconds)
-
-
-def vllm_text(llm: Any, jobs: list[TextJob]) -> Work:
-    from vllm import SamplingParams
-
-    llm.reset_prefix_cache()
-    outputs = llm.generate(
-        [{"prompt_token_ids": job.prompt} for job in jobs],
-        [SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True, detokenize=False) for job in jobs],
-        use_tqdm=False,
-    )
-    return _work([list(output.outputs[0].token_ids) for output in outputs])
+    return _work([results[name].generated_tokens for name in ids], seconds)
 
 
 def _work(tokens: list[list[int]], seconds: float | None = None) -> Work:

@@ -1,11 +1,11 @@
-"""From the timings of the workloads to ratios, in which higher is better for us."""
+"""These functions turn the workloads' timings into ratios, in which higher is better for us."""
 
 from statistics import median
 from typing import Any
 
 from benchmarks.speed.measuring import Side, spread
 
-# Name: the workload, our side, and the baselines, of which the fastest counts.
+# Each ratio names its workload, our side, and the baselines, of which the fastest counts.
 _RATIOS = {
     "rl_step_vs_lockstep": ("rl_step", "ours", ["lockstep"]),
     "rl_step_vs_lockstep_zero_latency": ("rl_step", "ours_zero_latency", ["lockstep"]),
@@ -17,7 +17,6 @@ _RATIOS = {
     "latent_vs_text_step": ("latent_step", "latent", ["text"]),
     "sft_vs_trl": ("sft", "ours", ["trl_grouped", "trl_unpadded"]),
     "rl_update_vs_one_by_one": ("rl_update", "ours", ["one_by_one"]),
-    "native_vs_vllm": ("native", "native", ["vllm"]),
 }
 
 
@@ -27,7 +26,7 @@ def summarise(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     for name, (workload, ours, baselines) in _RATIOS.items():
         if workload in results:
             sides = {key: Side(**values) for key, values in results[workload]["sides"].items()}
-            best = min((sides[one] for one in baselines), key=lambda side: median(side.seconds))
+            best = min((sides[key] for key in baselines), key=lambda side: median(side.seconds))
             # The lockstep loop does nothing else while it waits, so its time without latency is what remains.
             waited = best.waited if name.endswith("zero_latency") else [0.0] * len(best.seconds)
             runs = zip(best.seconds, waited, sides[ours].seconds, strict=True)
@@ -37,7 +36,7 @@ def summarise(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
         for workload, result in results.items()
         if result["sides"].get("ours", {}).get("gflop")
     }
-    ratios = {name: one["median"] for name, one in spreads.items()}
+    ratios = {name: ratio["median"] for name, ratio in spreads.items()}
     return {"format_version": 1, "ratios": ratios, "spreads": spreads, "shares_of_limit": shares, "workloads": results}
 
 

@@ -1,4 +1,4 @@
-"""SFT's first stage beside TRL's stock `SFTTrainer`, and the passes of an RL update."""
+"""These functions time SFT's first stage beside TRL's stock `SFTTrainer`, and the passes of an RL update."""
 
 import random
 import threading
@@ -52,7 +52,7 @@ def ours(folder: Path, episodes: list[Episode]) -> Work:
 
 
 def stock(folder: Path, renderer: Renderer, episodes: list[Episode], **settings: Any) -> Work:
-    """Without gradient checkpointing and with the fused optimizer. `settings` say how it deals with padding."""
+    """TRL runs with the fused optimizer and no gradient checkpointing. `settings` say how it deals with padding."""
     device, rows = pick_device(), []
     for episode in episodes:
         prompt, reply = (segment.ids for segment in episode.segments)  # type: ignore[union-attr]
@@ -80,14 +80,14 @@ def stock(folder: Path, renderer: Renderer, episodes: list[Episode], **settings:
 
 
 def group(renderer: Renderer, prompt: list[int], result: str, samples: int) -> list[Episode]:
-    """Episodes of one prompt, each with three stretches of text around two results."""
+    """Return episodes of one prompt, each with three stretches of text around two results."""
     rng, observation = random.Random(0), renderer.observation(result, "python")
     texts = [[renderer.text(words(renderer, rng, 34)) for _ in range(3)] for _ in range(samples)]
     return [Episode([Prompt(prompt, ""), a, observation, b, observation, c]) for a, b, c in texts]
 
 
 def replay(model: HybridModel, batches: list[list[Episode]]) -> Work:
-    """Forward and backward. Only the episodes of one batch can share their prompt."""
+    """Run the forward and backward passes. Only the episodes of one batch can share their prompt."""
     for batch in batches:
         model.replay(model.lay_out(batch), 1).sum().backward()
     model.zero_grad()

@@ -1,7 +1,6 @@
-"""The comparisons. Each takes the model's folder and its size, and gives its sides, ours first."""
+"""Each comparison takes the model's folder and its size, and gives its sides, ours first."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.speed import jobs, lockstep, ours, stock, training
 from benchmarks.speed.measuring import Work
-from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import EngineSettings
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import AgentConfig, HybridModel
-from hybridlink.model.link import HybridLink
-from rollout.backends.vllm_native.backend import NativeVllm
-from rollout.envs.loop import AgentLoop
+from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.paper import HybridLink
+from rollout.loading import make_engine
 
 Sides = dict[str, Callable[[], Work]]
 
@@ -49,18 +47,17 @@ def latent_step(folder: Path, size: Size) -> Sides:
     model = load_model(folder)
     batch = jobs.text_jobs(model.renderer, size.rows, (4, 4), (size.new_tokens // 2,) * 2)
     return {
-        "latent": lambda: ours.thoughts(AgentLoop(model), batch, 1),
-        "text": lambda: ours.text(AgentLoop(model), batch),
+        "latent": lambda: ours.thoughts(make_engine(model), batch, 1),
+        "text": lambda: ours.text(make_engine(model), batch),
     }
 
 
 def rl_step(folder: Path, size: Size) -> Sides:
     model, backbone = load_model(folder), _stock_model(folder)
-    groups, link = jobs.rl_groups(model.renderer, size.prompts, size.samples), model.link
-    assert link is not None
+    groups, link = jobs.rl_groups(model.renderer, size.prompts, size.samples), model.paper_link
 
     def engine(latency: float) -> Work:
-        return _costed(AgentLoop(model, [jobs.slow_tool(model.renderer, latency)]), ours.rollouts, groups)
+        return _costed(model, ours.rollouts, groups, jobs.slow_tool(model.renderer, latency))
 
     return {
         "ours": lambda: engine(0.2),
@@ -92,34 +89,8 @@ def rl_update(folder: Path, size: Size) -> Sides:
     }
 
 
-def native(folder: Path, size: Size) -> Sides:
-    """Half of our passes are latent steps, and all of vLLM's are text."""
-    settings = EngineSettings(max_batch=size.rows, cache_tokens=size.rows * (size.new_tokens + 96))
-    backend = NativeVllm(folder, VllmSettings(), settings, 512)
-    from vllm import LLM
-
-    device = pick_device()
-    if device.type == "cuda":
-        del os.environ["VLLM_USE_V2_MODEL_RUNNER"]  # the baseline gets the runner that vLLM prefers
-    llm = LLM(
-        str(folder),
-        dtype=str(pick_dtype(device)).removeprefix("torch."),
-        max_model_len=512,
-        enforce_eager=device.type == "cpu",
-        skip_tokenizer_init=True,
-        **({"gpu_memory_utilization": 0.4} if device.type == "cuda" else {}),
-    )
-    batch = jobs.text_jobs(backend.model.renderer, size.rows, (32, 32), (size.new_tokens, size.new_tokens))
-
-    def hybrid() -> Work:
-        backend.reset_cache()
-        return ours.one_span(AgentLoop(backend.model, (), settings, backend), batch, 0.5)
-
-    return {"native": hybrid, "vllm": lambda: stock.vllm_text(llm, batch)}
-
-
 def scaling(folder: Path, size: Size) -> Sides:
-    """On one narrow layer, so that the engine's own costs show."""
+    """The model has one narrow layer, so that the engine's own costs show."""
     narrow = {"num_hidden_layers": 1, "hidden_size": 32, "head_dim": 16, "intermediate_size": 64}
     config = AutoConfig.from_pretrained(folder, num_attention_heads=2, num_key_value_heads=1, **narrow)
     torch.manual_seed(0)
@@ -128,7 +99,7 @@ def scaling(folder: Path, size: Size) -> Sides:
 
     def run(problems: int, passes: int) -> Callable[[], Work]:
         batch = jobs.text_jobs(renderer, problems, (32, 32), (passes, passes))
-        return lambda: ours.thoughts(AgentLoop(model, (), EngineSettings(max_batch=size.rows // 2)), batch, 0.5)
+        return lambda: ours.thoughts(make_engine(model, EngineSettings(max_batch=size.rows // 2)), batch, 0.5)
 
     problems, passes = size.rows, size.new_tokens
     return {"base": run(problems, passes), "problems": run(10 * problems, passes), "length": run(problems, 10 * passes)}
@@ -138,14 +109,15 @@ def _text(folder: Path, rows: int, prompt: tuple[int, int], new: tuple[int, int]
     model, backbone = load_model(folder), _stock_model(folder)
     batch = jobs.text_jobs(model.renderer, rows, prompt, new)
     return {
-        "ours": lambda: _costed(AgentLoop(model), ours.text, batch),
+        "ours": lambda: _costed(model, ours.text, batch),
         "generate": lambda: stock.generate(backbone, batch),
         "continuous_batching": lambda: stock.continuous_batching(backbone, batch),
     }
 
 
-def _costed(engine: AgentLoop, run: Callable[[AgentLoop, Any], Work], job: Any) -> Work:
-    return ours.with_costs(engine, run(engine, job))
+def _costed(model: HybridModel, run: Callable[..., Work], *job: Any) -> Work:
+    engine = make_engine(model)
+    return ours.with_costs(engine, run(engine, *job))
 
 
 def _stock_model(folder: Path) -> Any:
@@ -153,4 +125,4 @@ def _stock_model(folder: Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=pick_dtype(device)).to(device)
 
 
-WORKLOADS = {one.__name__: one for one in (single, equal, mixed, latent_step, scaling, sft, rl_update, native, rl_step)}
+WORKLOADS = {run.__name__: run for run in (single, equal, mixed, latent_step, scaling, sft, rl_update, rl_step)}
