@@ -1,1 +1,1 @@
-"""The back ends that run a model: `hf`, `vllm` and `vllm_native`."""
+"""These back ends run a model: `hf`, `vllm` and `vllm_native`."""

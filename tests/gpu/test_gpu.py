@@ -1,4 +1,4 @@
-"""CUDA, bf16, NCCL and the official vLLM. Each command sees up to two GPUs, and the CPU's fp32 is the reference."""
+"""These tests cover CUDA, bf16, NCCL and the official vLLM, on up to two GPUs. The CPU's fp32 is the reference."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ import torch
 import train_sft
 from tests.support.ranks import LORA, sft_settings, sharding
 from tests.support.tiny import final_weights, hybridlink, read_lines, rl_settings, write_config
-from tests.support.vllm import compare_back_ends
+from tests.support.vllm import run_comparison
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
 GPU = {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
@@ -31,7 +31,7 @@ def needs(package):
 def test_gpu_generation_in_bf16_gives_the_cpus_episodes(cli, trained, eight, tmp_path):
     command = ["eval", "--model", trained, "--task", "math", "--data", eight, "--out"]
     cli(*command, tmp_path / "cpu")
-    hybridlink(*command, tmp_path / "gpu", env=GPU)
+    hybridlink(*command, tmp_path / "gpu", "--backend", "hf", env=GPU)
     (result,) = json.loads((tmp_path / "gpu" / "summary.json").read_text())["results"]
     assert (result["device"], result["dtype"], result["accuracy"]) == ("cuda:0", "bfloat16", 1)
     assert read_lines(tmp_path / "gpu" / "episodes.jsonl") == read_lines(tmp_path / "cpu" / "episodes.jsonl")
@@ -67,8 +67,7 @@ def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(trained, e
 
 @needs("vllm")
 @pytest.mark.parametrize("backend", ["vllm", "vllm_native"])
-@pytest.mark.parametrize("runner", ["V1", "V2"])
-def test_gpu_vllm_runners_agree_with_hf_before_and_after_an_update(trained, eight, tmp_path, backend, runner):
-    config = rl_settings(trained, eight, tmp_path, rollout={"backend": backend})
-    printed = compare_back_ends(config, tmp_path, GPU | {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))})
-    assert f"{runner} model runner," in printed
+@pytest.mark.parametrize("checkpoint", ["trained", "lookahead"])
+def test_gpu_vllm_agrees_with_hf_before_and_after_an_update(request, gpus, backend, checkpoint):
+    printed = run_comparison("vllm_comparison", request.getfixturevalue(checkpoint), backend, gpus, env=GPU)
+    assert "asynchronous scheduling" in printed and "runs eagerly" not in printed

@@ -1,5 +1,6 @@
-"""The parts of the vLLM back ends that need no vLLM: the step on the device, latent ids, and sizing."""
+"""These parts of the vLLM back ends need no vLLM: the step on the device, latent ids, and sizing."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,164 +9,119 @@ import torch
 
 from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import Rules, Sampling, Span
-from hybridlink.episode import Prompt
-from hybridlink.model.link import HybridLink
+from hybridlink.episode import Prompt, Thought
+from rollout.backends.vllm.host import advance
 from rollout.backends.vllm.latent_ids import LatentIds
 from rollout.backends.vllm.launch import Launch, memory_share
-from rollout.backends.vllm.protocol import Vocabulary, start_of, state_of
-from rollout.backends.vllm.sampling import uniform
+from rollout.backends.vllm.protocol import Report, Vocabulary, start_of
 from rollout.backends.vllm.step import DeviceStep
 from rollout.engine.sequence import Mode, Request, Sequence
-from tests.support.plain import processed
-from tests.support.tiny import make_model
+from rollout.loading import make_engine
+from tests.support.tiny import assert_same_episode, make_lookahead_model, make_model
 
 WIDTH, SPARE, PROMPT = 32, 1100, [5, 6, 7]
 GIB = 1 << 30
 
 
-@pytest.fixture(scope="module")
-def renderer(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model")).renderer
+@pytest.fixture(scope="module", params=[make_model, make_lookahead_model], ids=["paper", "lookahead"])
+def model(request, tmp_path_factory):
+    """This random model often chooses anchors and stop tokens."""
+    model = request.param(tmp_path_factory.mktemp("model"), tied=False).requires_grad_(False)
+    model.head.weight[[*model.renderer.anchors]] *= 6
+    model.head.weight[[*model.renderer.stop_ids]] *= 3
+    if not model.lookahead:
+        model.link.post_ln.bias.data = 0.5 * model.embedder.table.weight[model.renderer.end_latent]
+    return model
 
 
-def sequence_for(renderer, seed=0, span=None, rules=None, **sampling):
-    request = Request(Prompt(PROMPT, "", opens_think=True), rules or Rules(loop_window=0), Sampling(**sampling), seed)
-    return Sequence(request, renderer, span or Span(), (), 1000)
-
-
-def make_step(size, anchors, logits, starts, static=True, device="cpu"):
-    """`logits` gives the tokens' logits from hidden states. The spare rows' are higher than all of them."""
-    torch.manual_seed(0)
-    table, link = torch.randn(size, WIDTH, device=device), HybridLink(WIDTH).to(device).requires_grad_(False)
-    model = SimpleNamespace(
-        token_logits=lambda hidden: torch.nn.functional.pad(logits(hidden), (0, SPARE), value=99),
-        embed_input_ids=lambda ids: table[ids],
-        latent_table=SimpleNamespace(first=size + SPARE),
+def make_step(model, sequences, anchors=None):
+    """The head has spare rows, whose logits are higher than all tokens'."""
+    renderer = model.renderer
+    vllm_model = SimpleNamespace(
+        token_logits=lambda hidden: torch.nn.functional.pad(hidden @ model.head.weight.T, (0, SPARE), value=99),
+        embed_input_ids=model.embedder,
+        latent_table=SimpleNamespace(first=renderer.size + SPARE),
     )
-    step = DeviceStep(model, link, Vocabulary(size, anchors), len(starts), table[:0], static)
-    for slot, start in enumerate(starts):
-        step.add(slot, start, [*PROMPT, size + SPARE])
+    vocabulary = Vocabulary(renderer.size, anchors or renderer.anchors, tuple(renderer.stop_ids))
+    step = DeviceStep(vllm_model, model.link, vocabulary, len(sequences), model.head.weight[:0])
+    for slot, sequence in enumerate(sequences):
+        step.add(slot, start_of(sequence))
     return step
 
 
-def first_tokens(renderer, logits, sequences, anchors=None):
-    starts, rows = [*map(start_of, sequences)], len(sequences)
-    step = make_step(len(logits), anchors or renderer.anchors, lambda hidden: logits.repeat(len(hidden), 1), starts)
-    ids, report, _ = step(np.arange(rows), torch.zeros(rows, WIDTH))
-    return ids, report.logprob[:, 0]
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 1},
-        {"temperature": 3, "top_k": 4},
-        {"temperature": 0.7, "top_p": 0.8},
-        {"temperature": 1.2, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.5},
-        {"repetition_penalty": 3},
-    ],
-)
-def test_tokens_are_drawn_as_transformers_would_draw_them(renderer, settings):
-    logits = torch.full((1500,), -30.0)  # three blocks
-    logits[[5, 6, 20, 511, 512, 700, 1499, renderer.think]] = torch.tensor([3, -0.5, 1, 2.5, 0.3, 2, 1.5, 9])
-    bigger = SimpleNamespace(**vars(renderer) | {"size": len(logits)})
-    sequences = [sequence_for(bigger, seed, **settings) for seed in range(2000)]
-    ids, logprobs = first_tokens(renderer, logits, sequences)
-    expected = processed(logits, PROMPT, Sampling(**settings), [renderer.think, renderer.end_latent])
-    torch.testing.assert_close(logprobs, expected[ids].float())
-    if "temperature" in settings:
-        assert (ids.bincount(minlength=len(logits)) / len(ids) - expected.exp()).abs().max() < 0.035
-    else:
-        assert ids.unique().tolist() == [511]
-
-
-def test_no_setting_of_one_request_disturbs_another(renderer):
-    torch.manual_seed(1)
-    logits, plain = torch.randn(renderer.size), [sequence_for(renderer, seed, temperature=1) for seed in range(6)]
-    logits[20], logits[5] = 6, 4
-    odd = [
-        ({"temperature": 1e-300}, 20),
-        ({"temperature": 1e300, "top_k": 1}, 20),
-        ({"temperature": 1, "top_p": 1e-300, "top_k": 10**30}, 20),
-        ({"temperature": 1e-300, "repetition_penalty": 1e-300}, 5),
-        ({"repetition_penalty": 1e300}, 20),
+def every_kind(model):
+    """These requests have each exit rule or confidence, under each kind of rule, sampling and penalty."""
+    variants = [{"span": {"exit_rule": rule}} for rule in ("head", "cosine", "sampled")]
+    variants = [{"confidence": value} for value in (0, 0.15, 0.3)] if model.lookahead else variants
+    warm, size = Sampling(temperature=1), model.renderer.size
+    kinds = [
+        ({}, {}),
+        ({"think_guard": False}, {"sampling": warm}),
+        ({"text_only": True}, {"sampling": warm, "top_logprobs": 3}),
+        ({}, {"sampling": Sampling(temperature=0.8, top_k=30, top_p=0.9, repetition_penalty=1.3)}),
+        ({}, {"frequency_penalty": 0.4, "presence_penalty": 0.3, "top_logprobs": 9}),
+        ({}, {"sampling": warm, "allowed_tokens": lambda sequence: (torch.arange(size) + len(sequence.ids)) % 3 > 0}),
+        ({}, {"sampling": Sampling(temperature=1e-300, top_k=10**30, top_p=1e-300, repetition_penalty=1e300)}),
     ]
-    beside = [sequence_for(renderer, -(10**30), Span(max_steps=10**30), **settings) for settings, _ in odd]
-    (ids, logprobs), (alone, alone_logprobs) = (
-        first_tokens(renderer, logits, rows) for rows in (plain + beside, plain)
-    )
-    assert ids.tolist() == alone.tolist() + [token for _, token in odd] and logprobs.isfinite().all()
-    torch.testing.assert_close(logprobs[:6], alone_logprobs)
+    requests = []
+    for variant in variants:
+        for rules, options in kinds:
+            span = {"min_steps": len(requests) % 3, "max_steps": 4} | variant.get("span", {})
+            rules = Rules(**variant | rules | {"span": span}, budget=30, loop_window=0, draft="none")
+            prompt = Prompt([*PROMPT, 20 + len(requests)], "", opens_think=True)
+            requests.append(Request(prompt, rules, seed=len(requests), **options))
+    return requests
 
 
-def test_a_model_without_all_anchors_has_none_masked(renderer):
-    logits = torch.zeros(renderer.size).index_fill(0, torch.tensor(renderer.think), 1)
-    ids, _ = first_tokens(renderer, logits, [sequence_for(renderer)], (renderer.think, renderer.end_think, -1, -1))
-    assert ids.tolist() == [renderer.think]
+@torch.no_grad()
+def test_the_step_gives_the_episodes_of_hf_under_every_setting_without_a_new_request(model):
+    """The loop stands in for vLLM. Rows come in any order or sit out, and each keeps its first request to the end."""
+    engine, requests = make_engine(model).core, every_kind(model)
+    sequences = [make_engine(model).core.add(request) for request in requests]
+    expected = [engine.add(request) for request in requests]
+    while engine.active:
+        engine.advance()
 
-
-def test_the_random_numbers_are_splitmix64s():
-    reference = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # its first outputs for this seed
-    drawn = uniform(torch.tensor([1234567]), torch.tensor([0]), 4)[0, 1:]
-    assert drawn.tolist() == pytest.approx([bits / 2**64 for bits in reference], abs=1e-12)
-
-
-def every_kind(renderer):
-    spans = [
-        Span(exit_rule=rule, min_steps=least, max_steps=4) for rule in ("head", "cosine", "sampled") for least in (0, 2)
-    ]
-    rules = [Rules(loop_window=0, **changes) for changes in ({}, {"think_guard": False}, {"text_only": True})]
-    settings = {"temperature": 1, "top_k": 30, "repetition_penalty": 1.01}
-    return [sequence_for(renderer, seed, span, one, **settings) for seed, span in enumerate(spans) for one in rules]
-
-
-def test_the_device_foresees_the_rules_whether_or_not_its_shapes_are_static(renderer):
+    step, latent_ids, everything = make_step(model, sequences), LatentIds(), torch.ones(model.renderer.size, dtype=bool)
+    inputs = [model.embed(torch.tensor(sequence.ids)) for sequence in sequences]
     torch.manual_seed(0)
-    head, bias, sequences = torch.randn(WIDTH, renderer.size) / 4, torch.zeros(renderer.size), every_kind(renderer)
-    bias[list(renderer.anchors)], bias[list(renderer.stop_ids)] = 5, -99
-    starts = [*map(start_of, sequences)]
-    steps = [
-        make_step(renderer.size, renderer.anchors, lambda hidden: hidden @ head + bias, starts, static)
-        for static in (True, False)
-    ]
-    positions, latent_ids = [len(PROMPT)] * len(sequences), []
-    for _ in range(80):
-        slots = np.where(torch.rand(len(sequences)) < 0.2, len(sequences), torch.randperm(len(sequences)))
-        hidden, live = torch.randn(len(slots), WIDTH), np.flatnonzero(slots < len(sequences))
-        (ids, report, moved), (other_ids, *_) = (step(slots, hidden) for step in steps)
-        assert ids[live].tolist() == other_ids[live].tolist() and moved.nonzero()[:, 0].tolist() == live.tolist()
-        for row, slot in zip(live, slots[live], strict=True):
-            sequence, token = sequences[slot], ids[row].item()
-            positions[slot] += 1
-            if positions[slot] == len(sequence.ids):
-                assert token == sequence.ids[-1] == renderer.end_latent
-                continue
-            assert report.assumed[row] == state_of(sequence)
-            if sequence.mode is Mode.TEXT:
-                sequence.append_token(token, 0)
-            elif token == renderer.end_latent:
-                assert sequence.may_exit
-                sequence.exit_span()
-            else:
-                latent_ids.append(token)
-                sequence.think(report.latent[row].view(torch.float32))
-                torch.testing.assert_close(steps[0].latents[slot], steps[0].link(hidden[row]))
-    exits = {getattr(segment, "exit", None) for sequence in sequences for segment in sequence.segments}
-    assert exits == {None, "anchor", "max_steps"}
-    assert latent_ids == [*range(renderer.size + SPARE, renderer.size + SPARE + len(latent_ids))]
+    while live := [slot for slot in torch.randperm(len(sequences)).tolist() if sequences[slot].mode is not Mode.DONE]:
+        lengths = [len(inputs[slot]) for slot in live]
+        hidden = model.hidden(torch.cat([inputs[slot] for slot in live]), lengths)[torch.tensor(lengths).cumsum(0) - 1]
+        slots = np.where(torch.rand(len(live)) < 0.1, step.idle, live)
+        for slot in live:
+            if hook := requests[slot].allowed_tokens:
+                mask = hook(sequences[slot]) if sequences[slot].samples_token else everything
+                step.allow([slot], np.packbits(mask.numpy(), bitorder="little")[None])
+        ids, latents, logprobs, integers, moved = step(slots, hidden)
+        assert moved.tolist() == (slots != step.idle).tolist()
+        for row in moved.nonzero()[:, 0].tolist():
+            slot, token = live[row], int(ids[row])
+            report = Report(latents[row].numpy(), logprobs[row].tolist(), integers[row].tolist())
+            goes_on = advance(sequences[slot], len(inputs[slot]), token, report, latent_ids, torch.float32)
+            assert goes_on or sequences[slot].mode is Mode.DONE
+            fed = step.latents[slot] if token >= model.renderer.size else model.embedder(ids[row])
+            inputs[slot] = torch.cat([inputs[slot], fed[None]])
+
+    for sequence, reference in zip(sequences, expected, strict=True):
+        assert_same_episode(sequence.episode(), reference.episode(), 1e-3)
+        assert sequence.top_logprobs == [pytest.approx(top, abs=1e-3) for top in reference.top_logprobs]
+    thoughts = [thought for sequence in sequences for thought in sequence.episode().of_type(Thought)]
+    assert {thought.exit for thought in thoughts} == {"anchor", "max_steps", "cut"}
+    assert len({size for thought in thoughts for size in thought.chunks}) >= 3 * bool(model.lookahead)
 
 
-def test_the_static_step_reads_nothing_from_the_device(renderer):
+def test_a_model_without_all_anchors_has_none_masked(model):
+    renderer, request = model.renderer, Request(Prompt(PROMPT, "", opens_think=True), Rules(text_only=True))
+    step = make_step(model, [Sequence(request, renderer, Span(), (), 99)], (renderer.think, renderer.end_think, -1, -1))
+    assert step(np.arange(1), 100 * model.head.weight[renderer.think][None])[0].tolist() == [renderer.think]
+
+
+def test_the_step_reads_nothing_from_the_device(model):
     """A meta tensor has no values, so a read of one, or a shape that depends on one, would raise."""
-    starts, head = [*map(start_of, every_kind(renderer))], torch.empty(WIDTH, renderer.size, device="meta")
-    slots, hidden = np.arange(len(starts)), torch.empty(len(starts), WIDTH, device="meta")
-    static, other = (
-        make_step(renderer.size, renderer.anchors, lambda states: states @ head, starts, static, "meta")
-        for static in (True, False)
-    )
-    assert static(slots, hidden)[0].shape == (len(starts),)
-    with pytest.raises((NotImplementedError, RuntimeError)):
-        other(slots, hidden)
+    sequences, on_meta = [*map(make_engine(model).core.add, every_kind(model))], copy.deepcopy(model).to("meta")
+    hidden = torch.empty(len(sequences), model.head.weight.size(1), device="meta")
+    assert make_step(on_meta, sequences)(np.arange(len(sequences)), hidden)[0].shape == (len(sequences),)
 
 
 def test_a_prompt_sends_only_the_vectors_that_are_new():
@@ -180,10 +136,10 @@ def test_a_prompt_sends_only_the_vectors_that_are_new():
 
 
 def test_eval_and_serve_size_vllm_to_the_card(tmp_path):
-    """Qwen3-14B: 27.5 GiB of weights, and 6.25 GiB of cache for its whole context. A share of 0.4 holds 32 GiB."""
+    """Qwen3-14B has 27.5 GiB of weights, and needs 6.25 GiB of cache for its whole context."""
     card, weights = 80 * GIB, int(27.5 * GIB)
     assert memory_share(card - GIB, card) == 0.88
-    assert memory_share(card // 2, card) == 0.4  # another program has half the card
+    assert memory_share(card // 2, card) == 0.4  # Another program has half the card.
     beside_hf = memory_share(card - GIB - weights, card, weights) * card
     assert weights + 6.25 * GIB + 2 * GIB < beside_hf < card - weights - 12 * GIB
     launch = Launch(tmp_path, VllmSettings(), torch.device("cpu"), torch.bfloat16, None, False)

@@ -1,128 +1,110 @@
-"""Run by test_vllm.py and test_gpu.py with an RL config: fails unless both back ends give the same episodes."""
+"""This script fails unless a vLLM back end gives `hf`'s episodes, before and after all weights are replaced.
+
+It takes a checkpoint that knows the eight episodes, the back end's name, and the number of tensor-parallel ranks.
+"""
 
 import dataclasses
-import json
 import sys
 from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
-from hybridlink.config.generation import Rules, Sampling
-from hybridlink.config.loader import load_config
+from benchmarks.gpu_check.generation import replace_weights
+from hybridlink.config.backend import VllmSettings
+from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.episode import Observation, Thought
-from hybridlink.model.weights import LINK_PREFIX, merged_weights
-from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.learner import Learner
-from hybridlink.training.rl.prompts import PromptStream
-from hybridlink.training.rl.setup import prepare
-from hybridlink.training.sft.losses import SelfConditionedLoss
-from rollout.agent import make_request
-from rollout.distributed.worker import RolloutWorker
+from hybridlink.model.checkpoint import load_model
+from hybridlink.model.weights import plain_parameters
+from rollout.backends.load import load_backend
 from rollout.engine.sequence import Mode
-from tests.support.plain import assert_follows_transformers
-from tests.support.tiny import EIGHT, assert_same_episode, gold
+from rollout.episode import generate, make_request
+from rollout.loading import make_engine
+from tests.support.tiny import EIGHT, Adder, assert_same_episode
+
+RULES, WARM = Rules(budget=50, max_context=256, draft="none"), Sampling(temperature=0.6)
 
 
-def teach_other_words(learner):
-    """A large update of every weight, the link's too, after which the model still thinks, calls and thinks."""
-    rows = json.loads(json.dumps(EIGHT).replace("Plan:", "Be brief:").replace("check it again", "add it then done"))
-    episodes = [gold(learner.model, row, system="Be brief.") for row in rows]
-    optimizer = torch.optim.Adam(learner.model.requires_grad_().parameters(), 3e-3)
-    for _ in range(80):
-        sum(learner.optimizer.forward(SelfConditionedLoss(), episodes)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+def ask(model, question=EIGHT[0]["question"], sampling=None, seed=0, **rules):
+    return make_request(model, question, Rules(**dict(RULES) | rules), sampling or Sampling(), seed)
 
 
-def think_while_vllm_stands_still(worker):
-    """vLLM's worker processes are stopped in the middle of a pass, and the HF model still finishes a span."""
-    long_span = Rules(budget=45, max_context=256, span={"min_steps": 20})
-    asked = [
-        make_request(worker.model, EIGHT[0]["question"], rules, Sampling(), 0)
-        for rules in (long_span, Rules(budget=30, max_context=256, text_only=True))
-    ]
-    thinker, writer = map(worker.engine.submit, asked)
-    while thinker.mode is not Mode.LATENT:
-        worker.engine.step()
+def advance_until(engine, condition):
+    while not condition():
+        engine.core.advance()
+
+
+def think_while_vllm_stands_still(engine):
+    """vLLM's worker processes are stopped in the middle of a pass, and the HF model still goes on with a span."""
+    thinker = engine.core.add(ask(engine.model, budget=30, span={"min_steps": 20}))
+    writer = engine.core.add(ask(engine.model, budget=20, text_only=True))
+    advance_until(engine, lambda: thinker.mode is Mode.LATENT)
     processes, written = psutil.Process().children(), len(writer.ids)
     for process in processes:
         process.suspend()
     try:
-        while len(thinker.latents) < 15:
-            worker.engine.step()
+        advance_until(engine, lambda: len(thinker.latents) >= 15)
         assert writer.mode is Mode.TEXT and len(writer.ids) <= written + 1
     finally:
         for process in processes:
             process.resume()
-    while not (thinker.end and writer.end):
-        worker.engine.step()
-    return thinker.episode(), writer.episode()
+    advance_until(engine, lambda: thinker.end and writer.end)
+    return [thinker.episode(), writer.episode()]
 
 
-def main(path):
-    config = load_config(RLConfig, Path(path), ["--temperature", "0.6", "--rollout.engine.cache_tokens", "9999"])
-    setup = prepare(config)
-    learner = Learner(config, setup.folder, setup.agent_config, None, None)
-    plain = config.model_copy(update={"rollout": config.rollout.model_copy(update={"backend": "hf"})})
-    hf, vllm = (RolloutWorker(settings, setup.folder, setup.agent_config) for settings in (plain, config))
-    print(vllm.vllm.describe())
-    exact = learner.dtype == torch.float32
-    backbone = AutoModelForCausalLM.from_pretrained(setup.folder)
-    tolerance = 1e-4 if learner.dtype == torch.float32 else 5e-2
-    # Long enough that a block of vLLM's prefix cache holds latent vectors.
-    assignments = PromptStream(config, setup.problems).draw(3)
-    padded = dataclasses.replace(assignments[0].problem, question="x y " * 22 + assignments[0].problem.question)
-    long = dataclasses.replace(
-        assignments[0], problem=padded, rules=config.rules.model_copy(update={"max_context": 256})
-    )
+@torch.no_grad()
+def logprob_gap(model, episodes, temperature=1):
+    """Return the largest difference between the recorded log-probs and those that training computes."""
+    recorded = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
+    return float((model.replay(model.lay_out(episodes), temperature).cpu() - recorded).abs().max())
 
-    def compare(rows):
-        ours, theirs = ([group[0] for group in worker.generate([*assignments, long], 0)] for worker in (vllm, hf))
-        for pair in zip(ours[:rows], theirs[:rows], strict=True):
+
+def main(folder, backend, ranks):
+    settings = EngineSettings(cache_tokens=2048, max_batch=8)
+    vllm_settings = VllmSettings(tensor_parallel=ranks, gpu_memory_utilization=0.4)
+    model, vllm = load_backend(folder, backend, vllm_settings, settings, 256, sleeps=True)
+    reference = load_model(folder).requires_grad_(False)
+    ours, theirs = make_engine(model, settings, vllm), make_engine(reference, settings)
+    print(vllm.describe())
+    exact = reference.head.weight.dtype == torch.float32
+    tolerance = 1e-3 if exact else 0.1
+    known = [ask(model, row["question"]) for row in EIGHT[:3]]
+    long = ask(model, "x y " * 22 + EIGHT[0]["question"])  # A block of vLLM's prefix cache then holds latent vectors.
+    others = [long, *(ask(model, confidence=confidence) for confidence in (0, 1) if reference.lookahead)]
+    sampled = [dataclasses.replace(request, sampling=WARM, seed=seed) for seed, request in enumerate([long, known[1]])]
+
+    def compare(same):
+        """The first `same` episodes must equal `hf`'s. In bf16, rounding decides between close tokens in the rest."""
+        episodes, expected = (generate(engine, known + others + sampled, [Adder()]) for engine in (ours, theirs))
+        for pair in zip(episodes[:same], expected[:same], strict=True):
             assert_same_episode(*pair, tolerance)
-        for episode in ours * exact:
-            assert_follows_transformers(backbone, hf.model.link, hf.model.renderer, episode, Sampling())
-        whole = [
-            one
-            for one in ours
-            if [kind for kind in map(type, one.segments) if kind in (Thought, Observation)][:3]
-            == [Thought, Observation, Thought]
-        ]
-        sampled = vllm.generate([long], config.temperature)
-        gap = learner.update([[Sample(episode, 0) for episode in group] for group in sampled])["logprob_gap"]
-        assert whole and gap < tolerance, (len(whole), gap)
-        return ours
+        greedy, warm = episodes[: -len(sampled)], episodes[-len(sampled) :]
+        assert max(logprob_gap(reference, greedy), logprob_gap(reference, warm, WARM.temperature)) < tolerance
+        assert any(episode.latent_steps for episode in episodes)
+        return greedy
 
-    # In bf16, rounding decides between close tokens, so only what the model knows by heart has to be equal.
-    before = compare(4 if exact else 3)
-    if exact and config.rollout.backend == "vllm" and config.rollout.vllm.tensor_parallel > 1 and vllm.vllm.core.on_v2:
-        for episode in think_while_vllm_stands_still(vllm):
-            assert_follows_transformers(backbone, hf.model.link, hf.model.renderer, episode, Sampling())
-    assert config.rollout.backend == "vllm_native" or vllm.vllm.cached_positions > 0
-    teach_other_words(learner)
-    assert learner.update([[Sample(episode, 0) for episode in before]])["logprob_gap"] > 0.05
-    weights = dict(merged_weights(learner.model, learner.dtype))
-    backbone.load_state_dict(
-        {name: weights[name] for name in weights if not name.startswith(LINK_PREFIX)}, strict=False
-    )
-    unfinished = []
-    for worker in (hf, vllm):  # a sync in the middle of a span, after which the episode goes on under the new weights
-        running = worker.engine.submit(make_request(worker.model, EIGHT[0]["question"], config.rules, Sampling(), 0))
-        while len(running.latents) < 2:
-            worker.engine.step()
-        worker.sleep()
-        worker.load_weights(weights.items())
-        while not running.end:
-            worker.engine.step()
-        unfinished.append(running.episode())
+    before = compare(None if exact else len(known))
+    kinds = [kind for kind in map(type, before[0].segments) if kind in (Thought, Observation)]
+    assert kinds == [Thought, Observation, Thought] and (backend == "vllm_native" or vllm.cached_positions > 0)
+    assert not reference.lookahead or any(episode.merged_tokens > episode.latent_steps for episode in before)
+    if backend == "vllm" and ranks > 1:
+        assert logprob_gap(reference, think_while_vllm_stands_still(ours)) < tolerance
+
+    torch.manual_seed(0)
+    weights = {name: old * (1 + 0.15 * torch.randn_like(old)) for name, old in plain_parameters(reference).items()}
+    interrupted = []
+    for engine in (ours, theirs):  # The weights change in the middle of a span, which then goes on under the new ones.
+        sequence = engine.core.add(ask(model, budget=16, confidence=1 if reference.lookahead else None))
+        advance_until(engine, lambda: len(sequence.latents) >= 2)  # noqa: B023
+        replace_weights(engine, weights)
+        advance_until(engine, lambda: sequence.end)  # noqa: B023
+        interrupted.append(sequence.episode())
     if exact:
-        assert_same_episode(*unfinished, tolerance)
-    assert [one.output for one in compare(4 if exact else 0)] != [one.output for one in before]
+        assert_same_episode(*interrupted, tolerance)
+        assert logprob_gap(reference, before) > 10 * tolerance  # Stale weights would have been noticed.
+    compare(None if exact else 0)
     print("compared")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -1,1 +1,1 @@
-"""Text in unpatched vLLM, latent steps in transformers."""
+"""The back end `vllm` generates text in unpatched vLLM, and takes latent steps in transformers."""

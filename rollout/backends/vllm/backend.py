@@ -1,4 +1,4 @@
-"""Text on unpatched vLLM, beside an HF model that takes the latent steps.
+"""The back end `vllm` generates text on unpatched vLLM, beside an HF model that takes the latent steps.
 
 Each stretch of text is one request, whose prompt has a latent id for each vector.
 """
@@ -20,7 +20,7 @@ class SplitVllm(VllmHost):
     ) -> None:
         require_vllm("vllm")
         self.context = min(model.max_context, max_context or model.max_context)
-        self._thinking: set[Sequence] = set()  # those that have gone to the HF model
+        self._thinking: set[Sequence] = set()  # These sequences have gone to the HF model.
         weights = sum(weight.nbytes for weight in model.backbone.parameters()) // settings.tensor_parallel
         dtype, context = model.head.weight.dtype, max_context and self.context
         launch = Launch(folder, settings, model.device, dtype, context, sleeps, weights_beside_hf=weights)

@@ -1,72 +1,99 @@
-"""What both vLLM back ends do: start vLLM and check it, keep a request for each sequence, and replace the weights."""
+"""Both vLLM back ends start vLLM and check it, keep a request for each sequence, and replace the weights."""
 
-import gc
+import copy
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from packaging.specifiers import SpecifierSet
 from torch import Tensor
 
+from hybridlink.config.backend import vllm_problem
 from hybridlink.errors import InputError, RunStopped
+from hybridlink.model.agent_config import Link
 from hybridlink.model.checkpoint import backbone_folder
-from hybridlink.model.link import HybridLink
 from hybridlink.model.renderer import Renderer
-from hybridlink.utils.console import log
-from hybridlink.utils.installation import install_command, installed_version
 from rollout.backends.vllm import check
-from rollout.backends.vllm.core import Core, configure_vllm, has_v2_runner
+from rollout.backends.vllm.core import Core, configure_vllm
 from rollout.backends.vllm.latent_ids import LatentIds
 from rollout.backends.vllm.launch import Launch
 from rollout.backends.vllm.protocol import Report, Vocabulary, start_of, state_of
+from rollout.engine.logit_processors import allowed_tokens
 from rollout.engine.sequence import Mode, Sequence
 
-_VERSIONS = {"vllm": (SpecifierSet(">=0.32"), "0.32 or later"), "vllm_native": (SpecifierSet("==0.32.*"), "0.32.x")}
-_SPARE_LATENTS = 1 << 15  # vectors that may outlive their sequences, for a later turn to find in the prefix cache
+_SPARE_LATENTS = 1 << 15  # This many vectors may outlive their sequences, for a later turn's prefix cache hits.
 
 
 def require_vllm(backend: str, option: str = "--rollout.backend") -> None:
-    version, (allowed, in_words) = installed_version("vllm"), _VERSIONS[backend]
-    if not (version and allowed.contains(version, prereleases=True)):
-        found = f"{version} is installed" if version else "it is not installed"
-        raise InputError(
-            f"{option} {backend} needs vLLM {in_words}, and {found}. "
-            f"Run `{install_command('vllm')}`, or use {option} hf"
-        )
+    if problem := vllm_problem():
+        raise InputError(f"{option} {backend} {problem}, or use {option} hf")
+
+
+def advance(
+    sequence: Sequence, position: int, token: int, report: Report, latent_ids: LatentIds, dtype: torch.dtype
+) -> bool:
+    """Give the step at `position` to its sequence. Return whether vLLM's request still matches the sequence."""
+    logprob = report.logprobs[0]
+    if position < len(sequence.ids):  # The rules have already added `</latent>` to a span at its limit.
+        return sequence.ids[position] == token
+    if report.assumed != state_of(sequence):
+        return False
+    if not math.isfinite(logprob):
+        raise RunStopped(check.NOT_FINITE)
+    if sequence.request.top_logprobs and (sequence.mode is Mode.TEXT or token in sequence.renderer.stop_ids):
+        sequence.top_logprobs.append(report.top_logprobs(sequence.request.top_logprobs))
+    if sequence.mode is Mode.TEXT:
+        sequence.append_token(token, logprob)
+        return sequence.ids[position:] == [token]  # The rules may have added a notice.
+    vector = torch.from_numpy(report.latent.copy()).view(dtype)
+    if thinks := token >= sequence.renderer.size:
+        latent_ids.adopt(vector, token)
+    if sequence.is_merging:
+        sequence.append_chunk(report.chunk, logprob, vector)
+    else:
+        if sequence.may_exit and sequence.span.exit_rule == "sampled":
+            sequence.record_choice(logprob)
+        sequence.think(vector) if thinks else sequence.exit_span()
+    rewritten, sequence.stale = sequence.stale, False
+    return not rewritten
 
 
 @dataclass
 class _Running:
     sequence: Sequence
-    request: Any  # the scheduler's
-    position: int  # that the next output is for
+    request: Any  # This is the record that vLLM's scheduler keeps.
+    position: int  # The next output is for this position.
 
 
 class VllmHost:
     modes: tuple[Mode, ...]
-    core: Core
 
-    def __init__(self, launch: Launch, renderer: Renderer, link: HybridLink | None = None) -> None:
+    def __init__(self, launch: Launch, renderer: Renderer, link: Link | None = None, thinks: bool = False) -> None:
+        """With `thinks`, requests are expected to take latent steps, so the link is compiled at the start."""
         configure_vllm()
-        self._launch, self._renderer, self._link = launch, renderer, link
+        self._launch, self._renderer, self._link, self._thinks = launch, renderer, link, thinks
         self._request_ids: dict[Sequence, str] = {}
         self._running: dict[str, _Running] = {}
-        self._ages: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # under pressure the youngest gives way
+        self._ages: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # vLLM preempts the youngest first.
+        self._constraints: dict[str, Callable[[], np.ndarray]] = {}
         self._arrivals = itertools.count()
         self._latents_in_use = 0
         self.latent_ids, self.spare_latents = LatentIds(), _SPARE_LATENTS
         self.cached_positions = self.preemptions = self.requests_made = 0
-        if not (has_v2_runner() and self._starts_on_v2()):
-            self._start(on_v2=False)
+        self.core = Core(launch.folder, launch.device, **launch.arguments())
+        self.capacity: int = self.core.config.model_config.max_model_len
+        self._take_over_sampling()
 
     def describe(self) -> str:
         config = self.core.config
         scheduling = "asynchronous" if config.scheduler_config.async_scheduling else "synchronous"
         graphs = config.compilation_config.cudagraph_mode.name
-        return f"V{1 + self.core.on_v2} model runner, {scheduling} scheduling, CUDA graphs {graphs}"
+        return f"V2 model runner, {scheduling} scheduling, CUDA graphs {graphs}"
 
     def step(self, ready: list[Sequence]) -> None:
         self._step(ready, wait=True)
@@ -74,6 +101,7 @@ class VllmHost:
     def cancel(self, sequence: Sequence) -> None:
         if request_id := self._request_ids.pop(sequence, None):
             del self._running[request_id]
+            self._constraints.pop(request_id, None)
             self.core.abort(request_id)
 
     def reset_cache(self) -> None:
@@ -103,36 +131,18 @@ class VllmHost:
     def finish_sync(self) -> None:
         """The link is taken from the model, where the caller has updated it."""
         self.core.call("finish_reloading")
-        self._send_link()
+        if self._link:
+            self.core.send("load_link", dict(self._link.named_parameters()))
         self.reset_cache()
 
-    def _starts_on_v2(self) -> bool:
-        try:
-            self._start(on_v2=True)
-            return True
-        except InputError:
-            raise
-        except Exception as error:
-            log.warning("vLLM's V2 model runner failed its check at start-up, so V1 is used: %s", repr(error)[:500])
-        if "core" in vars(self):
-            vars(self).pop("core").close()
-        self.latent_ids.clear()
-        gc.collect()
-        return False
-
-    def _start(self, on_v2: bool) -> None:
-        core = self.core = self._launch.start(on_v2)
-        config, anchors = core.config.model_config, self._renderer.anchors
-        self.capacity: int = config.max_model_len
-        expected = check.stock_logprob(core)
-        core.call("take_over_sampling", Vocabulary(config.get_vocab_size(), anchors), False)  # as vLLM's sampler has it
-        check.check_text(core, self._prompt, expected)
-        core.call("take_over_sampling", Vocabulary(self._renderer.size, anchors), bool(self._link))
-        if self._link:
-            self._send_link()
-            check.check_thoughts(core, self._prompt)
-        check.check_sampling(core)
-        if on_v2 and self._launch.sleeps:
+    def _take_over_sampling(self) -> None:
+        """Put our step in place of vLLM's sampler, and check it. A check that fails raises `RunStopped`."""
+        core, renderer = self.core, self._renderer
+        check.check_latent_inputs(core, self._prompt, renderer.anchors, decoded=bool(self._link))
+        vocabulary = Vocabulary(renderer.size, renderer.anchors, tuple(renderer.stop_ids))
+        core.call("take_over_sampling", vocabulary, self._link and copy.deepcopy(self._link).cpu())
+        check.check_sampling(core, thinks=self._thinks)
+        if self._launch.sleeps:
             check.check_unchanged(core, self._sleep_and_reload)
         self.reset_cache()
 
@@ -143,11 +153,6 @@ class VllmHost:
             self.core.call("reload_checkpoint", str(visible))
         self.finish_sync()
 
-    def _send_link(self) -> None:
-        if self._link:
-            weights = self._link.state_dict()
-            self.core.send("load_link", {name: weights[name] for name in weights if not name.startswith("reader.")})
-
     def _step(self, ready: list[Sequence], wait: bool) -> None:
         self._drop_old_latents()
         for sequence in ready:
@@ -156,18 +161,12 @@ class VllmHost:
         if not self._running:
             return
         try:
-            outputs = self.core.step(wait)
-            for output, report in zip(outputs, self.core.reports(outputs), strict=True):
-                running = self._running[output.request_id]
-                if output.prefill_stats:
-                    self.cached_positions += output.prefill_stats.num_cached_tokens
-                if not self._receive(running, output.new_token_ids[0], report) or output.finished:
-                    self.cancel(running.sequence)
-        except BaseException:  # the other outputs are lost, so the requests are ahead of their sequences
+            self.core.step(self._receive, self._constraints, wait)
+        except BaseException:  # The other outputs are lost, so the requests are ahead of their sequences.
             for sequence in list(self._request_ids):
                 self.cancel(sequence)
             raise
-        # Resumed by vLLM, a request would lack its state and its newest vectors. A new one takes its place.
+        # A request that vLLM resumed would lack its state and its newest vectors, so a new one takes its place.
         for running in [running for running in self._running.values() if running.request.num_preemptions]:
             self.preemptions += 1
             self.cancel(running.sequence)
@@ -189,36 +188,35 @@ class VllmHost:
         request = self.core.add(ids, start_of(sequence), min(sequence.room, self.capacity), age)
         self._request_ids[sequence] = request.request_id
         self._running[request.request_id] = _Running(sequence, request, len(sequence.ids))
+        if sequence.request.allowed_tokens:
+            self._constraints[request.request_id] = functools.partial(self._allowed_bits, sequence)
         self.requests_made += 1
 
-    def _receive(self, running: _Running, token: int, report: Report) -> bool:
-        """Give an output to its sequence. Returns whether the request is still the way to go on."""
-        sequence, position, logprob = running.sequence, running.position, float(report.logprob[0])
+    def _allowed_bits(self, sequence: Sequence) -> np.ndarray:
+        allowed = allowed_tokens(sequence) if sequence.samples_token else None
+        if sequence.error:
+            self.cancel(sequence)
+        mask = np.ones(self._renderer.size, dtype=bool) if allowed is None else allowed.numpy()
+        return np.packbits(mask, bitorder="little")
+
+    def _receive(self, output: Any, report: Report) -> None:
+        """vLLM calls this in the middle of its step, so an error must cost only its own sequence."""
+        running = self._running[output.request_id]
+        sequence, token = running.sequence, output.new_token_ids[0]
+        if output.prefill_stats:
+            self.cached_positions += output.prefill_stats.num_cached_tokens
+        try:
+            goes_on = advance(sequence, running.position, token, report, self.latent_ids, self._launch.dtype)
+        except Exception as error:
+            sequence.fail(error)
+            goes_on = False
         running.position += 1
-        if position < len(sequence.ids):  # the `</latent>` that the rules add to a span at its limit
-            return sequence.ids[position] == token
-        if report.assumed != state_of(sequence):
-            return False
-        if not math.isfinite(logprob):
-            sequence.fail(RunStopped(check.NOT_FINITE))
-            return False
-        if sequence.mode is Mode.TEXT:
-            sequence.append_token(token, logprob)
-            return sequence.mode in self.modes and sequence.ids[position:] == [token]  # the rules may add a notice
-        if sequence.may_exit and sequence.span.exit_rule == "sampled":
-            sequence.record_choice(logprob)
-        if token == self._renderer.end_latent:
-            sequence.exit_span()
-        else:
-            vector = torch.from_numpy(report.latent.copy()).view(self._launch.dtype)
-            self.latent_ids.adopt(vector, token)
-            sequence.think(vector)
-        rewritten, sequence.stale = sequence.stale, False
-        return sequence.mode in self.modes and not rewritten
+        if output.finished or not goes_on or sequence.mode not in self.modes:
+            self.cancel(sequence)
 
     def _prompt(self, ids: list[int], latents: dict[int, Tensor]) -> list[int]:
         ids, unsent = self.latent_ids.prompt(ids, latents)
-        if unsent:  # as bytes, which pickle far faster than tensors do
+        if unsent:  # They go as bytes, which pickle far faster than tensors do.
             vectors = torch.stack([*unsent.values()]).to(self._launch.dtype)
             self.core.tell("add_latents", [*unsent], vectors.view(torch.uint8).numpy())
         return ids
@@ -226,10 +224,10 @@ class VllmHost:
     def _drop_old_latents(self) -> None:
         if len(self.latent_ids) <= self.spare_latents + 2 * self._latents_in_use and not self.latent_ids.exhausted:
             return
-        in_use = [vector for one in self._ages if one.mode is not Mode.DONE for vector in one.latents.values()]
+        unfinished = [sequence for sequence in self._ages if sequence.mode is not Mode.DONE]
+        in_use = [vector for sequence in unfinished for vector in sequence.latents.values()]
         self._latents_in_use = len(in_use)
-        # V1's sampler picks an id from a row of scores, so there the ids have to stay small.
-        if self.latent_ids.exhausted or (self._link and not self.core.on_v2):
+        if self.latent_ids.exhausted:
             self.reset_cache()
         else:
             self.core.tell("retain_latents", self.latent_ids.retain(in_use))

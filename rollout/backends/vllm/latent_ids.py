@@ -1,4 +1,4 @@
-"""Ids beyond the vocabulary that stand for latent vectors.
+"""Ids beyond the vocabulary stand for latent vectors.
 
 An id means one vector until `clear`. So all that vLLM does with ids is right for latent positions too: it may hash
 them for its prefix cache, feed them in chunks, or compute them again after a preemption.
@@ -20,11 +20,11 @@ class LatentIds:
         self.clear()
 
     def clear(self) -> None:
-        """Only together with the prefix cache, as ids are then given out again."""
+        """The prefix cache must be cleared too, because the same ids are then given out again."""
         self._next, self._newest_adopted = _FIRST, 0
-        self._by_identity: dict[int, tuple[Tensor, int]] = {}  # it holds the vector, so that no other takes its `id`
+        self._by_identity: dict[int, tuple[Tensor, int]] = {}  # Holding a vector keeps its `id` unique.
         self._by_digest: dict[bytes, int] = {}
-        self._undigested: list[int] = []  # hashing waits until a vector turns up that is known by its value alone
+        self._undigested: list[int] = []  # These are hashed only when a vector has to be found by its value.
         self._sent: set[int] = set()
 
     def __len__(self) -> int:
@@ -53,7 +53,7 @@ class LatentIds:
         return latent_id
 
     def prompt(self, ids: list[int], latents: dict[int, Tensor]) -> tuple[list[int], dict[int, Tensor]]:
-        """`ids` with the latent positions filled in, and those of their vectors that the workers have yet to get."""
+        """Return `ids` with the latent positions filled in, and the vectors that the workers do not have yet."""
         ids, unsent = list(ids), {}
         for position, vector in latents.items():
             latent_id = ids[position] = self.of(vector)
@@ -63,7 +63,7 @@ class LatentIds:
         return ids, unsent
 
     def retain(self, vectors: Iterable[Tensor]) -> set[int]:
-        """Drop all others, and return the ids that the workers must keep. A vector that comes back gets a new id."""
+        """Keep only these vectors, and return the ids that the workers must keep. A dropped one may get a new id."""
         self._by_identity = {id(vector): (vector, self.of(vector)) for vector in vectors}
         self._by_digest, self._undigested = {}, [*self._by_identity]
         self._sent &= {latent_id for _, latent_id in self._by_identity.values()}

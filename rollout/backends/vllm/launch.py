@@ -1,4 +1,4 @@
-"""What vLLM is started with, and how much of a GPU it takes when nobody says."""
+"""This module turns our settings into vLLM's arguments, and fits its default share of a GPU to the free memory."""
 
 import math
 from dataclasses import dataclass
@@ -9,15 +9,14 @@ import torch
 
 from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import EngineSettings
-from rollout.backends.vllm.core import Core
 
-_BLOCK = 32  # positions. A request that goes on from an earlier one computes the last, partial block again
-_SPARE = 0.1  # of the GPU, for CUDA's context, our step's logits and a bucket of new weights
-_CACHE_BESIDE_HF = 0.45  # of what both copies of the weights leave; the HF engine's cache takes half the rest
+_BLOCK = 32  # A KV block has this many positions. A continued request computes its last, partial block again.
+_SPARE = 0.1  # This share of the GPU is left for CUDA's context, our step's tables and a bucket of new weights.
+_CACHE_BESIDE_HF = 0.45  # vLLM's cache takes this share of what both copies of the weights leave.
 
 
 def memory_share(free: int, total: int, weights_beside_hf: int | None = None) -> float:
-    """All in bytes, of one GPU. `weights_beside_hf` is vLLM's copy of the weights, if an HF model shares the GPU."""
+    """All sizes are bytes on one GPU. `weights_beside_hf` is vLLM's copy of the weights, if HF has one too."""
     if weights_beside_hf is None:
         wanted = free - _SPARE * total
     else:
@@ -31,13 +30,10 @@ class Launch:
     settings: VllmSettings
     device: torch.device
     dtype: torch.dtype
-    context: int | None  # None: as much of the model's as fits
+    context: int | None  # With None, vLLM takes as much of the model's context as fits.
     sleeps: bool
-    engine: EngineSettings | None = None  # None: vLLM sizes its batches itself
+    engine: EngineSettings | None = None  # With None, vLLM sizes its batches itself.
     weights_beside_hf: int | None = None
-
-    def start(self, on_v2: bool) -> Core:
-        return Core(self.folder, self.device, on_v2, **self.arguments())
 
     def arguments(self) -> dict[str, Any]:
         settings, engine = self.settings, self.engine
@@ -53,9 +49,9 @@ class Launch:
             arguments["max_num_seqs"] = engine.max_batch
             arguments["max_num_batched_tokens"] = engine.max_batch + engine.prefill_positions(self.device.type)
         if engine and engine.cache_tokens:
-            arguments["num_gpu_blocks_override"] = math.ceil(engine.cache_tokens / _BLOCK) + 1  # vLLM keeps one
+            arguments["num_gpu_blocks_override"] = math.ceil(engine.cache_tokens / _BLOCK) + 1  # vLLM reserves one.
             if self.context and self.context > engine.cache_tokens:
-                arguments["max_model_len"] = -1  # only a sequence that grows that long fails
+                arguments["max_model_len"] = -1  # Only a sequence that outgrows the cache fails.
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             fitted = memory_share(*torch.cuda.mem_get_info(self.device), self.weights_beside_hf)

@@ -1,4 +1,7 @@
-"""From a pass's hidden states to the next ids, on the device: the head, sampling, the link and the exit test."""
+"""This step turns a pass's hidden states into the next ids, on the device: the LM head, sampling and the link.
+
+Its shapes depend on the batch's bucket alone and the host reads nothing, so all but the head is one CUDA graph.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,148 +12,167 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hybridlink.model.agent_config import Link
 from hybridlink.model.head import complement
-from hybridlink.model.link import HybridLink
+from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.utils.console import log
-from rollout.backends.vllm import sampling
-from rollout.backends.vllm.protocol import EXIT_RULES, MAY_EXIT, THINKING, Integers, Reals, Report, Start, Vocabulary
+from rollout.backends.vllm.protocol import (
+    END_LATENT,
+    END_THINK,
+    EXIT_RULES,
+    IN_SPAN,
+    LATENT,
+    MAY_EXIT,
+    THINK,
+    Integers,
+    Reals,
+    Start,
+    Vocabulary,
+)
+from rollout.engine import sampling
+from rollout.engine.transfers import upload
 
+Program = Callable[[], tuple[Tensor, ...]]
 _COSINE, _SAMPLED = map(EXIT_RULES.index, ("cosine", "sampled"))
 _SMALLEST_BUCKET = 8
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pageable memory, a copy would wait for the stream."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
 class _Needs(NamedTuple):
-    """The work that some row of a batch asks for."""
+    """A batch does only the work that one of its rows asks for, and each combination has its own graph."""
 
-    draws: int
-    ranks: int  # of the likeliest tokens that top-k and top-p look at
-    penalty: int
+    link: int
     cosine: int
+    candidates: int
+    top_logprobs: int
+    repetition_penalty: int
+    count_penalties: int
+    constraint: int
+
+
+class _Choice(NamedTuple):
+    tokens: Tensor  # [rows]
+    logprobs: Tensor  # [rows]
+    exit_logprobs: Tensor  # [rows], of `</latent>`
+    exit_draws: Tensor  # [rows], uniform
+    top_ids: Tensor  # [rows, top_logprobs]
+    top_logprobs: Tensor  # [rows, top_logprobs]
 
 
 class DeviceStep:
-    """Each request has a slot. Rows in the middle of a prompt, and padding, all use the slot `idle`.
-
-    With `static`, shapes depend on the batch's bucket alone and the host reads nothing, so that with `captures` all but
-    the head is one CUDA graph. Without it, the head runs only on the rows that need it.
-    """
+    """Each request has a slot in these tables. Padding, and rows in the middle of a prompt, use the slot `idle`."""
 
     def __init__(
-        self,
-        model: Any,
-        link: HybridLink | None,
-        vocabulary: Vocabulary,
-        slots: int,
-        like: Tensor,
-        static: bool,
-        captures: bool = False,
+        self, model: Any, link: Link | None, vocabulary: Vocabulary, slots: int, like: Tensor, captures: bool = False
     ) -> None:
+        """`like` [0, hidden] has the model's dtype and device."""
         self.link, self.idle = link, slots
-        self._model, self._vocabulary, self._static, self._captures = model, vocabulary, static, captures
-        self._device, self._columns = like.device, -(-vocabulary.size // sampling.BLOCK) * sampling.BLOCK
-        self.latents = like.new_zeros(slots + 1, like.size(1))  # each slot's newest, which is its next input
+        self._model, self._vocabulary, self._captures, self._device = model, vocabulary, captures, like.device
+        self.latents = like.new_zeros(slots + 1, like.size(1))  # A slot's newest vector is its next input.
         self._integers = torch.tensor([Integers(0)] * (slots + 1), device=self._device)
         self._reals = torch.tensor([Reals()] * (slots + 1), dtype=torch.float32, device=self._device)
+        self._history = self._integers.new_full((slots + 1, link.window if isinstance(link, LookaheadLink) else 0), -1)
         self._needs = np.zeros((slots + 1, len(_Needs._fields)), dtype=np.int64)
         self._anchors = self._integers.new_tensor(vocabulary.anchors if min(vocabulary.anchors) >= 0 else [])
-        self._bits = 1 << torch.arange(len(self._anchors), device=self._device)
+        self._span_enders = self._integers.new_tensor([vocabulary.anchors[-1], *vocabulary.stop_ids])
+        self._bits = 1 << torch.arange(8, device=self._device, dtype=torch.uint8)
         self._last_id = self._integers.new_zeros(())
         self._arrivals: dict[int, Start] = {}
+        self._sample, self._merge = (_compiled(part) if captures else part for part in (_sample, _merge))
         self.free()
         self.reset()
 
     def free(self) -> None:
-        """Drop the large buffers, when no request is running."""
-        self._seen: Tensor | None = None
-        self._directions: Tensor | None = None
+        """Drop the graphs and the large tables. No request may be running."""
+        self._seen: Tensor | None = None  # [slots, vocabulary] of bool
+        self._counts: Tensor | None = None  # [slots, vocabulary]
+        self._allowed: Tensor | None = None  # [slots, vocabulary / 8], a bit for each token
+        self._embeddings: Tensor | None = None  # [vocabulary, hidden]; vLLM's own may be split among GPUs
         self._inputs: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self._programs: dict[tuple[int, _Needs], Callable[[], tuple[Tensor, ...]]] = {}
+        self._programs: dict[tuple[int, _Needs], Program] = {}
+        self._batch = b""
         self._pool: Any = None
 
     def reset(self) -> None:
         """Number the latent vectors afresh, and drop what was derived from the weights."""
         self._last_id.fill_(self._model.latent_table.first - 1)
-        if self._directions is not None:
+        if self._embeddings is not None:
             self.free()
 
-    def add(self, slot: int, start: Start, prompt: list[int]) -> None:
+    def add(self, slot: int, start: Start) -> None:
         integers, reals, size = start.integers, start.reals, self._vocabulary.size
-        self._arrivals[slot] = start
+        thinks, merges = bool(self.link and start.thinks), isinstance(self.link, LookaheadLink)
+        self._arrivals[slot], self._batch = start, b""
         needs = self._needs[slot] = _Needs(
-            draws=reals.temperature > 0,
-            ranks=integers.top_k and min(_bucket(integers.top_k), size),
-            penalty=reals.penalty != 1,
-            cosine=bool(self.link) and integers.exit_rule == _COSINE,
+            link=thinks,
+            cosine=thinks and not merges and integers.exit_rule == _COSINE,
+            candidates=start.candidates,
+            top_logprobs=start.top_logprobs and min(_bucket(start.top_logprobs), size),
+            repetition_penalty=reals.repetition_penalty != 1,
+            count_penalties=bool(reals.frequency_penalty or reals.presence_penalty),
+            constraint=integers.constrained,
         )
-        if needs.penalty:
-            if self._seen is None:
-                self._seen = torch.zeros(self.idle + 1, self._columns, dtype=torch.bool, device=self._device)
-            tokens = torch.tensor([token for token in prompt if token < size], dtype=torch.long)
-            self._seen[slot].zero_().index_fill_(0, to_device(tokens, self._device), True)
-        if needs.cosine and self._directions is None:
-            self._directions = F.normalize(self._model.embed_input_ids(torch.arange(size, device=self._device)), dim=-1)
+        if needs.repetition_penalty:
+            self._seen = self._table(self._seen, size, torch.bool)
+            self._seen[slot].zero_().index_fill_(0, self._upload(start.tokens), True)
+        if needs.count_penalties:
+            self._counts = self._table(self._counts, size, torch.int32)
+            tokens, counts = self._upload([*start.counts]), self._upload([*start.counts.values()])
+            self._counts[slot].zero_().index_copy_(0, tokens, counts.int())
+        if needs.constraint:
+            self._allowed = self._table(self._allowed, -(-size // 8), torch.uint8)
+        if (needs.cosine or (thinks and merges)) and self._embeddings is None:
+            self._embeddings = self._model.embed_input_ids(torch.arange(size, device=self._device))
 
-    def __call__(self, slots: np.ndarray, hidden: Tensor) -> tuple[Tensor, Report, Tensor]:
-        """The ids, their report, and 1 for each row that is not idle."""
-        self._seat_arrivals()
-        needs = _Needs(*self._needs[slots].max(0).tolist())
-        ids, *report, moved = (self._in_bucket if self._static else self._sparing_the_head)(slots, hidden, needs)
-        return ids, Report(*report), moved
+    def allow(self, slots: list[int], bits: np.ndarray) -> None:
+        """Set the tokens that these slots may sample next. `bits` [slots, vocabulary / 8] is little-endian."""
+        assert self._allowed is not None
+        self._allowed[self._upload(slots)] = self._upload(bits, np.uint8)
 
-    def _seat_arrivals(self) -> None:
-        if starts := self._arrivals:
-            slots = to_device(torch.tensor([*starts]), self._device)
-            self._integers[slots] = to_device(torch.tensor([one.integers for one in starts.values()]), self._device)
-            reals = torch.tensor([one.reals for one in starts.values()], dtype=torch.float32)
-            self._reals[slots] = to_device(reals, self._device)
-            self._arrivals = {}
-
-    def _sparing_the_head(self, on_host: np.ndarray, hidden: Tensor, needs: _Needs) -> tuple[Tensor, ...]:
-        slots, size = to_device(torch.from_numpy(on_host), self._device), self._vocabulary.size
-        row = Integers(*self._integers[slots].T)
-        asks = (row.steps < 0) | ((row.steps >= row.min_steps) & (row.exit_rule != _COSINE))
-        tokens, logprobs = torch.zeros_like(slots), self._reals.new_zeros(len(slots))
-        if len(rows := (asks & (slots != self.idle)).nonzero()[:, 0]):
-            logits = self._model.token_logits(hidden[rows])[:, :size].float()
-            logits = F.pad(logits, (0, self._columns - size), value=-torch.inf)
-            tokens[rows], logprobs[rows] = self._choose(slots[rows], logits, needs)
-        return self._advance(slots, hidden, tokens, logprobs, needs)
-
-    def _in_bucket(self, on_host: np.ndarray, hidden: Tensor, needs: _Needs) -> tuple[Tensor, ...]:
-        count, bucket, size = len(on_host), _bucket(len(on_host)), self._vocabulary.size
+    def __call__(self, slots: np.ndarray, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Return the ids [rows], the three arrays of their `Report`s, and 1 for each row that is not idle."""
+        count, bucket, size = len(slots), _bucket(len(slots)), self._vocabulary.size
         if bucket not in self._inputs:
             self._inputs[bucket] = (
                 self._integers.new_zeros(bucket),
                 self.latents.new_zeros(bucket, self.latents.size(1)),
-                self._reals.new_full((bucket, self._columns), -torch.inf),
+                self.latents.new_zeros(bucket, size),
             )
-        slots, states, logits = self._inputs[bucket]
-        if (bucket, needs) not in self._programs:
-            slots.fill_(self.idle)  # a capture runs the step once
-            self._programs[bucket, needs] = self._captured(functools.partial(self._run, slots, states, logits, needs))
-        padded = np.pad(on_host, (0, bucket - count), constant_values=self.idle)
-        slots.copy_(to_device(torch.from_numpy(padded), self._device))
+        if slots.tobytes() != self._batch:  # Most decode steps have the batch of the step before.
+            self._program, self._batch = self._prepare(slots, bucket), slots.tobytes()
+        _, states, logits = self._inputs[bucket]
         states[:count] = hidden
-        logits[:count, :size] = self._model.token_logits(hidden)[:, :size]  # it may gather from other GPUs
-        # Copies, as vLLM reads them on another stream while the next step runs.
-        return tuple(part[:count].clone() for part in self._programs[bucket, needs]())
+        logits[:count] = self._model.token_logits(hidden)[:, :size]  # The head may gather from other GPUs.
+        # vLLM reads the results on another stream while the next step runs, so they are copies.
+        return tuple(part[:count].clone() for part in self._program())
 
-    def _captured(self, run: Callable[[], tuple[Tensor, ...]]) -> Callable[[], tuple[Tensor, ...]]:
+    def _prepare(self, on_host: np.ndarray, bucket: int) -> Program:
+        """Write the new requests and the batch's slots to the device, and return the program for this batch."""
+        if starts := [*self._arrivals.values()]:
+            arrived, window = self._upload([*self._arrivals]), self._history.size(1)
+            self._integers[arrived] = self._upload([start.integers for start in starts])
+            self._reals[arrived] = self._upload([start.reals for start in starts], np.float32)
+            if window:
+                tails = [start.tokens[-window:] for start in starts]
+                self._history[arrived] = self._upload([[-1] * (window - len(tail)) + [*tail] for tail in tails])
+            self._arrivals = {}
+        needs, (slots, states, logits) = _Needs(*self._needs[on_host].max(0).tolist()), self._inputs[bucket]
+        if (bucket, needs) not in self._programs:
+            slots.fill_(self.idle)  # A capture runs the step once.
+            self._programs[bucket, needs] = self._captured(functools.partial(self._run, slots, states, logits, needs))
+        slots.copy_(self._upload(np.pad(on_host, (0, bucket - len(on_host)), constant_values=self.idle)))
+        return self._programs[bucket, needs]
+
+    def _captured(self, run: Program) -> Program:
         if not self._captures:
             return run
-        run()  # cuBLAS and the kernels must have loaded before a capture
         graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
         try:
+            run()  # The kernels must have been compiled and loaded before a capture.
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 outputs = run()
         except RuntimeError as error:
-            log.warning("The sampling step cannot be captured as a CUDA graph, and runs without one: %r", error)
-            self._captures = False
+            log.warning("The sampling step cannot be compiled into a CUDA graph, and runs eagerly: %r", error)
+            self._captures, self._sample, self._merge = False, _sample, _merge
             return run
 
         def replay() -> tuple[Tensor, ...]:
@@ -160,67 +182,143 @@ class DeviceStep:
         return replay
 
     def _run(self, slots: Tensor, hidden: Tensor, logits: Tensor, needs: _Needs) -> tuple[Tensor, ...]:
-        return self._advance(slots, hidden, *self._choose(slots, logits, needs), needs)
-
-    def _choose(self, slots: Tensor, logits: Tensor, needs: _Needs) -> tuple[Tensor, Tensor]:
-        """Tokens and their log-probs. In a span the token is `</latent>` if the head ends it, and another if not."""
+        """Decide each row's next id, and move its slot to the state that its `Sequence` will be in."""
         row, real = Integers(*self._integers[slots].T), Reals(*self._reals[slots].T)
-        in_text, greedy, end = row.steps < 0, real.temperature == 0, self._vocabulary.anchors[-1]
-        if needs.penalty:
-            assert self._seen is not None
-            logits = sampling.penalise(logits, self._seen[slots], torch.where(in_text, real.penalty, 1))
-        masked = (row.logit_mask * in_text)[:, None] & self._bits > 0
-        logits.index_copy_(1, self._anchors, logits.index_select(1, self._anchors).masked_fill(masked, -torch.inf))
-        if needs.draws:
-            logits = logits / torch.where(greedy, 1, real.temperature)[:, None]
-        if needs.ranks:
-            logits = sampling.truncate(logits, row.top_k * in_text, real.top_p, needs.ranks)
-        probabilities = logits.softmax(-1)
-        best, tokens = logits.max(-1)
-        normaliser = best - probabilities.gather(1, tokens[:, None])[:, 0].log()
-        threshold: Tensor | float = 0.5
-        if needs.draws:
-            noise = sampling.uniform(row.seed, row.position, 1 + self._columns // sampling.BLOCK + sampling.BLOCK)
-            tokens = torch.where(in_text & ~greedy, sampling.draw(probabilities, noise[:, 1:]), tokens)
-            threshold = torch.where(greedy, 0.5, noise[:, 0])
-        logprobs = logits.gather(1, tokens[:, None])[:, 0] - normaliser
-        if self.link:
-            by_chance, leave = ~in_text & (row.exit_rule == _SAMPLED), logits[:, end] - normaliser
-            leaves = leave.exp() > threshold
-            tokens = torch.where(by_chance, torch.where(leaves, end, -1), tokens)
-            logprobs = torch.where(by_chance, torch.where(leaves, leave, complement(leave)), logprobs)
-        return tokens, logprobs
-
-    def _advance(
-        self, slots: Tensor, hidden: Tensor, tokens: Tensor, logprobs: Tensor, needs: _Needs
-    ) -> tuple[Tensor, ...]:
-        """Put latent ids where spans go on, and move each slot to the state that `Sequence` will be in."""
-        row, moved = Integers(*self._integers[slots].T), slots != self.idle
-        think, end_think, latent, end = self._vocabulary.anchors
-        in_text, may_exit, steps = row.steps < 0, row.steps >= row.min_steps, row.steps
-        assumed = row.logit_mask + THINKING * ~in_text + MAY_EXIT * may_exit
-        logit_mask = torch.where(in_text & (tokens == think), row.mask_in_think, row.logit_mask)
-        logit_mask = torch.where(in_text & (tokens == end_think), row.mask_outside, logit_mask)
-        ids, vectors = tokens, hidden.new_zeros(len(hidden), 1)
-        if self.link:
-            vectors = self.link(hidden)
-            if needs.cosine:
-                assert self._directions is not None
-                nearest = (vectors @ self._directions.T).argmax(-1)
-                tokens = torch.where(~in_text & (row.exit_rule == _COSINE), nearest, tokens)
+        think, end_think, latent, end_latent = self._vocabulary.anchors
+        moved, in_text, may_exit = slots != self.idle, row.steps < 0, row.steps >= row.min_steps
+        choice = self._choose(slots, logits, row, real, needs)
+        ids, logprobs, steps = choice.tokens, choice.logprobs, row.steps
+        vectors, written = hidden[:, :1].contiguous(), ids[:, None]  # `written` [rows, n] holds the step's tokens.
+        if needs.link:
+            if isinstance(self.link, LookaheadLink):
+                history = torch.cat([self._history[slots, 1:], written], dim=1)
+                chunk, vectors = self._merge(self.link, self._embeddings, hidden, history, real.confidence.contiguous())
+                exits, exit_ids = (written == self._span_enders).any(1), ids
+            else:
+                assert self.link is not None
+                chunk, vectors = torch.full_like(written, -1), self.link(hidden)
+                exits, logprobs = self._exit_test(choice, vectors, row, real, needs)
+                exits, exit_ids = exits & may_exit, torch.full_like(ids, end_latent)
             at_limit = (row.max_steps > 0) & (row.steps >= row.max_steps)
-            thinks = ~in_text & ~at_limit & ~(may_exit & (tokens == end)) & moved
-            ids = torch.where(thinks, self._last_id + thinks.cumsum(0), torch.where(in_text, tokens, end))
+            thinks = ~in_text & ~at_limit & ~exits & moved
+            ids = torch.where(in_text, ids, exit_ids.masked_fill(at_limit, end_latent))
+            written = torch.where(thinks[:, None], chunk, F.pad(ids[:, None], (0, chunk.size(1) - 1), value=-1))
+            steps = torch.where(thinks | (in_text & (ids == latent) & moved), row.steps + 1, -1)
+            ids = torch.where(thinks, self._last_id + thinks.cumsum(0), ids)
             self._last_id += thinks.sum()
-            steps = torch.where(thinks | (in_text & (tokens == latent) & moved), row.steps + 1, -1)
             logprobs = torch.where(in_text | vectors.isfinite().all(-1), logprobs, torch.nan)
-            self.latents[slots] = vectors.nan_to_num(0, 0, 0)  # the next pass may start before the host has seen a NaN
-        if needs.penalty:
-            assert self._seen is not None
-            last = self._vocabulary.size - 1
-            self._seen[slots, ids.clamp(max=last)] |= ids <= last
+            self.latents[slots] = vectors.nan_to_num(0, 0, 0)  # The next pass starts before the host sees a NaN.
+        self._remember(slots, written, in_text, needs)
+        logit_mask = torch.where(in_text & (ids == think), row.mask_in_think, row.logit_mask)
+        logit_mask = torch.where(in_text & (ids == end_think), row.mask_outside, logit_mask)
         self._integers[:, :3].index_copy_(0, slots, torch.stack([row.position + 1, logit_mask, steps], dim=1))
-        return ids, vectors.view(torch.uint8), logprobs[:, None], assumed, moved.int()
+        assumed = torch.where(in_text, row.logit_mask, IN_SPAN + MAY_EXIT * may_exit)
+        reals = torch.cat([logprobs[:, None], choice.top_logprobs], dim=1)
+        integers = torch.cat([assumed[:, None], choice.top_ids, written], dim=1)
+        return ids, vectors.view(torch.uint8), reals, integers, moved.int()
+
+    def _choose(self, slots: Tensor, logits: Tensor, row: Integers, real: Reals, needs: _Needs) -> _Choice:
+        """Sample a token from `logits` [rows, vocabulary]. In a span of the paper's link it is the head's best one."""
+        in_text, logit_mask = row.steps < 0, row.logit_mask * (row.steps < 0)
+        samples = in_text
+        if isinstance(self.link, LookaheadLink):
+            in_span = THINK + END_THINK + LATENT + END_LATENT * (row.steps < row.min_steps)
+            samples, logit_mask = torch.ones_like(in_text), torch.where(in_text, logit_mask, in_span)
+        if needs.repetition_penalty:
+            assert self._seen is not None
+            penalty = torch.where(samples, real.repetition_penalty, 1)
+            logits = sampling.penalise(logits.float(), self._seen[slots], penalty)
+        if needs.count_penalties:
+            assert self._counts is not None
+            counts = self._counts[slots] * samples[:, None]
+            logits = logits - counts * real.frequency_penalty[:, None] - (counts > 0) * real.presence_penalty[:, None]
+        if needs.constraint:
+            assert self._allowed is not None
+            forbidden = (self._allowed[slots][..., None] & self._bits == 0).flatten(1)[:, : logits.size(1)]
+            logits = logits.masked_fill(forbidden & (samples & (row.constrained > 0))[:, None], -torch.inf)
+        masked = logit_mask[:, None] & self._bits[: len(self._anchors)] > 0
+        logits.index_copy_(1, self._anchors, logits.index_select(1, self._anchors).masked_fill(masked, -torch.inf))
+
+        greedy = real.temperature == 0
+        settings = real.temperature.masked_fill(greedy, 1), row.top_k * samples, real.top_p.masked_fill(~samples, 1)
+        draw = greedy | ~samples, row.seed.contiguous(), row.position.contiguous(), self._vocabulary.anchors[-1]
+        if logits.dtype == self.latents.dtype and not (needs.candidates or needs.top_logprobs):
+            return _Choice(*self._sample(logits, *settings, *draw))  # Only this commonest case is compiled.
+        return _Choice(*_sample(logits, *settings, *draw, needs.candidates, needs.top_logprobs))
+
+    def _exit_test(
+        self, choice: _Choice, vectors: Tensor, row: Integers, real: Reals, needs: _Needs
+    ) -> tuple[Tensor, Tensor]:
+        """Apply the exit rules of the paper's link. Return which rows would exit, and all rows' log-probs."""
+        best = choice.tokens
+        if needs.cosine:
+            assert self._embeddings is not None
+            similarities = vectors @ self._embeddings.T / self._embeddings.norm(dim=1).clamp(min=1e-12)
+            best = torch.where(row.exit_rule == _COSINE, similarities.argmax(-1), best)
+        by_chance = (row.steps >= 0) & (row.exit_rule == _SAMPLED)
+        leaves = choice.exit_logprobs.exp() > choice.exit_draws.masked_fill(real.temperature == 0, 0.5)
+        logprobs = torch.where(leaves, choice.exit_logprobs, complement(choice.exit_logprobs))
+        exits = torch.where(by_chance, leaves, best == self._vocabulary.anchors[-1])
+        return exits, torch.where(by_chance, logprobs, choice.logprobs)
+
+    def _remember(self, slots: Tensor, written: Tensor, in_text: Tensor, needs: _Needs) -> None:
+        """Add the step's tokens [rows, n], padded with -1, to what the penalties and the lookahead link read."""
+        if needs.repetition_penalty:
+            assert self._seen is not None
+            for tokens in written.T:
+                self._seen[slots, tokens.clamp(min=0)] |= tokens >= 0
+        if needs.count_penalties:
+            assert self._counts is not None
+            self._counts[slots, written[:, 0].clamp(min=0)] += in_text
+        if needs.link and (window := self._history.size(1)):
+            kept = torch.arange(window, device=self._device) + (written >= 0).sum(1, keepdim=True)
+            self._history[slots] = torch.cat([self._history[slots], written], dim=1).gather(1, kept)
+
+    def _table(self, table: Tensor | None, columns: int, dtype: torch.dtype) -> Tensor:
+        """Return `table`, which is made at its first use, with a row for each slot."""
+        return torch.zeros(self.idle + 1, columns, dtype=dtype, device=self._device) if table is None else table
+
+    def _upload(self, values: Any, dtype: type = np.int64) -> Tensor:
+        return upload(np.array(values, dtype), self._device)
+
+
+def _sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    greedy: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    end_latent: int,
+    candidates: int = 0,
+    top_logprobs: int = 0,
+) -> tuple[Tensor, ...]:
+    """Return the fields of a `_Choice`. All tensors but `logits` [rows, vocabulary] are [rows]."""
+    odds = sampling.distribution(logits.float(), temperature, top_k, top_p, candidates)
+    tokens = torch.where(greedy, odds.argmax(), odds.draw(seeds, positions))
+    top, top_ids = (odds.scaled if top_logprobs else odds.scaled[:, :0]).topk(top_logprobs)
+    exits = odds.scaled[:, end_latent] - odds.log_total, sampling.uniform(seeds, positions, 1)[:, 0]
+    return tokens, odds.logprob(tokens), *exits, top_ids, top - odds.log_total[:, None]
+
+
+def _merge(
+    link: LookaheadLink, embeddings: Tensor, hidden: Tensor, history: Tensor, confidence: Tensor
+) -> tuple[Tensor, Tensor]:
+    return link.think(functools.partial(F.embedding, weight=embeddings), hidden, history, confidence)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Fuse a function's kernels. Its tensors' first dimension is dynamic, so one compilation serves all buckets."""
+    compiled = torch.compile(function)
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
 
 
 def _bucket(count: int) -> int:

@@ -1,4 +1,4 @@
-"""Methods that vLLM mixes into its workers (`worker_extension_cls`), for the back end to call on every rank."""
+"""vLLM mixes these methods into its workers (`worker_extension_cls`), and the back end calls them on every rank."""
 
 import copy
 import math
@@ -13,10 +13,9 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from hybridlink.model.link import HybridLink
-from rollout.backends.vllm.plugin import Loader  # the import registers it, before a worker loads its model
-from rollout.backends.vllm.protocol import Report, Vocabulary
-from rollout.backends.vllm.runners import V1ReadOut
+from hybridlink.model.agent_config import Link
+from rollout.backends.vllm.plugin import Loader  # The import registers it, before a worker loads its model.
+from rollout.backends.vllm.protocol import Vocabulary
 from rollout.backends.vllm.step import DeviceStep
 
 
@@ -26,21 +25,18 @@ class Extension:
     rank: int
     vllm_config: Any
 
-    def take_over_sampling(self, vocabulary: Vocabulary, thinks: bool) -> None:
-        """What this allocates lies outside the pools that vLLM discards when it sleeps."""
-        config, runner = self.vllm_config.model_config, self.model_runner
-        model, width = runner.get_model(), config.get_hidden_size()
-        link = HybridLink(width).to(self.device, config.dtype).requires_grad_(False) if thinks else None
-        like = torch.empty(0, width, dtype=config.dtype, device=self.device)
-        slots, on_v2 = self.vllm_config.scheduler_config.max_num_seqs, self.vllm_config.use_v2_model_runner
-        self.hybrid_step = DeviceStep(model, link, vocabulary, slots, like, on_v2, captures=not config.enforce_eager)
-        if on_v2:
-            runner.sampler.take_over(model, self.hybrid_step)
-        else:
-            model.read_out = V1ReadOut(runner, self.hybrid_step)
+    def take_over_sampling(self, vocabulary: Vocabulary, link: Link | None, fast: bool = True) -> None:
+        """Only a `fast` step is compiled. Its memory lies outside the pools that vLLM discards when it sleeps."""
+        config, model = self.vllm_config.model_config, self.model_runner.get_model()
+        link = link and link.to(self.device, config.dtype).requires_grad_(False)
+        like = torch.empty(0, config.get_hidden_size(), dtype=config.dtype, device=self.device)
+        slots = self.vllm_config.scheduler_config.max_num_seqs
+        self.hybrid_step = DeviceStep(model, link, vocabulary, slots, like, captures=fast and not config.enforce_eager)
+        self.model_runner.sampler.take_over(model, self.hybrid_step)
 
-    def last_reports(self) -> dict[str, Report] | None:
-        return self.model_runner.get_model().read_out.reports if self.rank == 0 else None
+    @torch.inference_mode()
+    def allow_tokens(self, request_ids: list[str], bits: np.ndarray) -> None:
+        self.hybrid_step.allow([self.model_runner.req_states.req_id_to_index[name] for name in request_ids], bits)
 
     @torch.inference_mode()
     def embed_tokens(self, ids: Tensor) -> Tensor | None:
@@ -62,7 +58,7 @@ class Extension:
 
     def retain_latents(self, ids: set[int]) -> None:
         table = self.model_runner.get_model().latent_table
-        table.vectors = {latent_id: table.vectors[latent_id].clone() for latent_id in ids}  # a view holds its batch
+        table.vectors = {latent_id: table.vectors[latent_id].clone() for latent_id in ids}  # A view holds its batch.
 
     def reset_latents(self) -> None:
         self.retain_latents(set())
@@ -70,14 +66,14 @@ class Extension:
 
     def load_link(self, weights: dict[str, Tensor]) -> None:
         assert self.hybrid_step.link
-        self.hybrid_step.link.load_state_dict(weights)
+        self.hybrid_step.link.load_state_dict(weights, strict=False)  # Its buffers came with the module.
 
     def free_step(self) -> None:
         self.hybrid_step.free()
         torch.cuda.empty_cache()
 
     def try_handle(self, handle: bytes) -> str | None:
-        """Why the first rank cannot read the sender's `arange` through its handle, if it cannot."""
+        """Return the reason if the first rank cannot read the sender's `arange` through its handle."""
         if self.rank > 0:
             return None
         try:
@@ -86,14 +82,14 @@ class Extension:
             return repr(error)
         return None if torch.equal(probe, torch.arange(len(probe))) else "a test tensor arrived with other values"
 
-    def receive(self, method: str, shapes: dict[str, torch.Size], flat: Tensor | bytes) -> None:
+    def receive(self, method: str, shapes: dict[str, torch.Size], dtype: torch.dtype, flat: Tensor | bytes) -> None:
         """The first rank is on the sender's GPU. It opens the handle, and passes the tensors on to the others."""
         sizes = [math.prod(shape) for shape in shapes.values()]
         if isinstance(flat, bytes):
-            own = torch.empty(sum(sizes), dtype=self.vllm_config.model_config.dtype, device=self.device)
+            own = torch.empty(sum(sizes), dtype=dtype, device=self.device)
             if self.rank == 0:
                 own.copy_(pickle.loads(flat))
-                own[:1].cpu()  # waits for the copy, as the sender frees its tensor when this call returns
+                own[:1].cpu()  # This waits for the copy, as the sender frees its tensor when the call returns.
             get_tp_group().broadcast(own)
         else:
             own = flat.to(self.device)

@@ -1,1 +1,1 @@
-"""Text and latent steps both inside unpatched vLLM."""
+"""The back end `vllm_native` generates text and takes latent steps inside unpatched vLLM."""

@@ -1,4 +1,4 @@
-"""Text and latent steps both inside vLLM's batch, on one copy of the weights.
+"""The back end `vllm_native` runs both text and latent steps in vLLM's batch, on one copy of the weights.
 
 A request lasts from one tool call to the next, through any number of spans.
 """
@@ -10,9 +10,9 @@ from torch import Tensor
 from hybridlink.config.backend import VllmSettings
 from hybridlink.config.generation import EngineSettings
 from hybridlink.errors import InputError
+from hybridlink.model.backbone import context_length
 from hybridlink.model.checkpoint import load_description, load_link, read_agent_config, stored_stops
 from hybridlink.model.devices import pick_device, pick_dtype
-from hybridlink.model.hybrid import context_length
 from hybridlink.model.renderer import Renderer
 from rollout.backends.vllm.host import VllmHost, require_vllm
 from rollout.backends.vllm.launch import Launch
@@ -42,7 +42,7 @@ class NativeVllm(VllmHost):
         self.context = min(context_length(config), max_context or context_length(config))
         self.model = HostedModel(self._embed, self._logits, device, precision, config, renderer, link, agent_config)
         launch = Launch(folder, settings, device, precision, max_context and self.context, sleeps, engine)
-        super().__init__(launch, renderer, link)
+        super().__init__(launch, renderer, link, thinks=bool(agent_config and not agent_config.text_only))
 
     def _embed(self, ids: Tensor) -> Tensor:
         return self.core.call("embed_tokens", self.core.portable(ids)).to(ids.device)

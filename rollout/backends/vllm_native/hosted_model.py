@@ -1,4 +1,4 @@
-"""A `HybridModel` whose backbone lives in vLLM. It holds no weights but the link's."""
+"""This `HybridModel` holds no weights but the link's, because its backbone lives in vLLM."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hybridlink.model.agent_config import AgentConfig, Link
+from hybridlink.model.backbone import context_length
 from hybridlink.model.head import Head
-from hybridlink.model.hybrid import AgentConfig, Embedder, HybridModel, context_length
-from hybridlink.model.link import HybridLink
+from hybridlink.model.hybrid import Embedder, HybridModel
 from hybridlink.model.renderer import Renderer
 
 
 class HostedModel(HybridModel):
-    """It embeds, thinks and gives logits. Forward passes are vLLM's to run."""
+    """The model embeds, runs its link and gives logits, but only vLLM runs forward passes."""
 
     def __init__(
         self,
@@ -23,7 +24,7 @@ class HostedModel(HybridModel):
         dtype: torch.dtype,
         config: Any,
         renderer: Renderer,
-        link: HybridLink | None,
+        link: Link | None,
         agent_config: AgentConfig | None,
     ) -> None:
         nn.Module.__init__(self)
@@ -39,7 +40,7 @@ class _HostedHead(Head):
     def __init__(self, logits: Callable[[Tensor], Tensor], renderer: Renderer, empty: Tensor) -> None:
         nn.Module.__init__(self)
         self._logits, self.size = logits, renderer.size
-        self.weight = nn.Parameter(empty)  # it tells the model's device and dtype
+        self.weight = nn.Parameter(empty)  # It gives the model its device and dtype.
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
         self.anchor_ids = torch.tensor(self.anchors, device=empty.device).long()
 

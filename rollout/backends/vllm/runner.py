@@ -1,4 +1,4 @@
-"""How each of vLLM's two model runners comes to take our step in place of its sampler."""
+"""vLLM's V2 model runner takes our step in place of its sampler, through the model's `ModelState`."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -10,26 +10,26 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from rollout.backends.vllm.protocol import START_KEY, Report
+from rollout.backends.vllm.protocol import START_KEY
 from rollout.backends.vllm.step import DeviceStep
 
 
 class LatentState(DefaultModelState):
-    """V2: a decode's latent vector comes from the device, and a prefill's ids are known to the host. Nothing syncs."""
+    """A decode's latent vector is on the device and a prefill's ids are on the host, so neither needs a host sync."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._prefills: dict[int, np.ndarray] = {}  # by the request's slot
+        self._prefills: dict[int, np.ndarray] = {}  # The key is the request's slot.
 
     def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
-        self.sampler = V2Sampler(sampler)
+        self.sampler = StepSampler(sampler)
         return self.sampler, None
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self._prefills[req_index] = np.array(new_req_data.prefill_token_ids)
         if step := self.sampler.step:
-            step.add(req_index, new_req_data.sampling_params.extra_args[START_KEY], new_req_data.prefill_token_ids)
+            step.add(req_index, new_req_data.sampling_params.extra_args[START_KEY])
 
     def prepare_inputs_embeds(self, scheduled_encoder_inputs: Any, input_batch: Any, req_states: Any) -> Any:
         embeddings = super().prepare_inputs_embeds(scheduled_encoder_inputs, input_batch, req_states)
@@ -48,8 +48,8 @@ class LatentState(DefaultModelState):
         return embeddings
 
 
-class V2Sampler:
-    """It is vLLM's own sampler until it has a `step`, so that vLLM warms up and measures its memory as ever."""
+class StepSampler:
+    """This sampler is vLLM's own until it has a `step`, so that vLLM warms up and profiles its memory as usual."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -77,38 +77,6 @@ class V2Sampler:
             return self._stock(states, input_batch)
         batch = input_batch
         at_end = batch.num_computed_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
-        ids, report, moved = self.step(np.where(at_end, batch.idx_mapping_np, self.step.idle), states)
-        # The report travels as the log-probs do: copied on a side stream, and handed out a row to a request.
+        ids, *report, moved = self.step(np.where(at_end, batch.idx_mapping_np, self.step.idle), states)
+        # The reports travel as log-probs do: vLLM copies them to the host on a side stream.
         return SamplerOutput(ids[:, None], LogprobsTensors(*report), None, moved, torch.zeros_like(moved))
-
-
-class V1ReadOut:
-    """V1 has no place for a sampler. So the model gives scores from which vLLM's greedy one picks the step's ids."""
-
-    def __init__(self, runner: Any, step: DeviceStep) -> None:
-        self._runner, self._step = runner, step
-        self._slots: dict[str, int] = {}  # by request id
-        self.reports: dict[str, Report] = {}  # of the last pass
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        runner, step = self._runner, self._step
-        requests = runner.input_batch.req_ids
-        self._seat(requests)
-        in_prompt = runner.discard_request_mask.np[: len(requests)]
-        ids, report, _ = step(np.where(in_prompt, step.idle, [self._slots[one] for one in requests]), hidden)
-        rows = map(Report._make, zip(*(part.cpu().numpy() for part in report), strict=True))
-        self.reports = dict(zip(requests, rows, strict=True))
-        chosen, table = ids.tolist(), runner.get_model().latent_table
-        for request, latent_id in zip(requests, chosen, strict=True):
-            if latent_id >= table.first:
-                table.vectors[latent_id] = torch.tensor(self.reports[request].latent).view(hidden.dtype)
-        return torch.zeros(len(ids), max(chosen) + 1, device=ids.device).scatter_(1, ids[:, None], 1)
-
-    def _seat(self, requests: list[str]) -> None:
-        if new := [request for request in requests if request not in self._slots]:
-            states = self._runner.requests
-            self._slots = {request: slot for request, slot in self._slots.items() if request in states}
-            free = set(range(self._step.idle)) - set(self._slots.values())
-            for request in new:
-                slot, state = self._slots.setdefault(request, free.pop()), states[request]
-                self._step.add(slot, state.sampling_params.extra_args[START_KEY], state.prompt_token_ids)
