@@ -1,4 +1,4 @@
-"""For the Makefile: prints the optional packages that a training config needs and this environment lacks."""
+"""The Makefile runs this to print the optional packages that a training config needs and this environment lacks."""
 
 import argparse
 import importlib.util
@@ -19,7 +19,7 @@ def packages(config: SFTConfig | RLConfig, has_gpus: bool) -> list[str]:
     several_learners = isinstance(config, RLConfig) and (config.learners or 1 + has_gpus) > 1
     if config.deepspeed or several_learners:
         wanted.append("deepspeed")
-    if isinstance(config, RLConfig) and config.rollout.backend != "hf" and has_gpus:  # the official build needs one
+    if isinstance(config, RLConfig) and config.rollout.backend != "hf" and has_gpus:  # vLLM's wheel needs a GPU.
         wanted.append("vllm")
     if config.plugins.mcp:
         wanted.append("mcp")

@@ -1,6 +1,6 @@
-"""Attention over sequences laid end to end in one row, plugged in through transformers' attention interface.
+"""This attention function runs sequences that are packed into one row, through transformers' attention interface.
 
-Every other layer works position by position, so with this one function a batch needs no padding, and rows that
+Norms and MLPs work position by position, so with this one function a batch needs no padding, and rows that
 prefill, decode text and take latent steps share a forward pass.
 """
 
@@ -18,21 +18,22 @@ from transformers import AttentionInterface
 from hybridlink.model.flash import Varlen, flash_works
 
 IMPLEMENTATION = "hybridlink"
-_WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}  # at least so many sequences, and none longer than this
-# Not cuDNN's, which builds a kernel for each new shape: ours change with every pass.
+# A padded batch pays off with at least this many sequences, none of which is longer than the second number.
+_WORTH_PADDING = {"cpu": (16, 128), "gpu": (4, 1024)}
+# cuDNN is left out because it builds a kernel for each new shape, and our shapes change with every pass.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MASKED_QUERIES = 512  # in one call with a mask, whose size is queries x keys
+_MASKED_QUERIES = 512  # A masked call takes this many queries, as its mask is [queries, keys].
 
 
 @functools.cache
 def _has_amx() -> bool:
-    """Without it, a CPU's SDPA is slower in bf16 than in fp32."""
+    """Without AMX, a CPU's SDPA is slower in bf16 than in fp32."""
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One layer's kind of attention."""
+    """A kernel holds one layer's attention settings, and applies them to a padded batch."""
 
     scale: float
     window: int | None
@@ -42,7 +43,7 @@ class Kernel:
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries are the last positions of the keys' sequence. Tensors are [batch, heads, positions, width]."""
         new, length = query.size(2), key.size(2)
-        # GQA: on a GPU, `enable_gqa` with a mask or in fp32 would leave SDPA only its slow math kernel.
+        # On a GPU, `enable_gqa` with a mask or in fp32 would leave SDPA only its slow math kernel.
         if (group := query.size(1) // key.size(1)) > 1 and (self.softcap or not query.is_cpu):
             key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         if new == length and self.softcap is None and length <= (self.window or length):
@@ -58,7 +59,7 @@ class Kernel:
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """Without a mask, it is causal."""
+        """Attention is causal where no mask is given."""
         if query.is_cpu and torch.is_autocast_enabled("cpu") and not _has_amx():
             with torch.autocast("cpu", enabled=False):
                 return self._attend(query.float(), key.float(), value.float(), mask).to(value.dtype)
@@ -74,13 +75,13 @@ class Kernel:
 
 
 class Plan(Protocol):
-    """Knows which positions of the row belong together, and where their past is."""
+    """A plan knows the row's sequences and their cached keys. Its tensors are [1, heads, positions, width]."""
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
 
 class Packed:
-    """Whole sequences; or with `contexts`, the last `lengths` queries of sequences that have so many keys."""
+    """This plan runs whole sequences or, given `contexts`, the last `lengths` queries of sequences that long."""
 
     def __init__(self, lengths: list[int], device: torch.device, contexts: list[int] | None = None) -> None:
         self.lengths, self._contexts = lengths, contexts or lengths
@@ -103,7 +104,7 @@ class Packed:
 
 
 def _padded(sizes: list[int], device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """Where padding costs less than a call for each sequence: the padded batch's positions, and its real ones.
+    """Return a padded batch's places in the row and its real positions, or None if separate calls cost less.
 
     Rows are filled up with their last position, which causal attention never looks at there.
     """
@@ -118,11 +119,11 @@ def _padded(sizes: list[int], device: torch.device) -> tuple[Tensor, Tensor] | N
 
 @dataclass(frozen=True)
 class Shared:
-    """Whole sequences whose common beginnings are in the row only once."""
+    """This plan runs whole sequences whose common prefixes are in the row only once."""
 
     whole: Packed
-    source: Tensor  # for each position of the whole sequences, its place in the row
-    kept: Tensor  # for each place in the row, its position there
+    source: Tensor  # [positions of the whole sequences] This gives each one's place in the row.
+    kept: Tensor  # [places in the row] This gives each one's position in the whole sequences.
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         parts = (part.index_select(2, self.source) for part in (query, key, value))

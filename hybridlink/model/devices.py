@@ -1,4 +1,4 @@
-"""Device and precision for this machine, and the start-up checks of what only a GPU runs."""
+"""Chooses this machine's device and precision, and checks GPU fast paths at start-up."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def pick_device(asked: torch.device | str | None = None) -> torch.device:
     if asked:
         try:
             return torch.empty(0, device=asked).device
-        except (RuntimeError, AssertionError) as error:  # a build without CUDA raises the latter
+        except (RuntimeError, AssertionError) as error:  # A build without CUDA raises AssertionError.
             raise InputError(f"device {asked}: {str(error).splitlines()[0]}") from None
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -29,30 +29,30 @@ def pick_dtype(device: torch.device, asked: str | None = None) -> torch.dtype:
 
 
 def training_dtype(cpu_bf16: bool) -> torch.dtype:
-    """That of the learner's and the rollouts' products. A CPU without bf16 instructions would emulate them, slowly."""
+    """Return the dtype of matrix products in training. A CPU without bf16 instructions would emulate them, slowly."""
     device = pick_device()
     native_bf16 = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.bfloat16 if cpu_bf16 and native_bf16 else pick_dtype(device)
 
 
 def passes_check(what: str, otherwise: str, agrees: Callable[[], bool]) -> bool:
-    """Whether a fast path runs and agrees with its reference. If not, the reason is logged with what runs instead."""
+    """Tell whether a fast path runs and agrees with its reference. If not, log why, and what runs instead."""
     try:
         if agrees():
             return True
         reason = "its result differs from the reference"
-    except Exception as error:  # compilers and drivers raise all kinds
+    except Exception as error:  # Compilers and drivers raise all kinds of errors.
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     log.warning("%s failed its start-up check (%s); %s.", what, reason, otherwise)
     return False
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that rounding can explain, through all the layers of a model."""
+    """Return the relative error that rounding can explain, through all the layers of a model."""
     return 2e-3 if dtype == torch.float32 else 0.1
 
 
 def close(ours: Tensor, expected: Tensor) -> bool:
-    """Row by row. A row that is not finite in the reference says nothing about us."""
+    """Compare two tensors [rows, width] row by row. A row that is not finite in the reference is skipped."""
     limit = tolerance(ours.dtype) * expected.float().norm(dim=1)
     return bool((((ours.float() - expected.float()).norm(dim=1) <= limit) | ~limit.isfinite()).all())

@@ -1,4 +1,4 @@
-"""Variable-length flash attention: one call for sequences that are laid end to end."""
+"""Variable-length flash attention takes all the sequences of a packed row in one call."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from hybridlink.model.devices import close, passes_check
 
 _HALF = (torch.bfloat16, torch.float16)
-_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 lacks it.
 
 
 class Varlen:
@@ -20,7 +20,7 @@ class Varlen:
 
     def __init__(self, lengths: list[int], contexts: list[int], device: torch.device) -> None:
         bounds = [[0, *itertools.accumulate(sizes)] for sizes in (lengths, contexts)]
-        self._bounds = [torch.tensor(one, dtype=torch.int32).to(device, non_blocking=True) for one in bounds]
+        self._bounds = [torch.tensor(ends, dtype=torch.int32).to(device, non_blocking=True) for ends in bounds]
         self._longest = max(lengths), max(contexts)
 
     @staticmethod
@@ -49,7 +49,7 @@ def flash_works(device: torch.device) -> bool:
 
 @functools.cache
 def check_flash(device: torch.device) -> bool:
-    """The start-up check: outputs and gradients, with GQA, a window and earlier positions, against SDPA in fp32."""
+    """Check outputs and gradients against SDPA in fp32, with GQA, a sliding window and cached positions."""
 
     def agrees() -> bool:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
@@ -70,6 +70,7 @@ def _agrees(lengths: list[int], contexts: list[int], window: int | None, device:
     query, key, value = (part.float().repeat_interleave(4 // part.size(1), dim=1).transpose(0, 1) for part in inputs)
     expected = F.scaled_dot_product_attention(query, key, value, torch.block_diag(*masks) > 0, scale=0.1)
     results = [
-        (one, *torch.autograd.grad(one.float().square().sum(), inputs)) for one in (ours, expected.transpose(0, 1))
+        (output, *torch.autograd.grad(output.float().square().sum(), inputs))
+        for output in (ours, expected.transpose(0, 1))
     ]
     return all(close(first.reshape(1, -1), second.reshape(1, -1)) for first, second in zip(*results, strict=True))

@@ -1,33 +1,63 @@
-"""Regional `torch.compile` for training: the backbone's norms and MLPs, and the head's loss.
+"""Per-layer `torch.compile` for training, which fuses norms, rotary embeddings, SwiGLU and the LM head's loss.
 
-Attention stays eager, so a new packing of sequences compiles nothing, and all layers share their kernels.
+Attention stays eager, so a new packing of sequences compiles nothing, and all layers of a kind share their kernels.
 """
 
 import torch
 from torch import nn
+from transformers import AttentionInterface, GradientCheckpointingLayer
 
+from hybridlink.model.attention import IMPLEMENTATION
 from hybridlink.model.head import target_logprobs
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.recurrent import find_mixers
 from hybridlink.utils.console import log
+
+_UNTRACED_ATTENTION = f"{IMPLEMENTATION}_untraced"
+
+
+def should_compile(asked: bool | None, device: torch.device) -> bool:
+    return device.type == "cuda" if asked is None else asked
 
 
 def compile_model(model: HybridModel, sharded_weights: bool = False) -> None:
-    """Compile in place, if torch's compiler works here. Under ZeRO-3 the MLPs stay eager, for the hooks inside them."""
+    """Compile the model in place, if torch's compiler works here.
+
+    A layer with experts or a recurrent part has shapes that depend on the data, so only its norms and dense MLPs are
+    compiled. Under ZeRO-3 only the norms are, because a hook in each module gathers its weights.
+    """
     if fault := _compiler_fault(model.device):
         log.warning("compile: torch.compile does not work here, so training runs without it (%s)", fault)
         return
-    for module in model.backbone.modules():
+    torch.compiler.reset()  # The graphs of an earlier stage would count towards the limit on recompiling.
+    whole_layers = model.config.get_text_config()._attn_implementation == IMPLEMENTATION and not sharded_weights
+    if whole_layers:
+        AttentionInterface.register(_UNTRACED_ATTENTION, torch.compiler.disable(AttentionInterface()[IMPLEMENTATION]))
+        model.backbone.set_attn_implementation(_UNTRACED_ATTENTION)
+    pending = [model.backbone]
+    while pending:
+        module = pending.pop()
         name = type(module).__name__
-        if isinstance(module, nn.LayerNorm) or name.endswith("Norm") or (name.endswith("MLP") and not sharded_weights):
+        if (
+            name.endswith("Norm")
+            or (name.endswith("MLP") and not sharded_weights and _is_dense(module))
+            or (isinstance(module, GradientCheckpointingLayer) and whole_layers and _is_dense(module))
+        ):
             module.forward = torch.compile(module.forward, dynamic=True)
+        else:
+            pending += module.children()
     model.head.target_logprobs = torch.compile(target_logprobs, dynamic=True)
 
 
+def _is_dense(layer: nn.Module) -> bool:
+    return not find_mixers(layer) and not any("experts" in name for name, _ in layer.named_modules())
+
+
 def _compiler_fault(device: torch.device) -> str | None:
-    """Inductor needs a C compiler, and on a GPU Triton too."""
+    """Return why a small kernel does not compile. Inductor needs a C compiler, and on a GPU Triton too."""
     values = torch.linspace(-1, 1, 8, device=device)
     try:
         torch.testing.assert_close(torch.compile(lambda x: x.sin() * x)(values), values.sin() * values)
-    except Exception as error:  # its failures share no base class
+    except Exception as error:  # The compiler's failures share no base class.
         return " ".join(str(error).split())[:200]
     return None

@@ -1,4 +1,4 @@
-"""Resuming on another number of ranks, through DeepSpeed's universal checkpoint."""
+"""A run resumes on another number of ranks through DeepSpeed's universal checkpoint."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ _LAYOUTS = {0: "DeepSpeed without ZeRO", 1: "ZeRO-1 or ZeRO-2", 2: "ZeRO-1 or Ze
 
 
 def saved_shards(checkpoint: Path) -> int:
-    """The ranks among which ZeRO had divided the optimizer, or 0."""
+    """Count the ranks among which ZeRO had divided the optimizer. Without ZeRO there are none."""
     return len([*checkpoint.rglob("*optim_states.pt")])
 
 
@@ -27,7 +27,7 @@ def saved_shards(checkpoint: Path) -> int:
 def resumable(
     checkpoint: Path | None, deepspeed: dict[str, Any] | None, ranks: int
 ) -> Iterator[tuple[Path | None, dict[str, Any] | None]]:
-    """The folder and the DeepSpeed config with which `ranks` ranks load `checkpoint`. It is for a single driver."""
+    """Yield the folder and the DeepSpeed config with which `ranks` ranks load `checkpoint`. The driver calls this."""
     if not (checkpoint and needs_resharding(checkpoint, deepspeed, ranks) and deepspeed):
         yield checkpoint, deepspeed
         return
@@ -38,7 +38,7 @@ def resumable(
 
 
 def needs_resharding(checkpoint: Path, deepspeed: dict[str, Any] | None, ranks: int) -> bool:
-    """Whether the state has to go through `to_universal` first. Raises if it cannot be loaded in any way."""
+    """Tell whether the state has to go through `to_universal` first. Raise if it cannot be loaded in any way."""
     saved = _saved_layout(checkpoint)
     wanted = _UNSHARDED if deepspeed is None else _LAYOUTS[deepspeed.get("zero_optimization", {}).get("stage", 0)]
     if saved != wanted:
@@ -50,12 +50,12 @@ def needs_resharding(checkpoint: Path, deepspeed: dict[str, Any] | None, ranks: 
 
 
 def universal_folder(checkpoint: Path) -> Path:
-    """Hidden, so that the run folder clears it away if the run is killed before it does."""
+    """The folder is hidden, so that the next run clears it away if this one is killed."""
     return checkpoint.with_name(".universal")
 
 
 def load_universal(deepspeed: dict[str, Any]) -> dict[str, Any]:
-    """The DeepSpeed config under which that folder loads."""
+    """Return the DeepSpeed config under which a universal checkpoint loads."""
     return deepspeed | {"checkpoint": deepspeed.get("checkpoint", {}) | {"load_universal": True}}
 
 

@@ -1,4 +1,4 @@
-"""How fast training runs: tokens a second, model FLOPS utilisation (MFU) and peak memory, and the cards' limits."""
+"""Measures training's tokens a second, model FLOPS utilisation (MFU) and peak memory, and lists GPUs' limits."""
 
 import resource
 import time
@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from hybridlink.model.backbone import attention_shapes
 from hybridlink.model.hybrid import HybridModel
 
-METRICS = ("tokens_per_second", "mfu", "peak_memory_gib")  # these differ between two runs of one seed
+METRICS = ("tokens_per_second", "mfu", "peak_memory_gib")  # These differ between two runs of one seed.
 
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU, by its maker's data sheet."""
+    """A card has the figures of its maker's data sheet."""
 
     name: str
-    flops: float  # a second, in dense bf16
-    memory_gib: float  # that CUDA reports
-    bandwidth: float  # bytes a second
+    flops: float  # This is the peak a second, in dense bf16.
+    memory_gib: float  # This is the size that CUDA reports.
+    bandwidth: float  # This is in bytes a second.
 
 
 CARDS = {
@@ -46,7 +47,7 @@ CARDS = {
 
 
 def card_named(device_name: str) -> Card | None:
-    """The card of a name such as `h100` or `NVIDIA A100-SXM4-40GB`: the one that shares the most words with it."""
+    """Return the card that shares the most words with a name such as `h100` or `NVIDIA A100-SXM4-40GB`."""
     words = set(device_name.lower().replace("-", " ").split())
     fitting = [card for card in CARDS.values() if set(card.name.split("-")) <= words]
     return max(fitting, key=lambda card: len(card.name), default=None)
@@ -58,10 +59,10 @@ def card_of(device: torch.device) -> Card | None:
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """The matrix products of a forward pass. The backward pass takes twice as many; MFU counts no recomputing."""
+    """Counts the FLOPs of a forward pass's matrix products. The backward pass takes twice as many."""
 
-    per_token: float  # in the backbone's linear layers; of a mixture of experts, those that a token uses
-    per_pair: float  # in attention, for a query and a key that it sees
+    per_token: float  # These are the linear layers' FLOPs. Only the experts that a token uses count.
+    per_pair: float  # These are attention's FLOPs for a query and one key that it sees.
     per_logit_row: float
 
     @classmethod
@@ -74,28 +75,29 @@ class FlopCounter:
         config = backbone.config.get_text_config()
         table = backbone.get_input_embeddings().weight
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-        active = (getattr(config, "num_experts_per_tok", None) or experts) / experts
-        decoder = backbone.base_model if config is backbone.config else backbone.get_decoder()  # not a vision tower
+        chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or experts
+        active = chosen / experts
+        decoder = backbone.base_model if config is backbone.config else backbone.get_decoder()  # Vision is left out.
         weights = sum(
             _size(weight) * (active if ".experts." in name else 1)
             for name, weight in decoder.named_parameters()
             if weight is not table and len(getattr(weight, "ds_shape", weight.shape)) > 1
         )
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return cls(2 * weights, 4 * config.num_hidden_layers * config.num_attention_heads * head_dim, 2 * _size(table))
+        per_pair = 4 * sum(heads * width for heads, _, width in attention_shapes(config))
+        return cls(2 * weights, per_pair, 2 * _size(table))
 
     def forward(self, lengths: Sequence[int], logit_rows: int = 0) -> float:
-        """For whole sequences under causal attention, with the LM head applied at `logit_rows` positions."""
+        """Return the forward FLOPs of whole sequences, with the LM head applied at `logit_rows` positions."""
         pairs = sum(length * (length + 1) // 2 for length in lengths)
         return self.per_token * sum(lengths) + self.per_pair * pairs + self.per_logit_row * logit_rows
 
 
 def _size(weight: nn.Parameter) -> int:
-    return getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 empties the tensor itself
+    return getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 empties the tensor itself.
 
 
 class Throughput:
-    """A stopwatch for updates: `start`, train, then `measure`."""
+    """Times updates: call `start`, train, and then call `measure`."""
 
     def __init__(self, device: torch.device, ranks: int = 1) -> None:
         self._device, self._ranks, self._card = device, ranks, card_of(device)
@@ -107,7 +109,7 @@ class Throughput:
         self._started = time.perf_counter()
 
     def measure(self, tokens: int, flops: float) -> dict[str, float]:
-        """`tokens` and `flops` are of all ranks, the memory is this rank's. Only a card in `CARDS` has an `mfu`."""
+        """`tokens` and `flops` count all ranks, and the memory is this rank's. Only a known card has an `mfu`."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         seconds = time.perf_counter() - self._started
@@ -116,7 +118,7 @@ class Throughput:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """On a GPU, of torch's tensors since the last reset. On a CPU, the process's resident set since it started."""
+    """Return the peak of torch's tensors on a GPU since the last reset, or on a CPU that of the resident set."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,1 +1,1 @@
-"""What `--dry-run` says that a run needs: GPU memory, host RAM, disk and hours, from configs alone."""
+"""These modules estimate a run's GPU memory, host RAM, disk and hours from configs alone."""

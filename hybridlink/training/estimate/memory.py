@@ -1,4 +1,4 @@
-"""The bytes that a training process holds, from a model's config alone, on a GPU in bf16."""
+"""Estimates the bytes that a training process holds on a GPU in bf16, from a model's config alone."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from hybridlink.config.run import RunSettings
+from hybridlink.model.backbone import attention_shapes
 from hybridlink.model.checkpoint import load_description, locate
 from hybridlink.model.head import GPU_CHUNK_LOGITS
-from hybridlink.training.sharding import read_deepspeed_config
+from hybridlink.training.sharding import for_ranks, read_deepspeed_config
 
 GIB = 2**30
-Parts = dict[str, float]  # bytes, by what they are for
+Parts = dict[str, float]  # Each part of the memory has its size in bytes.
 
 
 def skeleton(name: str) -> Any:
@@ -22,23 +23,23 @@ def skeleton(name: str) -> Any:
 
 
 def saved_per_position(backbone: Any, config: RunSettings, mixed: bool) -> float:
-    """What autograd keeps of one layer for the backward pass: RMSNorms, flash attention and a gated MLP.
+    """Return the bytes that autograd keeps for one position in a layer of RMSNorms, flash attention and a gated MLP.
 
-    `mixed` is fp32 weights under autocast, where the residual stream is fp32 and each linear layer casts its input.
+    `mixed` means fp32 weights under autocast, where the residual stream is fp32 and each linear layer casts its input.
     """
     shape = backbone.config.get_text_config()
-    width, heads = shape.hidden_size, shape.num_attention_heads
-    head_dim = getattr(shape, "head_dim", None) or width // heads
-    query, key = heads * head_dim, (getattr(shape, "num_key_value_heads", None) or heads) * head_dim
+    width = shape.hidden_size
+    sizes = [(heads * size, kv_heads * size) for heads, kv_heads, size in attention_shapes(shape)]
+    query, key = max(sizes, default=(width, width))
     mlp = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", None) or 4 * width
     mlp *= getattr(shape, "num_experts_per_tok", None) or 1
     qk_norms = (query + key) * any(name.endswith("q_norm") for name, _ in backbone.named_modules())
 
-    # A norm's input in fp32; attention's inputs and output; the MLP's gate, its activation and the up projection.
+    # Autograd keeps each norm's input in fp32, attention's inputs and output, and the MLP's three wide tensors.
     saved = 4 * (2 * width + qk_norms) + 4 * (query + key) + 6 * mlp
-    if config.lora:  # frozen weights need no inputs, but each adapter keeps its own and its narrow output
+    if config.lora:  # Frozen weights need no inputs, but each adapter keeps its input and its narrow output.
         return saved + 2 * sum(inputs + config.lora.rank for inputs, _ in _adapted(backbone, config)) / _depth(backbone)
-    # The inputs of the norms' weights and of the linear layers.
+    # Weights that train also need their inputs, in the norms and in the linear layers.
     return saved + (18 if mixed else 8) * width + 2 * qk_norms + 2 * mlp
 
 
@@ -47,7 +48,7 @@ def _depth(backbone: Any) -> int:
 
 
 def _adapted(backbone: Any, config: RunSettings) -> list[tuple[int, int]]:
-    """The input and output sizes of the layers that get a LoRA adapter."""
+    """Return the input and output sizes of the layers that get a LoRA adapter."""
     assert config.lora
     return [
         (module.weight.size(1), module.weight.size(0))
@@ -59,17 +60,17 @@ def _adapted(backbone: Any, config: RunSettings) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Rank:
-    """One of `ranks` processes that train `backbone`, which is on the meta device."""
+    """A rank is one of `ranks` processes that train `backbone`, which is on the meta device."""
 
     backbone: Any
     config: RunSettings
     ranks: int
-    zero: dict[str, Any] | None  # DeepSpeed's `zero_optimization`
+    zero: dict[str, Any] | None  # This is DeepSpeed's `zero_optimization`.
 
     @classmethod
     def of(cls, config: RunSettings, ranks: int, sharded: bool) -> "Rank":
-        zero = read_deepspeed_config(config.deepspeed).get("zero_optimization", {}) if sharded else None
-        return cls(skeleton(config.model), config, ranks, zero)
+        zero = read_deepspeed_config(config.deepspeed).get("zero_optimization", {})
+        return cls(skeleton(config.model), config, ranks, for_ranks(zero, ranks) if sharded else None)
 
     @property
     def parameters(self) -> int:
@@ -83,17 +84,20 @@ class Rank:
         return self.parameters - self.config.freeze_embeddings * sum(table.numel() for table in tables)
 
     def state(self) -> Parts:
-        """What stays on the GPU between updates."""
+        """Return what stays on the GPU between updates."""
         if self.zero is None:
             return {"weights": 2 * self.parameters + 2 * self.trained, "optimizer": 8 * self.trained}
         return {
             "weights": 2 * self._share(self.parameters, stage=3) * (not self.offloads("param")),
-            "optimizer": 12 * self._optimized_here,  # fp32 weights and Adam's two moments
+            "optimizer": 12 * self._optimized_here,  # It holds fp32 weights and Adam's two moments.
             "gradients": 2 * self._optimized_here * (self._stage == 3),
         }
 
-    def backward(self, positions: int, passes: int = 1) -> Parts:
-        """At its start. `passes` through the backbone over `positions` are in the graph at once."""
+    def backward(self, positions: int, passes: int = 1, scored: int | None = None) -> Parts:
+        """Return the memory as the backward pass starts, with `passes` through the backbone in the graph at once.
+
+        The LM head runs at `scored` of the `positions`, by default at all of them.
+        """
         shape, config = self.backbone.config.get_text_config(), self.config
         mixed = self.zero is None and not config.lora
         layer, depth = saved_per_position(self.backbone, config, mixed), _depth(self.backbone)
@@ -104,11 +108,11 @@ class Rank:
 
         vocabulary, width = self.backbone.get_output_embeddings().weight.shape
         table = vocabulary * width
-        # A chunk's log-probs and two gradients in fp32, and its products and their gradient in bf16.
-        head = 16 * min(GPU_CHUNK_LOGITS, positions * vocabulary)
+        # A chunk holds its log-probs and two gradients in fp32, and its products and their gradient in bf16.
+        head = 16 * min(GPU_CHUNK_LOGITS, (scored or positions) * vocabulary)
         head += 2 * table * (not (config.lora or config.freeze_embeddings))
         parts = self.state() | {"activations": activations, "LM head": head}
-        if self.zero is None:  # DDP keeps a second copy of the gradients in its buckets
+        if self.zero is None:  # DDP keeps a second copy of the gradients in its buckets.
             return parts | {
                 "gradients": 4 * self.trained * min(self.ranks, 2),
                 "weights cast to bf16": 2 * self.trained,
@@ -122,21 +126,21 @@ class Rank:
         }
 
     def step(self) -> Parts:
-        """In the optimizer's step, for which DeepSpeed copies the bf16 gradients, flattens them and widens them."""
+        """Return the memory in the optimizer's step, where DeepSpeed copies, flattens and widens the gradients."""
         if self.zero is None:
             return self.state() | {"gradients": 4 * self.trained * min(self.ranks, 2)}
         mine = self._optimized_here
-        if self._stage == 3:  # a sub-group at a time
+        if self._stage == 3:  # ZeRO-3 steps one sub-group at a time.
             return self.state() | {"gradients": 2 * mine + 6 * min(mine, self.zero.get("sub_group_size", 1e9))}
         return self.state() | {"gradients": 2 * self._share(self.trained, stage=2) * bool(mine) + 8 * mine}
 
     def offloaded(self) -> float:
-        """In the host's memory: fp32 weights, gradients and moments with a bf16 buffer, and the weights' share."""
+        """Return the host's bytes: fp32 weights, gradients and moments, a bf16 buffer, and any offloaded weights."""
         optimizer = 18 * self._share(self.trained, stage=1) * self.offloads("optimizer")
         return optimizer + 2 * self._share(self.parameters, stage=3) * self.offloads("param")
 
     def checkpoint(self) -> float:
-        """On disk, of all ranks: the model, fp32 weights and moments, and below ZeRO-3 DeepSpeed's bf16 copy."""
+        """Return a checkpoint's bytes: the model, fp32 weights and moments, and below ZeRO-3 DeepSpeed's bf16 copy."""
         return 2 * self.parameters + (14 if self.zero is not None and self._stage < 3 else 12) * self.trained
 
     def offloads(self, what: str) -> bool:
@@ -151,5 +155,5 @@ class Rank:
         return self._share(self.trained, stage=1) * (not self.offloads("optimizer"))
 
     def _share(self, count: int, stage: int) -> float:
-        """This rank's part of what ZeRO shards from `stage` on."""
+        """Return this rank's part of what ZeRO shards from `stage` on."""
         return count / self.ranks if self._stage >= stage else count

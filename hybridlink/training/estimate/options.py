@@ -1,4 +1,4 @@
-"""The options that describe the machine to `--dry-run`. This imports no torch, so `--help` stays quick."""
+"""These options describe the machine to `--dry-run`. This module imports no torch, so `--help` stays quick."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""What a run needs, and how `--dry-run` prints it."""
+"""A `Plan` holds what a run needs, and prints it for `--dry-run`."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,15 @@ from hybridlink.training.throughput import CARDS, Card, card_named, card_of
 
 GPUS_PER_NODE = 8
 MFU = 0.35
-PROCESS_RAM = 4 * GIB  # Python, torch and the CUDA libraries
-CUDA_CONTEXT = 0.7 * GIB  # of each process on a GPU
+PROCESS_RAM = 4 * GIB  # Python, torch and the CUDA libraries take this much.
+CUDA_CONTEXT = 0.7 * GIB  # Each process on a GPU has one.
 _NCCL = 1.5 * GIB
 _CACHED_SHARE = 0.1
 _CACHED, _CONTEXTS = "cached blocks", "CUDA and NCCL contexts"
 
 
 def choose_card(name: str | None) -> Card:
-    """Without a name: this machine's GPU if it is a known one, or else an H100."""
+    """Without a name, return this machine's GPU if it is a known one, or else an H100."""
     if name is None:
         return (card_of(torch.device("cuda")) if torch.cuda.is_available() else None) or CARDS["h100"]
     if not (card := card_named(name)):
@@ -27,13 +27,13 @@ def choose_card(name: str | None) -> Card:
 
 
 def with_overheads(tensors: Parts, processes: int = 1, nccl: bool = False) -> Parts:
-    """What the GPU holds beside tensors: blocks that torch's allocator keeps but cannot reuse, and the contexts."""
+    """Add what a GPU holds beside tensors: blocks that torch's allocator keeps but cannot reuse, and contexts."""
     churning = sum(tensors.values()) - tensors.get("weights", 0) - tensors.get("optimizer", 0)
     return tensors | {_CACHED: GIB / 2 + _CACHED_SHARE * churning, _CONTEXTS: processes * CUDA_CONTEXT + nccl * _NCCL}
 
 
 def training_seconds(rank: Rank, card: Card, forward_flops: float, gpus: int) -> float:
-    """Of a forward and a backward pass. Gradient checkpointing repeats the forward one."""
+    """Return the seconds of a forward and a backward pass. Gradient checkpointing repeats the forward one."""
     return (3 + rank.config.gradient_checkpointing) * forward_flops / (gpus * MFU * card.flops)
 
 
@@ -52,14 +52,14 @@ def common_assumptions(rank: Rank) -> list[str]:
 class Plan:
     card: Card
     gpus: int
-    phases: dict[str, Parts]  # what the fullest GPU holds at the moments when its memory may peak
-    update_tensors: float  # bytes; what the metric `peak_memory_gib` measures, without the overheads
-    host_ram: float  # on the fullest node
+    phases: dict[str, Parts]  # The fullest GPU holds these at the moments when its memory may peak.
+    update_tensors: float  # The metric `peak_memory_gib` measures these bytes, which leave out the overheads.
+    host_ram: float  # This is the RAM of the fullest node.
     disk: float
     seconds: float
     assumptions: list[str]
-    remedies: str  # for a run that does not fit
-    faults: tuple[str, ...] = ()  # reasons, other than the peak, why it does not
+    remedies: str  # These are printed for a run that does not fit.
+    faults: tuple[str, ...] = ()  # These are reasons why it does not fit, other than its peak.
 
     @property
     def peak_gib(self) -> float:
@@ -83,7 +83,7 @@ class Plan:
             f"Disk: {self.disk / GIB:,.1f} GiB in the run folder, at the most",
             f"Time: {self.seconds / 3600:,.1f} hours",
             "",
-            "These are estimates that have not been checked on a GPU; `make gpu-check` does that. They assume:",
+            "These are estimates, which `make gpu-check` compares with real runs. They assume:",
             *(f"- {line}" for line in self.assumptions),
         ]
         return "\n".join(lines)

@@ -1,12 +1,16 @@
-"""The plan of a HybridRL run."""
+"""Estimates what a HybridRL run needs."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from hybridlink.config.loader import read_yaml, validate
-from hybridlink.model.hybrid import AgentConfig, bytes_per_position, context_length
+from hybridlink.data.problems import Problem
+from hybridlink.model.agent_config import AgentConfig
+from hybridlink.model.backbone import bytes_per_position, context_length
+from hybridlink.model.checkpoint import load_description, locate
 from hybridlink.training.estimate.memory import GIB, Parts, Rank, skeleton
 from hybridlink.training.estimate.plan import (
     CUDA_CONTEXT,
@@ -24,11 +28,12 @@ from hybridlink.training.throughput import Card, FlopCounter
 from hybridlink.utils.console import log
 from hybridlink.utils.installation import RECIPES
 
-_PROMPT = 500  # positions
+_PROMPT = 500  # A typical prompt has this many positions.
+_TEMPLATE = 32  # A chat template adds at most this many positions to each message.
 _LATENT_SHARE = 0.35
 _BANDWIDTH_SHARE = 0.5
-_DECODING = 2 * GIB  # an engine's logits, prefill activations and CUDA graphs
-_ASLEEP = 1 * GIB  # what a sleeping worker keeps of those
+_DECODING = 2 * GIB  # An engine's logits, prefill activations and CUDA graphs take this much.
+_ASLEEP = 1 * GIB  # A sleeping worker keeps this much on the GPU.
 _REMEDIES = (
     "a smaller rollout.engine.cache_tokens or rollout.vllm.gpu_memory_utilization if the rollouts are the peak, "
     "and otherwise gradient_checkpointing, a smaller micro_batch_tokens and rules.max_context, ZeRO-3 or an "
@@ -37,7 +42,7 @@ _REMEDIES = (
 
 
 def before_sft(config: RLConfig) -> tuple[RLConfig, AgentConfig | None]:
-    """If SFT has yet to write the model: the config with SFT's own starting model, and the agent that SFT will make."""
+    """If SFT has yet to write the model, return the config with SFT's base model, and the agent that SFT will make."""
     model = Path(config.model)
     if (model / "config.json").exists() or (model / "final").exists():
         return config, None
@@ -53,13 +58,32 @@ def before_sft(config: RLConfig) -> tuple[RLConfig, AgentConfig | None]:
     return config, None
 
 
-def plan_rl(config: RLConfig, learners: int, workers: int, card_name: str | None = None) -> Plan:
+def longest_prompt(config: RLConfig, agent_config: AgentConfig, problems: Iterable[Problem]) -> int | None:
+    """Return a bound on the positions of an episode that the model does not generate, or None if tools may add any."""
+    if agent_config.tools or config.environment:
+        return None
+    tokenizer = load_description(locate(config.model, weights=False))[1]
+
+    def positions(problem: Problem) -> int:
+        prompt = problem.prompt()
+        texts = [prompt] if isinstance(prompt, str) else [str(message) for message in prompt]
+        texts.append(problem.system_prompt(config.system_prompt) or agent_config.system_prompt or "")
+        return sum(len(tokenizer.encode(text)) + _TEMPLATE for text in texts)
+
+    return max(map(positions, problems))
+
+
+def plan_rl(
+    config: RLConfig, learners: int, workers: int, card_name: str | None = None, prompt: int | None = None
+) -> Plan:
+    """With `prompt`, from `longest_prompt`, an episode is at most that and its budget, and may not fill the context."""
     card = choose_card(card_name)
     rank, rollout = Rank.of(config, learners, sharded=config.deepspeed is not None or learners > 1), config.rollout
     weights, width = 2 * rank.parameters, rollout.gpus_per_worker
     context = min(config.rules.max_context or math.inf, context_length(rank.backbone.config))
     budget = max(source.rules(config.rules).budget for source in config.data)
     passes = min(budget, context) / 2
+    context = min(context, prompt + budget) if prompt else context
     length = min(_PROMPT + passes, context)
     episodes = config.prompts_per_step * config.group_size
 
@@ -72,7 +96,9 @@ def plan_rl(config: RLConfig, learners: int, workers: int, card_name: str | None
     worker, cached, faults = _worker(config, rank, card, int(context), sum(resident.values()))
     # The learner empties torch's cache before each rollout, and a worker's memory does not come and go.
     overheads = with_overheads({}, processes, nccl and rollout.colocate)
-    updates = {"backward pass": rank.backward(positions, 1 + config.latent_rounds), "optimizer step": rank.step()}
+    scored = min(positions, math.ceil(positions / context) * budget) if prompt else positions
+    backward = rank.backward(positions, 1 + config.latent_rounds, scored)
+    updates = {"backward pass": backward, "optimizer step": rank.step()}
     phases = {
         "loading": with_overheads({"weights": weights}, nccl=nccl) | frozen,
         **{name: with_overheads(parts, processes, nccl) | frozen | asleep for name, parts in updates.items()},
@@ -119,7 +145,7 @@ def plan_rl(config: RLConfig, learners: int, workers: int, card_name: str | None
 
 
 def _frozen_weights(config: RLConfig, weights: int) -> float:
-    """The KL's reference and the teacher, which are one model unless the teacher is named."""
+    """Return the bytes of the KL's reference and the teacher, which are one model unless a teacher is named."""
     if config.distillation and config.distillation.teacher:
         return weights * bool(config.kl) + 2 * skeleton(config.distillation.teacher).num_parameters()
     return weights * bool(config.kl or config.distillation)
@@ -128,12 +154,12 @@ def _frozen_weights(config: RLConfig, weights: int) -> float:
 def _worker(
     config: RLConfig, rank: Rank, card: Card, context: int, taken: float
 ) -> tuple[Parts, float, tuple[str, ...]]:
-    """What a worker holds on its first GPU, the positions that it can cache, and why it could not start."""
+    """Return what a worker holds on its first GPU, the positions that it can cache, and why it could not start."""
     rollout, weights, memory = config.rollout, 2 * rank.parameters, card.memory_gib * GIB
     position, width = bytes_per_position(rank.backbone.config, torch.bfloat16), rollout.gpus_per_worker
     parts: Parts = {}
-    caches: dict[str, float] = {}  # positions, by the key that decides them
-    if rollout.backend == "vllm_native" and (stated := rollout.engine.cache_tokens):  # in place of vLLM's share
+    caches: dict[str, float] = {}  # Each cache's positions are listed under the key that decides them.
+    if rollout.backend == "vllm_native" and (stated := rollout.engine.cache_tokens):  # It replaces vLLM's share.
         parts |= {"worker": weights / width + _DECODING, "KV cache": stated * position / width}
         caches["rollout.engine.cache_tokens"] = stated
     elif rollout.backend != "hf":

@@ -1,4 +1,4 @@
-"""The plan of a HybridSFT run."""
+"""Estimates what a HybridSFT run needs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,9 @@ from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
 from hybridlink.training.throughput import FlopCounter
 
-Lengths = Sequence[int]  # of the examples in an update
+Lengths = Sequence[int]  # These are the lengths of an update's examples.
 
+_TOP_TOKENS_BYTES = 64  # The teacher's likeliest tokens are stored beside each state.
 _REMEDIES = (
     "gradient_checkpointing, a smaller micro_batch_tokens or max_length, ZeRO-3 or an -offload config, lora, "
     "or more GPUs"
@@ -35,10 +36,11 @@ def plan_sft(
     counter, weights, nccl = FlopCounter.of_backbone(rank.backbone), 2 * rank.parameters, gpus > 1 or bool(rank.zero)
     seconds, loads = 0.0, []
     for name, updates in stages.items():
-        passes = _passes(config) if name == "self_conditioned" else 1
+        passes = last_stage_passes(config) if name == "self_conditioned" else 1
         # The ranks run in lockstep, so an update takes as long as its busiest rank.
         busiest = [_busiest(update, gpus) for update in updates]
-        if config.trains_link_alone(name):
+        if config.trains_link_alone(name):  # The lookahead link trains on stored states, which one pass has made.
+            busiest = busiest[: _first_epoch(config, name, updates)] if config.link == "lookahead" else busiest
             seconds += sum(map(counter.forward, busiest)) / (MFU * card.flops)
             continue
         flops = sum(counter.forward([*lengths] * passes, sum(lengths)) for lengths in busiest)
@@ -49,6 +51,10 @@ def plan_sft(
 
     local = min(gpus, GPUS_PER_NODE)
     saves = min(config.keep_last + 1, max(len(updates) - 1 for updates in stages.values()) // config.save_every)
+    stored_states = 0
+    if config.link == "lookahead":  # This is an upper bound, as only the tokens that the model writes are stored.
+        tokens = max(sum(map(sum, own[: _first_epoch(config, name, own)])) for name, own in stages.items())
+        stored_states = tokens * (2 * rank.backbone.config.get_text_config().hidden_size + _TOP_TOKENS_BYTES)
     phases = {"loading": {"weights": float(weights)}, **updating}
     twice = f", which self-conditioning runs {'twice' if passes == 2 else f'up to {passes} times'}" * (passes > 1)
     return Plan(
@@ -56,8 +62,8 @@ def plan_sft(
         gpus,
         {name: with_overheads(parts, nccl=nccl) for name, parts in phases.items()},
         update_tensors=max(sum(parts.values()) for parts in updating.values()),
-        host_ram=local * (PROCESS_RAM + rank.offloaded()) + weights,  # rank 0 holds a whole model while it saves
-        disk=saves * rank.checkpoint() + (len(stages) + 2 * bool(config.validation)) * weights,
+        host_ram=local * (PROCESS_RAM + rank.offloaded()) + weights,  # Rank 0 holds a whole model while it saves.
+        disk=saves * rank.checkpoint() + (len(stages) + 2 * bool(config.validation)) * weights + stored_states,
         seconds=seconds,
         assumptions=[
             *common_assumptions(rank),
@@ -67,12 +73,15 @@ def plan_sft(
     )
 
 
-def _passes(config: SFTConfig) -> int:
-    """Of the last stage, over an example. Rounds count in full, and the teacher's pass as if its spans were dense."""
-    stage = config.stages.self_conditioned
-    if config.text_only or config.pause_tokens:
+def last_stage_passes(config: SFTConfig) -> int:
+    """Count the last stage's passes over an example. Each round of self-conditioning counts as a whole one."""
+    if config.text_only or config.pause_tokens or config.link == "lookahead":
         return 1
-    return 1 + stage.rounds + bool(stage.self_distillation)
+    return 1 + config.stages.self_conditioned.rounds
+
+
+def _first_epoch(config: SFTConfig, name: StageName, updates: Sequence[Lengths]) -> int:
+    return math.ceil(len(updates) / max(1, config.schedule()[name].epochs))
 
 
 def _busiest(update: Lengths, parts: int) -> Lengths:

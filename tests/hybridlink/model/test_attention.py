@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 
 def written_out(query, key, value, scale, window=None, softcap=None):
-    """[heads, positions, width]; the queries are the last positions."""
+    """Tensors are [heads, positions, width], and the queries are the last positions."""
     key, value = (part.repeat_interleave(len(query) // len(key), 0) for part in (key, value))
     scores = query @ key.transpose(1, 2) * scale
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -23,7 +23,7 @@ def written_out(query, key, value, scale, window=None, softcap=None):
 
 
 def documented_varlen_attn(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
-    """torch has no CPU kernel for it. A window of (left, 0) sees `left` positions before the query's own."""
+    """torch has no CPU kernel for varlen_attn. A window of (left, 0) sees `left` positions before the query's own."""
     assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
     assert enable_gqa or query.size(1) == key.size(1)
     parts = query.split(cu_q.diff().tolist()), key.split(cu_k.diff().tolist()), value.split(cu_k.diff().tolist())
@@ -71,7 +71,7 @@ def test_packed_sequences_take_one_call_of_flash_attention(monkeypatch, takes_gq
     monkeypatch.setattr(attention, "flash_works", lambda _: True)
     monkeypatch.setattr(flash, "_TAKES_GQA", takes_gqa and flash._TAKES_GQA)
     meta = Packed(lengths, torch.device("meta"), contexts).attend(0, kernel, *(part.to("meta") for part in inputs))
-    assert meta.shape == expected.shape  # torch's own function takes these arguments
+    assert meta.shape == expected.shape  # torch's own function takes these arguments.
     monkeypatch.setattr(flash, "varlen_attn", lambda *a, **k: calls.append(a) or documented_varlen_attn(*a, **k))
     torch.testing.assert_close(Packed(lengths, CPU, contexts).attend(0, kernel, *inputs), expected, atol=0.03, rtol=0)
     assert len(calls) == 1

@@ -1,4 +1,4 @@
-"""Which optimizer states resume under which DeepSpeed config. test_cluster.py resumes real ones."""
+"""These tests check which optimizer states resume under which DeepSpeed config. test_cluster.py resumes real ones."""
 
 import pytest
 
