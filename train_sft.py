@@ -46,6 +46,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     from eval.runner.in_memory import validation_scores
     from hybridlink.model.checkpoint import load_model
     from hybridlink.model.devices import training_dtype
+    from hybridlink.training.estimate.micro_batches import fit_sft
     from hybridlink.training.sft.examples import prepare
     from hybridlink.training.sft.stages import TEACHER, run_stage
     from hybridlink.training.sft.trainer import Job
@@ -68,7 +69,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)
             return
-        job = Job(config, run, generate, terminate, ranks)
+        job = Job(fit_sft(config, ranks), run, generate, terminate, ranks)
         *earlier, last = config.schedule()
         results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}
         start = config.model

@@ -29,13 +29,6 @@ T = TypeVar("T")
 _WORTH_SHARING = 0.9  # Prefixes are shared if at most this share of the positions is then left.
 
 
-def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
-    config = config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
-
-
 class Embedder(nn.Module):
     """This gives the backbone's input embeddings, scaled as the backbone scales them."""
 

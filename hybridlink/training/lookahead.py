@@ -112,7 +112,9 @@ def link_loss(
     """Return the link's summed cross-entropy to distributions that have `weights` on `targets` [tokens, n]."""
     link = _link(model)
     probabilities = link.probability(_predict(model, written, states, offsets), targets.roll(-1, 0), count_other=True)
-    asked = written.may_join.roll(-1) & (offsets < link.max_chunk - 1)
+    # The link is asked at a span's last token too. If it were sure of a next word there, it would write past the exit.
+    follows = written.may_join | (written.ids == model.renderer.end_latent)
+    asked = follows.roll(-1) & (offsets < link.max_chunk - 1)
     return -((probabilities + 1e-9).log() * weights.roll(-1, 0) * asked[:, None]).sum()
 
 

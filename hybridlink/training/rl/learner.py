@@ -20,8 +20,9 @@ from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import make_trainable, weights_to_save
-from hybridlink.training.compiling import compile_model
+from hybridlink.training.compiling import compile_model, should_compile
 from hybridlink.training.integrity import STATE
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.config import RLConfig
@@ -67,7 +68,8 @@ class Learner:
             self.model.lookahead.train_parts(drafter=True, merger=not agent_config.text_only)
         elif self.model.paper_link.reader and not self._readability:
             self.model.paper_link.reader.requires_grad_(False)
-        if config.compile:
+        rehearse_checkpoint(self.model)
+        if should_compile(config.compile, self.model.device):
             compile_model(self.model, shards_weights(config.deepspeed))
         self.optimizer = (
             ShardedOptimizer(self.model, config, sharding) if sharding else LocalOptimizer(self.model, config)

@@ -8,8 +8,9 @@ import torch
 
 from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import make_trainable
-from hybridlink.training.compiling import compile_model
+from hybridlink.training.compiling import compile_model, should_compile
 from hybridlink.training.integrity import STATE
 from hybridlink.training.resharding import load_universal, needs_resharding, to_universal, universal_folder
 from hybridlink.training.run_folder import step_of
@@ -48,7 +49,8 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         with launch.rank_zero_first(torch.distributed.get_rank()):
             state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
         deepspeed = load_universal(deepspeed)
-    if config.compile:
+    rehearse_checkpoint(model)
+    if should_compile(config.compile, model.device):
         compile_model(model, shards_weights(config.deepspeed))
 
     updates = plan_updates(data.examples, config, name)

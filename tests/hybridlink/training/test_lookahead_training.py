@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from hybridlink.episode import Thought
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model, read_agent_config
+from hybridlink.model.layout import Slot
 from hybridlink.training.lookahead import Written, cut, token_states, with_chunks
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner_checks import check_learner
@@ -119,15 +120,21 @@ def test_the_teacher_is_the_backbone_on_the_text_without_the_anchors_that_it_nev
     torch.testing.assert_close(lesson.top_logprobs[:12], expected.values)
 
 
-def test_an_unchanged_backbone_has_no_divergence_in_text_and_some_after_a_merge(taught, monkeypatch):
+def test_an_unchanged_backbone_pays_only_for_the_anchors_that_it_never_saw(taught):
     model, teacher, (with_spans, plain, _) = taught
     favour(model, dict.fromkeys(model.renderer.anchors, -20))  # So the anchors take no probability from the words.
     assert MergeLoss(teacher)(model, [plain]).text.abs() < 1e-3
-    divergences = []
-    for confidence in (1.0, 1e-9):
-        monkeypatch.setattr("hybridlink.training.sft.lookahead_losses.MERGE_CONFIDENCES", (confidence,))
-        divergences.append(MergeLoss(teacher)(model, [with_spans]).text)
-    assert min(divergences) > 8 * 15  # Each of the eight anchors costs about 20 nats, until it is learnt.
+    as_text, merged = (MergeLoss(teacher)(model, [replace(with_spans, draw=draw)]).text for draw in (0, 0.99))
+    assert 4 * 22 < as_text < 4 * 32 and 8 * 22 < merged < 8 * 32  # An anchor costs about 20 + ln(400) nats.
+
+
+def test_the_link_learns_not_to_write_past_a_spans_end(lookahead):
+    model = load_model(lookahead).requires_grad_(False)
+    episode = gold(model, EIGHT[0], system="Be brief.")
+    layout = model.lay_out([episode])
+    for place in layout.where(Slot.EXIT).tolist():
+        state, history = model.hidden_of(layout)[place - 2], layout.ids[:place]
+        assert model.link.draft(model.embedder, state[None], history[None], 1)[1] < 0.3
 
 
 def test_the_divergence_is_exact_when_the_listed_tokens_leave_one_other():

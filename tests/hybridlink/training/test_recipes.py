@@ -129,7 +129,7 @@ def test_a_dry_run_plans_rl_for_the_machine_that_is_named_before_sft_has_run(cli
     command = ["rl", "--model", tmp_path / "sft/final", "--data", eight, "--output", tmp_path / "rl", "--gpus", "4"]
     printed = cli(*command, "--card", "a100", "--dry-run")
     assert "4 learners" in printed and "of 79.2 GiB, on 4 x a100" in printed
-    assert all(part in printed for part in ("Host RAM: ", "Disk: ", " hours", "not been checked on a GPU"))
+    assert all(part in printed for part in ("Host RAM: ", "Disk: ", " hours", "These are estimates"))
     assert "only describe a machine to --dry-run" in cli(*command, ok=False) and not (tmp_path / "rl").exists()
 
 

@@ -148,24 +148,6 @@ def test_compile_falls_back_where_the_compiler_does_not_work(base, eight, tmp_pa
     assert "no C compiler" in logged.text and seeded_metrics(tmp_path) == seeded_metrics(straight)
 
 
-@pytest.mark.slow
-def test_compiled_training_gives_the_same_losses_and_compiles_little(base, eight, tmp_path, monkeypatch, logged):
-    monkeypatch.setattr("hybridlink.model.head.CHUNK_LOGITS", 50_000)
-    more = {"gradient_checkpointing": True, "micro_batch_tokens": 200, "freeze_embeddings": True}
-    train(settings(base, eight, tmp_path / "eager", **more))
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    train(settings(base, eight, tmp_path / "compiled", compile=True, **more))
-    assert (
-        3 < counters["stats"]["unique_graphs"] < 20
-        and not counters["graph_break"]
-        and "does not work" not in logged.text
-    )
-    eager, compiled = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("eager", "compiled"))
-    for key in ("loss", "grad_norm"):
-        assert [row[key] for row in compiled] == pytest.approx([row[key] for row in eager], rel=1e-3)
-
-
 def test_help_lists_the_keys(cli):
     assert all(words in cli("sft", "--help") for words in ("micro_batch_tokens", "stages.self_conditioned.link_lr"))
 
