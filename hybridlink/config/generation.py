@@ -113,7 +113,7 @@ class EngineSettings(Settings):
     enforce_eager: bool = False
     """On a GPU, run the decode step without CUDA graphs and without compilation."""
     compile: bool = True
-    """On a GPU, fuse the decode step's norms, rotary embedding and sampling with `torch.compile`, at its first use."""
+    """On a GPU, fuse the decode step with `torch.compile` after 2,000 steps, so that a short job never waits."""
 
     def prefill_positions(self, device_type: str) -> int:
         return self.prefill_chunk or (1024 if device_type == "cpu" else 8192)

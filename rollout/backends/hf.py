@@ -42,6 +42,8 @@ class HfBackend:
         self, model: HybridModel, settings: EngineSettings, modes: tuple[Mode, ...] = (Mode.TEXT, Mode.LATENT)
     ) -> None:
         use_prepacked_linears(model.backbone)
+        if model.lookahead:
+            use_prepacked_linears(model.lookahead)
         self.modes, self.context, self._model, self._settings = modes, model.max_context, model, settings
         self._sampler, self._drafter = Sampler(model), Drafter(model, settings.draft_threshold)
         capacity = settings.cache_tokens or default_capacity(model, settings.max_batch)

@@ -1,5 +1,6 @@
 """The drafter guesses a sequence's next tokens for speculative decoding. The next forward pass verifies them."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Iterable
@@ -10,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.lookahead import LookaheadLink
 from rollout.engine.graphs import DraftGraphs
 from rollout.engine.sampler import Sampler, token_history
 from rollout.engine.sequence import Mode, Sequence
@@ -68,6 +71,8 @@ class Drafter:
         self.clear()
 
     def clear(self) -> None:
+        """Drop what was derived from the weights."""
+        self._cpu_link: LookaheadLink | None = None
         self._hidden: Tensor | None = None
         self._sources: dict[Sequence, tuple[int, int]] = {}
 
@@ -123,6 +128,8 @@ class Drafter:
         if self.graphs:
             table = self.graphs.run(hidden, history)
         else:
+            if hidden.is_cpu:  # A draft need not be exact, and on a CPU that has bf16, that halves the link's time.
+                link = self._cpu_link = self._cpu_link or copy.deepcopy(link).to(training_dtype(cpu_bf16=True))
             steps, chances, least = [], torch.ones(len(sequences)), torch.tensor([*thresholds.values()])
             for token, probability in link.steps(model.embedder, hidden, history):
                 steps.append(torch.stack([token.float(), probability], dim=1))

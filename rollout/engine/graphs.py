@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hybridlink.model.backbone import run_packed
 from hybridlink.model.devices import close, passes_check, tolerance
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START
+from rollout.engine.compiled_backbone import compiled_copy
 from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
 from rollout.engine.sampler import IDLE_CONTROLS, Decisions, Sampler
+
+_COMPILE_AFTER = 2000  # Short jobs end before this many steps, and would not earn back the time of compiling.
 
 Outputs = tuple[Tensor, Decisions | None]  # These are each position's hidden state, and the sampler's decisions.
 
@@ -39,26 +43,24 @@ def embed(model: HybridModel, ids: Tensor, latents: Tensor) -> Tensor:
     return torch.where(ids[:, None] < 0, latents, model.embedder(ids.clamp(min=0)))
 
 
-def _backbone(model: HybridModel, store: KVStore, table: Tensor, latents: Tensor, pages: Tensor) -> Tensor:
-    attention = DecodeAttention(store, locate(table[SLOT]), PageIndex(pages, table[START], table[LENGTH]))
-    return model.run(embed(model, table[ID], latents), table[POSITION], attention)
-
-
 class DecodeStep:
     """A graph holds one call of this step, which has static shapes and reads nothing on the host."""
 
     def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, compiled: bool) -> None:
         self._model, self._store, self.compiled = model, store, compiled
-        # The parts are compiled apart, so that another kind of sampling compiles neither the backbone nor the link.
-        parts: list[Callable[..., Any]] = [_backbone, sampler.score, sampler.think]
-        self._backbone, self._score, self._think = (
-            torch.compile(part, fullgraph=True) if compiled else part for part in parts
-        )
+        self._backbone = compiled_copy(model.backbone) if compiled else model.backbone
+        # These two are compiled apart, so that another kind of sampling does not compile the link again.
+        self._score = torch.compile(sampler.score, fullgraph=True) if compiled else sampler.score
+        self._think = torch.compile(sampler.think, fullgraph=True) if compiled else sampler.think
 
     def __call__(self, inputs: StepInputs, candidates: int | None) -> Outputs:
         """`candidates` is that of `sampling.distribution`. With None, the step ends at the hidden states."""
-        table, latents = self._batched(inputs.table, 1), self._batched(inputs.latents)
-        hidden = self._backbone(self._model, self._store, table, latents, inputs.pages)
+        table = inputs.table
+        index = PageIndex(
+            inputs.pages, table[START].clone(), table[LENGTH].clone()
+        )  # A view's offset would be guarded.
+        attention = DecodeAttention(self._store, locate(table[SLOT]), index)
+        hidden = run_packed(self._backbone, embed(self._model, table[ID], inputs.latents), table[POSITION], attention)
         if candidates is None:
             return hidden, None
         sampled, controls = self._batched(hidden[table[LAST]]), self._batched(inputs.controls)
@@ -66,9 +68,9 @@ class DecodeStep:
         history = None if inputs.history is None else self._batched(inputs.history)
         return hidden, self._think(sampled, scores, controls, history)
 
-    def _batched(self, tensor: Tensor, axis: int = 0) -> Tensor:
+    def _batched(self, tensor: Tensor) -> Tensor:
         if self.compiled:
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return tensor
 
 
@@ -89,13 +91,13 @@ class _Graph:
 class DecodeGraphs:
     """Each graph is captured when it is first needed, and its first replay is checked against an eager pass.
 
-    If that fails with `torch.compile`, graphs are captured without; if it fails then too, `step` becomes None.
+    The first graphs are not compiled, so generation starts at once. If a check fails with `torch.compile`, graphs are
+    captured without it again. If one fails then too, `works` becomes False.
     """
 
-    def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, most_pages: int, compiled: bool) -> None:
+    def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, most_pages: int, compiles: bool) -> None:
         self._model, self._sampler, self._store, self._most_pages = model, sampler, store, most_pages
-        self.step: DecodeStep | None = DecodeStep(model, sampler, store, compiled)
-        self._announced = False
+        self.works, self.compiled, self._will_compile, self._steps = True, False, compiles, 0
         self.clear()
 
     def __len__(self) -> int:
@@ -105,14 +107,25 @@ class DecodeGraphs:
         """Drop the graphs, which hold the addresses of the weights and the KV cache, and memory of their own."""
         self._graphs: dict[tuple[int, int | None, bool], _Graph] = {}
         self._pages: Tensor | None = None
+        self.step: DecodeStep | None = None
+
+    def compile(self) -> None:
+        """Use compiled graphs from the next step on, if the settings allow them. A benchmark calls this first."""
+        if self._will_compile:
+            log.info("Compiling the decode step, once; `engine.compile: false` leaves that out.")
+            self._will_compile, self.compiled = False, True
+            self._restart()
 
     def run(self, inputs: StepInputs, candidates: int | None, eager: Callable[[], Tensor]) -> Outputs | None:
         """Replay the graph for `inputs`, or return None if no graph works. `eager` runs the same pass without one."""
+        self._steps += 1
+        if self._steps > _COMPILE_AFTER:
+            self.compile()
         key = len(inputs.latents), candidates, candidates is not None and inputs.history is not None
         if key in self._graphs:
             return self._graphs[key](*inputs)
         expected = eager()  # This also allocates the KV cache, and checks the attention kernel.
-        while self.step:
+        while self.works:
             outputs: list[Outputs] = []
 
             def agrees(outputs: list[Outputs] = outputs) -> bool:
@@ -121,15 +134,20 @@ class DecodeGraphs:
                 outputs.append(self._graphs[key](*inputs))
                 return self._agrees(outputs[0], expected, inputs)
 
-            compiled = self.step.compiled
+            compiled = self.compiled
             what = "The compiled decode step" if compiled else "The decode step's CUDA graph"
             if passes_check(
                 what, "graphs are captured without torch.compile" if compiled else "it runs eagerly", agrees
             ):
                 return outputs[0]
-            self.clear()
-            self.step = DecodeStep(self._model, self._sampler, self._store, compiled=False) if compiled else None
+            self.works, self.compiled = compiled, False
+            self._restart()
         return None
+
+    def _restart(self) -> None:
+        if self._model.device.type == "cuda":  # The last pass may still be running in a graph.
+            torch.cuda.synchronize(self._model.device)
+        self.clear()
 
     def _agrees(self, outputs: Outputs, expected: Tensor, inputs: StepInputs) -> bool:
         hidden, decisions = outputs
@@ -139,11 +157,8 @@ class DecodeGraphs:
         return decisions is None or self._sampler.agrees(decisions, sampled, inputs.controls, tolerance(hidden.dtype))
 
     def _capture(self, like: StepInputs, candidates: int | None) -> _Graph:
-        step, size, device = self.step, len(like.latents), like.latents.device
-        assert step is not None
-        if step.compiled and not self._announced:
-            log.info("Compiling the decode step; `engine.compile: false` starts sooner and generates more slowly.")
-            self._announced = True
+        step = self.step = self.step or DecodeStep(self._model, self._sampler, self._store, self.compiled)
+        size, device = len(like.latents), like.latents.device
         if self._pages is None:
             self._pages, self._pool = like.pages.new_zeros(self._most_pages), _new_pool(device)
         buffers = StepInputs(

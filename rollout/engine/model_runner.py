@@ -33,7 +33,7 @@ class ModelRunner:
 
     @property
     def has_graphs(self) -> bool:
-        return self.graphs is not None and self.graphs.step is not None
+        return self.graphs is not None and self.graphs.works
 
     def use_graphs(self) -> None:
         most_pages = 1 + self._settings.max_batch * pages_for(min(self.cache.capacity, self._model.max_context))
@@ -41,10 +41,10 @@ class ModelRunner:
 
     def describe(self) -> dict[str, str]:
         """Name the paths in use, after any fallback."""
-        device, step = self._model.device, None if self.graphs is None else self.graphs.step
+        device, compiled = self._model.device, self.graphs is not None and self.graphs.compiled
         flash = self._model.head.weight.dtype != torch.float32 and flash_works(device)
         return {
-            "decode_step": "eager" if step is None else "compiled graphs" if step.compiled else "graphs",
+            "decode_step": "eager" if not self.has_graphs else "compiled graphs" if compiled else "graphs",
             "decode_attention": "embedding_bag" if device.type == "cpu" else "gather" if self._gathers else "triton",
             "prefill_attention": "flash" if flash else "sdpa",
         }
@@ -80,7 +80,7 @@ class ModelRunner:
         if attention.gathered_decode:
             self._gathers = True
             if self.graphs is not None:
-                self.graphs.step = None
+                self.graphs.works = False
         return hidden
 
     def _upload(self, plan: StepPlan, batch: Batch, previous: Decisions | None) -> StepInputs:

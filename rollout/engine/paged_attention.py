@@ -52,7 +52,7 @@ def _paged_decode_shape(query: Tensor, keys: Tensor, values: Tensor, *_: object)
     return query.new_empty(*query.shape[:2], values.size(3))
 
 
-def _decode(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor, index: PageIndex) -> Tensor:
+def decode(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor, index: PageIndex) -> Tensor:
     options = float(kernel.scale), kernel.window or 0, float(kernel.softcap or 0)
     return paged_decode(query, keys, values, index.pages, index.starts, index.lengths, *options)
 
@@ -136,7 +136,7 @@ class DecodeAttention:
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.store.write(layer, self.places, _by_position(key), _by_position(value))
-        return _by_head(_decode(kernel, _by_position(query), keys, values, self.index))
+        return _by_head(decode(kernel, _by_position(query), keys, values, self.index))
 
 
 class MixedAttention:
@@ -162,7 +162,7 @@ class MixedAttention:
                 self._bags[shape] = Bags(self._index, kernel.window or 0, query.size(1), keys)
             return self._bags[shape].attend(query, keys, values, kernel.scale, kernel.softcap)
         if kernel_works(kernel, query.size(1), keys.shape[2:], values.size(3), query.dtype, query.device):
-            return _decode(kernel, query, keys, values, self._index)
+            return decode(kernel, query, keys, values, self._index)
         self.gathered_decode = True
         return self._fallback.attend(kernel, query, keys, values)
 
@@ -194,7 +194,7 @@ def kernel_works(
         pages = torch.randperm(starts[-1], generator=generator).to(device, torch.int32)
         index = PageIndex(pages, torch.tensor(starts[:-1], device=device), torch.tensor(lengths, device=device))
         expected = reference(index).attend(kernel, query, keys, values)
-        return close(_decode(kernel, query, keys, values, index).flatten(1), expected.flatten(1))
+        return close(decode(kernel, query, keys, values, index).flatten(1), expected.flatten(1))
 
     return passes_check("The paged attention kernel", "decode gathers the KV cache, without CUDA graphs", agrees)
 

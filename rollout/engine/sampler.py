@@ -122,9 +122,6 @@ class Sampler:
         max_chunk = model.lookahead.max_chunk if model.lookahead else 0
         table = torch.full((len(rows), CHUNK + max_chunk), -1.0, device=device)
         latents = torch.zeros_like(hidden, dtype=model.head.weight.dtype)
-        if (indices := asking["head"]) and hidden.is_cpu:
-            goes_on = model.head.rules_out(hidden[indices], model.renderer.end_latent)
-            asking["head"] = [index for index, sure in zip(indices, goes_on, strict=True) if not sure]
         if indices := sampled + asking["head"] + asking["sampled"]:
             own = upload(indices, device)
             table[own, :EXIT_DRAW] = self._score_each([rows[index] for index in indices], hidden[own], controls[own])

@@ -62,10 +62,10 @@ def distribution(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tens
     vocabulary = logits.size(1)
     blocks = F.pad(logits, (0, -vocabulary % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))
     block_maxima = blocks.amax(-1)
-    blocks = (blocks - block_maxima.amax(-1)[:, None, None]) / temperature[:, None, None].float()
+    blocks = blocks.sub_(block_maxima.amax(-1)[:, None, None]).div_(temperature[:, None, None].float())
     if candidates:
         least = _least_kept(blocks.flatten(1)[:, :vocabulary], top_k[:, None], top_p[:, None], candidates)
-        blocks = blocks.masked_fill(blocks < least[..., None], -torch.inf)
+        blocks = blocks.masked_fill_(blocks < least[..., None], -torch.inf)
     weights = blocks.exp()
     block_weights = weights.sum(-1)
     scaled = blocks.flatten(1)[:, :vocabulary]

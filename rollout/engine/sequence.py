@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from tools.base import ToolResult
 
 _THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
 _TAIL = 16  # This many tokens hold the longest tag, even at one character each.
+_TAG_ENDS = WeakKeyDictionary[Renderer, dict[int, bool]]()  # This caches whether a token has a ">" in it.
 _CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
 
 # The audit's hook takes a team member's name, if any, and a finished span's vectors, and returns their replacement.
@@ -96,6 +98,8 @@ class Sequence:
         self.request, self.rules, self.renderer = request, request.rules, renderer
         self.span, self.confidence, self.draft = span, confidence, draft
         self._always_masked = sum(1 << markup.ANCHORS.index(anchor) for anchor in {*untrained_anchors})
+        self._text_states = [State(Mode.TEXT, self.text_logit_mask(in_think), False) for in_think in (False, True)]
+        self._ends_a_tag = _TAG_ENDS.setdefault(renderer, {})
         self.rng = random.Random(request.seed)
         self.seed = self.rng.getrandbits(52)  # The sampler hashes this with a position. It is exact in fp64.
         self.mode = Mode.LATENT if request.latent_turn else Mode.WAITING if request.round else Mode.TEXT
@@ -154,7 +158,7 @@ class Sequence:
     @property
     def logit_mask(self) -> int:
         """This bit set names the anchors that may not be sampled next."""
-        return self.state().logit_mask if self.is_merging else self.text_logit_mask(self.in_think)
+        return (self.state() if self.is_merging else self._text_states[self.in_think]).logit_mask
 
     @property
     def may_exit(self) -> bool:
@@ -183,8 +187,8 @@ class Sequence:
 
     def state(self, ahead: int = 0) -> State:
         """Return the state now, or after `ahead` more steps if none of them is an anchor or ends the mode."""
-        if self.mode is not Mode.LATENT:
-            return State(self.mode, self.text_logit_mask(self.in_think), False)
+        if self.mode is Mode.TEXT:
+            return self._text_states[self.in_think]
         may_exit = not self.request.latent_turn and len(self._vectors) + ahead >= self.span.min_steps
         merged_mask = _THINK | _END_THINK | _LATENT | (0 if may_exit else _END_LATENT)
         return State(self.mode, merged_mask if self.is_merging else 0, may_exit)
@@ -241,6 +245,10 @@ class Sequence:
         """End a waiting sequence without an end reason. Any number of requests may go on from its `round`."""
         self._close_text()
         self.mode = Mode.DONE
+
+    def forbid_calls(self) -> None:
+        """Treat the rest of this turn as text, even where it looks like a tool call."""
+        self._tools = ()
 
     def append_token(self, token: int, logprob: float, drafted: bool = False) -> None:
         """Take a text step. A `drafted` token was verified in the pass of the token before it."""
@@ -348,7 +356,9 @@ class Sequence:
         return any(stop and stop in tail for stop in self.request.stop)
 
     def _watch_for_tags(self, token: int) -> None:
-        if ">" not in self.renderer.decode([token]):
+        if token not in self._ends_a_tag:
+            self._ends_a_tag[token] = ">" in self.renderer.decode([token])
+        if not self._ends_a_tag[token]:
             return
         tail = self.renderer.decode(self._round[-_TAIL:])
         tag = min((tag for tag in self.stop_tags if tag in tail), key=tail.index, default=None)

@@ -99,18 +99,14 @@ def test_replayed_logprobs_equal_sampled_ones(model, temperature, think_guard):
     torch.testing.assert_close(model.replay(layout, temperature), sampled, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("rivals", "spared"), [(20, False), (1024, True)])  # Only anchors beat `</latent>` here.
-def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model, rivals, spared, monkeypatch):
-    monkeypatch.setattr("hybridlink.model.head._RIVALS", rivals)
-    logits, asked = restless(model).head.logits, []
-    monkeypatch.setattr(model.head, "logits", lambda hidden: asked.append(len(hidden)) or logits(hidden))
+def test_the_head_rule_exits_where_the_anchor_is_the_best_token(model):
+    restless(model)
     rules = Rules(budget=60, span={"min_steps": 0, "max_steps": 0})
     episodes = together(model, requests(model, rules=rules))
     layout = model.lay_out(episodes)
-    best = logits(model.hidden_of(layout)).argmax(-1)
+    best = model.head.logits(model.hidden_of(layout)).argmax(-1)
     exits, steps = (best[layout.where(slot) - 1] == model.renderer.end_latent for slot in (Slot.EXIT, Slot.THOUGHT))
     assert len(exits) > 2 and len(steps) > 2 and exits.all() and not steps.any()
-    assert (sum(asked) < sum(episode.kv_positions for episode in episodes)) == spared
 
 
 def test_the_cosine_rule_exits_when_the_next_vector_is_nearest_to_the_anchor(model):

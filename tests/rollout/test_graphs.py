@@ -1,5 +1,7 @@
 """These tests run the decode step that a GPU captures. On a CPU it uses the same static buffers, uncaptured."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -81,6 +83,51 @@ def test_each_pass_is_launched_before_the_last_is_read(tmp_path, monkeypatch, ma
     assert launched_at_read[:15] == [*range(2, 17)]
 
 
+@pytest.fixture
+def traces(monkeypatch):
+    """This list gets the calls in each graph that `torch.compile` traces. The graphs then run as they were traced."""
+    traced, compile_ = [], torch.compile
+
+    def record(graph, inputs):
+        traced.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=record, **options))
+    torch.compiler.reset()
+    return traced
+
+
+def test_one_layer_is_compiled_for_all_layers_batches_and_cache_sizes(tmp_path, monkeypatch, traces, logged):
+    monkeypatch.setattr(graphs, "_COMPILE_AFTER", 10)
+    model = restless(make_model(tmp_path, family="qwen2", num_hidden_layers=3))
+    for cache_tokens in (512, 1024):
+        engine = engine_for(model, graphs=True, compile=True, cache_tokens=cache_tokens)
+        generate(engine, [replace(requests(model)[0], rules=Rules(budget=4))])
+        assert engine.core.hf.runner.describe()["decode_step"] == "graphs"
+        assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
+        assert engine.core.hf.runner.describe()["decode_step"] == "compiled graphs"
+        assert len(engine.core.hf.runner.graphs) > 1
+    (layer,) = (calls for calls in traces if any("paged_decode" in call for call in calls))
+    assert sum("function linear" in call for call in layer) == 4  # Three of the seven projections are fused away.
+    assert len(traces) == 3  # The others are the sampler and the link.
+
+    with torch.no_grad():
+        model.backbone.model.layers[1].self_attn.v_proj.weight.neg_()
+    engine.core.reset_cache()
+    assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
+    assert "failed" not in logged.text
+
+
+@pytest.mark.slow
+def test_the_step_that_inductor_compiles_gives_the_eager_episodes(tmp_path, logged):
+    torch.compiler.reset()
+    model = restless(make_lookahead_model(tmp_path, 3, family="qwen3"))
+    engine = engine_for(model, graphs=True, compile=True, cache_tokens=512)
+    engine.core.hf.runner.graphs.compile()
+    assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
+    assert engine.core.hf.runner.describe()["decode_step"] == "compiled graphs", logged.text
+
+
 @pytest.mark.parametrize("fault", ["compiler", "hidden states", "tokens"])
 def test_a_graph_that_fails_its_check_gives_way_with_a_reason(model, monkeypatch, logged, fault):
     call = graphs.DecodeStep.__call__
@@ -95,6 +142,7 @@ def test_a_graph_that_fails_its_check_gives_way_with_a_reason(model, monkeypatch
 
     monkeypatch.setattr(graphs.DecodeStep, "__call__", faulty)
     engine = engine_for(restless(model), graphs=True, compile=True)
+    engine.core.hf.runner.graphs.compile()
     assert_same_as_eager(engine, requests(model))
     assert "no C compiler); graphs are captured without torch.compile" in logged.text
     assert ("differs from the reference); it runs eagerly" in logged.text) == (fault != "compiler")

@@ -1,4 +1,4 @@
-"""The mode rules, driven token by token with no model behind them."""
+"""These tests drive the mode rules token by token, with no model behind them."""
 
 import re
 
@@ -56,7 +56,7 @@ def test_bans(renderer):
     assert banned(say(start(renderer), "<think>")) == {"<think>", "</latent>"}
     assert banned(say(start(renderer, think_guard=False), "<think>")) == {"</latent>"}
     assert banned(say(start(renderer, think_guard=False), "<think></think>")) == {"<latent>", "</latent>"}
-    assert banned(say(start(renderer), f"<think>{CALL}")) == banned(start(renderer))  # a row resumes outside think
+    assert banned(say(start(renderer), f"<think>{CALL}")) == banned(start(renderer))  # A turn resumes outside think.
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ THOUGHT, ANSWER = "<think>a<latent></latent></think>", "<answer>\\boxed{7}</answ
         (THOUGHT + CALL + ANSWER, 1),
         (THOUGHT + CALL + "<search>a</search>" + ANSWER, 1.1),
         (THOUGHT + CALL + "<search>a</search><answer>\\boxed{8}</answer>", 0),
-        ("<think>a</think>" + ANSWER, 0),  # right, but with no span
+        ("<think>a</think>" + ANSWER, 0),  # This is right, but has no span.
         (THOUGHT + "<think>" + ANSWER, 0),
         (THOUGHT + ANSWER * 2, 0),
         (THOUGHT + "\\boxed{7}", 0),
@@ -162,7 +162,7 @@ def test_the_cost_reward_favours_cheap_right_episodes_and_never_a_wrong_one(rend
     earned = [reward(episode, Problem("0", "Q", ("7",)), "math", config) for episode in episodes]
     latent, text, tool = (episode.forward_passes for episode in episodes[:3])
     expected = [1.5, 1 + 0.5 * latent / text, 1 + 0.5 * latent / (tool + 30), 0, 0, 0]
-    assert latent < text and [one.total for one in with_cost(earned, episodes, config.cost)] == pytest.approx(expected)
+    assert latent < text and [own.total for own in with_cost(earned, episodes, config.cost)] == pytest.approx(expected)
     with pytest.raises(ValueError, match="leave out `tool`"):
         RewardConfig(cost={}, tool=0.1)
 
@@ -179,7 +179,7 @@ def test_a_text_only_agent_can_earn_the_full_reward(renderer):
 def test_a_two_turn_conversation_has_the_same_ids_in_training_and_inference(tmp_path, template):
     model = make_model(tmp_path, family="qwen3", template=template)
     renderer, turns = model.renderer, [sum_row(1, 2), sum_row(3, 4)]
-    turns[0]["rounds"].insert(0, turns[1]["rounds"][0])  # two calls before the first answer
+    turns[0]["rounds"].insert(0, turns[1]["rounds"][0])  # The first answer comes after two calls.
     training = gold(model, {"turns": turns}, system="S")
 
     sequence, questions = None, iter(turn["question"] for turn in turns)
@@ -191,7 +191,7 @@ def test_a_two_turn_conversation_has_the_same_ids_in_training_and_inference(tmp_
             sequence = Sequence(Request(prompt, history=history), renderer, Span(), ("python",), 512)
         elif isinstance(segment, Text):
             for token in segment.ids:
-                assert sequence.mode is Mode.TEXT and token not in {renderer.encode(one)[0] for one in banned(sequence)}
+                assert sequence.mode is Mode.TEXT and token not in {renderer.encode(tag)[0] for tag in banned(sequence)}
                 sequence.append_token(token, 0.0)
         elif isinstance(segment, Thought):
             for token in segment.ids:
@@ -228,4 +228,5 @@ def test_the_loop_detector_needs_a_true_cycle():
 
     assert steps_until_loop([1, 2, 3] * 50) == 23
     assert steps_until_loop([*range(30)] * 9) == 120
+    assert (steps_until_loop([*range(128)] * 9), steps_until_loop([*range(129)] * 9)) == (512, None)
     assert steps_until_loop([token for row in range(99) for token in (1, 2, 3, 100 + row)]) is None
