@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hybridlink.config.generation import EngineSettings
+from hybridlink.model.backbone import cache_obstacle
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.prepacked import clear_prepacked, use_prepacked_linears
 from rollout.engine.batch import StepPlan
@@ -17,6 +18,7 @@ from rollout.engine.model_runner import ModelRunner, PerSequenceRunner
 from rollout.engine.sampler import Decisions, Row, Sampler
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.stateful import StatefulCache, StatefulRunner
 from rollout.engine.transfers import Download
 
 
@@ -47,11 +49,13 @@ class HfBackend:
         self.modes, self.context, self._model, self._settings = modes, model.max_context, model, settings
         self._sampler, self._drafter = Sampler(model), Drafter(model, settings.draft_threshold)
         capacity = settings.cache_tokens or default_capacity(model, settings.max_batch)
-        self.runner = (
-            ModelRunner(model, self._sampler, PagedKVCache(capacity, model.device), settings)
-            if model.packs
-            else PerSequenceRunner(model, self._sampler, PerSequenceCache(capacity))
-        )
+        self.runner: ModelRunner | PerSequenceRunner
+        if cache_obstacle(model.config):
+            self.runner = StatefulRunner(model, self._sampler, StatefulCache(capacity, model))
+        elif model.packs:
+            self.runner = ModelRunner(model, self._sampler, PagedKVCache(capacity, model.device), settings)
+        else:
+            self.runner = PerSequenceRunner(model, self._sampler, PerSequenceCache(capacity))
         self.cache = self.runner.cache
         self.scheduler = Scheduler(self.cache, settings.max_batch, settings.prefill_positions(model.device.type))
         self.positions_computed = self.batches_computed = 0
