@@ -23,7 +23,8 @@ COMMANDS = {
     "audit": ("eval.interpret.commands:audit", "test that the thoughts matter, and that their reading is faithful"),
     "report": ("eval.reports.report:report", "plot a run"),
     "export": ("hybridlink.model.export:export", "write a Hub folder, and push it"),
-    "doctor": ("hybridlink.commands.doctor:doctor", "report devices, versions, sandboxes and optional parts"),
+    "import": ("hybridlink.commands.released:import_checkpoint", "convert a checkpoint of the paper's release"),
+    "doctor": ("rollout.doctor.command:doctor", "report what this machine can run, or what works on a model"),
     "data show": ("hybridlink.commands.data:show", "print a file's records as they are read"),
     "data generate": ("hybridlink.commands.data:generate", "write generated word problems"),
     "data convert": (

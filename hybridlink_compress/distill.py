@@ -21,6 +21,7 @@ from hybridlink.utils.results import Record
 from hybridlink_compress.options import DistillOptions
 from hybridlink_compress.sampling import flaw_of, sample
 from hybridlink_compress.traces import label, trace_of
+from rollout.backends.load import fit_backend
 
 
 def write_right_episodes(model: str, task: Task, options: DistillOptions, out: Path) -> None:
@@ -30,7 +31,7 @@ def write_right_episodes(model: str, task: Task, options: DistillOptions, out: P
     def judge(problem: Problem, episode: Episode) -> Record:
         return judged(problem, episode, grader, task.scorer, renderer)
 
-    samples = sample(folder, task, options.for_sampling(), judge, out)
+    samples = sample(folder, task, fit_backend(options, [folder]).for_sampling(), judge, out)
     counts = Counter(record["verdict"] for record in samples)
     report = f"{counts.total()} episodes: " + ", ".join(f"{count} {what}" for what, count in counts.most_common())
     starts = range(0, len(samples), options.samples)

@@ -22,7 +22,8 @@ from hybridlink.config.loader import merge, validate
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError, check_format_version
-from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config, write_agent_config
+from hybridlink.model.backbone import cache_obstacle
+from hybridlink.model.checkpoint import load_description, load_renderer, locate, read_agent_config, write_agent_config
 from hybridlink.model.devices import training_dtype
 from hybridlink.training.api import train_sft
 from hybridlink.training.sft.config import SFTConfig
@@ -36,6 +37,7 @@ from hybridlink_compress.prompts import Prompts
 from hybridlink_compress.sampling import sample
 from hybridlink_compress.trajectories import training_sample
 from hybridlink_compress.verdict import against_baseline, reasoning_line, verdict
+from rollout.backends.load import fit_backend
 from rollout.backends.vllm.host import require_vllm
 from tools.environments.environments import open_environments
 from tools.settings import ToolSettings
@@ -58,7 +60,7 @@ class Compression:
     def __init__(
         self, model: str, prompts: Prompts, out: Path, options: CompressOptions, sft: dict[str, Any], overwrite: bool
     ) -> None:
-        self._model, self._out, self._options, self._overwrite = model, out, options, overwrite
+        self._model, self._out, self._overwrite = model, out, overwrite
         check_folder(out, _OWN, MARKER, True, "the output of `compress`")
         check_page(out / "report.html", overwrite)
         if (out / MARKER).exists():
@@ -75,6 +77,9 @@ class Compression:
         if "hybridlink_activation" not in training.schedule():
             raise InputError("sft: the stage hybridlink_activation trains the drafts, so it needs epochs above 0")
 
+        if obstacle := cache_obstacle(load_description(locate(model, weights=False))[0]):
+            raise InputError(f"model {model} cannot be compressed, since its drafts could not be verified: {obstacle}")
+        self._options = options = fit_backend(options, [model])
         if options.backend != "hf":
             require_vllm(options.backend, "--backend")
         agent_config = read_agent_config(locate(model, weights=False))

@@ -8,8 +8,6 @@ from hybridlink.episode import Episode, Observation, Prompt, Thought
 from hybridlink.model.reading import Reading, ThoughtReader
 from hybridlink.model.renderer import Renderer
 
-_LEAST_CONFIDENCE = _MOST_UNEXPLAINED = 0.5
-
 
 @dataclass(frozen=True)
 class Step:
@@ -23,8 +21,7 @@ class Step:
 
     @property
     def unreadable(self) -> bool:
-        unsure = self.reading.confidence is not None and self.reading.confidence < _LEAST_CONFIDENCE
-        return unsure or self.reading.unexplained > _MOST_UNEXPLAINED
+        return self.reading.unreadable
 
 
 @dataclass(frozen=True)

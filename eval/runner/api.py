@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from eval.runner.folder import Run, open_folder
-from eval.runner.methods import METHODS, check_team
+from eval.runner.methods import DRAFT_METHODS, METHODS, check_team
 from eval.runner.options import EvalOptions
 from eval.tasks.task import Selection, load_tasks
 from hybridlink.config.loader import merge, validate
@@ -75,7 +75,7 @@ def evaluate(
         source = None if data is None else staging.data(data, "data")
         plan = Plan([os.fspath(model)], [task] if task else [], [method] if method else [], checked)
         part = Selection(config, split, columns)
-        ((result, run),) = plan.run(source, part, max_samples, instruction, folder, overwrite, one_task=True)
+        ((result, run),) = plan.run(source, part, max_samples, instruction, folder, overwrite, from_python=True)
     require_scored([result], kept=out is not None)
     episodes = [run.episodes[key] for key in sorted(run.episodes)]
     low, high = result["ci95"]
@@ -99,19 +99,23 @@ class Plan:
         instruction: str | None,
         out: Path,
         overwrite: bool,
-        one_task: bool = False,
+        from_python: bool = False,
     ) -> list[tuple[Record, Run]]:
         options = self.options
-        check_team(self.methods, options, options.backend)
         for method in self.methods:
             if method not in METHODS:
                 raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
         tasks = load_tasks(self.tasks, data, max_samples, instruction, part, bool(options.environment))
-        if one_task and len(tasks) > 1:
+        if from_python and len(tasks) > 1:
             raise InputError(f"{self.tasks[0]} is a suite; evaluate each of {', '.join(task.name for task in tasks)}")
 
         from eval.runner.evaluation import Candidate, Evaluation  # It loads torch, which faulty options need not await.
+        from rollout.backends.load import fit_backend
 
+        options = fit_backend(options, self.models, needs_hf=bool({*self.methods} & {*DRAFT_METHODS, "latent_mas"}))
+        check_team(self.methods, options, options.backend)
+        if options.backend != "hf" and not options.workers and (from_python or len(self.models) > 1):
+            options = options.model_copy(update={"workers": 1})  # vLLM keeps its memory until its process ends.
         settings = options.model_dump(mode="json") | vars(part) | {"data": data, "max_samples": max_samples}
         methods: list[str | None] = [*self.methods] or [None]
         candidates = [Candidate(model, method, options.confidence) for model in self.models for method in methods]

@@ -54,8 +54,6 @@ class Evaluation:
         names = list(dict.fromkeys(candidate.model for candidate in candidates))
         if options.backend != "hf":
             require_vllm(options.backend, "--backend")
-            if len(names) > 1 and not options.workers:  # vLLM gives its memory back only when its process ends.
-                options = options.model_copy(update={"workers": 1})
         self._tasks, self._options, self._folder = tasks, options, folder
         judge = Judge(options.judge) if options.judge != JudgeSettings() else None
         self._environments, rewarded = open_environments(options), False

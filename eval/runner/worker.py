@@ -46,7 +46,7 @@ def start_worker(
     try:
         from eval.runner.shards import start_shards
     except ModuleNotFoundError as error:
-        raise InputError(f"--workers, and vLLM with several models, need Ray: {error}") from None
+        raise InputError(f"--workers, and vLLM with several models or from Python, need Ray: {error}") from None
     return start_shards(folder, options, with_tools)
 
 
@@ -72,6 +72,7 @@ class Worker:
             "draft": self._engine.core.draft_for(rules_of(method, self._options)),
             "tools": list(tools.tools),
             "sandbox": sandbox_name(tools.tools.values()),
+            "backend": self._options.backend,
             "device": str(model.device),
             "dtype": str(model.head.weight.dtype).removeprefix("torch."),
         }

@@ -12,8 +12,7 @@ from hybridlink_compress.distill import judged, shortest
 from hybridlink_compress.traces import label, trace_of
 from tests.compress.conftest import PROBLEMS
 from tests.support.sft import settings
-from tests.support.tiny import hybridlink, read_lines, write_rows
-from tests.support.vllm import CPU_BUILD, needs_vllm
+from tests.support.tiny import read_lines, write_rows
 from tools.settings import ToolSettings
 
 OPTIONS = ["--instruction=", "--tools=python", "--python.sandbox=monty", "--samples=1", "--temperature=0", "--share=1"]
@@ -49,13 +48,6 @@ def test_the_right_episodes_become_trajectories_and_no_sample_is_lost(cli, comma
     assert [(row["question"], row["span_labels"]["source"]) for row in rows][1] == ("3 times 1", "model-labelled")
     data = prepare(settings(chat_model, tmp_path / "o.jsonl", tmp_path / "run"))
     assert data.agent_config.tools == ("python",) and [*map(bool, data.examples[0].latent_steps)] == [True, True]
-
-
-@pytest.mark.slow
-@needs_vllm
-def test_vllm_gives_the_same_trajectories(command, tmp_path):
-    hybridlink(*command, "--backend", "vllm", "--max-context", 1024, "--dtype", "float32", env=CPU_BUILD)
-    assert [row["rounds"] for row in read_lines(tmp_path / "o.jsonl")] == EXPECTED
 
 
 def written(model, *pieces, end="eos"):

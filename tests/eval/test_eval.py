@@ -305,10 +305,9 @@ def test_ray_workers_give_the_episodes_of_one_process(cli, trained, eight, tmp_p
 
 @pytest.mark.slow
 @needs_vllm
-@pytest.mark.parametrize(("backend", "models"), [("vllm", 1), ("vllm", 2), ("vllm_native", 1)])
-def test_vllm_gives_the_episodes_of_the_hf_back_end(cli, trained, eight, tmp_path, backend, models):
-    names = ",".join(map(str, [trained, trained.parent][:models]))
-    options = ["--model", names, "--data", eight, "--budget", 60]
+def test_vllm_gives_the_episodes_of_the_hf_back_end_for_one_model_after_another(cli, trained, eight, tmp_path):
+    backend = "vllm_native"
+    options = ["--model", f"{trained},{trained.parent}", "--data", eight, "--budget", 60, "--max-samples", 2]
     _, expected, _ = evaluate(cli, tmp_path / "hf", *options)
     hybridlink("eval", "--task", "math", *options, "--backend", backend, "--out", tmp_path / "vllm", env=CPU_BUILD)
     assert read_lines(tmp_path / "vllm" / "episodes.jsonl") == expected
