@@ -1,4 +1,4 @@
-"""HybridRL: roll out, reward, update, sync, save."""
+"""Each step of HybridRL rolls out groups of episodes, scores them, updates the policy and syncs the weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from statistics import fmean
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hybridlink.config.flags import list_keys
@@ -17,19 +17,27 @@ from hybridlink.config.loader import load_config, training_arguments
 from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.losses import policy_loss
-from hybridlink.training.rl.progress import Checkpointer, Progress, finished_steps, starting_point, updates_made
+from hybridlink.training.rl.progress import (
+    Checkpointer,
+    Progress,
+    best_step,
+    finished_steps,
+    starting_point,
+    updates_made,
+)
 from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.run_folder import RunFolder, termination_request
-from hybridlink.training.tracking import trackers
+from hybridlink.training.tracking import Tracker, tracking
 from hybridlink.utils.console import log, progress, run_command
-from hybridlink.utils.files import new_folder
-from rewards.group_queue import GroupQueue
-from rewards.groups import FailureWatch, check_scorers, step_metrics
+from hybridlink.utils.files import new_folder, write_jsonl
+from rewards.groups import Scorer, check_scorers
+from rewards.metrics import FailureWatch, mean_of_all, reward_margin, step_metrics, validation_rewards
 from rewards.plugins import check_functions
-from rewards.pool import RewardPool, check_stop
+from rollout.distributed.orchestrator import Orchestrator, Schedule
+from rollout.transcript import transcript
 
-if TYPE_CHECKING:  # these need torch, and `--help` and a faulty config should be answered at once
-    from hybridlink.model.hybrid import AgentConfig
+if TYPE_CHECKING:  # These need torch, and `--help` and a faulty config should be answered at once.
+    from hybridlink.model.agent_config import AgentConfig
     from hybridlink.training.rl.setup import Setup
     from rollout.distributed.cluster import Cluster
 
@@ -48,9 +56,10 @@ def rl(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def train(config: RLConfig, overwrite: bool = False) -> None:
+    config = _with_fitting_backend(config)
     setup = _prepare(config, weights=True)
     if not (config.ray_address or os.environ.get("RAY_ADDRESS")):
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: our own Ray stays on loopback
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Our own Ray then stays on loopback.
     from rollout.distributed.cluster import connect
 
     run = RunFolder(config.output)
@@ -59,15 +68,18 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
             log.info("%s is finished. Pass more --steps to extend it, or --overwrite to train it again.", run.path)
             return
         checkpoint, start = starting_point(run, config.steps)
+        prompts = PromptStream(config, setup.problems, start.prompts)
+        staleness = config.rollout.max_staleness
+        schedule = Schedule(config.steps, config.prompts_per_step, config.refill, staleness, config.temperature)
+        scorer = Scorer(setup.reward, setup.reward_functions, policy_loss(config))
         with (
             connect(config, setup.folder, setup.agent_config, checkpoint) as cluster,
-            closing(RewardPool(setup.reward, setup.reward_functions, policy_loss(config))) as rewards,
+            tracking(config, run) as tracker,
             termination_request() as stop,
+            closing(Orchestrator(schedule, prompts, cluster.roll_out, scorer, stop)) as orchestrator,
         ):
-            prompts = PromptStream(config, setup.problems, start.prompts)
-            queue = GroupQueue(config, prompts, cluster.roll_out, rewards, stop)
-            checkpointer = Checkpointer(config, run, cluster.save, start, stop)
-            _loop(config, setup, run, cluster, queue, rewards, checkpointer, stop)
+            checkpointer = Checkpointer(run, cluster.save, start, config.keep_last, stop)
+            _Loop(config, setup, run, cluster, orchestrator, checkpointer, tracker, stop).train()
             with new_folder(run.final) as folder:
                 cluster.save(folder)
     log.info("Saved %s", run.final)
@@ -75,72 +87,94 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
         log.warning("This run made no update, so those are the weights it began with: no group's rewards differed.")
 
 
-def _loop(
-    config: RLConfig,
-    setup: Setup,
-    run: RunFolder,
-    cluster: Cluster,
-    queue: GroupQueue,
-    rewards: RewardPool,
-    checkpointer: Checkpointer,
-    stop: threading.Event,
-) -> None:
-    done, watch = checkpointer.done.step, FailureWatch(config.steps)
-    with trackers(config.report_to, run.path) as report, progress("rl", config.steps, done=done) as bar:
-        for step in range(done + 1, config.steps + 1):
-            started, last = time.perf_counter(), step == config.steps
-            metrics: dict[str, float] = {}
+@dataclass
+class _Loop:
+    config: RLConfig
+    setup: Setup
+    run: RunFolder
+    cluster: Cluster
+    orchestrator: Orchestrator
+    checkpointer: Checkpointer
+    tracker: Tracker
+    stop: threading.Event
 
-            # Workers generate and rewards are computed in the background. This waits for the step's share.
-            with checkpointer.saving_if_interrupted(), _timed(metrics, "wait_seconds"):
-                groups, seconds = queue.take_step(step)
-                watch.check(groups, step)
-            metrics |= step_metrics(groups, step) | seconds
+    def train(self) -> None:
+        config, done = self.config, self.checkpointer.done.step
+        watch = FailureWatch(config.steps)
+        self._validate(done)  # This is the starting model, or a checkpoint whose validation was cut short.
+        with progress("rl", config.steps, done=done) as bar:
+            for step in range(done + 1, config.steps + 1):
+                metrics = self._step(step, watch)
+                shown = {key: f"{metrics[key]:.3g}" for key in ("reward", "logprob_gap") if key in metrics}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+                self.checkpointer.done = Progress(step, self.orchestrator.prompts_taken)
+                if step % config.save_every == 0 or step == config.steps:  # The last is saved so that a run can grow.
+                    self.checkpointer.save()
+                self._validate(step)
 
-            with _timed(metrics, "update_seconds"):
-                used = [group for group in groups if (group.has_advantage if config.refill else group.samples)]
-                metrics |= cluster.update([group.samples for group in used], step)
+    def _step(self, step: int, watch: FailureWatch) -> dict[str, float]:
+        started, metrics = time.perf_counter(), dict[str, float](step=step)
 
-            with _abandoned_on(stop), _timed(metrics, "sync_seconds"):
-                queue.before_sync()
-                cluster.sync_weights()
-            metrics |= {"seconds": time.perf_counter() - started} | cluster.health()
+        # Episodes are generated and scored in the background. This waits for the step's share.
+        with self.checkpointer.saving_if_interrupted(), _timed(metrics, "wait_seconds"):
+            groups, seconds = self.orchestrator.take_step(step)
+            watch.check(groups, step)
+        metrics |= step_metrics(groups, step) | seconds
 
-            if config.validation and (last or step % config.validation.every == 0):
-                with _abandoned_on(stop, f"Step {step} is not validated."), _timed(metrics, "validation_seconds"):
-                    metrics |= _validate(config, setup, run, cluster, rewards, step, stop)
+        with _timed(metrics, "update_seconds"):
+            used = [group for group in groups if (group.has_advantage if self.config.refill else group.samples)]
+            metrics |= self.cluster.update([group.samples for group in used], step)
 
-            run.append("metrics.jsonl", [{"step": step, **metrics}])
-            run.append("samples.jsonl", ({"step": step, **record} for record in groups[0].records()))
-            report(step, metrics)
-            bar.set_postfix({key: f"{metrics[key]:.3g}" for key in ("reward", "logprob_gap") if key in metrics}, False)
-            bar.update()
-            checkpointer.after_step(Progress(step, queue.taken))
+        shown = groups[0].episodes
+        try:
+            if not self.stop.is_set():
+                with _timed(metrics, "sync_seconds"):
+                    self.cluster.sync_weights()
+                shown = self.cluster.read_thoughts(shown)
+        except Exception:
+            if not self.stop.is_set():  # SIGTERM may have ended processes that the workers need. The save comes first.
+                raise
+        metrics |= {"seconds": time.perf_counter() - started} | self.cluster.health()
 
+        records = groups[0].records(shown)
+        self.run.append("metrics.jsonl", [metrics])
+        self.run.append("samples.jsonl", ({"step": step, **record} for record in records))
+        self.tracker.log(metrics, [{"reward": record["reward"], "episode": transcript(record)} for record in records])
+        return metrics
 
-def _validate(
-    config: RLConfig, setup: Setup, run: RunFolder, cluster: Cluster, pool: RewardPool, step: int, stop: threading.Event
-) -> dict[str, float]:
-    """`best/` follows the reward where the user has a part in it. The built-in terms are only a means to accuracy."""
-    from eval.runner.in_memory import outcome_of
+    def _validate(self, step: int) -> None:
+        """Validate the weights of `step` if that is due and not yet done, and add the results to the step's row."""
+        from eval.runner.in_memory import outcome_of
 
-    check_stop(stop)
-    requests = setup.heldout_problems
-    groups = [pool.collect(one, stop) for one in [*map(pool.submit, requests, cluster.roll_out(requests, 0))]]
-    accuracy = fmean(outcome_of(one.request.problem, one.episodes[0], one.request.scorer).score for one in groups)
-    rewards = [reward.total for group in groups for reward in group.rewards if reward]
-    metrics = {"eval_accuracy": accuracy, "eval_unscored": len(groups) - len(rewards)}
-    if rewards:
-        metrics["eval_reward"] = fmean(rewards)
-    if setup.heldout_episodes:
-        metrics["eval_loss"] = cluster.heldout_loss(setup.heldout_episodes)
-    by_reward = bool(config.environment or config.reward.functions)
-    reward = metrics.get("eval_reward") if by_reward else None
-    if (rewards or not by_reward) and run.is_best(accuracy, reward):
-        with new_folder(run.best) as folder:
-            cluster.save(folder)
-            run.note_validation(folder, step, accuracy, reward)
-    return metrics
+        config, run = self.config, self.run
+        if not config.validation or (step % config.validation.every and step < config.steps):
+            return
+        rows = run.read("metrics.jsonl")
+        if any(row["step"] == step and "eval_accuracy" in row for row in rows):
+            return
+        self.checkpointer.save()
+        metrics = dict[str, float](step=step)
+        with self.checkpointer.saving_if_interrupted(), _timed(metrics, "validation_seconds"):
+            groups = self.orchestrator.evaluate(self.setup.heldout_problems)
+            outcomes = [outcome_of(group.request.problem, group.episodes[0], group.request.scorer) for group in groups]
+            accuracy = mean_of_all([None if outcome.episode.failure else outcome.score for outcome in outcomes])
+            metrics |= {"eval_accuracy": accuracy} | validation_rewards(groups, rows)
+            if self.setup.heldout_episodes:
+                metrics["eval_loss"] = self.cluster.heldout_loss(self.setup.heldout_episodes)
+
+        # `best/` follows the reward where the user has a part in it. The built-in terms are only a means to accuracy.
+        by_reward = bool(config.environment or config.reward.functions)
+        reward = metrics.get("eval_reward") if by_reward else None
+        best = best_step(run)
+        margin = sum(reward_margin(row, metrics, len(groups)) for row in rows if row["step"] == best)
+        if (reward is not None or not by_reward) and run.is_best(accuracy, None if reward is None else reward + margin):
+            with new_folder(run.best) as folder:
+                self.cluster.save(folder)
+                run.note_validation(folder, step, accuracy, reward)
+        own_row = rows.pop() if rows and rows[-1]["step"] == step else {}
+        write_jsonl(run.path / "metrics.jsonl", [*rows, own_row | metrics])
+        self.tracker.log(metrics)
 
 
 @contextmanager
@@ -150,16 +184,11 @@ def _timed(metrics: dict[str, float], name: str) -> Iterator[None]:
     metrics[name] = time.perf_counter() - started
 
 
-@contextmanager
-def _abandoned_on(stop: threading.Event, warning: str = "") -> Iterator[None]:
-    """After SIGTERM the save comes first. The signal may also have ended processes that the workers need."""
-    try:
-        yield
-    except Exception:
-        if not stop.is_set():
-            raise
-        if warning:
-            log.warning(warning)
+def _with_fitting_backend(config: RLConfig) -> RLConfig:
+    from rollout.backends.load import fit_backend
+
+    needs_hf = config.rules.draft in ("link", "ngram")
+    return config.model_copy(update={"rollout": fit_backend(config.rollout, [config.model], needs_hf)})
 
 
 def _prepare(config: RLConfig, weights: bool, planned: AgentConfig | None = None) -> Setup:
@@ -179,15 +208,17 @@ def _prepare(config: RLConfig, weights: bool, planned: AgentConfig | None = None
 def _dry_run(config: RLConfig, gpus: int | None, card: str | None) -> None:
     import torch
 
-    from hybridlink.training.estimate.rl import before_sft, plan_rl
+    from hybridlink.training.estimate.rl import before_sft, longest_prompt, plan_rl
     from rollout.distributed.placement import plan_placement
 
     config, planned = before_sft(config)
+    config = _with_fitting_backend(config)
     setup = _prepare(config, weights=False, planned=planned)
     plan = plan_placement(config, gpus or (0 if config.learners else torch.cuda.device_count()))
     print(f"{sum(map(len, setup.problems)):,} problems; {config.steps * config.prompts_per_step:,} will be drawn")
     print(f"{len(plan.learners)} learners and {len(plan.workers)} rollout workers on {sum(plan.bundles)} devices")
-    print(plan_rl(config, len(plan.learners), len(plan.workers), card))
+    prompt = longest_prompt(config, setup.agent_config, (problem for own in setup.problems for problem in own))
+    print(plan_rl(config, len(plan.learners), len(plan.workers), card, prompt))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-from eval.runner.api import evaluate as evaluate
-from hybridlink.training.api import train_rl as train_rl
-from hybridlink.training.api import train_sft as train_sft
-from rollout.agent import Agent as Agent
+from eval.runner.api import evaluate
+from hybridlink.data.convert.job import convert
+from hybridlink.model.export import export_model as export
+from hybridlink.training.api import train_rl, train_sft
+from hybridlink_compress.api import compress
+from rollout.agent import Agent
 
 __version__: str
-__all__ = ["Agent", "evaluate", "train_rl", "train_sft"]
+__all__ = ["Agent", "compress", "convert", "evaluate", "export", "train_rl", "train_sft"]

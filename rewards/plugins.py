@@ -25,6 +25,7 @@ class Attempt:
     text_tokens: int
     latent_steps: int
     forward_passes: int
+    kv_positions: int
     messages: list[dict[str, Any]]  # the whole transcript, as OpenAI's API has it
     row: dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""The reward of HybridRL: correctness, format, tool use and cost, each read from what the model itself wrote."""
+"""HybridRL rewards correctness, format, tool use and cost, each read from what the model itself wrote."""
 
 import re
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from tools.plugins.hosted import HostedFunction
 
 @dataclass(frozen=True)
 class Reward:
-    score: float  # the environment's reward, or else the answer's score from 0 to 1, whatever the weights
+    score: float  # This is the environment's reward, or else the answer's score from 0 to 1, before any weight.
     well_formed: bool
     total: float
-    own: dict[str, float] = field(default_factory=dict)  # what the user's functions gave, before their weights
+    own: dict[str, float] = field(default_factory=dict)  # The user's functions gave these, before their weights.
 
 
 def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
@@ -44,8 +44,8 @@ def with_functions(
     functions: Sequence[HostedFunction],
 ) -> Reward:
     results = [
-        {"tool": one.tool, "status": one.status, "text": markup.unwrap_result(one.text)}
-        for one in episode.of_type(Observation)
+        {"tool": result.tool, "status": result.status, "text": markup.unwrap_result(result.text)}
+        for result in episode.of_type(Observation)
     ]
     attempt = Attempt(
         id=problem.id,
@@ -60,6 +60,7 @@ def with_functions(
         text_tokens=episode.text_tokens,
         latent_steps=episode.latent_steps,
         forward_passes=episode.forward_passes,
+        kv_positions=episode.kv_positions,
         messages=to_messages(episode),
         row=problem.row,
     )
@@ -71,12 +72,14 @@ def with_functions(
 def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cost: Cost) -> list[Reward | None]:
     """Only episodes that are wholly right and well formed compete, so nothing else can gain by being short."""
     prices = {
-        index: episode.forward_passes + cost.tool_call * episode.tool_calls
-        for index, (one, episode) in enumerate(zip(rewards, episodes, strict=True))
-        if one and one.score >= 1 and one.well_formed
+        index: episode.kv_positions + cost.tool_call * episode.tool_calls
+        for index, (earned, episode) in enumerate(zip(rewards, episodes, strict=True))
+        if earned and earned.score >= 1 and earned.well_formed
     }
     bonuses = {index: cost.weight * min(prices.values()) / price for index, price in prices.items()}
-    return [one and replace(one, total=one.total + bonuses.get(index, 0)) for index, one in enumerate(rewards)]
+    return [
+        earned and replace(earned, total=earned.total + bonuses.get(index, 0)) for index, earned in enumerate(rewards)
+    ]
 
 
 def _answer(episode: Episode, scorer: str) -> str | None:
@@ -87,7 +90,7 @@ def _answer(episode: Episode, scorer: str) -> str | None:
 
 
 def well_formed_conversation(episode: Episode, require_latent: bool) -> bool:
-    """Where no boxed answer is asked for: the last reply is finished, spans are closed, and calls could be read."""
+    """Without a boxed answer, the last reply must be finished, spans closed, and calls readable."""
     thoughts = list(episode.of_type(Thought))
     return (
         episode.end == "eos"

@@ -11,7 +11,7 @@ from hybridlink.config.backend import BackendName
 from hybridlink.config.generation import Rules, Sampling
 from hybridlink.config.loader import validate
 from hybridlink.data.toolbox import build_tools
-from hybridlink.episode import Episode, Thought
+from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.markup import last_boxed
 from hybridlink.model.agent_config import AgentConfig
@@ -20,7 +20,7 @@ from hybridlink.model.reading import ThoughtReader
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Mode, Request, Sequence
 from rollout.envs.base import ToolEnvironment
-from rollout.episode import Question, make_request, next_turn, run_episode, run_turn
+from rollout.episode import Question, make_request, next_turn, run_episode, run_turn, with_readings
 from rollout.loading import checked_tools, open_engine
 from rollout.options import BackendOptions, Generation
 from tools.settings import ToolSettings
@@ -110,15 +110,11 @@ class Agent:
         return ThoughtReader(self._engine.model)
 
     def _readable(self, episode: Episode) -> Episode:
-        """Add the episode's answer and its decoded thoughts. A merged thought shows its exact tokens."""
-        decode, segments = self._engine.model.renderer.decode, [*episode.segments]
-        for index, part in enumerate(segments):
-            if isinstance(part, Thought) and part.latents is not None and part.steps:
-                readings = tuple(decode(reading.ids) for reading in self._reader.read_thought(part))
-                segments[index] = replace(part, readings=readings)
+        """Add the episode's answer and its decoded thoughts."""
+        episode = with_readings(episode, self._reader, self._engine.model.renderer)
         reply = reply_text(episode)
         boxed = last_boxed(reply) if episode.format == "paper" else None
-        return replace(episode, segments=segments, answer=boxed or (reply if episode.end in ("eos", "stop") else None))
+        return replace(episode, answer=boxed or (reply if episode.end in ("eos", "stop") else None))
 
 
 class _Loading(BackendOptions, Generation):

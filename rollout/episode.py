@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from hybridlink.config.generation import Rules, Sampling
-from hybridlink.episode import Episode
+from hybridlink.episode import Episode, Thought
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.formats import format_of
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.messages import Message, read_messages, read_schemas
+from hybridlink.model.reading import ThoughtReader
+from hybridlink.model.renderer import Renderer
 from hybridlink.model.schemas import as_trained, tool_schemas
 from rollout.engine.async_engine import AsyncEngine, OnStep
 from rollout.engine.sequence import Mode, Request, Sequence
@@ -50,7 +52,7 @@ def make_request(
     if (system := agent_config.with_density(system, rules.density)) or has_own:
         messages.insert(0, {"role": "system", "content": system})
     context = min(model.max_context, rules.max_context or model.max_context)
-    render = format_of(model.renderer, agent_config.format).prompt
+    render = format_of(model.renderer, agent_config.format, rules.chat_template_kwargs).prompt
     start = [message | {"content": message["content"][: _CHARACTERS_PER_POSITION * context]} for message in messages]
     prompt = render(start, schemas)
     if start != messages:  # If the starts alone overflow, tokenising the rest would only hold up the batch.
@@ -122,7 +124,18 @@ async def run_turn(engine: AsyncEngine, env: Environment, sequence: Sequence, on
 
 def next_turn(last: Sequence, message: str, like: Request) -> Request:
     """Build the request that follows a finished turn with a user's message, with the settings of `like`."""
-    return replace(like, history=(*last.segments,), prompt=last.renderer.follow_up(message, last.ids[-1]))
+    return replace(like, history=(*last.segments,), prompt=last.format.renderer.follow_up(message, last.ids[-1]))
+
+
+def with_readings(episode: Episode, reader: ThoughtReader, renderer: Renderer) -> Episode:
+    """Decode the episode's thoughts into its `thoughts`. A merged thought gives its exact tokens."""
+    segments = [
+        replace(part, readings=tuple(renderer.decode(reading.ids) for reading in reader.read_thought(part)))
+        if isinstance(part, Thought) and part.latents is not None and part.steps
+        else part
+        for part in episode.segments
+    ]
+    return replace(episode, segments=segments)
 
 
 def generate(engine: AsyncEngine, requests: Iterable[Request], tools: Iterable[Tool] = ()) -> list[Episode]:

@@ -8,8 +8,9 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import locate
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.schemas import check_schemas, tool_schemas
+from hybridlink.utils.console import log
 from rollout.backends.hf import HfBackend
-from rollout.backends.load import load_backend
+from rollout.backends.load import fit_backend, load_backend
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.backend import Backend
 from rollout.engine.engine import Engine
@@ -32,7 +33,7 @@ def make_engine(
 
 def open_engine(name: str | Path, options: Generation) -> AsyncEngine:
     """Load a checkpoint folder or a Hub id on the back end that the options choose."""
-    chosen = options if isinstance(options, BackendOptions) else BackendOptions()
+    chosen = fit_backend(options, [name]) if isinstance(options, BackendOptions) else BackendOptions(backend="hf")
     if chosen.backend == "vllm_native" and options.device:
         raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
     model, backend = load_backend(
@@ -44,7 +45,10 @@ def open_engine(name: str | Path, options: Generation) -> AsyncEngine:
 def open_tools(model: HybridModel, options: Generation) -> ToolEnvironment:
     """Build the tools that the options name, or else those that the checkpoint was trained with."""
     trained_with = model.agent_config.tools if model.agent_config else ()
-    return checked_tools(model, options.build_tools(trained_with), options.engine.tool_threads)
+    tools = options.build_tools(trained_with)
+    if tools and not (model.agent_config or options.team or options.system_prompt):
+        log.warning("This model was not trained as an agent; describe its tools in --system-prompt.")
+    return checked_tools(model, tools, options.engine.tool_threads)
 
 
 def checked_tools(

@@ -1,31 +1,30 @@
-"""The generation options of `ask`, `chat` and `eval`."""
+"""These are the generation options of `ask`, `chat` and `eval`."""
 
 import argparse
 from collections.abc import Collection
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from hybridlink.config.backend import BackendName, VllmSettings
+from hybridlink.config.backend import BackendName, VllmSettings, default_backend
 from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.config.loader import Settings
 from hybridlink.data.toolbox import build_tools
-from hybridlink.utils.console import log
 from rollout.teams.roster import TeamOptions
 from tools.base import Tool
 from tools.settings import ToolNames, ToolSettings
 
 
 class Generation(TeamOptions, ToolSettings, Sampling, Rules):
-    """Flat, so that the flags are `--temperature` and `--budget`."""
+    """The options are flat, so that the flags are `--temperature` and `--budget`."""
 
     seed: int = 0
-    """Of the sampling. The same seed gives the same episode, whatever else is in the batch."""
+    """The sampling seed. The same seed gives the same episode, whatever else is in the batch."""
     system_prompt: str | None = None
-    """In place of the checkpoint's."""
+    """A system prompt to use in place of the checkpoint's."""
     tools: ToolNames | None = None
-    """Names with commas between, or `none`; default: the checkpoint's, and the plug-ins."""
+    """Tool names with commas between, or `none`; default: the checkpoint's, and the plug-ins."""
     device: str | None = None
     """A torch device, such as `cuda:1`; default: the first GPU, or the CPU."""
     dtype: Literal["float32", "bfloat16"] | None = None
@@ -43,27 +42,25 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
 
     def build_tools(self, trained_with: tuple[str, ...]) -> list[Tool]:
         names = trained_with if self.tools is None else self.tools
-        tools = build_tools(names, self, all_plugins=self.tools is None)
-        if self.system_prompt is None and (new := [tool.name for tool in tools if tool.name not in trained_with]):
-            log.warning("The model was not trained with %s; describe it in --system-prompt.", ", ".join(new))
-        return tools
+        return build_tools(names, self, all_plugins=self.tools is None)
 
     def _part(self, kind: type[Settings]) -> dict:
         return {name: getattr(self, name) for name in kind.model_fields}
 
 
 class BackendOptions(Settings):
-    """The back end, where a command offers the choice."""
+    """Some commands offer this choice of back end."""
 
-    backend: BackendName = "hf"
-    """What runs the model: `hf`, `vllm` (text in vLLM, latent steps in transformers) or `vllm_native`."""
+    backend: BackendName = Field(default_factory=default_backend)
+    """What runs the model: `hf`, `vllm_native`, or the slower `vllm` (text in vLLM, latent steps in transformers).
+    By default `vllm_native` on a GPU with vLLM installed, and otherwise `hf`."""
     vllm: VllmSettings = VllmSettings()
-    """The settings of those two back ends."""
+    """The settings of the two vLLM back ends."""
 
     @model_validator(mode="after")
     def _vllm_is_chosen(self) -> Self:
         if self.vllm != VllmSettings() and self.backend == "hf":
-            raise ValueError("the --vllm options need --backend vllm")
+            raise ValueError("the --vllm options need --backend vllm_native or vllm")
         return self
 
 

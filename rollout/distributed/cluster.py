@@ -1,14 +1,14 @@
-"""The learner ranks and the rollout workers of a run, as Ray actors behind one object."""
+"""`Cluster` puts the Ray actors of a run, its learner ranks and rollout workers, behind one object."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hybridlink.episode import Episode
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.resharding import resumable, saved_shards
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample
@@ -33,11 +33,8 @@ def connect(config: RLConfig, folder: Path, agent_config: AgentConfig, resume: P
     lost = "a learner or a node was lost; the same command resumes from the last checkpoint"
     with ray_session(config.ray_address, lost) as gpus:
         plan = plan_placement(config, gpus)
-        with (
-            Reservation(plan.bundles, on_gpus=gpus > 0) as reservation,
-            closing(Cluster(config, folder, agent_config, resume, plan, reservation)) as cluster,
-        ):
-            yield cluster
+        with Reservation(plan.bundles, on_gpus=gpus > 0) as reservation:
+            yield Cluster(config, folder, agent_config, resume, plan, reservation)
 
 
 class Cluster:
@@ -52,8 +49,8 @@ class Cluster:
     ) -> None:
         self._config, self._folder, self._agent_config = config, folder, agent_config
         self._plan, self._reservation = plan, reservation
-        self._learner_lock = threading.RLock()  # all ranks must get their calls in the same order
-        self._version = step_of(resume) if resume else 0  # of the learner's weights
+        self._learner_lock = threading.RLock()  # All ranks must get their calls in the same order.
+        self._version = step_of(resume) if resume else 0  # The learner's weights have taken this many steps.
         self._replaced_workers = 0
 
         self._learner_bundles = [reservation.bundles[bundle] for bundle, _ in plan.learners]
@@ -62,7 +59,7 @@ class Cluster:
         with resumable(resume, sharding, len(plan.learners)) as (state, sharding):
             self._learners, starts = self._start_learners(sharding, state)
             self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
-            if on_gpus and config.rollout.colocate:  # workers size their caches by the memory that is left
+            if on_gpus and config.rollout.colocate:  # Workers size their caches by the memory that is left.
                 gather(starts)
                 self._make_room()
             gather(starts + [self._start_worker(worker, index) for index, worker in enumerate(self._workers)])
@@ -79,16 +76,16 @@ class Cluster:
         if resume:
             self.sync_weights()
 
-    def roll_out(self, requests: Sequence[RolloutRequest], temperature: float) -> list[list[Future[Episode]]]:
-        """Returns at once, with the episodes to come of each request."""
+    def roll_out(self, requests: Sequence[RolloutRequest], temperature: float) -> list[list[asyncio.Future[Episode]]]:
+        """Start the requests from the running event loop, and return each one's episodes to come."""
         self._make_room()
-        return self._pool.submit(requests, temperature)
+        return self._pool.roll_out(requests, temperature)
 
     def update(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Workers on the learners' GPUs sleep from now until the next `sync_weights`."""
         if self._config.rollout.colocate:
             for call in [worker.call(RolloutWorker.sleep) for worker in self._workers]:
-                with suppress(ActorDied):  # it is replaced when it is next given prompts
+                with suppress(ActorDied):  # A dead worker is replaced when it is next given prompts.
                     call.get()
         with self._learner_lock:
             metrics = self._on_learners(LearnerRank.update, put(groups).as_argument(), step)
@@ -99,9 +96,15 @@ class Cluster:
         return self._on_learners(LearnerRank.heldout_loss, put(episodes).as_argument())
 
     def sync_weights(self) -> None:
-        """Workers take the learner's weights between two engine steps, and go on with what they were doing."""
-        with self._learner_lock, self._pool.paused():
+        """Workers take the learner's weights between two forward passes, and go on with what they were doing."""
+        with self._learner_lock:
             self._sync.to_all(self._version)
+
+    def read_thoughts(self, episodes: list[Episode]) -> list[Episode]:
+        """Have a worker decode the episodes' thoughts. They stay unread if that worker is dead."""
+        with self._learner_lock, suppress(ActorDied):
+            return self._workers[0].call(RolloutWorker.read_thoughts, episodes).get()
+        return episodes
 
     def health(self) -> dict[str, int]:
         return {"replaced_workers": self._replaced_workers, "fallback_routes": self._sync.fallback_routes}
@@ -118,18 +121,15 @@ class Cluster:
         for node, written in away.items():
             nodes[node].fetch(written, folder)
 
-    def close(self) -> None:
-        self._pool.close()
-
     def _on_learners(
         self, method: Callable[Concatenate[LearnerRank, P], R], /, *arguments: P.args, **keywords: P.kwargs
     ) -> R:
-        """Call a method on every rank. Returns rank 0's result."""
+        """Call a method on every rank, and return rank 0's result."""
         with self._learner_lock:
             return gather(learner.call(method, *arguments, **keywords) for learner in self._learners)[0]
 
     def _make_room(self) -> None:
-        """What loading, a sync or a save has left in torch's cache would be missing to the workers on those GPUs."""
+        """Empty the learners' CUDA caches, whose memory the workers on the same GPUs need."""
         if self._config.rollout.colocate:
             self._on_learners(LearnerRank.free_memory)
 
@@ -143,15 +143,18 @@ class Cluster:
         config, reservation, ranks = self._config, self._reservation, len(self._learner_bundles)
         address, port = self._meeting_point()
         group = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-        group["LOCAL_RANK"] = "0"  # each sees one GPU, its own
-        learners, starts = [], []
+        group["LOCAL_RANK"] = "0"  # Each rank sees only its own GPU.
+        learners = []
         for rank, (bundle, (_, device)) in enumerate(zip(self._learner_bundles, self._plan.learners, strict=True)):
             gpu = bundle.place.gpus[device : device + 1]
             learners.append(reservation.spawn(LearnerRank, bundle, gpu, RANK=str(rank), **group))
-        for learner, bundle in zip(learners, self._learner_bundles, strict=True):
-            folder = reservation.copy(self._folder, "model", bundle)
-            state = resume and reservation.copy(resume, "resume", bundle)
-            starts.append(learner.start(LearnerRank, config, folder, self._agent_config, sharding, state))
+        # Every node gets its files before any rank starts, since a rank waits only so long for the others.
+        folders = [reservation.copy(self._folder, "model", bundle) for bundle in self._learner_bundles]
+        states = [resume and reservation.copy(resume, "resume", bundle) for bundle in self._learner_bundles]
+        starts = [
+            learner.start(LearnerRank, config, folder, self._agent_config, sharding, state)
+            for learner, folder, state in zip(learners, folders, states, strict=True)
+        ]
         return learners, starts
 
     def _spawn_worker(self, index: int) -> Actor[RolloutWorker]:
@@ -160,7 +163,7 @@ class Cluster:
 
     def _start_worker(self, worker: Actor[RolloutWorker], index: int) -> Pending[None]:
         folder = self._reservation.copy(self._folder, "model", self._reservation.bundles[self._plan.workers[index]])
-        return worker.start(RolloutWorker, self._config, folder, self._agent_config)
+        return worker.start(RolloutWorker, self._config.worker_settings, folder, self._agent_config)
 
     def _replace_worker(self, index: int) -> None:
         worker = self._spawn_worker(index)

@@ -5,12 +5,18 @@ from typing import Any
 import torch
 
 from hybridlink.model.weights import Bucket, Shapes, weight_buckets
+from hybridlink.training.estimate.micro_batches import fit_rl
 from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.optimizer import ShardedOptimizer
 from rollout.distributed.transports import Endpoint
 
 
 class LearnerRank(Learner, Endpoint):
     _bucket: Bucket | None = None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.config = fit_rl(self.config, self.ranks, isinstance(self.optimizer, ShardedOptimizer))
 
     def start_sending(self, sends: bool) -> None:
         """All ranks go through the buckets, as ZeRO-3 gathers each. Only those that send keep a copy."""

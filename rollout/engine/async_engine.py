@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Collection, Coroutine, Generator, Iterable
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch import Tensor
 
 from hybridlink.episode import Text, Thought
+from hybridlink.model.weights import LINK_PREFIX, checkpoint_layout, plain_parameters
 from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode, Request, Sequence
 from rollout.event_loop import EventLoop, run_bounded
@@ -17,6 +19,18 @@ from rollout.event_loop import EventLoop, run_bounded
 T = TypeVar("T")
 OnStep = Callable[[Sequence], None]
 _STOPPED = (Mode.WAITING, Mode.DONE)
+
+
+class _Vllm(Protocol):
+    """A vLLM back end holds a copy of the backbone's weights, which these methods replace."""
+
+    def sleep(self) -> None: ...
+
+    def start_sync(self, wake: bool) -> None: ...
+
+    def load(self, weights: dict[str, Tensor]) -> None: ...
+
+    def finish_sync(self) -> None: ...
 
 
 class AsyncEngine(EventLoop):
@@ -35,6 +49,8 @@ class AsyncEngine(EventLoop):
         self._kept: WeakSet[Sequence] = WeakSet()
         self._versions: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()  # Each segment has an entry.
         self._paused = self._scheduled = False
+        self._vllm = cast(_Vllm | None, core.backend)
+        self._dropped_shapes: dict[str, torch.Size] | None = None  # These are kept while the engine sleeps.
 
     @property
     def max_episodes(self) -> int:
@@ -91,19 +107,56 @@ class AsyncEngine(EventLoop):
             waiter[0].cancel()
         self.core.drop(sequence)
 
-    def pause(self) -> None:
-        """Run no forward pass until `resume`. Tool calls go on, and new turns queue up."""
+    def sleep(self) -> None:
+        """Leave the GPU to a learner. The weights are dropped, not moved, so the next sync must bring them all."""
         self._paused = True
+        self.core.sleep()
+        self._dropped_shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
+        if self._vllm:
+            self._vllm.sleep()
+        torch.cuda.empty_cache()
 
-    def resume(self, policy_version: int | None = None) -> None:
-        """Go on decoding. With a `policy_version`, the weights have changed, and the KV cache is computed again."""
-        if policy_version is not None:
-            for sequence in self.core.active:
-                self._note_version(sequence)
-            self.core.reset_cache()
-            self.policy_version = policy_version
-        self._paused = False
+    def pause(self) -> None:
+        """Stop decoding, and get ready for `load_weights`. Tool calls go on, and new turns queue up."""
+        self._paused = True
+        self.core.reset_cache()
+        for name, shape in (self._dropped_shapes or {}).items():
+            self._parameters[name].data = self._parameters[name].new_empty(shape)
+        if self._vllm:
+            self._vllm.start_sync(wake=self._dropped_shapes is not None)
+        self._dropped_shapes = None
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy some of the weights into a paused engine. The names are those of `merged_weights`."""
+        parameters = self._parameters or plain_parameters(self.model)
+        for name, value in weights.items():
+            if self._parameters or name.startswith(LINK_PREFIX):
+                parameters[name].copy_(value)
+        if self._vllm:
+            backbone = {name: value for name, value in weights.items() if not name.startswith(LINK_PREFIX)}
+            self._vllm.load(self._to_checkpoint_layout(backbone))
+
+    def resume(self, policy_version: int) -> None:
+        """Go on decoding under the new weights. Unfinished sequences have their KV cache computed again."""
+        if self._vllm:
+            self._vllm.finish_sync()
+        self.core.reset_cache()
+        for sequence in self.core.active:
+            self._note_version(sequence)
+        self.policy_version, self._paused = policy_version, False
         self._schedule()
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, Tensor]:
+        """Without the hf back end, the backbone lives in vLLM alone, and the link's weights stay where they are."""
+        return plain_parameters(self.model) if self.core.hf else {}
+
+    @functools.cached_property
+    def _to_checkpoint_layout(self) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+        return checkpoint_layout(self.model.config)
 
     def _schedule(self) -> None:
         if self._waiting and not (self._paused or self._scheduled):

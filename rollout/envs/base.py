@@ -54,9 +54,15 @@ class ToolEnvironment(Environment):
         self._threads = ThreadPoolExecutor(threads or EngineSettings().tool_threads, "tool")
 
     def schemas(self, model: HybridModel) -> list[Schema] | None:
-        """Return the tools' schemas for a prompt, or None in the paper's format, whose system prompt lists them."""
-        chat_format = model.agent_config and model.agent_config.format == "chat"
-        return tool_schemas(self.tools.values()) if chat_format else None
+        """Return the schemas for a prompt to show, or None if there is nothing to add to its system prompt.
+
+        In the paper's format, the checkpoint's system prompt already describes the tools that it lists.
+        """
+        if not (config := model.agent_config):
+            return None
+        if config.format == "chat":
+            return tool_schemas(self.tools.values())
+        return tool_schemas(tool for name, tool in self.tools.items() if name not in config.tools) or None
 
     async def call(self, call: Call) -> ToolResult:
         tool = self.tools[call.tool]

@@ -5,6 +5,7 @@ from typing import Any
 
 from hybridlink import markup
 from hybridlink.episode import Episode, Prompt, Segment
+from hybridlink.model.backbone import cache_obstacle
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.pages import common_length
@@ -24,7 +25,8 @@ class Team:
         self._linked = bool(model.agent_config and not model.agent_config.text_only) and options.hand_on != "text"
         options.refuse_cuts(_obstacle_to_cuts(engine))
         silent = options.hand_on != "text" and not all(member.writes for member in self._roster.members[:-1])
-        self._step = choose_step(model, options, self._linked) if silent else Step("none", model.think)
+        paper_link = self._linked and not model.lookahead  # The lookahead link needs a token to begin each step.
+        self._step = choose_step(model, options, paper_link) if silent else Step("none", model.think)
         self._latent_turn = LatentTurn(options.latent_steps, self._step.function)
         self._opens_span = self._step.function == model.think  # the link has only seen states that follow `<latent>`
         self._shares = self._step.closes_turn if options.share_prompts is None else options.share_prompts
@@ -132,6 +134,8 @@ class Team:
 def _obstacle_to_cuts(engine: AsyncEngine) -> str | None:
     if engine.core.backend:
         return NO_CUTS_ON_VLLM
+    if obstacle := cache_obstacle(engine.model.config):
+        return obstacle
     config = engine.model.config.get_text_config()
     layers = getattr(config, "layer_types", None)
     if "sliding_attention" in layers if layers else getattr(config, "sliding_window", None):

@@ -1,4 +1,4 @@
-"""HybridRL when processes die, and on more than one node."""
+"""These tests run HybridRL while processes die, and on more than one node."""
 
 import contextlib
 import importlib.util
@@ -17,6 +17,9 @@ import pytest
 from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.cluster import Cluster
+from rollout.distributed.handles import Actor
+from rollout.distributed.learner_rank import LearnerRank
+from rollout.distributed.placement import Reservation
 from tests.support import in_process
 from tests.support.ranks import sharding
 from tests.support.tiny import (
@@ -36,7 +39,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def straight(trained, eight, tmp_path_factory):
-    """Four undisturbed steps."""
+    """Train for four undisturbed steps."""
     output = tmp_path_factory.mktemp("straight")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rollout.distributed.cluster.connect", in_process.connect)
@@ -49,7 +52,7 @@ def test_cluster_four_steps_equal_two_kill_resume_two(trained, eight, tmp_path, 
     command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
     kill_when(config.output / "checkpoints" / "step-2", *command)
     assert not (config.output / "final").exists()
-    for name in ("tools", "rewards"):  # the user's own files, which must not shadow ours in Ray's workers
+    for name in ("tools", "rewards"):  # A user's files must not shadow ours in Ray's workers.
         (tmp_path / f"{name}.py").write_text("raise ImportError('shadowed')")
     assert "Resuming from" in hybridlink(*command, cwd=tmp_path).stderr
     assert_same_training(config.output, straight, trained)
@@ -60,7 +63,7 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
 
     def kill_in_step_three(cluster, *arguments):
         calls.append(1)
-        if len(calls) == 3:  # frozen first, so that it dies with prompts in hand
+        if len(calls) == 3:  # It is frozen first, so that it dies with prompts in hand.
             pid = cluster._workers[1].call(lambda _: os.getpid()).get()
             os.kill(pid, signal.SIGSTOP)
             threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
@@ -74,9 +77,19 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 @pytest.mark.parametrize(("zero", "before", "after"), [(None, 2, 1), ("zero3", 1, 2)])
-def test_cluster_resumes_with_another_number_of_learners(trained, eight, tmp_path, straight, zero, before, after):
+def test_cluster_resumes_with_another_number_of_learners(
+    trained, eight, tmp_path, straight, monkeypatch, zero, before, after
+):
     values = {"deepspeed": zero and sharding(tmp_path, zero), "rollout": {"workers": 1}}
     train(rl_settings(trained, eight, tmp_path / "run", steps=2, learners=before, **values))
+    copy, start, started = Reservation.copy, Actor.start, set()
+
+    def copy_before_the_rendezvous(reservation, folder, name, bundle):
+        assert name != "resume" or LearnerRank not in started
+        return copy(reservation, folder, name, bundle)
+
+    monkeypatch.setattr(Reservation, "copy", copy_before_the_rendezvous)
+    monkeypatch.setattr(Actor, "start", lambda actor, kind, *more: started.add(kind) or start(actor, kind, *more))
     train(rl_settings(trained, eight, tmp_path / "run", steps=4, learners=after, **values))
     assert_same_training(tmp_path / "run", straight, trained)
     assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-4"]
@@ -109,17 +122,17 @@ def test_cluster_runs_ahead_and_broadcasts_again_after_losing_a_worker(trained, 
     assert max(row["max_staleness"] for row in rows) == 2
     assert (rows[-1]["replaced_workers"], sum(row["fallback_routes"] for row in rows)) == (1, 0)
     firsts = PromptStream(config, prepare(config).problems).draw(21)[::3]
-    assert [row["id"] for row in read_lines(tmp_path / "samples.jsonl")[::4]] == [one.problem.id for one in firsts]
+    assert [row["id"] for row in read_lines(tmp_path / "samples.jsonl")[::4]] == [first.problem.id for first in firsts]
 
 
 @contextlib.contextmanager
 def two_nodes(hidden):
-    """Two raylets that each claim one GPU. Each is in a mount namespace where the folder `hidden` is empty."""
+    """Start two raylets that each claim one GPU. Each is in a mount namespace where the folder `hidden` is empty."""
     address = f"127.0.0.2:{free_port()}"
     start = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", str(hidden), "--chdir", str(ROOT), sys.executable]
     start += ["-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--num-gpus=1"]
     start += ["--disable-usage-stats", "--object-store-memory=200000000"]
-    sockets = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # short, as socket paths must be
+    sockets = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # Socket paths must be short.
     head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false", f"--temp-dir={sockets}"]
     env = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": "none"}
     nodes = []
@@ -135,7 +148,7 @@ def two_nodes(hidden):
                     time.sleep(0.2)
         yield address
     finally:
-        for process in [one for node in nodes if node.poll() is None for one in (node, *node.children(recursive=True))]:
+        for process in [own for node in nodes if node.poll() is None for own in (node, *node.children(recursive=True))]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         shutil.rmtree(sockets, ignore_errors=True)
@@ -145,7 +158,7 @@ def two_nodes(hidden):
     not (shutil.which("bwrap") and importlib.util.find_spec("deepspeed")), reason="no bubblewrap or DeepSpeed"
 )
 def test_cluster_of_two_nodes_with_no_shared_folder(request, eight, tmp_path, monkeypatch):
-    if {*psutil.net_if_addrs()} != {"lo"}:  # a cluster listens on every interface, so it gets a network of its own
+    if {*psutil.net_if_addrs()} != {"lo"}:  # A cluster listens on every interface, so it gets its own network.
         again = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", sys.executable, "-m", "pytest", request.node.nodeid]
         done = subprocess.run(again, cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout[-8000:] + done.stderr
@@ -157,5 +170,5 @@ def test_cluster_of_two_nodes_with_no_shared_folder(request, eight, tmp_path, mo
         command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
         output = kill_when(config.output / "checkpoints" / "step-1", *command, how=signal.SIGTERM)
         assert "2 learner(s) and 2 hf rollout worker(s) on 2 node(s)" in output and "stopped on request" in output
-        assert "Resuming from" in hybridlink(*command).stderr  # each node needs its shard back
+        assert "Resuming from" in hybridlink(*command).stderr  # Each node needs its shard back.
     assert_same_training(config.output, straight, trained)

@@ -1,4 +1,4 @@
-"""`rl`, `eval` and `inspect` in an environment, and on conversations."""
+"""These tests run `rl`, `eval` and `inspect` in an environment, and on conversations."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
-from rewards.groups import FailureWatch
+from rewards.metrics import FailureWatch
 from rollout.distributed import cluster
 from tests.support import environments as classes
 from tests.support import in_process
@@ -21,7 +21,7 @@ LEDGER = f"{classes.__file__}:Ledger"
 QUESTIONS = [{"prompt": row["question"]} for row in EIGHT]
 POLITE = """
 def mine(messages, Goal, row, output):
-    assert row["Goal"] == Goal and [one["role"] for one in messages[:4]] == ["system", "user", "assistant", "user"]
+    assert row["Goal"] == Goal and [said["role"] for said in messages[:4]] == ["system", "user", "assistant", "user"]
     assert messages[4]["role"] == "assistant"
     return Goal - len(output) / 1000
 """
@@ -45,15 +45,13 @@ def test_rl_trains_on_the_environments_reward_and_resumes_only_with_the_same_fil
     rows[2]["fault"] = "exit"
     settings = {"environment": {"ledger": f"{file}:Ledger", "broken": f"{file}:Talk"}, "temperature": 0.01}
     settings |= {"environment_limits": {"processes": 1}, "validation": {"data": str(tmp_path / "rows.jsonl")}}
-    (row,) = run(rows, **settings)
-    assert (row["reward"], row["accuracy"], row["environment_failures"], row["dropped_groups"]) == (5, 5, 4, 1)
-    assert (row["eval_reward"], row["eval_accuracy"], row["eval_unscored"]) == (5, pytest.approx(10 / 3), 1)
-    assert json.loads((tmp_path / "run/best/validation.json").read_text())["reward"] == 5
+    start, row = run(rows, **settings)
+    assert (start["step"], row["environment_failures"], row["dropped_groups"], row["eval_unscored"]) == (0, 4, 1, 1)
+    assert [row[key] for key in ("reward", "accuracy", "eval_reward", "eval_accuracy")] == pytest.approx([10 / 3] * 4)
+    assert json.loads((tmp_path / "run/best/validation.json").read_text())["reward"] == pytest.approx(10 / 3)
     agent_config = load_model(tmp_path / "run").agent_config
-    assert agent_config.tools == ("python",) and agent_config.recipe[-1]["environment"] == [
-        "mine.py:Ledger",
-        "mine.py:Talk",
-    ]
+    assert agent_config.recipe[-1]["environment"] == {"ledger": "mine.py:Ledger", "broken": "mine.py:Talk"}
+    assert agent_config.tools == ("python",)
     file.write_text(file.read_text() + "# edited")
     with pytest.raises(InputError, match=r"mine\.py has changed"):
         run(rows, steps=2, **settings)
@@ -66,8 +64,8 @@ def test_a_reward_function_gets_the_transcript_and_any_column_and_chooses_best(r
     settings = {"reward": {"functions": f"{tmp_path}/mine.py:mine", "format": 0}, "prompts_per_step": 1}
     validation = {"data": str(tmp_path / "rows.jsonl"), "every": 1, "rules": {"budget": 90}}
     metrics = run(rows, steps=3, lr=3e-3, validation=validation, **settings)
-    assert all(4 < row["reward"] < 5 and row["updates"] and not row["eval_accuracy"] for row in metrics)
-    assert metrics[0]["logprob_gap"] < 1e-4 and len({row["eval_reward"] for row in metrics}) > 1
+    assert all(4 < row["reward"] < 5 and row["updates"] and not row["eval_accuracy"] for row in metrics[1:])
+    assert metrics[1]["logprob_gap"] < 1e-4 and len({row["eval_reward"] for row in metrics}) > 1
     best = json.loads((tmp_path / "run/best/validation.json").read_text())
     assert best["reward"] == max(row["eval_reward"] for row in metrics)
     with pytest.raises(InputError, match=r"asks for 'Goal'; did you mean 'goal'"):

@@ -1,6 +1,7 @@
 """`from hybridlink import Agent, evaluate, train_rl, train_sft`."""
 
 import datetime
+import json
 import os
 import pickle
 import subprocess
@@ -39,11 +40,20 @@ def agent(dense):
 
 
 def test_an_episode_has_its_answer_and_its_decoded_thoughts(agent, trained):
-    for one in (agent, Agent.from_pretrained(trained, tools=[Adder()])):
-        episode = pickle.loads(pickle.dumps(one.run(QUESTION)))
+    for each in (agent, Agent.from_pretrained(trained, tools=[Adder()])):
+        episode = pickle.loads(pickle.dumps(each.run(QUESTION)))
         assert (episode.answer, episode.thoughts) == ("7", [" add 3 plus 4", " check it again"])
     assert agent.chat().send(QUESTION).thoughts == episode.thoughts
     assert agent.run(QUESTION, rules=Rules(budget=12)).answer is None
+
+
+def test_merged_thoughts_show_their_exact_tokens_and_follow_the_rules(lookahead, cli):
+    merging = Agent.from_pretrained(lookahead, tools=[Adder()])
+    merged, single = (merging.run(QUESTION, rules=Rules(confidence=p, draft="none")) for p in (None, 1))
+    assert merged.thoughts == [" add 3 plus 4", " check it again"] and merged.latent_steps < merged.merged_tokens
+    assert single.latent_steps == single.merged_tokens and merged.forward_passes == merged.kv_positions
+    command = ["ask", "--model", lookahead, "--json", "--python.sandbox", "monty", "--confidence", 1, QUESTION]
+    assert json.loads(cli(*command))["latent_steps"] == single.latent_steps
 
 
 def test_the_agent_takes_messages_and_streams(agent):
@@ -53,9 +63,9 @@ def test_the_agent_takes_messages_and_streams(agent):
     assert len(pieces) > 10 and "".join(pieces) == expected.output
     left = agent.stream(QUESTION)
     next(left)
-    assert agent._engine.active
+    assert agent._engine.core.active
     left.close()
-    assert not agent._engine.active
+    assert not agent._engine.core.active
     with pytest.raises(InputError, match="not one message"):
         agent.run_many([{"role": "user", "content": QUESTION}])
 
@@ -69,14 +79,14 @@ def test_the_agent_names_a_faulty_option(dense):
 
 def test_text_stays_text_in_a_notebook():
     tag = "<img src=x>"
-    thought = Thought(gold_ids=[1], readings=(tag,))
+    thought = Thought(ids=[1], readings=(tag,))
     page = Episode([Prompt([1], tag), Text([1], tag), thought, Observation([1], tag, "python")], "eos")._repr_html_()
     assert "<img" not in page and page.count("&lt;img src=x&gt;") == 4
 
 
 def test_sft_takes_a_dataset_and_resumes_with_equal_rows_only(trained, tmp_path):
     rows = Dataset.from_list(EIGHT)
-    settings = {"config": "configs/sft/mawps.yaml", "stages": GENTLE, "batch_size": 4, "system_prompt": "Be brief."}
+    settings = {"config": "benchmarks/mawps/sft.yaml", "stages": GENTLE, "batch_size": 4, "system_prompt": "Be brief."}
     settings |= {"validation": {"data": rows.take(2), "every": 2}, "span": {"min_steps": 2}, **MONTY}
     run = train_sft(trained, rows, tmp_path, **settings)
     assert (run.final, run.best) == (tmp_path / "final", tmp_path / "best") and run.metrics[-1]["eval_accuracy"] == 1
@@ -84,7 +94,7 @@ def test_sft_takes_a_dataset_and_resumes_with_equal_rows_only(trained, tmp_path)
     with pytest.raises(InputError, match=r"another data\.0\.path"):
         train_sft(trained, rows.skip(1), tmp_path, **settings)
     result = evaluate(run, "math", data=[*EIGHT[:3], EIGHT[3] | {"answer": "0"}], **MONTY)
-    assert result.accuracy == 0.75 and [one["score"] for one in result.episodes] == [1, 1, 1, 0]
+    assert result.accuracy == 0.75 and [row["score"] for row in result.episodes] == [1, 1, 1, 0]
     assert "75.0%" in str(result) and "75.0%" in result._repr_html_()
 
 
@@ -167,7 +177,7 @@ def test_the_notebook_trains_evaluates_and_shows_thoughts(dense, tmp_path):
     parameters.source = f"MODEL, ROWS, SFT, RL = {str(dense)!r}, 20, {sft}, {rl}"
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     pages = [
-        one.data.get("text/html", "") for cell in notebook.cells for one in cell.get("outputs", ()) if "data" in one
+        out.data.get("text/html", "") for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out
     ]
     assert "accuracy" in pages[-2] and "<mark" in pages[-1] and "&lt;result" in pages[-1]
     assert len(read_lines(tmp_path / "runs" / "notebook" / "rl" / "metrics.jsonl")) == 1

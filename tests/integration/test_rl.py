@@ -1,15 +1,18 @@
-"""`train_rl.py` with real Ray actors."""
+"""These tests run `train_rl.py` with real Ray actors."""
 
 import json
+import os
+import signal
+import subprocess
 from statistics import fmean
 
 import pytest
-import ray
 
 import train_sft
 from hybridlink.model.checkpoint import load_model
 from hybridlink.training.sft.config import SFTConfig
 from rollout.distributed import cluster
+from rollout.distributed.handles import Actor
 from tests.support import in_process
 from tests.support.tiny import EIGHT, assert_same_training, read_lines, rl_settings, sum_row, write_rows
 from train_rl import train
@@ -34,14 +37,15 @@ def test_grpo_raises_a_tiny_models_reward(trained, tmp_path_factory, tmp_path):
     sizes |= {"save_every": 2, "keep_last": 1, "validation": {"data": str(data), "every": 7, "rules": {"budget": 90}}}
     train(rl_settings(folder, data, tmp_path, report_to=["tensorboard"], **sizes))
     rows = read_lines(tmp_path / "metrics.jsonl")
+    start, *rows = rows
     rewards = [row["reward"] for row in rows]
     assert fmean(rewards[-4:]) > fmean(rewards[:2]) + 0.3, rewards
-    assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4  # so every sync arrived
+    assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4  # Every sync arrived.
     assert all((row["groups"] > 4) == (row["zero_variance_groups"] + row["dropped_groups"] > 0) for row in rows)
     assert [row["step"] for row in rows if {"eval_accuracy", "eval_loss"} <= row.keys()] == [7, 14]
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-14"]
     best = json.loads((tmp_path / "best" / "validation.json").read_text())
-    assert best["accuracy"] == max(row.get("eval_accuracy", 0) for row in rows)
+    assert best["accuracy"] == max(row.get("eval_accuracy", 0) for row in [start, *rows])
     assert [stage["stage"] for stage in load_model(tmp_path).agent_config.recipe] == ["sft", "sft", "rl"]
     assert {"output", "reward", "latent_steps"} <= read_lines(tmp_path / "samples.jsonl")[0].keys()
     assert b"train/logprob_gap" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
@@ -55,12 +59,16 @@ def test_seeded_steps_on_ray_equal_those_in_one_process(trained, eight, tmp_path
     assert_same_training(tmp_path / "ray", tmp_path / "here", trained)
 
 
-def test_math_verify_works_in_an_actor():
-    class Scorer:
-        def check(self, answer):
-            from rewards.scorers.registry import score
+def test_an_async_actor_has_the_drivers_priority_and_outlives_sigterm_which_its_children_do_not():
+    class Streaming:  # It is local, so that Ray sends its code along.
+        async def stream(self):
+            yield
 
-            return score(answer, ["2"], "math")
+    def facts(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return os.nice(0), subprocess.run(["sh", "-c", "kill $$; sleep 5"]).returncode
 
-    scorer = ray.remote(Scorer).options(max_concurrency=2).remote()
-    assert ray.get([scorer.check.remote(answer) for answer in ("2", "\\sqrt{4}", "\\sqrt{5}")]) == [1, 1, 0]
+    Streaming.__module__ = "os"
+    actor = Actor(Streaming, {})
+    actor.start(Streaming).get()
+    assert actor.call(facts).get() == actor.call(facts).get() == (os.nice(0), -signal.SIGTERM)

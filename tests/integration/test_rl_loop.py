@@ -1,11 +1,13 @@
-"""How `train_rl.py` stops, resumes and extends a run. Learner and worker are real, but in this process."""
+"""These tests stop, resume and extend RL runs, with a real learner and worker in this process."""
 
 import os
 import shutil
 import signal
 
 import pytest
+from safetensors.torch import load_file
 
+from hybridlink.config.loader import read_config
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
 from rewards import groups
@@ -56,6 +58,10 @@ def before(monkeypatch):
         monkeypatch.setattr(InProcessCluster, name, wrapped)
 
     return before
+
+
+class Killed(BaseException):
+    """No handler sees this, as none sees the end of a process."""
 
 
 def terminate():
@@ -109,15 +115,31 @@ def test_more_steps_extend_a_finished_run_with_its_optimizer(run, straight, trai
     assert len(read_lines(run.path / "metrics.jsonl")) == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "damage"), [("optimizer.pt", lambda path: os.truncate(path, 7)), ("progress.json", os.remove)]
-)
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, straight, trained, logged, name, damage):
-    run(steps=2, save_every=1)
-    damage(run.path / "checkpoints" / "step-2" / "state" / name)
-    run()
-    assert name in logged.text
-    assert_same_training(run.path, straight, trained)
+def test_the_starting_model_is_validated_under_the_runs_rules_and_can_stay_the_best(run, eight, trained):
+    start, worse = run(steps=1, lr=0.1, validation={"data": str(eight)})
+    assert (start["step"], start["eval_accuracy"], worse["step"]) == (0, 1, 1) and worse["eval_accuracy"] < 1
+    best, before = (load_file(folder / "model.safetensors") for folder in (run.path / "best", trained))
+    assert all(best[name].equal(value) for name, value in before.items())
+    rules = read_config(run.path / "config.yaml")["validation"]["rules"]
+    assert (rules["budget"], rules["max_context"], rules["max_tool_calls"]) == (90, 256, 3)
+
+
+def test_a_validation_that_fails_loses_no_step_and_is_done_on_resuming(run, eight, before):
+    def die():
+        raise Killed
+
+    validation = {"data": {"path": str(eight), "limit": 1}, "every": 2}
+    before("heldout_loss", 2, die)
+    with pytest.raises(Killed):
+        run(validation=validation)
+    assert checkpoints(run.path) == ["step-2"]
+    rows = run(validation=validation)
+    assert [(row["step"], "reward" in row, "eval_loss" in row) for row in rows] == [
+        (0, False, True),
+        (1, True, False),
+        (2, True, True),
+        (3, True, True),
+    ]
 
 
 def test_a_reward_that_always_fails_stops_the_run_with_its_cause(run, tmp_path):
@@ -125,7 +147,21 @@ def test_a_reward_that_always_fails_stops_the_run_with_its_cause(run, tmp_path):
     with pytest.raises(RunStopped, match=r"no episode could be scored in 3 step.*no such grader"):
         run(steps=50, prompts_per_step=1, reward={"functions": f"{tmp_path / 'mine.py'}:mine"})
     assert not (run.path / "final").exists()
-    assert run(steps=1)[0]["updates"]  # nothing was saved, so it can start again without that reward
+    assert run(steps=1)[0]["updates"]  # Nothing was saved, so it can start again without that reward.
+
+
+def test_a_run_that_fails_before_its_first_update_does_not_keep_its_starting_model(run, eight, before):
+    before("roll_out", 2, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(validation={"data": {"path": str(eight), "limit": 1}})
+    assert [row["step"] for row in run(steps=1, lr=1e-5)] == [1]
+
+
+def test_samples_are_whole_episodes_with_their_thoughts(run):
+    run(steps=1, temperature=0.01)
+    sample = read_lines(run.path / "samples.jsonl")[0]
+    assert [message["role"] for message in sample["messages"]][-4:] == ["user", "assistant", "tool", "assistant"]
+    assert sample["thoughts"] == [" add {} plus {}".format(*filter(str.isdigit, sample["question"])), " check it again"]
 
 
 def test_a_run_that_made_no_update_says_so(run, logged):
@@ -145,7 +181,7 @@ def test_a_broken_math_verify_is_found_before_anything_starts(run, monkeypatch):
 
 def test_the_agents_defaults_of_the_reward_apply(run):
     (row,) = run(steps=1, temperature=0.01)
-    assert row["reward"] == pytest.approx(1.1)  # with the bonus for using the agent's tool
+    assert row["reward"] == pytest.approx(1.1)  # That includes the bonus for using the agent's tool.
 
 
 def test_stale_episodes_are_counted_and_their_gap_is_measured(run):

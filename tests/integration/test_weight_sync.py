@@ -1,4 +1,6 @@
-"""A learner and a worker that share a device, as Ray actors. Shared memory stands in for CUDA IPC."""
+"""A learner and a worker share a device, as Ray actors. Shared memory stands in for CUDA IPC."""
+
+import asyncio
 
 import pytest
 import torch
@@ -22,10 +24,17 @@ def started(trained, eight):
         yield cluster, PromptStream(config, setup.problems).draw(1), config.temperature
 
 
+def roll_out(cluster, requests, temperature):
+    async def group():
+        return await asyncio.gather(*cluster.roll_out(requests, temperature)[0])
+
+    return asyncio.run(group())
+
+
 def step(cluster, requests, temperature):
-    """Returns the log-prob gap, which is small only if the sync before has arrived."""
-    (episodes,) = cluster.roll_out(requests, temperature)
-    metrics = cluster.update([[Sample(one.result(), index - 1.5) for index, one in enumerate(episodes)]], 1)
+    """Return the log-prob gap, which is small only if the sync before has arrived."""
+    episodes = roll_out(cluster, requests, temperature)
+    metrics = cluster.update([[Sample(episode, index - 1.5) for index, episode in enumerate(episodes)]], 1)
     cluster.sync_weights()
     return metrics["logprob_gap"]
 
@@ -41,18 +50,18 @@ def test_the_learner_empties_its_cache_before_the_worker_wakes_and_after_the_syn
     learner.call(record).get()
     step(*started)
     before = learner.call(lambda learner: (len(learner.events), learner._bucket)).get()
-    (episodes,) = cluster.roll_out(requests, temperature)
-    assert before == (2, None)  # before the rollouts, and after the update; the last bucket is let go
+    episodes = roll_out(cluster, requests, temperature)
+    assert before == (2, None)  # It was emptied before the rollouts and after the update, and holds no bucket.
     assert learner.call(lambda learner: len(learner.events)).get() == 3
-    assert all(one.result() for one in episodes)
+    assert all(episode.end for episode in episodes)
 
 
 @pytest.mark.parametrize(("at_start", "reason"), [(True, "other values"), (False, "invalid device context")])
 def test_a_transport_that_fails_gives_way_to_the_object_store(started, monkeypatch, logged, at_start, reason):
-    class Faulty(Ipc):  # local, so that Ray sends its code along
+    class Faulty(Ipc):  # It is local, so that Ray sends its code along.
         def receive(self, message, device):
             data = super().receive(message, device)
-            if data.is_floating_point():  # the test tensor is not
+            if data.is_floating_point():  # The test tensor holds integers.
                 raise RuntimeError("invalid device context")
             return data + at_start
 

@@ -1,4 +1,4 @@
-"""Episodes in a user's class, which runs in other processes."""
+"""These episodes act on a user's class, which runs in other processes."""
 
 import psutil
 import pytest
@@ -8,9 +8,10 @@ from hybridlink.data.problems import Problem
 from hybridlink.episode import Prompt, Text, Thought
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.messages import to_messages
-from rollout.agent import make_request
-from rollout.envs.hosted import problem_episode
-from rollout.envs.loop import AgentLoop
+from rollout.envs.base import ToolEnvironment
+from rollout.envs.problems import run_problem
+from rollout.episode import make_request
+from rollout.loading import make_engine
 from tests.support import environments as classes
 from tests.support.mock_judge import mock_judge
 from tests.support.tiny import EIGHT, calls, favour, left_over
@@ -30,16 +31,14 @@ def talk():
 
 
 def play(model, environments, problems, temperature=0, budget=100):
-    loop = AgentLoop(model)
+    engine, no_tools = make_engine(model), ToolEnvironment()
 
     def first_request(prompt, tools):
         return make_request(model, prompt, Rules(budget=budget), Sampling(temperature=temperature), 1, tools=tools)
 
-    episodes = dict(
-        loop.run_rollouts(problem_episode(loop, environments, one, first_request, None) for one in problems)
-    )
-    assert not loop.cached and not loop.active
-    return [episodes[index] for index in range(len(problems))]
+    episodes = engine.gather(run_problem(engine, no_tools, environments, each, first_request) for each in problems)
+    assert not engine.core.cached and not engine.core.active
+    return episodes
 
 
 def sums(*faults, log=None):
@@ -65,7 +64,7 @@ def test_a_crash_or_a_hang_costs_one_episode(agent, talk, faults, reason, tmp_pa
         else:
             assert calls(episode) == [("python", f"<result>{row['answer']}</result>", "ok")]
             assert (episode.failure, episode.reward) == (None, 1)
-    if faults == ["hang"]:  # the process whose thread still sleeps is gone
+    if faults == ["hang"]:  # The process whose thread still sleeps is gone.
         host = int((tmp_path / "log").read_text().split()[-1])
         assert not left_over([child for child in psutil.Process().children() if child.pid == host], 5)
 
@@ -89,7 +88,7 @@ def test_an_endpoint_plays_the_user(model, talk):
         problem = Problem("0", "Hi", (), row={"url": server.url})
         patient = open_environments(EnvironmentSettings(environment=f"{classes.__file__}:Talk"))
         (episode,), (failed,) = play(model, patient, [problem]), play(model, patient, [problem])
-    assert [one["content"] for one in to_messages(episode) if one["role"] == "user"] == ["Hi", "And 2 plus 2?"]
+    assert [said["content"] for said in to_messages(episode) if said["role"] == "user"] == ["Hi", "And 2 plus 2?"]
     request = server.requests[1]
     assert [message["role"] for message in request["messages"]] == ["system", "user", "assistant", "user"]
     assert (request["seed"], request["key"], episode.reward) == (1, "Bearer none", 2)

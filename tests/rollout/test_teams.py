@@ -1,4 +1,4 @@
-"""LatentMAS teams, against one uncached pass of the stock model."""
+"""These tests check LatentMAS teams against one uncached pass of the stock model."""
 
 import itertools
 import json
@@ -16,7 +16,8 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.realignment import RIDGE, Realignment
 from hybridlink.training.sft.config import SFTConfig
-from rollout.envs.loop import AgentLoop
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import make_engine
 from rollout.options import Generation
 from rollout.teams import steps as latent_steps
 from rollout.teams.team import Team
@@ -54,18 +55,18 @@ def four(tmp_path):
 
 def solve(model, questions=QUESTIONS, seeds=None, tools=(), **options):
     options = Generation(**{"budget": 12, "latent_steps": 3, "temperature": 1} | options)
-    engine = AgentLoop(model, tools, options.engine)
-    team = Team(engine, options)
-    scripts = (
-        team.solve(question, "", seed) for question, seed in zip(questions, seeds or itertools.count(), strict=False)
+    engine = make_engine(model, options.engine)
+    team, pairs = (
+        Team(engine, ToolEnvironment(tools), options),
+        zip(questions, seeds or itertools.count(), strict=False),
     )
-    episodes = dict(engine.run_rollouts(scripts))
-    assert not engine.cached
-    return [episodes[index] for index in sorted(episodes)], engine
+    episodes = engine.gather(team.solve(question, "", seed) for question, seed in pairs)
+    assert not engine.core.cached
+    return episodes, engine.core
 
 
 def one_pass(folder, episode, hand_on="all", independent=False):
-    """For each turn, the stock model's states from its prompt's last position on."""
+    """For each turn, return the stock model's states from its prompt's last position on."""
     stock = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
     rows = []
     for prompt, reply in (turn.segments for turn in episode.turns()):
@@ -207,9 +208,9 @@ def test_a_step_that_derails_the_model_is_named_once_and_replaced(
     plain, monkeypatch, logged, harms, options, chosen, said
 ):
     monkeypatch.setattr(latent_steps, "harm", lambda model, step, steps: harms[step.name])
-    engine = AgentLoop(load_model(plain))
+    engine = make_engine(load_model(plain))
     for _ in range(2):
-        team = Team(engine, Generation(**options))
+        team = Team(engine, ToolEnvironment(), Generation(**options))
     assert team._step.name == chosen and ("step_rule" in team.record()) == (chosen == "soft")
     assert all(words in message for words, message in zip(said, logged.messages, strict=True))
 
@@ -293,19 +294,27 @@ def test_ask_inspect_and_audit_show_every_member(cli, plain, eight, four, tmp_pa
     shown = cli("inspect", *team, "Add")
     assert [shown.count(text) for text in ("\n--- ", "exit: handed_on", "capped")] == [4, 3, 0]
     assert "  c's? " in cli("audit", *team, "--task", "math", "--data", eight, "--max-samples", 2, "--out", tmp_path)
-    assert [*json.loads((tmp_path / "audit.json").read_text())["results"]][-3:] == [f"swapped: {one}" for one in "abc"]
+    assert [*json.loads((tmp_path / "audit.json").read_text())["results"]][-3:] == [
+        f"swapped: {name}" for name in "abc"
+    ]
 
 
 @pytest.mark.parametrize("handing", [{}, {"hand_on": "latents", "independent": True}], ids=str)
 def test_an_intervention_on_one_member_reaches_the_writer(plain, four, handing):
     model, options = load_model(plain), Generation(team=four, latent_steps=3, budget=6, temperature=1, **handing)
-    engine, other = AgentLoop(model), torch.randn(2, 32, generator=torch.manual_seed(0))
-    script = Team(engine, options).solve("Add", "", 0, lambda agent, latents: other if agent == "b" else latents)
-    ((_, episode),) = engine.run_rollouts([script])
+    engine, other = make_engine(model), torch.randn(2, 32, generator=torch.manual_seed(0))
+    team = Team(engine, ToolEnvironment(), options)
+    episode = engine.run(team.solve("Add", "", 0, lambda agent, latents: other if agent == "b" else latents))
     assert [thought.steps for thought in episode.of_type(Thought)] == [3, 2, 3]
     stock, states = one_pass(plain, episode, **handing)
     expected = stock.lm_head(states[-1][0]).log_softmax(-1)[episode.segments[-1].ids[0]]
     assert episode.logprobs[0] == pytest.approx(expected.item(), abs=1e-3)
+
+
+def test_a_team_on_the_lookahead_link_takes_untrained_silent_steps(lookahead, four):
+    (episode,), _ = solve(load_model(lookahead), ["Add"], team=four, step_rule="original")
+    silent = [thought for thought in episode.of_type(Thought) if thought.exit == "handed_on"]
+    assert [(thought.steps, thought.merged) for thought in silent] == [(3, False)] * 3
 
 
 def test_a_teams_evaluation_is_not_continued_by_another_team(cli, plain, eight, tmp_path):

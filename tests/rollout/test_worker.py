@@ -1,5 +1,6 @@
-"""A rollout worker and its learner, in one process."""
+"""These tests run a rollout worker and its learner in one process."""
 
+import asyncio
 import copy
 import dataclasses
 
@@ -10,8 +11,8 @@ from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.weights import merged_weights, trainable
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.latent_rounds import replay
 from hybridlink.training.rl.prompts import PromptStream
+from hybridlink.training.rl.replay import replay
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.learner_rank import LearnerRank
 from rollout.distributed.placement import PlacementPlan, plan_placement
@@ -28,7 +29,7 @@ def build(trained, eight, tmp_path):
         config = rl_settings(trained, data, tmp_path, minibatches=1, **changes)
         setup = prepare(config)
         learner = LearnerRank(config, setup.folder, setup.agent_config, None, None)
-        worker = RolloutWorker(config, setup.folder, setup.agent_config)
+        worker = RolloutWorker(config.worker_settings, setup.folder, setup.agent_config)
         return learner, worker, PromptStream(config, setup.problems).draw(2)
 
     return build
@@ -39,7 +40,7 @@ def test_a_large_update_reaches_a_sleeping_worker_link_included(build, lora):
     learner, worker, requests = build(lora=lora)
     before = worker.generate(requests, 1.4)[0][0]
     old_link = copy.deepcopy(learner.model.link)
-    disturb(trainable(learner.model).values(), 0.015)  # little enough that it still opens spans
+    disturb(trainable(learner.model).values(), 0.015)  # This is little enough that it still opens spans.
     disturb(learner.model.link.parameters(), 0.03)
     assert learner.update([[Sample(before, 0)]])["logprob_gap"] > 1e-3
 
@@ -54,20 +55,24 @@ def test_a_large_update_reaches_a_sleeping_worker_link_included(build, lora):
     assert after.latent_steps and learner.update([[Sample(after, 0)]])["logprob_gap"] < 1e-4
 
     # The gap takes the vectors as they were recorded, so only computing them again shows whose link made them.
-    recorded, recomputed = (replay(learner.model, [after], 1.4, rounds)[1] for rounds in (0, 1))
+    recorded, recomputed = (replay(learner.model, [after], 1.4, rounds).layout.latents for rounds in (0, 1))
     torch.testing.assert_close(recomputed, recorded, atol=1e-4, rtol=0)
     learner.model.link = old_link
-    assert (replay(learner.model, [after], 1.4, 1)[1] - recorded).abs().max() > 0.01
+    assert (replay(learner.model, [after], 1.4, 1).layout.latents - recorded).abs().max() > 0.01
 
 
-def interrupted(worker, request, weights, steps):
-    """A greedy episode that meets new weights after so many engine steps."""
-    assert not worker.advance([Job(0, request, 0, 0)], 0)
-    for _ in range(steps - 1):
-        assert not worker.advance([], 0)
-    worker.load_weights(weights)
-    ((_, episode),) = worker.advance([], 600)
-    return episode
+def interrupted(worker, request, weights, passes):
+    """Return a greedy episode that meets new weights after so many forward passes."""
+
+    async def run():
+        until = worker.engine.core.batches_computed + passes
+        finished = asyncio.ensure_future(anext(worker.stream([Job(request, 0, 0)])))
+        while worker.engine.core.batches_computed < until:
+            await asyncio.sleep(0)
+        worker.load_weights(weights)
+        return (await finished)[0][1]
+
+    return asyncio.run(run())
 
 
 def test_an_unfinished_episode_goes_on_under_new_weights_and_its_segments_say_which(build):
@@ -81,7 +86,7 @@ def test_an_unfinished_episode_goes_on_under_new_weights_and_its_segments_say_wh
 
     disturb(trainable(learner.model).values(), 0.015)
     mixed = interrupted(worker, request, merged_weights(learner.model, learner.dtype), opening + 2)
-    gaps = (replay(learner.model, [mixed], 1, 0)[0] - torch.tensor(mixed.logprobs)).abs()
+    gaps = (replay(learner.model, [mixed], 1, 0).logprobs - torch.tensor(mixed.logprobs)).abs()
     # Nothing of the old weights' KV cache is left: what follows the sync is exactly the new policy's.
     assert gaps[:opening].max() > 1e-4 > gaps[opening:].max()
 
@@ -89,10 +94,12 @@ def test_an_unfinished_episode_goes_on_under_new_weights_and_its_segments_say_wh
 def test_episodes_come_back_one_by_one(build):
     _, worker, (request, _) = build()
     short = dataclasses.replace(request, rules=request.rules.model_copy(update={"budget": 3}))
-    finished = worker.advance([Job(0, request, 0, 0), Job(1, short, 0, 0)], 0)
-    while not finished:
-        finished = worker.advance([], 0)
-    assert [key for key, _ in finished] == [1] and [key for key, _ in worker.advance([], 600)] == [0]
+
+    async def arrivals():
+        stream = worker.stream([Job(request, 0, 0), Job(short, 0, 0)])
+        return [[index for index, _ in finished] async for finished in stream]
+
+    assert asyncio.run(arrivals()) == [[1], [0]]
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "the row's"), ("the user's", "the user's")])
@@ -125,5 +132,5 @@ def test_a_workers_place_picks_its_transport():
     assert plan_routes(plan(4, rollout=PAIRS), [0, 1], True) == [Route(Ipc, 0, [0]), Route(Ipc, 2, [1])]
     assert plan_routes(plan(4, rollout={"colocate": False}), [0, 1], True) == [Route(Broadcast, 0, [0, 1])]
     mixed = plan(3, learners=1, rollout={"workers": 3})
-    assert plan_routes(mixed, [0, 2], True) == [Route(Ipc, 0, [0]), Route(Broadcast, 0, [2])]  # worker 1 is dead
+    assert plan_routes(mixed, [0, 2], True) == [Route(Ipc, 0, [0]), Route(Broadcast, 0, [2])]  # Worker 1 is dead.
     assert plan_routes(mixed, [0, 1, 2], False) == [Route(ObjectStore, 0, [0, 1, 2])]

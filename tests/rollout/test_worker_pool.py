@@ -1,7 +1,6 @@
-"""The driver's end of the rollout workers, with workers that do what the test says."""
+"""These tests give the worker pool workers that follow a script."""
 
-import queue
-from types import SimpleNamespace
+import asyncio
 
 import pytest
 
@@ -12,73 +11,56 @@ from hybridlink.training.rl.prompts import RolloutRequest
 from rollout.distributed.handles import ActorDied
 from rollout.distributed.worker_pool import WorkerPool
 
-WAIT = 60
-
 
 class Scripted:
-    """Each order is the seeds whose episodes end next, or an error. An episode is its seed."""
+    """A worker finishes its jobs one by one, and raises `error` after `limit` of them. An episode is its seed."""
 
-    def __init__(self, *orders):
-        self.jobs, self.orders = {}, queue.Queue()
-        for order in orders:
-            self.orders.put(order)
+    def __init__(self, limit=None, error=None):
+        self.limit, self.error, self.seeds = limit, error or ActorDied(), []
 
-    def call(self, method, jobs, seconds):
-        self.jobs |= {job.seed: job.key for job in jobs}
-        return SimpleNamespace(get=self.reply)
-
-    def reply(self):
-        try:
-            order = self.orders.get(timeout=0.01)
-        except queue.Empty:
-            return []
-        if isinstance(order, Exception):
-            raise order
-        return [(self.jobs[seed], seed) for seed in order]
+    async def stream(self, method, jobs):
+        for index, job in enumerate(jobs):
+            await asyncio.sleep(0)
+            if len(self.seeds) == self.limit:
+                raise self.error
+            self.seeds.append(job.seed)
+            yield [(index, job.seed)]
 
 
 def group(seeds, budget=10):
     return RolloutRequest(Problem("0", "Q", ("7",)), "math", Rules(budget=budget), seeds)
 
 
-@pytest.fixture
-def pool(request):
-    def pool(workers, spares=()):
-        spares = iter(spares)
-        pool = WorkerPool(workers, lambda index: workers.__setitem__(index, next(spares)))
-        request.addfinalizer(pool.close)
-        return pool
+def roll_out(workers, *steps, spares=()):
+    """Start the groups of all the steps at once, and return their episodes."""
+    spares = iter(spares)
+    pool = WorkerPool(workers, lambda index: workers.__setitem__(index, next(spares)))
 
-    return pool
+    async def run():
+        groups = [futures for requests in steps for futures in pool.roll_out(requests, 1)]
+        return await asyncio.gather(*(asyncio.gather(*futures) for futures in groups))
 
-
-def test_an_episode_arrives_while_the_rest_of_its_group_runs(pool):
-    ((first, second),) = pool([Scripted([1])]).submit([group(range(2))], 1)
-    assert second.result(WAIT) == 1 and not first.done()
+    return asyncio.run(run())
 
 
-def test_groups_stay_whole_and_even_out_the_load(pool):
-    workers = [Scripted([2, 3]), Scripted([0, 1, 4, 5])]
-    futures = pool(workers).submit([group(range(2)), group(range(2, 4), budget=100), group(range(4, 6))], 1)
-    assert [[one.result(WAIT) for one in episodes] for episodes in futures] == [[0, 1], [2, 3], [4, 5]]
+def test_groups_stay_whole_and_even_out_the_load():
+    workers, requests = [Scripted(), Scripted()], [group(range(2)), group(range(2, 4), 100), group(range(4, 6))]
+    assert roll_out(workers, requests) == [[0, 1], [2, 3], [4, 5]]
+    assert [worker.seeds for worker in workers] == [[2, 3], [0, 1, 4, 5]]
 
 
-def test_a_lost_worker_costs_only_its_unfinished_episodes(pool):
-    spare = Scripted([1, 3])
-    (futures,) = pool([Scripted([0, 2], ActorDied())], [spare]).submit([group(range(4))], 1)
-    assert [one.result(WAIT) for one in futures] == [0, 1, 2, 3] and spare.jobs.keys() == {1, 3}
+def test_a_lost_worker_is_replaced_once_and_costs_only_its_unfinished_episodes():
+    spare = Scripted()
+    assert roll_out([Scripted(2)], [group(range(2))], [group(range(2, 4))], spares=[spare]) == [[0, 1], [2, 3]]
+    assert sorted(spare.seeds) == [1, 3]
 
 
-def test_a_worker_that_keeps_dying_stops_the_run(pool):
-    first, *spares = (Scripted(ActorDied()) for _ in range(4))
-    workers = pool([first], spares)
-    ((future,),) = workers.submit([group(range(1))], 1)
+def test_a_worker_that_keeps_dying_stops_the_run_unless_it_makes_progress():
+    assert roll_out([Scripted(1)], [group(range(6))], spares=[Scripted(1) for _ in range(5)]) == [[*range(6)]]
     with pytest.raises(RunStopped, match="worker 0 keeps dying"):
-        future.result(WAIT)
-    with pytest.raises(RunStopped, match="worker 0 keeps dying"):
-        workers.submit([group(range(1))], 1)
+        roll_out([Scripted(0)], [group(range(1))], spares=[Scripted(0) for _ in range(3)])
 
 
-def test_a_workers_error_reaches_all_who_wait(pool):
-    futures = pool([Scripted(), Scripted(ValueError("NaN"))]).submit([group(range(1)), group(range(1, 2))], 1)
-    assert [str(one.exception(WAIT)) for (one,) in futures] == ["NaN"] * 2
+def test_a_workers_error_reaches_whoever_waits():
+    with pytest.raises(ValueError, match="NaN"):
+        roll_out([Scripted(), Scripted(0, ValueError("NaN"))], [group(range(1)), group(range(1, 2))])

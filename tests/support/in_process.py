@@ -1,7 +1,7 @@
-"""A learner and a rollout worker in the test's own process, for tests of the RL loop that need no Ray."""
+"""A learner and a rollout worker run in the test's own process, for tests of the RL loop that need no Ray."""
 
+import asyncio
 import contextlib
-from concurrent.futures import Future
 
 from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.learner import Learner
@@ -10,18 +10,21 @@ from rollout.distributed.worker import RolloutWorker
 
 
 class InProcessCluster:
-    """It has `Cluster`'s methods. An episode is finished as soon as it is asked for."""
+    """This class has `Cluster`'s methods. An episode is finished as soon as it is asked for."""
 
     def __init__(self, config, folder, agent_config, resume):
         self.learner = Learner(config, folder, agent_config, None, resume)
-        self.worker = RolloutWorker(config, folder, agent_config)
-        self.update, self.heldout_loss = self.learner.update, self.learner.heldout_loss
+        self.worker = RolloutWorker(config.worker_settings, folder, agent_config)
+        self.update, self.read_thoughts = self.learner.update, self.worker.read_thoughts
         if resume:
-            self.worker.version = step_of(resume) - 1
+            self.worker.engine.policy_version = step_of(resume) - 1
             self.sync_weights()
 
     def roll_out(self, requests, temperature):
         return [[*map(_finished, group)] for group in self.worker.generate(requests, temperature)]
+
+    def heldout_loss(self, episodes):
+        return self.learner.heldout_loss(episodes)
 
     def sync_weights(self):
         self.worker.load_weights(merged_weights(self.learner.model, self.learner.dtype))
@@ -39,6 +42,6 @@ def connect(*arguments):
 
 
 def _finished(episode):
-    future = Future()
+    future = asyncio.Future()
     future.set_result(episode)
     return future

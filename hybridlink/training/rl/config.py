@@ -1,7 +1,6 @@
-"""The settings of a HybridRL run. The defaults are the paper's."""
+"""These are the settings of a HybridRL run. The defaults are the paper's."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from hybridlink.config.generation import Rules
+from hybridlink.config.loader import merge
 from hybridlink.data.sources import SEEDS, as_list
 from hybridlink.training.config import TrainingConfig
 from hybridlink.training.rl.loss_config import (
@@ -25,17 +26,17 @@ from hybridlink.training.rl.loss_config import (
     LossName,
 )
 from hybridlink.training.rl.reward_config import RewardConfig
-from hybridlink.training.rl.rollout_config import RolloutConfig, RolloutRules, TaskSource
+from hybridlink.training.rl.rollout_config import RolloutConfig, RolloutRules, TaskSource, WorkerSettings
 from tools.settings import EnvironmentSettings, ToolNames
 
-# From the share of the decay that is done to the share of `lr` that is left.
+# Each function maps the share of the decay that is done to the share of `lr` that is left.
 _DECAYS = {
     "constant": lambda done: 1.0,
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
 _TOKEN_CLIPPING = ("grpo", "dapo", "dr_grpo")
-# The keys that only some losses read.
+# Only the listed losses read these keys.
 _READ_BY = {"clip": _TOKEN_CLIPPING, "dual_clip": _TOKEN_CLIPPING} | {
     name: (name,) for name in ("grpo", "dapo", "gspo", "cispo")
 }
@@ -57,9 +58,9 @@ class RLConfig(EnvironmentSettings, TrainingConfig):
     minibatches: PositiveInt = 8
     """Updates in a step."""
     micro_batch_tokens: PositiveInt = 16888
-    """Positions in one rank's forward pass."""
+    """Positions in one rank's forward pass. The default is lowered to fit a small GPU."""
     temperature: PositiveFloat = 1.0
-    """Of the rollouts. There is no top-k, top-p or penalty, as the learner could not replay them exactly."""
+    """The rollouts' sampling temperature. There is no top-k, top-p or penalty, which the learner could not replay."""
     rules: RolloutRules = RolloutRules()
     """The limits and guards of an episode."""
     reward: RewardConfig = RewardConfig()
@@ -102,7 +103,7 @@ class RLConfig(EnvironmentSettings, TrainingConfig):
     """Steps between checkpoints."""
     learners: PositiveInt | None = None
     """Learner ranks; default: as many as the GPUs allow, or one."""
-    rollout: RolloutConfig = RolloutConfig()
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     """The rollout workers."""
     ray_address: str | None = None
     """The Ray cluster; default: RAY_ADDRESS, or a Ray of its own."""
@@ -125,15 +126,23 @@ class RLConfig(EnvironmentSettings, TrainingConfig):
                 raise ValueError(f"{key} has no effect with `loss: {self.loss}`; it is for {', '.join(losses)}")
         return self
 
-    def recipe(self, kind: str) -> dict[str, Any]:
-        names = [Path(reference).name for reference in self.environment_references]
-        values = super().recipe(kind) | {"environment": names}
-        return {key: value for key, value in values.items() if names or key not in EnvironmentSettings.model_fields}
+    @model_validator(mode="after")
+    def _validate_under_the_runs_rules(self) -> Self:
+        """`validation.rules` holds changes to `rules`. The stored config shows the result."""
+        if self.validation:
+            rules = Rules(**merge(self.rules.model_dump(), self.validation.rules.model_dump(exclude_unset=True)))
+            object.__setattr__(self, "validation", self.validation.model_copy(update={"rules": rules}))
+        return self
+
+    @property
+    def worker_settings(self) -> WorkerSettings:
+        values = {name: value for name, value in self if name in WorkerSettings.model_fields}
+        return WorkerSettings.model_construct(**values, max_context=self.rules.max_context)
 
     @property
     def off_policy(self) -> bool:
-        """Whether the sampler's log-probs come from other arithmetic or older weights than the learner's."""
-        return self.rollout.backend != "hf" or self.rollout.staleness > 0
+        """Tell whether the sampler's log-probs come from other arithmetic or older weights than the learner's."""
+        return self.rollout.backend != "hf" or self.rollout.max_staleness > 0
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The schedule has no state, so a resumed or extended run is always on it."""

@@ -1,4 +1,4 @@
-"""The order in which a run meets its problems. One number, the count drawn, is all that resuming needs."""
+"""A run meets its problems in a seeded order, so the number of prompts drawn is all that resuming needs."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from hybridlink.training.rl.config import RLConfig
 
 @dataclass(frozen=True)
 class RolloutRequest:
-    """A problem to be rolled out once for each seed."""
+    """The problem is rolled out once for each seed."""
 
     problem: Problem
     scorer: str

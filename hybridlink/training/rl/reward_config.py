@@ -1,4 +1,4 @@
-"""The settings of HybridRL's reward."""
+"""These settings define HybridRL's reward."""
 
 from typing import Annotated, Any, Self
 
@@ -10,19 +10,19 @@ from tools.settings import FunctionReference, Seconds, ToolNames
 
 
 class Cost(Settings):
-    """A bonus for the right episodes of a group: `weight` times the cheapest one's cost over their own."""
+    """Each right episode of a group gets a bonus of `weight` times the cheapest one's cost over their own."""
 
     weight: PositiveFloat = 0.5
     """The bonus of the cheapest right episode."""
     tool_call: NonNegativeFloat = 20
-    """What a tool call costs, in forward passes."""
+    """What a tool call costs, in KV positions."""
 
 
 class RewardFunction(Settings):
     function: FunctionReference
     """FILE.py:NAME."""
     weight: float = 1.0
-    """Times the function's value."""
+    """The function's value is multiplied by this."""
     timeout: Seconds = 30.0
     """Seconds for one call."""
     processes: PositiveInt = 4
@@ -36,17 +36,17 @@ class RewardFunction(Settings):
 
 class RewardConfig(Settings):
     correct: NonNegativeFloat = 1.0
-    """Times the environment's reward, or else the answer's score."""
+    """The weight of the environment's reward, or else of the answer's score."""
     format: NonNegativeFloat = 1.0
-    """Taken off a malformed episode. With an `environment` the default is 0."""
+    """The penalty for a malformed episode. With an `environment` the default is 0."""
     tool: NonNegativeFloat | None = None
-    """Added to a right episode that used all of `bonus_tools`; default: 0.1, or 0 with `cost` or an `environment`."""
+    """The bonus of a right episode that used all `bonus_tools`; default: 0.1, or 0 with `cost` or an `environment`."""
     bonus_tools: ToolNames | None = None
     """The tools that earn that bonus; default: all that the agent has."""
     require_latent: bool | None = None
     """An episode without a latent span is malformed; default: unless the agent is text-only, or with `cost`."""
     cost: Cost | None = None
-    """A bonus for right episodes that take few forward passes; `{}` takes the defaults."""
+    """A bonus for right episodes that take few KV positions; `{}` takes the defaults."""
     functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
     """Your own terms."""
     deadline: Seconds | None = None

@@ -1,18 +1,19 @@
-"""The settings of HybridRL's rollouts: rules, sources of problems, and workers."""
+"""These settings govern HybridRL's rollouts: their rules, their sources of problems, and the workers."""
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from hybridlink.config.backend import BackendName, RolloutVllmSettings
+from hybridlink.config.backend import BackendName, RolloutVllmSettings, default_backend
 from hybridlink.config.generation import EngineSettings, Rules, SpanChanges
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import Source
+from tools.settings import EnvironmentSettings, ToolSettings
 
 
 class RolloutRules(Rules):
     budget: PositiveInt = 5000
-    """Positions that an episode may generate: text tokens and latent steps."""
+    """KV positions that an episode may generate: text tokens and latent steps."""
     count_tool_tokens: bool = True
     """Tool results count against the budget too."""
     max_context: PositiveInt | None = 16888
@@ -26,7 +27,7 @@ class RolloutRules(Rules):
 
 
 class TaskSource(Source):
-    """A source of problems, with the rules that differ from the run's."""
+    """A source of problems may have rules that differ from the run's."""
 
     budget: PositiveInt | None = None
     """In place of `rules.budget`, for these problems."""
@@ -46,16 +47,14 @@ class TaskSource(Source):
 
 
 class RolloutConfig(Settings):
-    backend: BackendName = "hf"
-    """What generates the episodes."""
+    backend: BackendName = Field(default_factory=default_backend)
+    """What generates the episodes; default: `vllm_native` on a GPU with vLLM installed, and otherwise `hf`."""
     workers: PositiveInt | None = None
     """Rollout workers; default: as many as the GPUs allow, or one."""
     colocate: bool = True
     """Workers share the learners' GPUs, and sleep during updates. With `max_staleness` the default is false."""
     max_staleness: NonNegativeInt = 0
     """Steps that the workers may run ahead of the learner, taking new weights in mid-episode; 0: on-policy."""
-    overlap: bool = False
-    """Roll out the next step during this one's update, and finish it before taking new weights."""
     weight_transport: Literal["auto", "direct", "object_store"] = "auto"
     """`direct` is CUDA IPC on a shared GPU and NCCL between GPUs; `auto` takes it on GPUs, else Ray's object store."""
     engine: EngineSettings = EngineSettings()
@@ -71,18 +70,19 @@ class RolloutConfig(Settings):
 
     @model_validator(mode="after")
     def _own_devices(self) -> Self:
-        if self.overlap and self.max_staleness:
-            raise ValueError("set either overlap or max_staleness: both have workers generate during updates")
-        if self.staleness and self.colocate:
-            key = "overlap" if self.overlap else "max_staleness"
-            raise ValueError(f"{key} needs `colocate: false`, since workers and learners then run at once")
+        if self.max_staleness and self.colocate:
+            raise ValueError("max_staleness needs `colocate: false`, since workers and learners then run at once")
         return self
-
-    @property
-    def staleness(self) -> int:
-        """The most steps by which the weights that began an episode may be older than those that it trains."""
-        return self.max_staleness or int(self.overlap)
 
     @property
     def gpus_per_worker(self) -> int:
         return 1 if self.backend == "hf" else self.vllm.tensor_parallel
+
+
+class WorkerSettings(EnvironmentSettings, ToolSettings):
+    """A rollout worker needs these keys of the RL config, and `rules.max_context`."""
+
+    rollout: RolloutConfig
+    max_context: PositiveInt | None = None
+    cpu_bf16: bool = False
+    system_prompt: str | None = None

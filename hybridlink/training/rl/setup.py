@@ -1,6 +1,6 @@
-"""Everything that a HybridRL run reads and checks before it starts a process."""
+"""`prepare` reads and checks all that a HybridRL run needs, before any process starts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +11,15 @@ from hybridlink.data.trajectories import gold_episode
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.markup import tool_line
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.schemas import as_trained, schemas_to_store, tool_schemas
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.learner_checks import check_learner
 from hybridlink.training.rl.prompts import PromptStream, RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.training.sharding import read_deepspeed_config
 from hybridlink.training.tracking import check_trackers
-from hybridlink.utils.console import log
 from tools.base import Tool
 from tools.environments.environments import Environments, open_environments
 from tools.plugins.hosted import HostedFunction
@@ -27,14 +27,14 @@ from tools.plugins.hosted import HostedFunction
 
 @dataclass(frozen=True)
 class Setup:
-    folder: Path  # of the model to start from
-    agent_config: AgentConfig  # of the model that will result
+    folder: Path  # This holds the model to start from.
+    agent_config: AgentConfig  # This describes the model that will result.
     reward: RewardConfig
-    reward_functions: list[HostedFunction]  # those of `reward.functions`
+    reward_functions: list[HostedFunction]  # These are `reward.functions`, loaded.
     sandbox: str | None
-    problems: list[list[Problem]]  # by source
+    problems: list[list[Problem]]  # Each source has its list.
     heldout_problems: list[RolloutRequest]
-    heldout_episodes: list[Episode]  # if the validation rows are trajectories as well
+    heldout_episodes: list[Episode]  # These exist if the validation rows are trajectories as well.
 
 
 def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None = None) -> Setup:
@@ -42,9 +42,9 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
     check_trackers(config.report_to)
     if config.deepspeed:
         read_deepspeed_config(config.deepspeed)
-    environments = open_environments(config)  # to be asked what they have; each worker opens its own
+    environments = open_environments(config)  # These only describe their tools. Each worker opens its own.
     problems = [_problems(source, config, environments) for source in config.data]
-    PromptStream(config, problems).draw(1)  # refuses a faulty mixture
+    PromptStream(config, problems).draw(1)  # This refuses a faulty mixture.
     folder = locate(config.model, weights)
     start = read_agent_config(folder) or planned
     if start is None:
@@ -52,7 +52,7 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
     wanted = start.tools if config.tools is None else config.tools
     supplied = environments.tool_names if environments else set()
     tools = build_tools([name for name in wanted if name not in supplied], config, config.tools is None)
-    agent_config = _agent_config(config, start, tools, supplied)
+    agent_config = _agent_config(config, start, tools, environments)
     check_learner(config, folder, agent_config)
     for task in config.data:
         task.rules(config.rules).span.applied_to(agent_config.span)
@@ -60,10 +60,10 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
     reward = config.reward.for_agent(agent_config.tools, agent_config.text_only)
     if reward.require_latent and agent_config.text_only:
         raise InputError("reward.require_latent: a text-only agent can never have a latent span")
-    if config.group_size == 1:
-        log.warning("With group_size 1 every advantage is 0, so rewards teach nothing.")
+    if config.group_size == 1 and not config.distillation:
+        raise InputError("group_size: with 1 every advantage is 0, so rewards would teach nothing")
     if absent := [name for name in reward.bonus_tools or () if name not in {*agent_config.tools, *supplied}]:
-        log.warning("reward.bonus_tools lists %s, which the agent does not have, so no episode earns it.", absent[0])
+        raise InputError(f"reward.bonus_tools: the agent has no tool called {absent[0]!r}")
     functions = [HostedFunction(term.function, term.timeout, term.processes) for term in reward.functions]
 
     requests, episodes = [], []
@@ -106,9 +106,14 @@ def _problems(source: Source, config: RLConfig, environments: Environments | Non
 
 
 def _agent_config(
-    config: RLConfig, agent_config: AgentConfig, tools: Sequence[Tool], supplied: Collection[str]
+    config: RLConfig, agent_config: AgentConfig, tools: Sequence[Tool], environments: Environments | None
 ) -> AgentConfig:
-    """Of the tools `supplied` by environments, it goes on listing those that its system prompt describes."""
+    """Describe the trained agent. It goes on listing an environment's tool only if its system prompt describes it."""
+    supplied = environments.tool_names if environments else set()
+    hosted = [tool for own in environments.descriptions.values() for tool in own.tools] if environments else []
+    shown = as_trained([*tool_schemas(tools), *hosted], agent_config.tool_schemas)
+    shown_names = {schema["function"]["name"] for schema in shown}
+    unshown = [schema for schema in agent_config.tool_schemas if schema["function"]["name"] not in shown_names]
     new = [tool for tool in tools if tool.name not in agent_config.tools]
     added = [tool_line(tool.name, tool.description) for tool in new] if agent_config.format == "paper" else []
     system = "\n".join([agent_config.system_prompt or "", *added]).strip() if added else agent_config.system_prompt
@@ -118,6 +123,8 @@ def _agent_config(
         "system_prompt": system if config.system_prompt is None else config.system_prompt,
         "text_only": agent_config.text_only or config.rules.text_only,
         "span": config.rules.span.applied_to(agent_config.span),
+        "confidence": config.rules.confidence,
+        "tool_schemas": schemas_to_store([*shown, *unshown]),
         "recipe": (*agent_config.recipe, config.recipe("rl")),
     }
     return agent_config.model_copy(update={key: value for key, value in changes.items() if value is not None})
