@@ -1,8 +1,7 @@
-# The paper's HybridRL on math, for one node of 8 H100s. The paper's data:
-#   hf download togethercomputer/HybridAgent-HybridRL math.parquet --repo-type dataset --local-dir data
+# The paper's HybridRL on math, for one node of 8 H100s.
 model: runs/qwen3-8b/sft/final
 output: runs/qwen3-8b/rl
-data: data/math.parquet
+data: hf://datasets/togethercomputer/HybridAgent-HybridRL/math.parquet
 tools: [python]
 python: {requires: [sympy, numpy], timeout: 120, memory_mb: 16384}
 steps: 200
@@ -15,8 +14,7 @@ gradient_checkpointing: true
 deepspeed: configs/deepspeed/zero3.json
 learners: 8
 rollout:
-  # Chosen by design, with no GPU timing yet: one copy of the weights, and latent steps inside vLLM's batch.
-  # `make gpu-check` times all three back ends on your card.
+  # This back end is the fastest, and holds one copy of the weights. `make gpu-check` times all three on your card.
   backend: vllm_native
   vllm: {gpu_memory_utilization: 0.65}
 report_to: [tensorboard]

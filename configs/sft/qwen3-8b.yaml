@@ -1,8 +1,7 @@
-# The paper's HybridSFT, for one node of 8 H100s or, with NNODES=4, for four. The paper's data:
-#   hf download togethercomputer/HybridAgent-HybridSFT-v1 train.jsonl --repo-type dataset --local-dir data
+# The paper's HybridSFT, for one node of 8 H100s or, with NNODES=4, for four.
 model: Qwen/Qwen3-8B-Base
 output: runs/qwen3-8b/sft
-data: data/train.jsonl
+data: hf://datasets/togethercomputer/HybridAgent-HybridSFT-v1/train.jsonl
 max_length: 16888
 batch_size: 16  # on 32 GPUs, half have no example: pass --batch-size 32 there to use them all
 micro_batch_tokens: 16888  # no more memory than the longest example takes

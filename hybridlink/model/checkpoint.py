@@ -42,8 +42,7 @@ LINK_TYPE, LOOKAHEAD_LINK_TYPE = "ln_res_adapter", "lookahead"
 _UPSTREAM_LINK, _UPSTREAM_CONFIG = "adapter.pt", "adapter_config.json"
 _UPSTREAM_NOTE = (
     "%s is in the layout of the paper's release, which stores no system prompt and no tools; the default is none, and "
-    "Python alone. Those agents were trained to search too. Unless you have, pass --system-prompt (the `system` of "
-    "their SFT data), --tools python,search and --search.titles false. `hybridlink export` can store the first two."
+    "Python alone. Run `hybridlink import` on it once, which stores both."
 )
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]

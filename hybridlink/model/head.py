@@ -1,5 +1,6 @@
 """The LM head is applied only where a token is wanted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from hybridlink.model.renderer import Renderer
 
 CHUNK_LOGITS = 1 << 25  # Training holds this many fp32 logits at once, which is 128 MiB.
 GPU_CHUNK_LOGITS = 1 << 28  # This is 1 GiB. With fewer rows, a GPU would wait for the weights.
-_RIVALS = 1024  # the first tokens of a vocabulary, which are mostly its commonest
 
 
 def complement(logprobs: Tensor) -> Tensor:
@@ -47,25 +47,22 @@ class Head(nn.Module):
     def _shifts(self, hidden: Tensor) -> Tensor | None:
         return None if self.anchor_shift is None else F.linear(hidden.float(), self.anchor_shift.float())
 
-    def rules_out(self, hidden: Tensor, token: int) -> list[bool]:
-        """The rows in which a few rivals already show that `token` is not the best. The others need `logits`."""
-        if self.anchor_shift is not None or not hidden.is_cpu:  # a GPU would have to stop for the answer
-            return [False] * len(hidden)
-        hidden = hidden.to(self.weight.dtype)
-        rivals, own = (
-            F.linear(hidden, self.weight[part], None if self.bias is None else self.bias[part])
-            for part in (slice(min(_RIVALS, token)), slice(token, token + 1))
-        )
-        return (rivals > own).any(-1).tolist()
-
     def mask_logits(self, logits: Tensor, logit_mask: Tensor) -> Tensor:
         """Rule out, in place, the anchors that each row's bit set names."""
         return _masked(logits, logit_mask, self.anchor_ids)
 
-    def forward(self, hidden: Tensor, targets: Tensor, logit_mask: Tensor, temperature: float = 1.0) -> Tensor:
-        """Return the log-prob of each of `targets`, which are [rows] or [rows, n].
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        logit_mask: Tensor,
+        temperature: float = 1.0,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        """Return the log-prob of each of `targets`, which are [rows] or [rows, n], or their sum under `weights`.
 
-        Long inputs go in chunks of rows, whose logits the backward pass computes again.
+        Long inputs go in chunks of rows. The backward pass computes their logits again, unless `weights` say
+        beforehand what their gradient will be.
         """
         hidden = hidden.to(self.weight.dtype)
         settings = (self.anchor_ids, self.size, self.scale, self.softcap, temperature)
@@ -74,9 +71,14 @@ class Head(nn.Module):
             return self.target_logprobs(products, shifts, targets[part], logit_mask[part], *settings)
 
         rows = max(1, (CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // self.size)
+        inputs = (hidden, self.weight, self.bias, self._shifts(hidden))
         if len(hidden) <= rows:
-            return logprobs(linear(hidden, self.weight, self.bias), self._shifts(hidden), slice(None))
-        return _Chunked.apply(hidden, self.weight, self.bias, self._shifts(hidden), logprobs, rows)
+            values = logprobs(linear(*inputs[:3]), inputs[3], slice(None))
+        elif weights is not None and torch.is_grad_enabled():
+            return _ChunkedSum.apply(*inputs, logprobs, rows, weights)
+        else:
+            values = _Chunked.apply(*inputs, logprobs, rows)
+        return values if weights is None else (values * weights).sum()
 
 
 def target_logprobs(
@@ -119,50 +121,76 @@ def _masked(logits: Tensor, logit_mask: Tensor, anchors: Tensor) -> Tensor:
 
 
 class _Chunked(torch.autograd.Function):
-    """This runs the head over chunks of rows. The weights are cast once, and their gradient is summed in one buffer.
-
-    Checkpointing each chunk would instead write, cast and add a gradient of the weights' size for every one.
-    """
+    """This runs the head over chunks of rows, and keeps none of their logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, shifts: Any, logprobs: Any, rows: int) -> Tensor:
-        ctx.dtype = F.linear(hidden[:0], weight[:0]).dtype  # This is autocast's dtype, if autocast is on.
-        ctx.logprobs, ctx.parts = logprobs, [slice(start, start + rows) for start in range(0, len(hidden), rows)]
         ctx.save_for_backward(hidden, weight, bias, shifts)
-        hidden, weight, bias = _cast([hidden, weight, bias], ctx.dtype)
-        chunks = []
-        for part in ctx.parts:
-            own = None if shifts is None else shifts[part].detach()
-            chunks.append(logprobs(F.linear(hidden[part], weight, bias), own, part))
-        return torch.cat(chunks)
+        ctx.arguments = logprobs, rows, _product_dtype(hidden, weight)
+        return _run_chunks((hidden, weight, bias, shifts), *ctx.arguments, upstream=None, wanted=[False] * 4)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *linears, shifts = ctx.saved_tensors
-        hidden, weight, bias = inputs = _cast(linears, ctx.dtype)
-        of_hidden, of_weight, of_bias, of_shifts = gradients = [
-            torch.zeros_like(value) if wanted else None
-            for value, wanted in zip([*inputs, shifts], ctx.needs_input_grad, strict=False)
-        ]
-        for part in ctx.parts:
-            products = F.linear(hidden[part], weight, bias).requires_grad_()
-            own = None if shifts is None else shifts[part].detach().requires_grad_()
-            with torch.enable_grad():
-                # The masks are written in place, which a leaf forbids, so fp32 products need a copy.
-                values = ctx.logprobs(products.clone() if ctx.dtype == torch.float32 else products, own, part)
-            leaves = [products] if own is None else [products, own]
-            of_products, *of_own = torch.autograd.grad(values, leaves, upstream[part])
-            if of_hidden is not None:
-                of_hidden[part] = of_products @ weight
-            if of_weight is not None:
-                of_weight.addmm_(of_products.T, hidden[part])
-            if of_bias is not None:
-                of_bias += of_products.sum(0)
-            if of_shifts is not None:
-                of_shifts[part] = of_own[0]
+        _, gradients = _run_chunks(ctx.saved_tensors, *ctx.arguments, upstream=upstream, wanted=ctx.needs_input_grad)
         return *gradients, None, None
 
 
-def _cast(tensors: list[Any], dtype: torch.dtype) -> list[Any]:
-    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+class _ChunkedSum(torch.autograd.Function):
+    """This computes a weighted sum of log-probs and its gradient together, so each logit is computed once."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, logprobs, rows, weights = arguments
+        dtype = _product_dtype(*inputs[:2])
+        values, gradients = _run_chunks(inputs, logprobs, rows, dtype, upstream=weights, wanted=ctx.needs_input_grad)
+        ctx.save_for_backward(*gradients)
+        return (values * weights).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if part is None else part * upstream for part in ctx.saved_tensors), None, None, None
+
+
+def _run_chunks(
+    inputs: Sequence[Any], logprobs: Any, rows: int, dtype: torch.dtype, upstream: Tensor | None, wanted: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Return the log-probs, and the `wanted` gradients of the hidden states, the weight, the bias and the shifts.
+
+    The weight is cast once, and its gradient is summed in one buffer. Checkpointing each chunk would instead write,
+    cast and add a gradient of the weight's size for every chunk.
+    """
+    hidden, weight, bias = (None if part is None else part.detach().to(dtype) for part in inputs[:3])
+    assert hidden is not None and weight is not None
+    shifts, values = inputs[3], []
+    of_hidden, of_weight, of_bias, of_shifts = gradients = [
+        torch.zeros_like(part) if part is not None and needed else None
+        for part, needed in zip((hidden, weight, bias, shifts), wanted, strict=False)
+    ]
+    for start in range(0, len(hidden), rows):
+        part = slice(start, start + rows)
+        products, own = F.linear(hidden[part], weight, bias), None if shifts is None else shifts[part].detach()
+        if upstream is None:
+            values.append(logprobs(products, own, part))
+            continue
+        leaves = [leaf.requires_grad_() for leaf in (products, own) if leaf is not None]
+        with torch.enable_grad():
+            # The masks are written in place, which a leaf forbids, so fp32 products need a copy.
+            chunk = logprobs(products.clone() if dtype == torch.float32 else products, own, part)
+        of_products, *of_own = torch.autograd.grad(chunk, leaves, upstream[part])
+        values.append(chunk.detach())
+        if of_hidden is not None:
+            of_hidden[part] = of_products @ weight
+        if of_weight is not None:
+            of_weight.addmm_(of_products.T, hidden[part])
+        if of_bias is not None:
+            of_bias += of_products.sum(0)
+        if of_shifts is not None:
+            of_shifts[part] = of_own[0]
+    return torch.cat(values), gradients
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """Return autocast's dtype if autocast is on, and otherwise the inputs'."""
+    return F.linear(hidden[:0], weight[:0]).dtype

@@ -52,7 +52,7 @@ class TextLoss:
 
     def __call__(self, model: HybridModel, episodes: Sequence[Episode]) -> Terms:
         layout = model.lay_out(episodes)
-        return Terms(text=_nll(model, model.hidden_of(layout), layout, layout.where(*_WRITTEN)).sum())
+        return Terms(text=_nll(model, model.hidden_of(layout), layout, layout.where(*_WRITTEN), exit_weight=1.0))
 
 
 class LinkLoss:
@@ -117,7 +117,7 @@ class JointLoss:
         latents = model.paper_link(hidden[spans - 1])
         labelled = layout.where(*_WRITTEN) if dense else layout.where(Slot.CHOSEN, Slot.EXIT)
         return _link_terms(layout, latents, gold[spans].detach())._replace(
-            text=_exit_weighted_nll(model, hidden, layout, labelled),
+            text=_nll(model, hidden, layout, labelled),
             decoder=decoder_loss(model, latents[layout.in_spans(Slot.THOUGHT)], layout.chunks) if dense else 0.0,
         )
 
@@ -141,16 +141,15 @@ class PauseLoss:
         layout = replace(layout, ids=layout.ids.index_fill(0, steps, model.renderer.latent))
         inputs = model.embed(layout.ids)
         inputs = inputs.index_put((steps,), model.think(inputs[steps]).to(inputs.dtype))
-        return Terms(_exit_weighted_nll(model, model.hidden_of(layout, inputs), layout, layout.where(*_WRITTEN)))
+        return Terms(_nll(model, model.hidden_of(layout, inputs), layout, layout.where(*_WRITTEN)))
 
 
-def _nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
-    return -model.head(hidden[positions - 1], layout.ids[positions], layout.logit_mask[positions])
-
-
-def _exit_weighted_nll(model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor) -> Tensor:
-    weights = torch.where(layout.slots[positions] == Slot.EXIT, EXIT_WEIGHT, 1.0)
-    return (weights * _nll(model, hidden, layout, positions)).sum()
+def _nll(
+    model: HybridModel, hidden: Tensor, layout: Layout, positions: Tensor, exit_weight: float = EXIT_WEIGHT
+) -> Tensor:
+    """Return the summed cross-entropy of the tokens at `positions`, in which `</latent>` has `exit_weight`."""
+    weights = torch.where(layout.slots[positions] == Slot.EXIT, exit_weight, 1.0)
+    return -model.head(hidden[positions - 1], layout.ids[positions], layout.logit_mask[positions], weights=weights)
 
 
 def _span_counts(episodes: Sequence[Episode]) -> Terms:

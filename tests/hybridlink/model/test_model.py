@@ -92,6 +92,25 @@ def test_anchors_are_single_distinct_tokens_of_ordinary_size(tmp_path, tied, spa
     assert 0.8 < latent.norm(dim=1).mean() / model.embedder.table.weight.norm(dim=1).mean() < 1.2
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_weighted_sum_of_log_probs_computes_each_logit_once_and_has_the_same_gradient(model, monkeypatch, frozen):
+    if frozen:
+        model.train_only_anchor_rows()
+    hidden, weights = torch.randn(50, 32, requires_grad=True), torch.rand(50)
+    arguments = (hidden, torch.randint(200, (50,)), torch.randint(16, (50,)))
+    leaves = [hidden, model.head.anchor_shift if frozen else model.head.weight]
+    expected = 3 * (model.head(*arguments) * weights).sum()
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * model.renderer.size)
+    rows = []
+    model.head.target_logprobs = lambda logits, *rest: rows.append(len(logits)) or head.target_logprobs(logits, *rest)
+    ours = 3 * model.head(*arguments, weights=weights)
+    gradients = torch.autograd.grad(ours, leaves)
+    torch.testing.assert_close(
+        (ours, gradients), (expected, torch.autograd.grad(expected, leaves)), atol=1e-4, rtol=1e-4
+    )
+    assert sum(rows) == 50 and max(rows) == 7
+
+
 def test_the_head_never_holds_all_logits_and_chunks_change_nothing(model, monkeypatch):
     hidden = torch.randn(50, 32, requires_grad=True)
     targets, logit_mask = torch.randint(200, (50,)), torch.randint(16, (50,))
