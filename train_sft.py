@@ -16,6 +16,7 @@ from hybridlink.training.estimate.options import add_machine_arguments, check_ma
 from hybridlink.training.run_folder import RunFolder, termination_request
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.tracking import tracking
 from hybridlink.utils.console import log, run_command
 
 
@@ -63,13 +64,14 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     run = RunFolder(config.output)
     with (
         run.claim("sft", config, overwrite, sandbox) if rank == 0 else nullcontext(),
+        tracking(config, run, rank) as tracker,
         termination_request() as terminate,
     ):
         launch.barrier()
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)
             return
-        job = Job(fit_sft(config, ranks), run, generate, terminate, ranks)
+        job = Job(fit_sft(config, ranks), run, generate, terminate, ranks, tracker)
         *earlier, last = config.schedule()
         results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}
         start = config.model

@@ -8,7 +8,7 @@ from __future__ import annotations
 import html
 import itertools
 from collections.abc import Iterator
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from hybridlink.markup import END_LATENT, Call, FormatName
@@ -80,10 +80,6 @@ class Thought:
     logit_mask: list[int] = field(default_factory=list)
     policy_version: int = field(default=0, compare=False)  # This means what it does in `Text`.
     readings: tuple[str, ...] = field(default=(), compare=False)  # An `Agent` puts the text of each step here.
-    gold_ids: InitVar[list[int] | None] = None
-
-    def __post_init__(self, gold_ids: list[int] | None) -> None:
-        self.ids.extend(gold_ids or ())
 
     @property
     def steps(self) -> int:

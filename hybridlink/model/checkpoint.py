@@ -1,7 +1,6 @@
 """A checkpoint is an ordinary Hugging Face model folder, plus `hybridlink.safetensors` and `hybridlink.json`."""
 
 import copy
-import hashlib
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -172,17 +171,6 @@ def write_agent_config(agent_config: AgentConfig, folder: Path) -> None:
         "link": LOOKAHEAD_LINK_TYPE if agent_config.lookahead else LINK_TYPE,
     }
     write_json(folder / PROFILE_FILE, header | agent_config.model_dump(mode="json", exclude=unused))
-
-
-def fingerprint(folder: Path) -> str:
-    """Tells one set of weights from another, cheaply: a hash of 256 evenly spaced blocks of each weight file."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            for block in range(256):
-                file.seek(path.stat().st_size * block // 256)
-                digest.update(file.read(1 << 14))
-    return digest.hexdigest()[:16]
 
 
 @contextmanager

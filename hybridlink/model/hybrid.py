@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hybridlink.episode import Episode
-from hybridlink.model.agent_config import DENSITY_LINE, AgentConfig, Link  # noqa: F401
+from hybridlink.model.agent_config import AgentConfig, Link
 from hybridlink.model.attention import Packed, Plan, Shared
 from hybridlink.model.backbone import (
     cache_obstacle,

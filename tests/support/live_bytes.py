@@ -18,7 +18,7 @@ from benchmarks.gpu_check.preparation import save
 from benchmarks.gpu_check.scale import Shape
 from hybridlink.episode import Episode, Prompt, Text
 from hybridlink.model import attention, head
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.estimate import memory
 from hybridlink.training.estimate.rl import plan_rl
 from hybridlink.training.rl import learner, optimizer

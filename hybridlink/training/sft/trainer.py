@@ -30,6 +30,7 @@ from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
 from hybridlink.training.sft.losses import LinkLoss, Loss, Terms
 from hybridlink.training.throughput import FlopCounter, Throughput
+from hybridlink.training.tracking import Tracker
 from hybridlink.utils.console import progress
 from hybridlink.utils.files import partial_name, publish, writing_tensors
 
@@ -46,6 +47,7 @@ class Job:
     generate: Generate | None
     terminate: threading.Event
     ranks: int
+    tracker: Tracker | None = None
 
 
 class _Arguments(trl.SFTConfig):
@@ -94,7 +96,6 @@ class StageTrainer(trl.SFTTrainer):
             deepspeed = sharding.read_deepspeed_config(config.deepspeed)
         return _Arguments(
             output_dir=str(self.job.run.path / "logs" / self.stage),
-            run_name=f"{self.job.run.path.name}-{self.stage}",
             num_train_epochs=1,
             per_device_train_batch_size=1,
             train_sampling_strategy="sequential",
@@ -116,7 +117,7 @@ class StageTrainer(trl.SFTTrainer):
             logging_nan_inf_filter=False,
             save_strategy="no",  # _Steering decides when to save.
             disable_tqdm=True,
-            report_to=list(config.report_to),
+            report_to=[],  # The job's tracker spans all stages.
         )
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
@@ -198,7 +199,10 @@ class StageTrainer(trl.SFTTrainer):
                     "The last checkpoint is intact; try a lower learning rate"
                 )
         if "train_runtime" not in logs and self.is_world_process_zero():
-            self.job.run.append("metrics.jsonl", [{"stage": self.stage, "step": self.state.global_step, **logs}])
+            row = {"stage": self.stage, "step": self.state.global_step, **logs}
+            self.job.run.append("metrics.jsonl", [row])
+            if self.job.tracker:
+                self.job.tracker.log(row)
         super().log(logs, start_time)
 
     def _evaluate(self, *_: Any, **__: Any) -> dict[str, float]:

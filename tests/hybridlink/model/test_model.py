@@ -14,8 +14,8 @@ from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.prepacked import ThinLinear, use_prepacked_linears
 from hybridlink.model.weights import weights_to_save
 from hybridlink.training.sft.losses import JointLoss
-from rollout.agent import make_request
-from rollout.envs.loop import AgentLoop
+from rollout.episode import generate, make_request
+from rollout.loading import make_engine
 from tests.support.tiny import (
     CHATML,
     EIGHT,
@@ -58,7 +58,7 @@ def test_every_family_trains_and_its_cached_generation_equals_the_stock_model(tm
     rules = Rules(budget=40, span={"min_steps": 2, "max_steps": 5})
     questions = ["What is it?", "What is the sum of 12 and 34, then?", "Add"]
     requests = [make_request(model, text, rules, Sampling(temperature=1), seed) for seed, text in enumerate(questions)]
-    episodes = AgentLoop(restless(model), settings=EngineSettings(prefill_chunk=7)).generate(requests)
+    episodes = generate(make_engine(restless(model), EngineSettings(prefill_chunk=7)), requests)
     assert sum(episode.latent_steps for episode in episodes) > 4
     for episode in episodes:
         layout = model.lay_out([episode])
@@ -196,7 +196,7 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
     rules, sampling = Rules(budget=24, span={"min_steps": 1, "max_steps": 4}), Sampling(temperature=1)
     questions = ["What is the sum of 12 and 34?"] * 3 + ["What is the sum of 5 and 6?"] * 2
     requests = [make_request(model, text, rules, sampling, seed) for seed, text in enumerate(questions)]
-    episodes = AgentLoop(model).generate(requests)
+    episodes = generate(make_engine(model), requests)
     # Equal ids around other vectors: nothing after those may be shared.
     twin = next(episode for episode in episodes if episode.latent_steps)
     negated = [replace(one, latents=-one.latents) if getattr(one, "steps", 0) else one for one in twin.segments]

@@ -46,7 +46,7 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
     setup = prepare(config)
     learner, worker = (
         Learner(config, setup.folder, setup.agent_config, None, None),
-        RolloutWorker(config, setup.folder, setup.agent_config),
+        RolloutWorker(config.worker_settings, setup.folder, setup.agent_config),
     )
     assignments = PromptStream(config, setup.problems).draw(2)
     model = load_model(trained)
@@ -70,4 +70,4 @@ def test_cpu_bf16_takes_effect_where_the_cpu_has_the_instructions(base, eight, t
         config = rl_settings(tmp_path / "sft" / "final", eight, tmp_path / "rl", cpu_bf16=cpu_bf16)
         setup = prepare(config)
         assert Learner(config, setup.folder, setup.agent_config, None, None).dtype == dtype
-        assert RolloutWorker(config, setup.folder, setup.agent_config).model.head.weight.dtype == dtype
+        assert RolloutWorker(config.worker_settings, setup.folder, setup.agent_config).model.head.weight.dtype == dtype

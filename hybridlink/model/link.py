@@ -1,1 +1,0 @@
-from hybridlink.model.links.paper import HybridLink, offset_signs  # noqa: F401
