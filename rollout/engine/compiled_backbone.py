@@ -33,7 +33,9 @@ def compiled_copy(backbone: Any) -> Any:
         for index, layer in enumerate(layers):
             if isinstance(layer, GradientCheckpointingLayer):
                 _fuse_projections(layer)
-                layer.forward = functools.partial(_run_layer, compiled, layer, index)  # type: ignore[method-assign]
+                # A layer that referred to itself would keep the weights on the GPU until the next garbage collection.
+                forward = functools.partial(_run_layer, compiled, copy.copy(layer), index)
+                layer.forward = forward  # type: ignore[method-assign]
     return twin
 
 
@@ -108,4 +110,4 @@ def _run_layer(
 
 
 def _layer_forward(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    return type(layer).forward(layer, *arguments, **keywords)
+    return layer.forward(*arguments, **keywords)

@@ -8,9 +8,12 @@ from torch import Tensor
 
 
 def upload(values: Tensor | np.ndarray | Sequence[object], device: torch.device) -> Tensor:
-    """Copy host values to `device`. They go through pinned memory, as a copy from pageable memory may block."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """Copy values to `device`. They go through pinned memory, as a copy from pageable memory may block."""
+    tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
+    if tensor.numel():  # numpy copies on this thread, where torch would wake its thread pool.
+        np.copyto(*(part.reshape(-1).view(torch.uint8).numpy() for part in (staged, tensor.contiguous())))
+    return staged.to(device, non_blocking=device.type == "cuda")
 
 
 class Download:

@@ -1,5 +1,6 @@
 """These tests run the decode step that a GPU captures. On a CPU it uses the same static buffers, uncaptured."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -115,7 +116,12 @@ def test_one_layer_is_compiled_for_all_layers_batches_and_cache_sizes(tmp_path, 
         model.backbone.model.layers[1].self_attn.v_proj.weight.neg_()
     engine.core.reset_cache()
     assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
-    assert "failed" not in logged.text
+
+    fused = weakref.ref(engine.core.hf.runner.graphs.step._backbone.model.layers[0].mlp.up_proj.weight)
+    engine.core.sleep()
+    assert fused() is None
+    assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
+    assert len(traces) == 3 and "failed" not in logged.text
 
 
 @pytest.mark.slow
