@@ -1,4 +1,4 @@
-"""Products of a few rows with a large matrix, which is what decoding on a CPU spends its time on.
+"""Decoding on a CPU spends its time on products of a few rows with a large matrix, which this module speeds up.
 
 BLAS rearranges the weights for every product, and for few rows that takes longer than multiplying.
 """
@@ -13,15 +13,15 @@ from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 Library = Literal["mkl", "onednn"]
-_MOST_ROWS = 128  # only oneDNN gains beyond
-_LEAST_WEIGHTS = 1 << 16  # below this, the extra calls cost more than they save
-_LEAST_WIDE = 2048  # from this width on, oneDNN gains with AVX2 too, and needs no second copy for it
-_MOST_PACKED = 2 << 30  # bytes of weights in this process that get a second copy
-_packed = WeakIdKeyDictionary()  # from a weight to that copy, or to None
+_MOST_ROWS = 128  # With more rows than this, only oneDNN gains.
+_LEAST_WEIGHTS = 1 << 16  # For a smaller matrix, the extra calls cost more than they save.
+_LEAST_WIDE = 2048  # From this width on, oneDNN gains with AVX2 too, and needs no second copy for it.
+_MOST_PACKED = 2 << 30  # At most this many bytes of weights in a process get a second copy.
+_packed = WeakIdKeyDictionary()  # This maps a weight to its prepacked copy, or to None.
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for weights that stay as they are until `clear_prepacked`."""
+    """Compute `F.linear`, for weights that stay as they are until `clear_prepacked`."""
     if not inputs.is_cpu or torch.compiler.is_compiling():
         return F.linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.size(-1)
@@ -45,7 +45,7 @@ def clear_prepacked() -> None:
 
 @functools.cache
 def _packer(dtype: torch.dtype) -> Library | None:
-    """The library that gains here by rearranging the weights once and for all.
+    """Return the library that gains on this CPU by rearranging the weights once and for all.
 
     MKL has its fast kernels for Intel's processors alone, and oneDNN's need AVX-512.
     """

@@ -1,1 +1,1 @@
-"""The decode loop, with its scheduler, KV cache and sampler."""
+"""This package holds the decode loop, with its scheduler, KV cache and sampler."""

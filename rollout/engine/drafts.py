@@ -95,7 +95,8 @@ class Drafter:
         for sequence in self.eligible(sequences, batch_size):
             record = self._records.setdefault(sequence, _Record())
             # The estimates are too high for hot sampling and for unfamiliar text, which the record corrects.
-            thresholds[sequence] = self._threshold_for(batch_size) * max(1, record.expected / record.accepted)
+            if (threshold := self._threshold_for(batch_size) * max(1, record.expected / record.accepted)) < 1:
+                thresholds[sequence] = threshold
         guesses = {own: ngram_guess(np.array(own.tokens)) for own in thresholds if own.draft == "ngram"}
         guesses |= self._link_guesses({own: value for own, value in thresholds.items() if self._has_state(own)})
         drafts = {}
@@ -136,6 +137,5 @@ class Drafter:
                 if hidden.is_cpu and not (chances.mul_(probability) >= least).any():
                     break
             table = torch.stack(steps, dim=2)
-        # A NaN in the hidden state fails its sequence before it can draft, so the table is finite.
         rows = zip(sequences, table.tolist(), strict=False)
         return {sequence: ([*map(int, tokens)], probabilities) for sequence, (tokens, probabilities) in rows}

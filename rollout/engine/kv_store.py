@@ -1,4 +1,4 @@
-"""The tensors of the KV cache, and slices that are cut out of them."""
+"""The store holds the KV cache's tensors, and cuts slices out of them."""
 
 import math
 from collections.abc import Sequence
@@ -10,24 +10,25 @@ from torch import Tensor
 
 from hybridlink.errors import InputError
 from rollout.engine.pages import PAGE_SIZE
+from rollout.engine.transfers import upload
 
 KeysValues = tuple[Tensor, Tensor]
-Places = tuple[Tensor, Tensor]  # the page of each slot, and its offset there
-# The order in memory, on a CPU, of [pages, positions, heads, width]: the rows that `embedding_bag` sums come last.
+Places = tuple[Tensor, Tensor]  # These are the page of each slot, and its offset in that page.
+# A CPU keeps [pages, positions, heads, width] in these orders, so that the rows which `embedding_bag` sums come last.
 CPU_KEY_ORDER, CPU_VALUE_ORDER = (0, 2, 3, 1), (0, 2, 1, 3)
 
 
 @dataclass(frozen=True)
 class KVSlice:
-    """Keys and values cut out of a KV cache. They keep the positions at which they were computed."""
+    """These keys and values were cut out of a KV cache. They keep the positions at which they were computed."""
 
-    layers: dict[int, KeysValues]  # [length, heads, width], on the CPU: outside the cache's budget
+    layers: dict[int, KeysValues]  # Each is [length, heads, width], on the CPU and outside the cache's budget.
     length: int
-    end: int  # the position of what comes next
+    end: int  # The next input takes this position.
 
     @staticmethod
     def join(parts: Sequence["KVSlice"]) -> "KVSlice":
-        """What follows comes after the longest part."""
+        """Concatenate slices. The next position is the largest of their ends."""
         layers = {}
         for layer in parts[0].layers:
             keys, values = zip(*(part.layers[layer] for part in parts), strict=True)
@@ -40,14 +41,14 @@ def locate(slots: Tensor) -> Places:
 
 
 class KVStore:
-    """For each layer, keys and values as [pages, PAGE_SIZE, heads, width]. A slot is a position in that pool."""
+    """Each layer has a pool of keys and one of values, [pages, PAGE_SIZE, heads, width]. A slot is a place in it."""
 
     def __init__(self, pages: int, device: torch.device) -> None:
         self._pages, self._device = pages, device
-        self.layers: dict[int, KeysValues] = {}  # each is allocated at its first write, which shows its shape
+        self.layers: dict[int, KeysValues] = {}  # A layer's first write shows its shape, and allocates its pools.
 
     def write(self, layer: int, places: Places, key: Tensor, value: Tensor) -> KeysValues:
-        """`key` and `value` are [slots, heads, width]. Returns the layer's pool."""
+        """Store `key` and `value` [slots, heads, width], and return the layer's pools."""
         if layer not in self.layers:
             self.layers[layer] = self._allocate(key, CPU_KEY_ORDER), self._allocate(value, CPU_VALUE_ORDER)
         keys, values = self.layers[layer]
@@ -59,8 +60,8 @@ class KVStore:
             pool[locate(slots)] = 0
 
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:
-        """All are read before any is written."""
-        source, target = torch.tensor([sources, targets]).to(self._device, non_blocking=True)
+        """Copy pages in every layer. All sources are read before any target is written."""
+        source, target = upload([sources, targets], self._device)
         for pool in self._pools():
             pool[target] = pool[source]
 

@@ -1,9 +1,10 @@
-"""Attention over the paged KV cache. Decode reads the pages where they are; prefill gathers its sequence's once."""
+"""These plans attend over the paged KV cache. Decode reads the pages in place, and prefill gathers them once."""
 
 import functools
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from hybridlink.model.attention import Kernel, Packed
 from hybridlink.model.devices import close, passes_check
 from rollout.engine.kv_store import CPU_KEY_ORDER, CPU_VALUE_ORDER, KVStore, Places, locate
 from rollout.engine.pages import PAGE_SIZE, pages_for
+from rollout.engine.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ def paged_decode(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """[queries, heads, width] against a `KVStore`'s pools. A `window` or `softcap` of 0 is none.
+    """Attend from `query` [queries, heads, width] to a `KVStore`'s pools.
 
-    It is an operator so that `torch.compile` calls it as it is.
+    A `window` or `softcap` of 0 is none. This is an operator so that `torch.compile` calls it as it is.
     """
     if query.is_cpu:
         bags = Bags(PageIndex(pages, starts, lengths), window, query.size(1), keys)
@@ -58,7 +60,7 @@ def decode(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor, index: P
 
 
 class Bags:
-    """Decode on a CPU. Both products are weighted sums of rows of the pool, which `embedding_bag` takes in place.
+    """This is decode attention on a CPU. Both products are weighted sums of the pool's rows, as in `embedding_bag`.
 
     A page's scores are the sum of its keys' components, weighted by the query's; the output is the sum of the values,
     weighted by the scores' softmax. The indices serve every layer of that shape.
@@ -108,19 +110,21 @@ def _weighted_sums(pool: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) ->
 
 
 class Gathered:
-    """Prefill: the queries are the last `counts[i]` of `lengths[i]` positions, on the pages of `tables[i]`."""
+    """In a prefill the queries are the last `counts[i]` of `lengths[i]` positions, on the pages of `tables[i]`."""
 
     def __init__(self, counts: list[int], lengths: list[int], tables: list[list[int]], device: torch.device) -> None:
         self._packed = Packed(counts, device, lengths)
         tables = [table[: pages_for(length)] for table, length in zip(tables, lengths, strict=True)]
         starts = itertools.accumulate((len(table) * PAGE_SIZE for table in tables), initial=0)
-        real = torch.cat([torch.arange(start, start + length) for start, length in zip(starts, lengths, strict=False)])
-        self._pages = torch.tensor([*itertools.chain(*tables)]).to(device, non_blocking=True)
-        self._real = real.to(device, non_blocking=True) if len(tables) > 1 else slice(lengths[0])
+        real = np.concatenate(
+            [np.arange(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+        )
+        self._pages = upload([*itertools.chain(*tables)], device)
+        self._real = upload(real, device) if len(tables) > 1 else slice(lengths[0])
         self._has_past = counts != lengths
 
     def attend(self, kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor, *own: Tensor) -> Tensor:
-        """`own`: the queries' own keys and values, which spare the gather where nothing comes before them."""
+        """`own` holds the queries' own keys and values, which spare the gather where nothing comes before them."""
         if self._has_past or not own:
             own = tuple(pool.index_select(0, self._pages).flatten(0, 1)[self._real] for pool in (keys, values))
         return _by_position(self._packed.attend(0, kernel, *map(_by_head, (query, *own))))
@@ -128,7 +132,7 @@ class Gathered:
 
 @dataclass(frozen=True)
 class DecodeAttention:
-    """The attention plan of a CUDA graph: every position is a decode query, and shapes are static."""
+    """In a CUDA graph's attention plan, every position is a decode query, and shapes are static."""
 
     store: KVStore
     places: Places
@@ -140,12 +144,12 @@ class DecodeAttention:
 
 
 class MixedAttention:
-    """The attention plan of an eager pass: the decode queries of `index` come first, and then `prefill`'s."""
+    """In an eager pass's attention plan, the decode queries of `index` come first, and then `prefill`'s."""
 
     def __init__(self, store: KVStore, slots: Tensor, index: PageIndex, prefill: Gathered | None) -> None:
         self._store, self._places, self._index, self._prefill = store, locate(slots), index, prefill
         self._bags: dict[tuple[object, ...], Bags] = {}
-        self.gathered_decode = False  # the kernel failed its check
+        self.gathered_decode = False  # The kernel has failed its check.
 
     def attend(self, layer: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = map(_by_position, (query, key, value))
@@ -182,7 +186,7 @@ def reference(index: PageIndex) -> Gathered:
 def kernel_works(
     kernel: Kernel, heads: int, key_shape: tuple[int, int], value_width: int, dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """The start-up check of `paged_decode`, for one kind of layer."""
+    """Check `paged_decode` against its reference, once for each kind of layer."""
 
     def agrees() -> bool:
         generator, lengths = torch.Generator().manual_seed(0), [1, 16, 77, 2500]
@@ -200,7 +204,7 @@ def kernel_works(
 
 
 def _by_position(states: Tensor) -> Tensor:
-    """From transformers' [1, heads, positions, width] to [positions, heads, width]."""
+    """Reshape transformers' [1, heads, positions, width] to [positions, heads, width]."""
     return states[0].transpose(0, 1)
 
 

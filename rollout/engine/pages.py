@@ -1,4 +1,4 @@
-"""The pages of the KV cache: which are in use, and which prefix each one holds."""
+"""The page pool records which pages of the KV cache are in use, and which prefix each one holds."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -12,14 +12,14 @@ PAGE_SIZE = 16
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """A node of the prefix tree. Its keys and values follow from its own inputs and those of its ancestors."""
+    """A page is a node of the prefix tree. Its keys and values follow from its own inputs and its ancestors'."""
 
     number: int
     parent: "Page | None" = None
     users: int = 1
-    ids: list[int] = field(default_factory=list)  # of the positions that have been computed
-    latents: dict[int, Tensor] = field(default_factory=dict)  # by offset, where the id is -1
-    children: dict[int, list["Page"]] = field(default_factory=dict)  # by their first id
+    ids: list[int] = field(default_factory=list)  # These positions have been computed.
+    latents: dict[int, Tensor] = field(default_factory=dict)  # The key is an offset at which the id is -1.
+    children: dict[int, list["Page"]] = field(default_factory=dict)  # The key is a child's first id.
 
     def unlink(self) -> None:
         if self.parent:
@@ -29,7 +29,7 @@ class Page:
                 del self.parent.children[self.ids[0]]
 
     def common_length(self, ids: list[int], latents: Mapping[int, Tensor], start: int) -> int:
-        """How many of `ids`, which begin at position `start` of their sequence, this page holds."""
+        """Count how many of `ids`, which begin at position `start` of their sequence, this page holds."""
         length = common_length(self.ids, ids)
         for offset, latent in self.latents.items():
             if offset < length and not same_latent(latent, latents[start + offset]):
@@ -39,8 +39,8 @@ class Page:
 
 @dataclass(frozen=True)
 class Prefix:
-    pages: list[Page]  # full ones, which can be shared
-    partial: Page | None  # holds the rest, and has to be copied before it is written to
+    pages: list[Page]  # These pages are full, so they can be shared.
+    partial: Page | None  # This page holds the rest, and has to be copied before it is written to.
     length: int
 
 
@@ -53,7 +53,7 @@ class PagePool:
     def __init__(self, count: int, most_cached: int) -> None:
         self.count, self._most_cached = count, most_cached
         self._root = Page(0)
-        self._touched = 0  # pages beyond have never been used, and on a CPU take no memory
+        self._touched = 0  # Higher pages have never been used, and on a CPU they take no memory.
         self._free: list[int] = []
         self._cached: OrderedDict[Page, None] = OrderedDict()
 
@@ -82,7 +82,7 @@ class PagePool:
             self._cached.pop(page, None)
 
     def release(self, pages: list[Page], reusable: bool) -> None:
-        for page in reversed(pages):  # so that a page is evicted before its parent
+        for page in reversed(pages):  # A page must be evicted before its parent.
             page.users -= 1
             if page.users:
                 continue
@@ -93,7 +93,7 @@ class PagePool:
                 self._free.append(page.number)
 
     def match(self, ids: list[int], latents: Mapping[int, Tensor], limit: int) -> Prefix:
-        """The longest computed prefix of a sequence, up to `limit` positions."""
+        """Find the longest computed prefix of a sequence, up to `limit` positions."""
         pages: list[Page] = []
         for start in range(0, limit, PAGE_SIZE):
             own = ids[start : min(start + PAGE_SIZE, limit)]
@@ -119,6 +119,6 @@ def same_latent(first: Tensor, second: Tensor) -> bool:
 
 def common_length(first: list[int], second: list[int]) -> int:
     length = min(len(first), len(second))
-    if first[:length] == second[:length]:  # the usual case, and compared at C's speed
+    if first[:length] == second[:length]:  # This usual case is compared at C's speed.
         return length
     return next(index for index in range(length) if first[index] != second[index])

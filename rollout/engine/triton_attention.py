@@ -1,4 +1,4 @@
-"""Paged decode attention in Triton: each query attends to its sequence's pages, which stay where they are.
+"""In this Triton kernel for paged decode attention, each query attends to its sequence's pages in place.
 
 The launch depends on shapes alone, and lengths are read on the device, so a CUDA graph can hold it. A sequence is
 split over several programs (flash-decoding), which keeps a GPU busy when there are few sequences or long ones.
@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_PROGRAMS = 2048  # to aim for in a launch
+_PROGRAMS = 2048  # A launch aims for this many programs.
 _MOST_SPLITS = 32
-_TILE_BYTES = 16 << 10  # of keys in one iteration
+_TILE_BYTES = 16 << 10  # One iteration reads this many bytes of keys.
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _attend_split(
     begin = first + split * share
     end = tl.minimum(begin + share, length)
 
-    # GQA: the query heads of a KV head are the rows of one product, so that its keys are read once.
+    # With GQA the query heads of a KV head are the rows of one product, so that its keys are read once.
     members, key_columns, value_columns = tl.arange(0, GROUP_BLOCK), tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
     heads = (row * KV_HEADS + kv_head) * GROUP + members
     real, in_key, in_value = members < GROUP, key_columns < KEY_WIDTH, value_columns < VALUE_WIDTH
@@ -55,7 +55,7 @@ def _attend_split(
         )
         scores = tl.dot(q, k, input_precision="ieee") * scale
         if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
+            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # This is tanh.
         scores = tl.where(seen[None, :], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
@@ -63,7 +63,7 @@ def _attend_split(
         output = output * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         best = new_best
 
-    total = tl.where(total == 0, 1.0, total)  # a split without positions keeps `best` at -inf, and so gets no weight
+    total = tl.where(total == 0, 1.0, total)  # An empty split keeps `best` at -inf, and so gets no weight.
     places = heads * SPLITS + split
     tl.store(log_totals + places, best + tl.log(total), real)
     tl.store(

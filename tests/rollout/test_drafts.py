@@ -114,6 +114,17 @@ def test_drafts_stop_at_calls_stop_strings_and_budgets(trained, monkeypatch):
         assert_same_episode(ours, theirs)
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_trained_link_merges_its_thoughts_and_drafts_its_calls_and_answers(lookahead, graphs):
+    model = load_model(lookahead, "cpu")
+    requests = [make_request(model, row["question"], Rules(), Sampling(), 0) for row in EIGHT[:2]]
+    drafted = together(model, requests, [Adder()], graphs=graphs)
+    for ours, theirs in zip(drafted, together(model, plain(requests), [Adder()], graphs=graphs), strict=True):
+        assert_same_episode(ours, theirs)
+        assert (ours.end, ours.tool_calls) == ("eos", 1) and ours.merged_tokens > ours.latent_steps
+        assert saved([ours]) > ours.text_tokens / 3
+
+
 def test_requests_with_penalties_or_masks_draft_nothing(shared):
     request, allowed = ask(1, "ngram", text_only=True), torch.ones(shared.renderer.size, dtype=torch.bool)
     changes = [{"sampling": Sampling(repetition_penalty=1.1)}, {"presence_penalty": 0.1}, {"top_logprobs": 1}]

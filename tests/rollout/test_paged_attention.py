@@ -1,4 +1,4 @@
-"""Each decode kernel against attention written out in full."""
+"""These tests compare each decode kernel with attention written out in full."""
 
 import importlib.util
 import os
@@ -15,13 +15,13 @@ from rollout.engine.paged_attention import PageIndex, kernel_works, paged_decode
 from rollout.engine.pages import PAGE_SIZE, pages_for
 from tests.support.tiny import ROOT
 
-# Query heads, KV heads, the widths of keys and of values, window, softcap.
+# A layer has query heads, KV heads, the widths of keys and of values, a window and a softcap.
 LAYERS = [(4, 2, 32, 32, 0, 0.0), (3, 1, 24, 40, 21, 0.0), (2, 2, 8, 8, 70, 1.5)]
 LENGTHS = [1, 16, 17, 150]
 
 
 def case(heads, kv_heads, key_width, value_width, window, softcap, dtype=torch.float32):
-    """Shuffled pages in a pool that is otherwise NaN. Returns `paged_decode`'s arguments and its right result."""
+    """Return `paged_decode`'s arguments and right result, for shuffled pages in a pool that is otherwise NaN."""
     torch.manual_seed(0)
     store, pages, starts, expected = KVStore(20, torch.device("cpu")), torch.randperm(20).int(), [0], []
     nan = [torch.full((20 * PAGE_SIZE, kv_heads, width), torch.nan, dtype=dtype) for width in (key_width, value_width)]
@@ -55,7 +55,7 @@ def interpret_the_triton_kernel():
     from rollout.engine import triton_attention
 
     for layer, programs, dtype in zip(LAYERS, (16, 16, 1), (torch.float16, torch.float32, torch.float32), strict=True):
-        triton_attention._PROGRAMS = programs  # two splits, four and one
+        triton_attention._PROGRAMS = programs  # These make two splits, four and one.
         (query, keys, values, *rest), expected = case(*layer, dtype)
         ours = triton_attention.paged_decode(query, keys.contiguous(), values.contiguous(), *rest)
         torch.testing.assert_close(ours.float(), expected, atol=1e-5 if dtype == torch.float32 else 5e-3, rtol=0)
