@@ -132,6 +132,8 @@ class Episode:
     failure: str | None = None  # This says why the environment broke.
     # An `Agent` puts here what the last reply boxes, or else that reply. It is None if the reply was cut off.
     answer: str | None = field(default=None, compare=False)
+    # Reward functions that need the environment's instance run beside it. Their values are here, by name.
+    function_rewards: dict[str, float] = field(default_factory=dict, compare=False)
 
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
