@@ -1,4 +1,4 @@
-"""The tags of the hybrid format."""
+"""This module has the tags of the hybrid format, and writes and parses the paper's tool calls."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from tools.base import PLAIN_TOOLS
 THINK, END_THINK, LATENT, END_LATENT = ANCHORS = ("<think>", "</think>", "<latent>", "</latent>")
 RESULT, END_RESULT = "<result>", "</result>"
 CALL_TAGS = (*PLAIN_TOOLS, "tool")
-PLAIN_PARAMETERS = {"python": "code", "search": "query"}  # what their text is called where a call is JSON
+PLAIN_PARAMETERS = {"python": "code", "search": "query"}  # A JSON call gives their text under these names.
 
 FormatName = Literal["paper", "chat"]
 
@@ -22,8 +22,8 @@ _TAG = re.compile(rf"<(?=/?(?:think|latent|result|answer|{'|'.join(CALL_TAGS)})>
 class Call:
     tool: str
     argument: Any
-    problem: str | None = None  # why the call cannot be run
-    opening: str = field(default="", compare=False)  # the text with which its round's calls began
+    problem: str | None = None  # This says why the call cannot be run.
+    opening: str = field(default="", compare=False)  # Its round's calls began with this text.
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -31,7 +31,7 @@ class Call:
 
     @property
     def text(self) -> str:
-        """What a tool gets that takes plain text."""
+        """A tool that takes plain text gets this argument."""
         return next((value for value in self.arguments.values() if isinstance(value, str)), "")
 
 
@@ -40,7 +40,7 @@ def call_tag(tool: str) -> str:
 
 
 def parse_call(text: str, tag: str, with_schema: Collection[str] = ()) -> Call:
-    """The last `<tag>...</tag>` of `text`, which holds the closing tag. A tool `with_schema` may always take JSON."""
+    """Parse the last `<tag>...</tag>` of `text`. A tool that is listed in `with_schema` may always take JSON."""
     _, opened, body = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
     if not opened:
         return Call(tag, None, f"</{tag}> came without <{tag}>")
@@ -64,14 +64,14 @@ def json_call(name: str, arguments: dict[str, Any]) -> str:
 
 
 def plain_call(name: str, arguments: dict[str, Any]) -> str | None:
-    """None unless the tool takes plain text, and the arguments are one text without tags."""
+    """Write a call in the tool's own tags. Return None unless it takes plain text and gets one text without tags."""
     values = [value for value in arguments.values() if value is not None]
     is_text = len(values) == 1 and isinstance(values[0], str) and escape_tags(values[0]) == values[0]
     return f"<{name}>{values[0]}</{name}>" if name in PLAIN_TOOLS and is_text else None
 
 
 def schema_description(name: str, description: Any, parameters: Any) -> str:
-    """A tool's JSON schema as the description that `tool_line` takes."""
+    """Turn a tool's JSON schema into the description that `tool_line` takes."""
     text = str(description or f"calls {name}").rstrip(". ")
     if name in PLAIN_TOOLS or not parameters:
         return text
@@ -80,7 +80,7 @@ def schema_description(name: str, description: Any, parameters: Any) -> str:
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last `\\boxed{}`, or None if there is none or it never closes."""
+    """Return the content of the last `\\boxed{}`, or None if there is none or it never closes."""
     openings = list(re.finditer(r"\\boxed\s*\{", text))
     if not openings:
         return None
@@ -105,7 +105,7 @@ def unwrap_result(text: str) -> str:
 
 
 def default_system_prompt(tools: Iterable[tuple[str, str]], latent: bool) -> str:
-    """A system prompt that describes the format and each tool, given as (name, description)."""
+    """Write a system prompt that describes the format and each tool, given as (name, description)."""
     lines = [f"Reason inside {THINK}{END_THINK}."]
     if latent:
         lines[0] += f" Put routine steps inside {LATENT}{END_LATENT} and key steps in text."

@@ -1,1 +1,1 @@
-"""Tools that an agent can call. This package imports none of its siblings."""
+"""This package has the tools that an agent can call. It imports none of its siblings."""

@@ -1,4 +1,4 @@
-"""The interface that every tool has."""
+"""Every tool has this interface."""
 
 import functools
 import logging
@@ -30,7 +30,7 @@ class ToolResult:
 
 
 class Tool(Protocol):
-    """A blocking callable that is safe to use from several threads.
+    """A tool is a blocking callable that is safe to use from several threads.
 
     Tools named `python` and `search` get the plain text between their tags. Any other gets the `arguments` object of
     a JSON call, so its description should name those arguments.

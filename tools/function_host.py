@@ -1,4 +1,4 @@
-"""Calls a function with JSON arguments. As a script, it serves one function of a file over stdin and stdout.
+"""This module calls a function with JSON arguments. As a script, it serves a file's function over stdin and stdout.
 
 It imports nothing of ours, so that the user's folder may come first on the path, whatever its files are called.
 """
@@ -60,7 +60,7 @@ class Function:
         return {"type": "function", "function": {"name": name, "description": doc, "parameters": self.parameters}}
 
     def __call__(self, arguments: dict[str, Any]) -> tuple[str, Literal["ok", "error", "failed"]]:
-        """Text and status. Wrong arguments and a ValueError are the caller's doing; anything else is a failure."""
+        """Return text and status. Wrong arguments and a ValueError are the model's error; all else is a failure."""
         try:
             value = self._checked.validate_python(arguments)
             return as_text(asyncio.run(value) if inspect.iscoroutine(value) else value), "ok"
@@ -69,7 +69,7 @@ class Function:
 
 
 def checked(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
-    """Calls it with arguments that fit its annotations."""
+    """Wrap a function so that it takes a dict of arguments, which are validated against its annotations."""
     return TypeAdapter(function, config=_CONFIG).validate_python  # type: ignore[arg-type]
 
 
@@ -77,7 +77,7 @@ def as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
     if len(text) > _MAX_REPLY_CHARS:
         return text[: _MAX_REPLY_CHARS // 2] + text[-_MAX_REPLY_CHARS // 2 :]
-    return str.__str__(text)  # not a subclass, which another process might not know
+    return str.__str__(text)  # Another process might not know a subclass of `str`.
 
 
 def error_text(error: Exception) -> str:
@@ -88,16 +88,16 @@ def error_text(error: Exception) -> str:
 
 
 def fault_in(file: str, error: BaseException) -> str:
-    """One line, with the place in the user's file."""
+    """Describe the error in one line, with its place in the user's file."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     reason = f"{type(error).__name__}: {error}".splitlines()[0]
     return f"{file}{f', line {lines[-1]}' if lines else ''}: {reason}"
 
 
 def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any:
-    """From a Python file, or from a `.pkl` file: a dict of objects by name, as cloudpickle writes it."""
+    """Load an object from a Python file, or from a `.pkl` file in which cloudpickle wrote a dict of objects."""
     if file.endswith(".pkl"):
-        sys.path.insert(1, os.getcwd())  # a notebook's objects may refer to the modules beside it
+        sys.path.insert(1, os.getcwd())  # A notebook's objects may refer to the modules beside it.
         with open(file, "rb") as stream:
             objects = pickle.load(stream)
     else:
@@ -108,8 +108,8 @@ def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any
         objects = vars(module)
     found = objects.get(name)
     if not (callable(found) if kind == "class" else inspect.isroutine(found) or hasattr(found, "__wrapped__")):
-        is_one = inspect.isclass if kind == "class" else inspect.isfunction
-        names = ", ".join(key for key, value in objects.items() if is_one(value))
+        is_kind = inspect.isclass if kind == "class" else inspect.isfunction
+        names = ", ".join(key for key, value in objects.items() if is_kind(value))
         raise LookupError(f"no {kind} is called {name!r}; the file has {names or 'none'}")
     return found
 
@@ -123,7 +123,7 @@ def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)  # numbers and arrays of numpy and torch
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy and torch values have `tolist`.
 
 
 def _serve(file: str, name: str, patience: int) -> None:

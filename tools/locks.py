@@ -1,4 +1,4 @@
-"""Where one user's processes on a node keep the files by which they share its cores, or an API key's rate limit."""
+"""One user's processes on a node share its cores, and an API key's rate limit, through lock files."""
 
 import os
 import tempfile

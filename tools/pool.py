@@ -1,4 +1,4 @@
-"""Processes that serve one call at a time, so that one which hangs or dies takes only that call with it."""
+"""Each process of a pool serves one call at a time, so a process that hangs or dies costs only that call."""
 
 import threading
 import weakref
@@ -15,7 +15,7 @@ P = TypeVar("P", bound=Closable)
 
 
 class Pool(Generic[P]):
-    """Starts up to `size` processes, as calls need them. They end when the pool is dropped, or at exit."""
+    """The pool starts up to `size` processes as calls need them. They end when it is dropped, or at exit."""
 
     def __init__(self, start: Callable[[], P], size: int) -> None:
         self._start, self._places = start, threading.Semaphore(size)
@@ -25,7 +25,7 @@ class Pool(Generic[P]):
 
     @contextmanager
     def borrow(self) -> Iterator[P]:
-        """If the block raises, its process is not used again."""
+        """Lend a process. If the block raises, that process is closed and not used again."""
         with self._places:
             try:
                 process = self._idle.pop()

@@ -1,6 +1,5 @@
-"""Settings of the tools."""
+"""These settings configure tools and environments."""
 
-import hashlib
 import os
 import shlex
 from pathlib import Path
@@ -23,7 +22,7 @@ MCP_PREFIX, URL_PREFIXES = "mcp:", ("http://", "https://")
 
 
 def _absolute(path: Path) -> Path:
-    """So that it names the same file in a worker that was started in another folder."""
+    """An absolute path names the same file in a worker that was started in another folder."""
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -145,7 +144,7 @@ class SearchSettings(_Settings):
 
     @model_validator(mode="after")
     def _plain_url(self) -> Self:
-        """Checked here and not on the field, whose error would quote the value."""
+        """The URL is checked here because a field's error would quote it, login included."""
         if self.url:
             _check_url(self.url, "url")
         return self
@@ -189,7 +188,7 @@ class PluginSettings(_Settings):
 
 
 class ToolSettings(_Settings):
-    """The keys that a training config and the generation options have in common."""
+    """Training configs and the generation options share these keys."""
 
     python: PythonSettings = PythonSettings()
     """The Python tool and its sandbox."""
@@ -203,7 +202,7 @@ class EnvironmentLimits(_Settings):
     timeout: Seconds = 60.0
     """Seconds for one call of a tool, `reset`, `respond` or `get_reward`. Beyond that the episode has failed."""
     processes: PositiveInt = 4
-    """Of each environment in each worker. All live episodes share a class's; an MCP server's has one episode each."""
+    """Processes of each environment in each worker. Episodes share a class's processes, but not an MCP server's."""
     max_replies: PositiveInt = 30
     """Replies of the agent in one conversation."""
     max_output_chars: PositiveInt = 8000
@@ -211,13 +210,13 @@ class EnvironmentLimits(_Settings):
 
 
 class EnvironmentSettings(_Settings):
-    """The keys that `rl`, `eval` and `inspect` have in common."""
+    """`rl`, `eval` and `inspect` share these keys."""
 
     environment: Annotated[str | dict[str, str] | None, BeforeValidator(_environments)] = None
     """What each episode acts on: FILE.py:CLASS in TRL's convention, mcp:COMMAND, or an OpenEnv server's URL. Or several
     as a mapping from names, of which a row's `environment` column picks one."""
     environment_limits: EnvironmentLimits = EnvironmentLimits()
-    """Its time, processes and output."""
+    """Limits on an environment's time, processes and output."""
 
     @model_validator(mode="after")
     def _usable_environment(self) -> Self:
@@ -231,12 +230,3 @@ class EnvironmentSettings(_Settings):
     @property
     def environment_references(self) -> list[str]:
         return [self.environment] if isinstance(self.environment, str) else [*(self.environment or {}).values()]
-
-    def environment_digests(self) -> dict[str, str]:
-        """SHA-256 of each Python file that is named. Not of a pickle: the same class never gives the same bytes."""
-        words = []
-        for reference in self.environment_references:
-            is_command = reference.startswith(MCP_PREFIX)
-            words += shlex.split(reference.removeprefix(MCP_PREFIX)) if is_command else [reference.rpartition(":")[0]]
-        files = (word for word in words if word.endswith(".py") and os.path.isfile(word))
-        return {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files}

@@ -1,4 +1,4 @@
-"""A function of a file, run in worker processes: only a process can be stopped whatever it is doing.
+"""A function of a file runs in worker processes, because only a process can be stopped whatever it is doing.
 
 Users' tools, users' rewards and Math-Verify all run this way.
 """
@@ -20,7 +20,7 @@ from tools.output import hide_secrets
 from tools.pool import Pool
 
 _HOST = Path(__file__).with_name("function_host.py")
-_LOAD_SECONDS = 600  # the file may load a model
+_LOAD_SECONDS = 600  # The file may load a model.
 
 
 class FunctionWorkers:
@@ -40,7 +40,7 @@ class FunctionWorkers:
             return worker.call(None, _LOAD_SECONDS)
 
     def call(self, arguments: dict[str, Any]) -> ToolResult:
-        """Raises `CallFailed` if the worker hangs or dies."""
+        """Call the function. Raise `CallFailed` if the worker hangs or dies."""
         with self._pool.borrow() as worker:
             return ToolResult(*worker.call(arguments))
 
@@ -75,11 +75,11 @@ class _Worker:
             raise ToolUnavailable(f"{file} did not load: {error}") if isinstance(error, CallFailed) else error from None
 
     def call(self, arguments: dict[str, Any] | None, seconds: float | None = None) -> Any:
-        if self._process.poll() is not None:  # it was killed while idle, which is no fault of this call
+        if self._process.poll() is not None:  # It was killed while idle, which is no fault of this call.
             self.close()
             self._start()
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # the missing reply will say so
+        with contextlib.suppress(BrokenPipeError):  # The missing reply will report it.
             self._process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
             self._process.stdin.flush()
         return self._reply(seconds or self._timeout)

@@ -1,4 +1,4 @@
-"""`hybridlink tool ...`: see what the model would see."""
+"""The `hybridlink tool` commands run a tool and print what the model would see."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""From the tool names in a checkpoint or a config to tools that run. Only settings name code; a checkpoint cannot."""
+"""Tool names from a checkpoint or a config become tools here. Only settings can name code; a checkpoint cannot."""
 
 import importlib.util
 from collections.abc import Callable, Iterable
@@ -6,7 +6,6 @@ from typing import Any
 
 from hybridlink.errors import suggest
 from hybridlink.model.schemas import BUILT_IN
-from hybridlink.model.schemas import tool_schemas as tool_schemas
 from hybridlink.utils.installation import install_command
 from tools.base import Tool, ToolUnavailable
 from tools.plugins.hosted import HostedFunction
@@ -19,11 +18,11 @@ from tools.settings import SearchSettings, ToolSettings
 def build_tools(
     wanted: Iterable[str | Callable[..., Any]], settings: ToolSettings, all_plugins: bool = False
 ) -> list[Tool]:
-    """Each of `wanted` is a name, a function or a tool. `all_plugins` adds those that it leaves out."""
+    """Build tools from names, functions and tools. `all_plugins` adds the plug-ins that `wanted` leaves out."""
     wanted = list(wanted)
     names = [name for name in wanted if isinstance(name, str)]
     plugins = _plugins(settings) if names or all_plugins else {}
-    tools = [_as_tool(one, settings) for one in wanted if not isinstance(one, str)]
+    tools = [_as_tool(given, settings) for given in wanted if not isinstance(given, str)]
     for name in dict.fromkeys([*names, *(plugins if all_plugins else ())]):
         if name in plugins:
             tools.append(plugins[name])
@@ -38,7 +37,7 @@ def build_tools(
 
 
 def describe_tools(names: Iterable[str], settings: ToolSettings) -> list[tuple[str, str]]:
-    """Each name with its description, for a system prompt. The tools need not be at hand."""
+    """Pair each name with its description for a system prompt. The tools need not be installed."""
     known = BUILT_IN | {name: tool.description for name, tool in _plugins(settings).items()}
     return [(name, known.get(name, f"calls {name}")) for name in names]
 
@@ -56,7 +55,7 @@ def search_tool(settings: SearchSettings) -> SearchTool:
 
 
 def sandbox_name(tools: Iterable[Tool]) -> str | None:
-    """Which sandbox runs the code, for the record of a run."""
+    """Name the sandbox that runs the model's code, for a run's record."""
     return next((tool.sandbox.name for tool in tools if isinstance(tool, PythonTool)), None)
 
 

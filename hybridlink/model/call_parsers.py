@@ -1,4 +1,4 @@
-"""Parsers for the call syntaxes in which transformers' response parser loses whitespace, escapes or names.
+"""These parsers read the call syntaxes in which transformers' response parser loses whitespace, escapes or names.
 
 A parser returns the calls in a text as (name, arguments), and raises ValueError if one of them is malformed.
 """
@@ -19,7 +19,7 @@ _PYTHON_NAME = r"[\w.:/-]+"
 
 
 class Untyped(str):
-    """An argument from a syntax that writes a string without quotes, so that only the schema can tell its type."""
+    """This argument comes from a syntax that does not quote strings, so only the schema can tell its type."""
 
 
 def typed(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A chat template's syntax for tool calls. The template writes them, and a parser that passes a probe reads them."""
+"""A chat template writes tool calls in its own syntax, and a parser that passes a probe reads them."""
 
 import contextlib
 import itertools
@@ -47,7 +47,7 @@ _THINK_BLOCK = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}")
 
 
 class CallSyntax:
-    """How one template writes calls and results. `own` is false for the default, which a preamble adds to it."""
+    """This class writes and reads one template's calls. `own` is false for the default, which a preamble adds."""
 
     def __init__(self, renderer: Renderer, response_template: dict[str, Any], own: bool) -> None:
         self.renderer, self.response_template, self.own = renderer, response_template, own

@@ -1,4 +1,4 @@
-"""Reasoning channels, which gpt-oss and Gemma 4 have in place of `<think>` tags.
+"""gpt-oss and Gemma 4 have reasoning channels in place of `<think>` tags.
 
 Decoded text shows a channel as a think block, so that scorers and transcripts need to know only one notation.
 """

@@ -1,4 +1,4 @@
-"""The two formats of an episode: how each shows tools, and writes, reads and answers calls."""
+"""An episode has one of two formats. Each shows tools, and writes, reads and answers calls, in its own way."""
 
 import itertools
 from abc import ABC, abstractmethod

@@ -126,6 +126,18 @@ class Renderer:
         closed_twice = prompt.ids[0] == last_id and last_id in self.stop_ids
         return dataclasses.replace(prompt, ids=prompt.ids[1:]) if closed_twice else prompt
 
+    def with_empty_think_block(self, prompt: Prompt) -> Prompt:
+        """End the prompt as Qwen3's template does with `enable_thinking=False`, unless it ends so already."""
+        if self.decode(prompt.ids[-8:]).rstrip().endswith(markup.END_THINK):
+            return prompt
+        block = ("\n" if prompt.opens_think else f"{markup.THINK}\n\n") + f"{markup.END_THINK}\n\n"
+        ids = [token for _, piece in self.reply_pieces(block) for token in piece]
+        return dataclasses.replace(prompt, ids=prompt.ids + ids, opens_think=False)
+
+    def preamble(self) -> str:
+        """Return what the template writes before the first user's words, which its arguments may change."""
+        return self._render(None, [("user", _USER)]).partition(_USER)[0]
+
     def text(self, ids: list[int]) -> Text:
         return Text(ids, self.decode(ids))
 

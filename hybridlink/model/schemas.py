@@ -1,4 +1,4 @@
-"""The JSON schemas under which a prompt shows tools, and the ones that a checkpoint was trained with."""
+"""A prompt shows tools by their JSON schemas, and a checkpoint stores the schemas that it was trained with."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

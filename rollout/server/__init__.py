@@ -1,1 +1,1 @@
-"""`hybridlink serve`: OpenAI's chat completions and responses."""
+"""`hybridlink serve` implements OpenAI's chat completions and responses."""

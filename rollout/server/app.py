@@ -1,13 +1,11 @@
-"""The HTTP side: routes and guards."""
+"""This module has the server's HTTP routes, and the guards in front of them."""
 
 import asyncio
-import functools
 import ipaddress
 import json
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -19,16 +17,27 @@ from starlette.routing import Route
 from hybridlink.config.loader import validate
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
+from rollout.engine.async_engine import AsyncEngine
+from rollout.envs.base import ToolEnvironment
 from rollout.server.completions import Completion
-from rollout.server.job import Done, Event, Job
+from rollout.server.errors import Refusal
+from rollout.server.options import ServeOptions
 from rollout.server.protocol import Body, Chat, Message
-from rollout.server.reply import Delta
-from rollout.server.responses import ResponseRequest, ResponseWriter, Store
+from rollout.server.reply import Delta, Done
+from rollout.server.response_input import ResponseRequest, ResponseStore
+from rollout.server.responses import ResponseWriter
 from rollout.server.service import Service
-from rollout.server.wire import Json, Writer, error_body
+from rollout.server.wire import Json, Writer
 
+ROUTES = {  # Each path has its HTTP method and the name of its handler.
+    "/v1/chat/completions": ("POST", "complete"),
+    "/v1/responses": ("POST", "respond"),
+    "/v1/models": ("GET", "models"),
+    "/health": ("GET", "health"),
+    "/metrics": ("GET", "metrics"),
+}
 B = TypeVar("B", bound=Body)
-Events = AsyncIterator[tuple[int, Delta | Done]]  # each with the index of its choice
+Events = AsyncIterator[tuple[int, Delta | Done]]  # Each event comes with the index of its choice.
 
 
 def is_loopback(host: str) -> bool:
@@ -38,18 +47,20 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-@dataclass(frozen=True)
 class Server:
-    service: Service
-    model: str
-    key: str | None
-    max_body: int
-    store: Store = field(default_factory=lambda: Store(0))
+    def __init__(
+        self, engine: AsyncEngine, tools: ToolEnvironment, options: ServeOptions, model: str, key: str | None = None
+    ) -> None:
+        self.service, self.model, self.key, self.max_body = (
+            Service(engine, tools, options),
+            model,
+            key,
+            options.max_body,
+        )
+        self.store = ResponseStore(options.max_stored_bytes, options.stored_responses)
 
     def app(self) -> Starlette:
-        routes = [Route("/v1/chat/completions", self.complete, methods=["POST"])]
-        routes += [Route("/v1/responses", self.respond, methods=["POST"]), Route("/v1/models", self.models)]
-        routes += [Route("/health", self.health), Route("/metrics", self.metrics)]
+        routes = [Route(path, getattr(self, name), methods=[method]) for path, (method, name) in ROUTES.items()]
         return Starlette(routes=routes, exception_handlers={HTTPException: self._refusal, InputError: self._refusal})
 
     async def health(self, request: Request) -> Response:
@@ -72,39 +83,41 @@ class Server:
     async def respond(self, request: Request) -> Response:
         self._admit(request)
         asked = await self._read(request, ResponseRequest)
-        chat = asked.chat(self.store.get(asked.previous_response_id))
+        client = _client(request, asked)
+        chat = asked.chat(self.store, client)
 
-        def store(response_id: str, reply: Message) -> None:
-            if asked.store:  # the next request brings its own instructions
-                self.store.put(response_id, [*chat.messages[bool(asked.instructions) :], reply])
+        def store(response: Json, reply: Message) -> None:
+            if asked.store:  # The next request brings its own instructions.
+                messages = [*chat.messages[bool(asked.instructions) :], reply]
+                self.store.put(response["id"], client, messages, response["output"])
 
-        return await self._answer(request, chat, ResponseWriter(asked, self.model, store))
+        return await self._answer(request, chat, ResponseWriter(asked, chat, self.model, store))
 
     def _admit(self, request: Request) -> None:
         if self.key is None:
-            if not is_loopback(request.url.hostname or ""):  # a web page could point a name of its own at loopback
-                raise HTTPException(403, "without an API key, address this server as localhost")
+            if not is_loopback(request.url.hostname or ""):  # A web page could point a name of its own at loopback.
+                raise Refusal("without an API key, address this server as localhost", 403)
         elif not secrets.compare_digest(
             request.headers.get("authorization", "").encode(), f"Bearer {self.key}".encode()
         ):
-            raise HTTPException(401, "the API key is missing or wrong")
+            raise Refusal("the API key is missing or wrong", 401, "invalid_api_key")
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise HTTPException(415, "send the body as application/json")  # which a foreign web page cannot
+            raise Refusal("send the body as application/json", 415)  # A foreign web page cannot send that type.
         body = bytearray()
         try:
             async for piece in request.stream():
                 body += piece
                 if len(body) > self.max_body:
-                    raise HTTPException(413, f"the body is over {self.max_body} bytes (--max-body)")
+                    raise Refusal(f"the body is over {self.max_body} bytes (--max-body)", 413)
             return validate(kind, json.loads(body), "request")
         except (ValueError, RecursionError, ClientDisconnect) as error:
-            raise HTTPException(400, str(error) if isinstance(error, InputError) else "the body is not JSON") from None
+            raise error if isinstance(error, InputError) else Refusal("the body is not JSON") from None
 
     async def _answer(self, request: Request, chat: Chat, writer: Writer) -> Response:
         events = self._events(request, chat)
-        first = await anext(events)  # a chat that is refused gets its status before any stream starts
+        first = await anext(events)  # A chat that is refused gets its status before any stream starts.
         if chat.stream:
             return StreamingResponse(self._stream(writer, first, events), media_type="text/event-stream")
         writer.add(*first)
@@ -117,56 +130,56 @@ class Server:
         try:
             async for event in rest:
                 yield writer.add(*event)
-        except HTTPException as error:
-            self.service.metrics.refused.labels(error.status_code).inc()
-            yield writer.fail(error.status_code, error.detail)
+        except Refusal as refusal:
+            self.service.metrics.refused.labels(refusal.status).inc()
+            yield writer.fail(refusal)
         else:
             yield writer.end()
 
     async def _events(self, request: Request, chat: Chat) -> Events:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
-        def emit(index: int, event: Event) -> None:
+        def emit(index: int, event: Delta | Done) -> None:
             loop.call_soon_threadsafe(events.put_nowait, (index, event))
 
-        def abandon(_: object) -> None:
-            for job in jobs:
-                job.abandoned = True
-
-        client = request.headers.get("authorization", "")
-        jobs = [Job(chat, functools.partial(emit, index), client) for index in range(chat.n)]
-        if not self.service.offer(*jobs):
-            raise HTTPException(429, "the server is full (--max-requests); try again later", {"Retry-After": "1"})
-        leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is a disconnect
-        leaving.add_done_callback(abandon)
+        answer = asyncio.create_task(self.service.answer(chat, _client(request, chat), emit))
+        answer.add_done_callback(events.put_nowait)
+        leaving = asyncio.ensure_future(request.receive())  # After the body, the only message is a disconnect.
+        leaving.add_done_callback(lambda _: answer.cancel())
         try:
-            unfinished = len(jobs)
-            while unfinished:
-                index, event = await events.get()
-                if isinstance(event, Exception):
-                    raise _as_status(event, jobs[index])
-                unfinished -= isinstance(event, Done)
-                yield index, event
+            while (event := await events.get()) is not answer:
+                yield event
         finally:
             leaving.cancel()
+        if answer.cancelled():
+            raise Refusal("the client has left", 499)
+        if error := answer.exception():
+            raise _as_refusal(error)
 
     async def _refusal(self, request: Request, error: Exception) -> Response:
-        refusal = error if isinstance(error, HTTPException) else HTTPException(400, str(error))
-        self.service.metrics.refused.labels(refusal.status_code).inc()
-        response = _json(error_body(refusal.status_code, refusal.detail), refusal.status_code)
-        response.headers.update(refusal.headers or {})
+        refusal = _as_refusal(error)
+        self.service.metrics.refused.labels(refusal.status).inc()
+        response = _json(refusal.body(), refusal.status)
+        response.headers.update(
+            {"Retry-After": "1"} if refusal.status == 429 else getattr(error, "headers", None) or {}
+        )
         return response
 
 
-def _as_status(error: Exception, job: Job) -> HTTPException:
+def _client(request: Request, body: Body) -> list[str | None]:
+    """Requests share conversations and stored responses only if all of these are equal."""
+    return [request.headers.get("authorization", ""), body.user, body.safety_identifier, body.cache_salt]
+
+
+def _as_refusal(error: BaseException) -> Refusal:
+    if isinstance(error, HTTPException):
+        return Refusal(error.detail, error.status_code)
     if isinstance(error, InputError):
-        return HTTPException(400, str(error))
-    if job.abandoned:
-        return HTTPException(499, "the client has left")
+        return error if isinstance(error, Refusal) else Refusal(str(error))
     log.error("A turn failed: %r", error)
-    return HTTPException(500, "the turn failed")
+    return Refusal("the turn failed", 500)
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    """In ASCII: a lone surrogate, which a client or the model may write in JSON, has no UTF-8."""
+    """Write ASCII, because a lone surrogate, which a client or the model may put in JSON, has no UTF-8."""
     return Response(json.dumps(body), status, media_type="application/json")

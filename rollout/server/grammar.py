@@ -1,6 +1,6 @@
-"""`response_format` and `tool_choice` as grammars, which llguidance turns into logit masks.
+"""`response_format` and `tool_choice` become grammars, which llguidance turns into logit masks.
 
-A grammar holds for the text of one round outside its think block. Thinking is free, and latent steps have no mask.
+A grammar holds for the text of one round outside its think block. Inside the block, only stop tokens are masked.
 """
 
 import functools
@@ -26,15 +26,15 @@ from rollout.engine.sequence import Sequence
 from rollout.server import grammar_trial
 from rollout.server.protocol import Chat, Function
 
-# As `json.dumps` writes. With free white space, a model can fill its budget with it.
+# JSON is spaced as `json.dumps` does it. With free white space, a model can fill its budget with it.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MOST_CALLS = 64  # that a grammar spells out
+_MOST_CALLS = 64  # A grammar spells out at most this many parallel calls.
 _PROBE = {"hybridlink_probe": 0}
-_GAP = r"/\n{1,2}/?"  # that thinking models leave after `</think>`
+_GAP = r"/\n{1,2}/?"  # Thinking models leave this gap after `</think>`.
 
 
 class Grammars:
-    """Making one takes about a second for a large vocabulary."""
+    """This class compiles grammars for one tokenizer. Building it takes about a second for a large vocabulary."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -43,18 +43,26 @@ class Grammars:
         special = ",".join(str(token) for token in sorted(added) if self.tokens.is_special_token(token))
         self._anything = f"(/(?s:.+)/ | <[{special}]>)*" if special else "/(?s:.*)/"
 
-    def matcher(self, chat: Chat, format: Format, most_calls: int) -> LLMatcher:
-        """For a chat that has a reply schema, must call or must not. `most_calls` is 0 if it has no tool."""
+    def matcher(self, chat: Chat, format: Format, names: list[str], most_calls: int) -> LLMatcher:
+        """Compile a chat that has a reply schema, must call a tool, or must not. The model has the tools `names`."""
+        lead, answer = _GAP, ""
+        if channel := self._renderer.channel:  # The text between the channel's two marks is never matched.
+            marks = _any_of([self._literal(channel.opening), self._literal(channel.closing)])
+            next_message = f"({self._literal(channel.next_message)})?" if channel.next_message else ""
+            lead, answer = f"{marks}? {next_message} {_GAP}", self._literal(channel.answer)
         if chat.must_call:
             _try_apart(_any_of(map(_arguments, chat.callable)))
-            field, start = "tool_choice", f"{_GAP} {self._calls(chat, format, most_calls)}"
+            field, start = "tool_choice", f"{lead} {self._calls(chat, format, most_calls)}"
         elif (schema := chat.reply_schema) is not None:
             _try_apart(_json(schema))
-            calls = [f"{self._literal(opener)} {self._anything}" for opener in format.openers] if most_calls else []
-            field, start = "response_format", f"{_GAP} {_any_of([_json(schema), *calls])}"
+            calls = self._free_calls(format, names) if names and most_calls else []
+            # A paper-format agent begins its reply with this tag. Without it, the `<` would lead into a call.
+            answer += f" ({self._literal('<answer>')})?" if format.call_tags else ""
+            field, start = "response_format", f"{lead} {_any_of([f'{answer} {_json(schema)}', *calls])}"
         else:
             openers = _any_of(map(json.dumps, format.openers))
-            field, start = "tool_choice", f"WORDS\nWORDS: /(?s:.*)/ & ~(/(?s:.*)/ {openers} /(?s:.*)/)"
+            words = f"{lead.removesuffix(_GAP)} {answer} WORDS"
+            field, start = "tool_choice", f"{words}\nWORDS: /(?s:.*)/ & ~(/(?s:.*)/ {openers} /(?s:.*)/)"
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokens, LLMatcher.grammar_from_lark(f"start: {start}\n"), log_level=0, limits=limits)
         matcher.compute_bitmask()
@@ -62,18 +70,29 @@ class Grammars:
             raise InputError(f"`{field}`: the JSON schema cannot be enforced: {_reason(matcher)}")
         return matcher
 
+    def _free_calls(self, format: Format, names: list[str]) -> list[str]:
+        """Allow any call, but no end token before the engine is sure to take the text for a call."""
+        if format.call_tags:
+            tags = format.call_tags
+            return [f"{self._literal(f'<{tag}>')} {self._anything} {self._literal(f'</{tag}>')}" for tag in tags]
+        if format.openers[-1].startswith(("<", "[")):  # After a tag, even a malformed call gets a result.
+            return [f"{self._literal(format.openers[-1])} {self._anything}"]
+        return [self._call(Function(name=name, parameters={"type": "object"}), format) for name in names]
+
     def _calls(self, chat: Chat, format: Format, most: int) -> str:
         rule = "\ncall: " + _any_of(self._call(function, format) for function in chat.callable)
-        if chat.tool_choice == "required" and chat.parallel_tool_calls and format.parallel and most > 1:
-            one, two = (format.write([Call("tool", _PROBE)] * count) for count in (1, 2))
-            if two.startswith(one) and two.endswith(one):
-                return f"call ({self._literal(two[len(one) : -len(one)])} call){{0,{min(most, _MOST_CALLS) - 1}}}{rule}"
+        may_repeat = chat.parallel_tool_calls and not (chat.allowed_tools and len(chat.callable) == 1)
+        if may_repeat and format.parallel and most > 1:
+            single, double = (format.write([Call("tool", _PROBE)] * count) for count in (1, 2))
+            if double.startswith(single) and double.endswith(single):
+                separator = self._literal(double[len(single) : -len(single)])
+                return f"call ({separator} call){{0,{min(most, _MOST_CALLS) - 1}}}{rule}"
         return f"call{rule}"
 
     def _call(self, function: Function, format: Format) -> str:
         written = format.write([Call(function.name, _PROBE)])
         before, in_json, after = written.partition(json.dumps(_PROBE))
-        if not in_json:  # the template has a syntax of its own for arguments, so only the name is enforced
+        if not in_json:  # The template has a syntax of its own for arguments, so only the name is enforced.
             start = os.path.commonprefix([written, format.write([Call(function.name, {})])])  # noqa: RUF071
             return f"{self._literal(start)} {self._anything}"
         return f"{self._literal(before)} {_arguments(function)} {self._literal(after)}"
@@ -88,11 +107,11 @@ class Grammars:
 
 
 class Constraint:
-    """One sequence's `allowed_tokens`."""
+    """This is one sequence's `allowed_tokens`. It returns a mask of shape [vocabulary]."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._first, self._matcher = matcher, matcher.deep_copy()
-        self._segment: int | None = None  # with `_token`, how far the sequence has been read
+        self._segment: int | None = None  # This and `_token` say how far the sequence has been read.
         self._token, self._thinking, self._may_think = 0, False, True
 
     def __call__(self, sequence: Sequence) -> Tensor:

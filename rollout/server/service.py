@@ -1,206 +1,174 @@
-"""The thread that owns the engine: it takes chats in, steps them as one batch, and remembers conversations."""
+"""The service answers a chat: it admits it, continues its conversation on the engine, and remembers the result."""
 
+import asyncio
 import json
-import queue
 import secrets
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from hybridlink.episode import Episode, Observation, Prompt
 from hybridlink.errors import InputError
-from hybridlink.markup import Call
 from hybridlink.model.reading import ThoughtReader
-from hybridlink.utils.console import log
-from rollout.engine.sequence import Mode, Request, Sequence
-from rollout.envs.loop import AgentLoop
-from rollout.envs.rollout import next_turn
-from rollout.options import Generation
+from rollout.engine.async_engine import AsyncEngine
+from rollout.engine.sequence import Request, Sequence
+from rollout.envs.base import ToolEnvironment
+from rollout.episode import run_turn
 from rollout.server.client_tools import Answers, ClientEnvironment, answers_in
-from rollout.server.conversations import Conversations, Kept
-from rollout.server.job import Done, Job
+from rollout.server.conversations import Conversations, Memory
+from rollout.server.errors import Refusal, context_exceeded
 from rollout.server.metrics import Metrics
-from rollout.server.preparation import MANY_MESSAGES, Preparer, too_long
-from rollout.server.protocol import Chat, FunctionCall, Message, Tool, ToolCall
-from rollout.server.reply import Reply
+from rollout.server.options import ServeOptions
+from rollout.server.preparation import MANY, Prepared, Preparer
+from rollout.server.protocol import Chat, FunctionCall, Message, ToolCall
+from rollout.server.reply import Delta, Done, Reply
 
-_PATIENCE = 0.02  # seconds for which tools may keep new chats waiting
-_LONG_CHAT = 20_000  # characters, which take about as long to tokenise as a decode step takes
+Emit = Callable[[int, Delta | Done], None]  # It gets a choice's index and event, on the engine's thread.
+_LONG_CHAT = 20_000  # So many characters take about as long to tokenise as a decode step takes.
 
 
-@dataclass
-class _Turn:
-    sequence: Sequence
-    environment: ClientEnvironment
-    reply: Reply
-    tools: list[Tool]  # the client's, as the prompt shows them
-    scope: object  # what another request must have in common with this one, to go on from its memory
-    given: int  # segments
-    prompt_tokens: int
-    cached_tokens: int
-    has_output: bool = False
+@dataclass(frozen=True)
+class _Job:
+    """The choices of one chat have this in common."""
+
+    chat: Chat
+    emit: Emit
+    arrival: float
+    scope: object  # Another request must have the same scope to continue this one's conversation.
+    memory: Memory | None
+    answers: Answers
 
 
 class Service:
-    def __init__(
-        self, engine: AgentLoop, options: Generation, max_requests: int, conversations: int, answer_tags: bool = True
-    ) -> None:
-        self._engine, self._max_requests, self._answer_tags = engine, max_requests, answer_tags
-        self._reader, self._preparer = ThoughtReader(engine.model), Preparer(engine, options)
-        self._jobs: set[Job] = set()  # from `offer` to their end; no other thread than its caller's adds any
-        self._arrivals: queue.SimpleQueue[tuple[Job, Request]] = queue.SimpleQueue()
-        # Long chats and grammars are prepared in queues of their own, so that they delay only their like.
+    def __init__(self, engine: AsyncEngine, tools: ToolEnvironment, options: ServeOptions) -> None:
+        self._engine, self._tools, self._options = engine, tools, options
+        self._reader, self._preparer = ThoughtReader(engine.model), Preparer(engine, tools, options)
+        self._conversations = Conversations(options.max_stored_bytes, options.conversations, engine.drop)
+        self._requests = 0
+        # Tokenising blocks. Long chats and grammars have their own workers, so that they delay only their like.
         self._short, self._long = ThreadPoolExecutor(1, "short"), ThreadPoolExecutor(1, "long")
         self._grammars = ThreadPoolExecutor(4, "grammar")
-        self._turns: dict[Job, _Turn] = {}
-        self._conversations = Conversations(conversations, engine.drop)
         self.metrics = Metrics(self.load)
-        threading.Thread(target=self._work, name="engine", daemon=True).start()
-
-    def offer(self, *jobs: Job) -> bool:
-        """The choices of one chat. False if there is no place for them all."""
-        if len(jobs) > self._max_requests:
-            raise InputError(f"`n` is above --max-requests ({self._max_requests})")
-        if len(self._jobs) + len(jobs) > self._max_requests:
-            return False
-        chat = jobs[0].chat
-        is_long = len(chat.messages) > MANY_MESSAGES or len(repr([chat.messages, chat.tools])) > _LONG_CHAT
-        is_slow = chat.logprobs or self._preparer.is_constrained(chat)
-        self._jobs.update(jobs)
-        (self._long if is_long else self._grammars if is_slow else self._short).submit(self._prepare, jobs)
-        return True
 
     def load(self) -> dict[str, int]:
-        return {
-            "requests": len(self._jobs),
-            "rows": len(self._engine.cached),
-            "conversations": len(self._conversations),
-        }
+        rows, memories = len(self._engine.core.cached), self._conversations.memories
+        return {"requests": self._requests, "rows": rows, "conversations": len(memories)}
 
-    def _prepare(self, jobs: tuple[Job, ...]) -> None:
+    async def answer(self, chat: Chat, client: object, emit: Emit) -> None:
+        """Generate all choices of a chat. Cancelling this frees their rows. `client` tells whose chat it is."""
+        limit, arrival = self._options.max_requests, time.monotonic()
+        if chat.n > limit:
+            raise InputError(f"`n` is above --max-requests ({limit})")
+        if self._requests + chat.n > limit:
+            raise Refusal("the server is full (--max-requests); try again later", 429, "rate_limit_exceeded")
+        self._requests += chat.n
         try:
-            if jobs[0].abandoned:
-                raise ConnectionAbortedError
-            prepared = self._preparer.prepare(jobs[0].chat)
-            arrivals = [(job, prepared.choice(index)) for index, job in enumerate(jobs)]
-        except Exception as error:
-            self._jobs.difference_update(jobs)
-            for job in jobs:
-                job.emit(error)
-        else:
-            for arrival in arrivals:
-                self._arrivals.put(arrival)
+            is_long = len(chat.messages + chat.tools) > MANY or len(repr([chat.messages, chat.tools])) > _LONG_CHAT
+            is_slow = chat.logprobs or self._preparer.is_constrained(chat)
+            workers = self._long if is_long else self._grammars if is_slow else self._short
+            prepared = await asyncio.wrap_future(workers.submit(self._preparer.prepare, chat))
+            await self._engine.call(self._generate(chat, client, prepared, emit, arrival))
+        finally:
+            self._requests -= chat.n
 
-    def _work(self) -> None:
-        while True:
-            while not (self._turns and self._arrivals.empty()):
-                job, request = self._arrivals.get()
-                with self._alone(job):
-                    self._turns[job] = self._start(job, request)
-            try:
-                self._engine.step(_PATIENCE)
-            except Exception as error:  # the batch is lost, but the next one may be served
-                log.exception("The engine failed.")
-                for job in list(self._turns):
-                    self._end(job, error)
-                self._engine.reset_cache()
-            for job in list(self._turns):
-                with self._alone(job):
-                    self._report(job)
-
-    @contextmanager
-    def _alone(self, job: Job) -> Iterator[None]:
-        """An error here ends this job and no other."""
+    async def _generate(self, chat: Chat, client: object, prepared: Prepared, emit: Emit, arrival: float) -> None:
+        """This and all that it calls run on the engine's event loop."""
+        scope = [client, prepared.preamble]
+        memory, cached, request, answers = self._recall(chat, scope, prepared.request)
+        job, prepared = _Job(chat, emit, arrival, scope, memory, answers), replace(prepared, request=request)
+        choices = [
+            asyncio.create_task(self._choice(job, index, prepared.choice(index), None if index else cached))
+            for index in range(chat.n)
+        ]
         try:
-            yield
-        except Exception as error:
-            self._end(job, error)
+            await asyncio.gather(*choices)
+        finally:
+            for choice in choices:
+                choice.cancel()
+            if cached:  # The first choice has taken over its KV cache, unless it failed before that.
+                self._engine.drop(cached)
 
-    def _start(self, job: Job, request: Request) -> _Turn:
-        chat, system = job.chat, [one for one in request.prompt.messages[:1] if one["role"] == "system"]
-        scope = [job.client, chat.user, chat.safety_identifier, chat.cache_salt, system]  # the density is in the last
-        kept, request, answers = self._recall(chat, scope, request)
-        before = kept.sequence if kept else None
-        cached = self._engine.cached.get(before, 0) if before else 0
-        names = [function.name for function in chat.callable]
-        environment = ClientEnvironment(self._engine.default_environment, names, answers)
-        sequence = self._engine.submit(request, keep=True, after=before, environment=environment)
-        if sequence.end:
-            raise too_long(len(sequence.ids))
-        tools = kept.tools if kept else chat.tools
-        answer_tags = self._answer_tags if chat.answer_tags is None else chat.answer_tags
+    def _recall(
+        self, chat: Chat, scope: object, request: Request
+    ) -> tuple[Memory | None, Sequence | None, Request, Answers]:
+        """Continue from memory if the messages add one question, or the results that the last reply waits for."""
+        known = max(
+            (index + 1 for index, message in enumerate(chat.messages) if message.role == "assistant"), default=0
+        )
+        earlier, new = chat.messages[:known], chat.messages[known:]
+        awaited = ["tool"] * len(earlier[-1].tool_calls or ()) if earlier else []
+        if not earlier or [message.role for message in new] != (awaited or ["user"]):
+            return None, None, request, []
+        memory, cached = self._conversations.find(scope, earlier, chat.from_text)
+        if memory and {*map(repr, chat.tools)} <= {*map(repr, memory.tools)}:
+            continued = replace(request, history=memory.segments)
+            if not awaited:
+                prompt = self._preparer.follow_up(new[0].content, memory.last_id, request.rules)
+                return memory, cached, replace(continued, prompt=prompt), []
+            if answers := answers_in(new, memory.calls):
+                return memory, cached, replace(continued, prompt=Prompt([], ""), round=memory.round), answers
+        if cached:
+            self._engine.drop(cached)
+        return None, None, request, []
+
+    async def _choice(self, job: _Job, index: int, request: Request, after: Sequence | None) -> None:
+        chat, engine = job.chat, self._engine
+        tools = job.memory.tools if job.memory else chat.tools
+        shadowed = {tool.function.name for tool in tools}
+        server_names = [name for name in self._tools.tools if name not in shadowed]
+        env = ClientEnvironment(self._tools, server_names, [function.name for function in chat.callable], job.answers)
+        cached_tokens = engine.core.cached.get(after, 0) if after else 0
+        sequence = engine.add(request, env.tools, keep=True, after=after)
+        answer_tags = self._options.answer_tags if chat.answer_tags is None else chat.answer_tags
         reply = Reply(
             sequence,
             self._reader,
-            self._engine.tools.keys() - {tool.function.name for tool in tools},
+            server_names,
             client_calls=bool(chat.tools),
-            answer_tags=answer_tags or chat.reply_schema is not None,  # in JSON, a tag is part of a string
+            answer_tags=answer_tags,
+            is_json=chat.reply_schema is not None,
             token_bytes=self._preparer.grammars.tokens.decode_bytes if chat.logprobs else None,
         )
-        return _Turn(sequence, environment, reply, tools, scope, len(sequence.segments), len(sequence.ids), cached)
 
-    def _recall(self, chat: Chat, scope: object, request: Request) -> tuple[Kept | None, Request, Answers]:
-        """The request that goes on from working memory, if the messages add one question or the awaited results."""
-        messages = chat.messages
-        known = max((index + 1 for index, one in enumerate(messages) if one.role == "assistant"), default=0)
-        kept, new = self._conversations.find(scope, messages[:known]), messages[known:]
-        if kept and all(tool in kept.tools for tool in chat.tools):
-            if not kept.calls and [message.role for message in new] == ["user"]:
-                return kept, next_turn(kept.sequence, new[0].content, request), []
-            if kept.calls and (answers := answers_in(new, kept.calls)):
-                history, prompt = (*kept.sequence.segments,), Prompt([], "")
-                return kept, replace(request, history=history, prompt=prompt, round=kept.sequence.round), answers
-        return None, request, []
+        def stream(_: Sequence) -> None:
+            is_first = not (reply.content or reply.reasoning)
+            if delta := reply.advance():
+                if is_first:
+                    self.metrics.first_token.observe(time.monotonic() - job.arrival)
+                job.emit(index, delta)
 
-    def _report(self, job: Job) -> None:
-        turn = self._turns[job]
-        sequence = turn.sequence
-        if job.abandoned:
-            return self._end(job, ConnectionAbortedError())
-        if turn.environment.asked:  # the client may never come back, so its memory gives way as a finished turn's does
-            sequence.pause()
-        if delta := turn.reply.advance():
-            if not turn.has_output:
-                self.metrics.first_token.observe(time.monotonic() - job.arrival)
-            turn.has_output = True
-            job.emit(delta)
-        if sequence.error:
-            raise sequence.error
-        if sequence.mode is Mode.DONE:
-            self._end(job, self._finish(job, turn))
+        given, prompt_tokens = len(sequence.segments), len(sequence.ids)
+        await run_turn(engine, env, sequence, stream)
+        new = sequence.segments[given:]
+        if not new and sequence.end in ("invalid:prompt_overflow", "invalid:observation_overflow"):
+            engine.drop(sequence)
+            raise context_exceeded(max(prompt_tokens, self._preparer.context), self._preparer.context)
 
-    def _finish(self, job: Job, turn: _Turn) -> Done:
-        chat, sequence, reply = job.chat, turn.sequence, turn.reply
-        waiting = sequence.calls if turn.environment.asked else []
-        asked = [call for call in waiting if call.tool in turn.environment.names]
+        asked = [call for call in sequence.calls if call.tool in env.names] if sequence.end is None else []
         calls = [
-            (f"call_{secrets.token_hex(12)}" if chat.parallel_tool_calls or not index else None, call)
-            for index, call in enumerate(asked)
+            (f"call_{secrets.token_hex(12)}" if chat.parallel_tool_calls or not place else None, call)
+            for place, call in enumerate(asked)
         ]
-        shown = [ToolCall(id=call_id, function=_function(call)) for call_id, call in calls if call_id]
+        shown = [
+            ToolCall(id=call_id, function=FunctionCall(name=call.tool, arguments=_as_json(call.arguments)))
+            for call_id, call in calls
+            if call_id
+        ]
         message = Message(
             role="assistant", content=reply.content, reasoning_content=reply.reasoning, tool_calls=shown or None
         )
-        new = sequence.segments[turn.given :]
-        own = Episode([part for part in new if not isinstance(part, Observation) or reply.shows(part)], sequence.end)
-        given = sum(len(part.ids) for part in Episode(new[: len(sequence.request.round)]).of_type(Observation))
-        done = Done(
-            message, own, turn.prompt_tokens + given, turn.cached_tokens, own.forward_passes - reply.spoken_tokens
-        )
+        turn = Episode([part for part in new if not isinstance(part, Observation) or reply.shows(part)], sequence.end)
+        prompt_tokens += sum(len(part.ids) for part in Episode(new[: len(request.round)]).of_type(Observation))
+        done = Done(message, turn, prompt_tokens, cached_tokens, turn.kv_positions - reply.spoken_tokens)
+        # A model that was not trained here is used to histories without their reasoning.
+        needed = bool(turn.tool_calls or (engine.model.agent_config and done.reasoning_tokens))
+        needed |= bool(job.memory and job.memory.needed)
+        memory = Memory((*sequence.segments,), sequence.ids[-1], sequence.round, tools, calls, needed)
+        self._conversations.keep(job.scope, [*chat.messages, message], memory, sequence)
         self.metrics.count(done, time.monotonic() - job.arrival)
-        kept = Kept(sequence, turn.tools, calls, reply.reasoning)
-        self._conversations.keep(turn.scope, [*chat.messages, message], kept)
-        return done
-
-    def _end(self, job: Job, outcome: Done | Exception) -> None:
-        if (turn := self._turns.pop(job, None)) and not isinstance(outcome, Done):
-            self._engine.drop(turn.sequence)
-        self._jobs.discard(job)
-        job.emit(outcome)
+        job.emit(index, done)
 
 
-def _function(call: Call) -> FunctionCall:
-    return FunctionCall(name=call.tool, arguments=json.dumps(call.arguments, ensure_ascii=False))
+def _as_json(arguments: object) -> str:
+    return json.dumps(arguments, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Agent frameworks and lm-eval against the server, as their users would set them up. They are the `clients` extra."""
+"""Agent frameworks and lm-eval, from the `clients` extra, drive the server as their users would set them up."""
 
 import asyncio
 import gzip
@@ -14,7 +14,7 @@ import openai
 import pytest
 import yaml
 
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.sft.config import SFTConfig
 from tests.support.server import scripted, serving
 from tests.support.tiny import EIGHT, SHARED, make_model, write_rows
@@ -23,7 +23,7 @@ from train_sft import train
 
 pytestmark = pytest.mark.slow
 QUESTION, CODE, ANSWER = "What is 3 plus 4?", "print(3+4)", "\\boxed{7}"
-SYSTEM = "Use <python>...</python>"  # so a framework's wording of its tool, which the toy has not seen, stays out
+SYSTEM = "Use <python>...</python>"  # The prompt then omits a framework's wording, which the toy has not seen.
 OPTIONS = ["--tools", "none", "--budget", 100, "--answer-tags", "false"]
 
 
@@ -42,7 +42,7 @@ def no_telemetry(monkeypatch):
 
 @pytest.fixture(scope="module")
 def caller(trained, tmp_path_factory):
-    """A model that thinks latently and then calls `python`."""
+    """Train a model that thinks latently and then calls `python`."""
     folder = tmp_path_factory.mktemp("clients")
     stages = {
         "format_activation": {"epochs": 0},
@@ -73,7 +73,7 @@ def python():
 
 
 def there_and_back(server, python, stream=False):
-    """The usage of the request that ends with the call, and of the one that brings its result."""
+    """Return the usage of the request that ends with the call, and of the one that brings its result."""
 
     def complete():
         options = {"model": "any", "messages": messages, "tools": tools}

@@ -1,4 +1,4 @@
-"""Messages to prompts, calls of both formats in a sequence, and episodes back to messages."""
+"""Messages become prompts, a sequence runs the calls of both formats, and episodes become messages again."""
 
 import functools
 import re
@@ -12,9 +12,8 @@ from hybridlink.markup import Call
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.formats import format_of
 from hybridlink.model.messages import read_messages, reply_text, to_messages
-from rollout.agent import make_request
 from rollout.engine.sequence import Mode, Request, Sequence
-from rollout.envs.rollout import next_turn
+from rollout.episode import make_request, next_turn
 from tests.support import chat
 from tests.support.chat import MESSAGES, TOOLS, call
 from tests.support.tiny import make_base
@@ -119,7 +118,7 @@ def test_only_calls_that_can_run_reach_the_environment():
     sequence.observe(ToolResult("sent"))
     assert [result.status for result in sequence.segments[-3:]] == ["error", "ok", "error"]
     assert say(start("qwen3", max_tool_calls=2), sequence.format.write(calls)).end == "tool_cap"
-    assert say(start("qwen3"), f"<think>{sequence.format.write(BOTH)}</think>No.").end == "eos"  # a draft
+    assert say(start("qwen3"), f"<think>{sequence.format.write(BOTH)}</think>No.").end == "eos"  # It is a draft.
 
 
 @pytest.mark.parametrize("template", ["qwen3", "smollm2"])

@@ -1,7 +1,6 @@
-"""A real server process on loopback, and the official client."""
+"""The official client talks to a real server process on loopback."""
 
 import json
-import queue
 import threading
 import urllib.error
 import urllib.request
@@ -14,14 +13,11 @@ import pytest
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.reading import ThoughtReader
 from rollout import Agent, Rules
-from rollout.agent import make_request
-from rollout.envs.loop import AgentLoop
+from rollout.episode import make_request
+from rollout.loading import make_engine
 from rollout.options import Generation
-from rollout.server.job import Job
-from rollout.server.protocol import Chat
 from rollout.server.reply import Reply
-from rollout.server.service import Service
-from tests.support.server import serving, streamed
+from tests.support.server import scripted, serving, streamed
 from tests.support.tiny import EIGHT, Adder, make_base
 from tests.support.vllm import CPU_BUILD, needs_vllm
 from tools.base import ToolResult
@@ -38,7 +34,7 @@ def agent(trained, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rambler(tmp_path_factory):
-    """A random model that goes on until it is stopped."""
+    """Serve a random model that goes on until it is stopped."""
     folder = tmp_path_factory.mktemp("rambler")
     model = make_base(folder / "base", max_position_embeddings=10**6)
     options = ["--budget", 10**6, "--loop-window", 0, "--max-requests", 2, "--conversations", 0]
@@ -60,7 +56,7 @@ def check_an_answer(server):
 
 def check_options_of_every_back_end(server):
     reply = server.chat("What is 3 plus 4?", n=2, stop="}", logprobs=True, extra_body={"answer_tags": False})
-    assert [(one.message.content, one.end_reason) for one in reply.choices] == [("\\boxed{7", "stop")] * 2
+    assert [(choice.message.content, choice.end_reason) for choice in reply.choices] == [("\\boxed{7", "stop")] * 2
     assert "".join(entry.token for entry in reply.choices[0].logprobs.content).endswith("7")
     in_text = server.chat("What is 3 plus 4?", reasoning_effort="text", max_tokens=9)
     assert reply.usage.latent_steps > in_text.usage.latent_steps == 0
@@ -113,7 +109,7 @@ def test_64_clients_lose_no_answer_and_leave_nothing_behind(agent):
         with ThreadPoolExecutor(64) as pool:
             assert [*pool.map(visit, range(64))] == expected
         agent.wait_for(requests=0)
-        assert agent.load() == {"requests": 0, "rows": 4, "conversations": 4}
+        assert agent.load()["rows"] == 4
         sizes.append(process.memory_info().rss)
     assert sizes[-1] - sizes[1] < 16 << 20
 
@@ -134,7 +130,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_row(rambler, st
     ("turns", "options", "status", "message"),
     [
         (["x" * 6000], {}, 413, "--max-body"),
-        (["x" * 600], {"stream": True}, 400, "more than the context holds"),
+        (["x" * 600], {"stream": True}, 400, "maximum context length is 512 tokens"),
         (["Q"], {"n": 0}, 400, "n: Input should be greater"),
         (["Q"], {"logit_bias": {"1": 5}}, 400, "`logit_bias` is not supported"),
         (["Q"], {"tools": [{"type": "function"}]}, 400, "'tools.0.function' is missing"),
@@ -146,6 +142,8 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_row(rambler, st
         (["Q"], {"response_format": {"type": "json_schema"}}, 400, "'json_schema' is missing"),
         (["Q"], {"reasoning_effort": "some"}, 400, "reasoning_effort"),
         (["Q"], {"reasoning_effort": 3}, 400, "densit"),
+        (["Q"], {"extra_body": {"confidence": 0.5}}, 400, "does not merge thoughts"),
+        (["Q"], {"extra_body": {"chat_template_kwargs": {"tokenize": True}}}, 400, "'tokenize' cannot be set"),
         (["Q"], {"extra_body": {"min_p": 0.1}}, 400, "`min_p` is not supported"),
         (["Q"], {"extra_body": {"repetition_penalty": 0}}, 400, "repetition_penalty"),
         (["Q"], {"temperature": -1}, 400, "temperature"),
@@ -183,22 +181,22 @@ def test_extreme_sampling_values_fail_no_request(agent):
     assert set(greedy) == {"<answer>\\boxed{7}</answer>"}
 
 
-def test_a_short_request_is_answered_while_a_long_one_is_still_being_refused(trained):
-    service = Service(AgentLoop(load_model(trained)), Generation(budget=3), max_requests=4, conversations=0)
-    refusals, events, released = queue.Queue(), queue.Queue(), threading.Event()
+def test_a_short_request_is_answered_while_a_long_one_is_still_being_tokenised(trained, monkeypatch):
+    model, reached, released = load_model(trained), threading.Event(), threading.Event()
+    encode = model.renderer.encode
 
-    def offer(text, emit):
-        assert service.offer(Job(Chat(messages=[{"role": "user", "content": text}]), emit))
+    def slow_if_long(text):
+        if len(text) > 4000:
+            reached.set()
+            released.wait(120)
+        return encode(text)
 
-    try:
-        offer("x " * 20_000, lambda event: (refusals.put(event), released.wait()))
-        assert "more than the context holds" in str(refusals.get(timeout=120))
-        offer("y " * 20_000, refusals.put)
-        assert service.load()["requests"] == 1  # it waits to be tokenised
-        offer("Q", lambda event: isinstance(event, dict) or events.put(event))
-        assert events.get(timeout=120).turn.forward_passes == 3
-    finally:
+    monkeypatch.setattr(model.renderer, "encode", slow_if_long)
+    with scripted(model, budget=3) as server, ThreadPoolExecutor(1) as pool:
+        long = pool.submit(server.chat, "x " * 20_000)
+        assert reached.wait(120) and server.chat("Q").usage.completion_tokens == 3 and not long.done()
         released.set()
+        assert long.exception().code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"[" * 4000, b"\xff"])
@@ -225,16 +223,16 @@ def test_a_key_is_needed_beyond_loopback_and_checked_where_it_is_set(cli, base, 
 
 def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
     model = load_model(trained)
-    engine, options = AgentLoop(model, [Adder()]), Generation()
-    sequence = engine.submit(make_request(model, "Q", options.rules, options.sampling, 0))
-    reply, pieces = Reply(sequence, ThoughtReader(model), engine.tools), []
+    options = Generation()
+    sequence = make_engine(model).add(make_request(model, "Q", options.rules, options.sampling, 0), ["python"])
+    reply, pieces = Reply(sequence, ThoughtReader(model), ["python"]), []
     for token in model.renderer.encode("1<2 é€ <pyx<<python>3</python>") + model.renderer.encode("so <py"):
         sequence.append_token(token, 0)
         if sequence.call:
             sequence.observe(ToolResult("3"))
         pieces.append(reply.advance())
     sequence.append_token(model.renderer.end_of_turn, 0)
-    content, reasoning = ("".join(one.get(key, "") for one in pieces) for key in ("content", "reasoning_content"))
+    content, reasoning = ("".join(piece.get(key, "") for piece in pieces) for key in ("content", "reasoning_content"))
     assert (content, reasoning) == ("1<2 é€ <pyx<so ", "<python>3</python><result>3</result>")
     assert reply.advance() == {"content": "<py"}
 

@@ -1,4 +1,4 @@
-"""What a request may ask for beside tools, on both routes, and the metrics."""
+"""These tests cover a request's options on both routes, and the metrics."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, TypeAdapter
 
-from hybridlink.model.hybrid import AgentConfig
+from hybridlink.model.agent_config import AgentConfig
 from tests.support.server import cached, scripted, streamed
 from tests.support.tiny import Adder, make_model
 
@@ -68,49 +68,53 @@ def test_each_of_n_choices_is_what_its_seed_gives_alone(server):
     options = {"temperature": 1, "max_tokens": 12}
     reply = server.chat("Q", n=3, seed=5, **options)
     alone = [server.chat("Q", seed=seed, **options) for seed in (5, 6, 7)]
-    texts = [one.choices[0].message.content for one in alone]
+    texts = [single.choices[0].message.content for single in alone]
     assert [choice.message.content for choice in reply.choices] == texts and len({*texts}) == 3
-    assert reply.usage.completion_tokens == sum(one.usage.completion_tokens for one in alone)
+    assert reply.usage.completion_tokens == sum(single.usage.completion_tokens for single in alone)
     assert reply.usage.prompt_tokens == alone[0].usage.prompt_tokens
     chunks = [*server.chat("Q", n=3, seed=5, stream=True, **options)]
-    assert [streamed([one for one in chunks if one.choices[0].index == index])[0] for index in range(3)] == texts
+    assert [streamed([chunk for chunk in chunks if chunk.choices[0].index == index])[0] for index in range(3)] == texts
     with pytest.raises(openai.BadRequestError, match="--max-requests"):
         server.chat("Q", n=9)
 
 
 def test_logprobs_are_the_models(server):
     options = {"max_tokens": 8, "logprobs": True, "top_logprobs": 3, "temperature": 1, "seed": 5}
-    reply, model = server.chat("Q", **options), server.loop.model
+    reply, model = server.chat("Q", **options), server.engine.model
     ChatCompletion.model_validate(reply.model_dump())
-    layout = model.lay_out([server.loop.sequences[-1].episode()])
+    layout = model.lay_out([server.engine.sequences[-1].episode()])
     with torch.no_grad():
         logits = model.head.logits(model.hidden_of(layout)[-9:-1])
     logits[:, [*model.renderer.anchors[1:]]] = -torch.inf
     entries = reply.choices[0].logprobs.content
-    given = torch.tensor([[entry.logprob, *(one.logprob for one in entry.top_logprobs)] for entry in entries])
+    given = torch.tensor([[entry.logprob, *(other.logprob for other in entry.top_logprobs)] for entry in entries])
     logprobs = logits.log_softmax(-1)
     expected = torch.cat([logprobs.gather(1, layout.ids[-8:, None]), logprobs.topk(3).values], 1)[: len(entries)]
     torch.testing.assert_close(given, expected, atol=1e-4, rtol=0)
     chunks = [chunk.choices[0].logprobs for chunk in server.chat("Q", stream=True, **options)]
-    assert [entry.bytes for one in chunks if one for entry in one.content] == [entry.bytes for entry in entries] != []
+    assert (
+        [entry.bytes for chunk in chunks if chunk for entry in chunk.content]
+        == [entry.bytes for entry in entries]
+        != []
+    )
 
 
 @pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty"])
 def test_a_penalty_changes_how_often_tokens_repeat(server, penalty):
     def distinct(value):
         server.chat("Q", max_tokens=30, reasoning_effort="text", **{penalty: value})
-        return len(server.loop.sequences[-1].token_counts())
+        return len(server.engine.sequences[-1].token_counts())
 
     assert distinct(-2) < distinct(2)
 
 
 def test_a_response_format_binds_the_reply_and_leaves_thoughts_and_tools_free(server):
-    server.say(*[f"{THOUGHT}<python>1+2</python><think>not JSON</think>{{"] * 3)
+    server.say(*[f"{THOUGHT}<python>1+2</python><think>not JSON</think>{{"] * 8)
     messages = [{"role": "user", "content": "Q"}]
     reply = server.client.chat.completions.parse(
-        model="any", messages=messages, response_format=Verdict, temperature=2, n=3, seed=0
+        model="any", messages=messages, response_format=Verdict, temperature=2, n=8, seed=0
     )
-    assert (reply.usage.latent_steps, reply.usage.tool_calls) == (9, 3)
+    assert (reply.usage.latent_steps, reply.usage.tool_calls) == (24, 8)
     assert len({repr(choice.message.parsed) for choice in reply.choices}) > 1
     assert all(isinstance(choice.message.parsed, Verdict) for choice in reply.choices)
     server.say('{"a": "<answer>"}$')
@@ -142,9 +146,9 @@ def test_a_schema_that_cannot_be_enforced_costs_only_its_request(server, schema)
 
 
 def test_thousands_of_messages_are_refused_from_their_start(server):
-    with pytest.raises(openai.BadRequestError, match="more than the context holds") as refusal:
+    with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
         server.chat(*["Q", "A"] * 3000, "Q")
-    assert int(re.search(r"take (\d+) positions", refusal.value.message)[1]) < 6000
+    assert int(re.search(r"take (\d+) tokens", refusal.value.message)[1]) < 6000
 
 
 def test_hundreds_of_messages_that_fit_are_all_read(tmp_path):
@@ -152,21 +156,21 @@ def test_hundreds_of_messages_that_fit_are_all_read(tmp_path):
     exchange = [call, {"role": "tool", "tool_call_id": "1", "content": "2"}, {"role": "user", "content": "#"}]
     with scripted(make_model(tmp_path, max_position_embeddings=8192), text_only=True) as server:
         server.post({"messages": [{"role": "user", "content": "Q"}, *exchange * 90], "max_tokens": 1})
-        assert server.loop.model.renderer.decode(server.loop.sequences[-1].ids[:-1]).count("#") == 90
+        assert server.engine.model.renderer.decode(server.engine.sequences[-1].ids[:-1]).count("#") == 90
 
 
 def test_reasoning_effort_selects_text_or_a_density(server):
     def rules(effort):
         server.chat("Q", max_tokens=1, reasoning_effort=effort)
-        return server.loop.sequences[-1].rules
+        return server.engine.sequences[-1].rules
 
     assert [rules(effort).density for effort in ("high", "medium", "low", "minimal", 3)] == [1, 3, 6, 6, 3]
-    assert "Thought density: 3\nBe brief." in server.loop.model.renderer.decode(server.loop.sequences[-1].ids)
-    assert [rules(effort).text_only for effort in ("none", "text", "xhigh", "high")] == [True, True, True, False]
+    assert "Thought density: 3\nBe brief." in server.engine.model.renderer.decode(server.engine.sequences[-1].ids)
+    assert [rules(effort).text_only for effort in ("text", "xhigh", "high")] == [True, True, False]
     server.say("A$", "$", "$")
     server.chat("Dial", reasoning_effort="low")
     hits = [cached(server.chat("Dial", "A", "More", reasoning_effort=effort)) for effort in ("high", "low")]
-    assert hits[0] == 0 < hits[1]  # the density is in the prompt
+    assert hits[0] == 0 < hits[1]  # The density is in the prompt.
 
 
 def respond(server, reply, **options):
@@ -187,11 +191,11 @@ def test_a_response_goes_on_through_a_function_call_from_working_memory(server, 
     assert (first.output_text, first.status, first.usage.latent_steps) == ("Wait. More.", "completed", 3)
     result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "noon"}
     second = respond(server, "Noon.$", **after(first, [question, *first.output], result), **shared)
-    assert second.usage.input_tokens_details.cached_tokens == len(server.loop.sequences[-2].ids) - 1
+    assert second.usage.input_tokens_details.cached_tokens == len(server.engine.sequences[-2].ids) - 1
     so_far = [question, *first.output, result, *second.output]
     third = respond(server, "$", **after(second, so_far, {"role": "user", "content": "Sure?"}), **shared)
     assert third.usage.input_tokens_details.cached_tokens == second.usage.total_tokens - 1
-    assert len(server.loop.sequences[-1].latents) == 3
+    assert len(server.engine.sequences[-1].latents) == 3
 
 
 def test_a_streamed_response_has_valid_events_that_add_up_to_it(server):
@@ -212,6 +216,7 @@ def test_a_streamed_response_has_valid_events_that_add_up_to_it(server):
 
 
 def test_a_response_takes_a_format_a_limit_and_a_forced_call(server):
+    server.say("{")
     with server.client.responses.stream(model="any", input="Q", text_format=Verdict, reasoning={"effort": "text"}) as s:
         assert isinstance(s.get_final_response().output_parsed, Verdict)
     cut = respond(server, "abcdef", input="Q", max_output_tokens=2, store=False)
@@ -224,7 +229,7 @@ def test_a_response_takes_a_format_a_limit_and_a_forced_call(server):
         ({"previous_response_id": cut.id}, "is not stored"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ({"background": True}, "`background` is not supported"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0.type"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "is not stored"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
     ]:
         with pytest.raises(openai.BadRequestError, match=reason):
@@ -245,7 +250,7 @@ def test_metrics_count_what_was_served(server):
     def scrape():
         families = text_string_to_metric_families(urllib.request.urlopen(f"{server.url}/metrics").read().decode())
         samples = [sample for family in families for sample in family.samples]
-        return {(one.name.removeprefix("hybridlink_"), *one.labels.values()): one.value for one in samples}
+        return {(row.name.removeprefix("hybridlink_"), *row.labels.values()): row.value for row in samples}
 
     before = scrape()
     usage = respond(server, f"{THOUGHT}<python>1</python>{CALL}", input="Q", tools=[CLOCK]).usage

@@ -1,4 +1,4 @@
-"""The client's own tools, and whose memory a conversation goes on from."""
+"""A client's own tools end a response, and its conversation goes on from the right memory."""
 
 import itertools
 import json
@@ -10,8 +10,8 @@ import torch
 from transformers import AutoTokenizer
 
 from hybridlink.episode import Observation, Thought
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.hybrid import AgentConfig
 from tests.support.chat import template
 from tests.support.server import cached, scripted
 from tests.support.tiny import make_base, make_model
@@ -31,7 +31,7 @@ TOOLS = [tool("weather", city={"enum": ["Rome", "Oslo"]}), tool("clock", utc={"t
 
 
 class Tickets:
-    """A tool of the server that never gives the same result twice."""
+    """This tool of the server never gives the same result twice."""
 
     name, description = "python", "draws a ticket"
 
@@ -71,39 +71,39 @@ def calls(message):
 def with_results(reply, *results):
     message = reply.choices[0].message
     answers = zip(message.tool_calls, results, strict=True)
-    return [*QUESTION, message, *({"role": "tool", "tool_call_id": one.id, "content": text} for one, text in answers)]
+    return [*QUESTION, message, *({"role": "tool", "tool_call_id": call.id, "content": text} for call, text in answers)]
 
 
 def seen(server):
-    """The tool results in the memory of the last request."""
-    return [result.text for result in server.loop.sequences[-1].episode().of_type(Observation)]
+    """Return the tool results in the memory of the last request."""
+    return [result.text for result in server.engine.sequences[-1].episode().of_type(Observation)]
 
 
 @pytest.mark.parametrize("form", ["paper", "chat"])
 def test_latent_memory_lasts_through_the_clients_call(servers, form):
     server = servers[form]
     first = ask(server, QUESTION, f"{THOUGHT}Wait.{written(form, 'weather', city='Rome')}$")
-    (choice,), before = first.choices, server.loop.sequences[-1]
+    (choice,), before = first.choices, server.engine.sequences[-1]
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Wait.")
     assert calls(choice.message) == [("weather", {"city": "Rome"})]
     assert "weather" not in choice.message.reasoning_content
 
-    computed = server.loop.positions_computed
+    computed = server.engine.core.positions_computed
     second = ask(server, with_results(first, "sunny"), "Sun.$", max_tokens=9)
-    after = server.loop.sequences[-1]
+    after = server.engine.sequences[-1]
     assert (second.choices[0].message.content, second.choices[0].message.reasoning_content) == ("Sun.", "")
     assert cached(second) == first.usage.total_tokens - 1 and seen(server) == ["<result>sunny</result>"]
     assert second.usage.total_tokens == len(after.ids)
     assert (first.usage.latent_steps, second.usage.latent_steps) == (3, 0)
-    assert server.loop.positions_computed - computed == len(after.ids) - 1 - cached(second)
-    assert torch.equal(*(next(one.episode().of_type(Thought)).latents for one in (before, after)))
+    assert server.engine.core.positions_computed - computed == len(after.ids) - 1 - cached(second)
+    assert torch.equal(*(next(turn.episode().of_type(Thought)).latents for turn in (before, after)))
 
     # A retry, with another result and without the tools, goes on from the same thoughts.
     again = ask(server, with_results(first, "rain"), "A$", "B$", n=2, tools=openai.omit)
     assert [choice.message.content for choice in again.choices] == ["A", "B"]
-    assert seen(server) == ["<result>rain</result>"] and len(server.loop.sequences[-1].latents) == 3
+    assert seen(server) == ["<result>rain</result>"] and len(server.engine.sequences[-1].latents) == 3
     ask(server, with_results(first, "snow"), max_tokens=3)
-    assert_equals_uncached(server.loop.model, server.loop.sequences[-1].episode())
+    assert_equals_uncached(server.engine.model, server.engine.sequences[-1].episode())
     later = [*with_results(first, "sunny"), second.choices[0].message, {"role": "user", "content": "Thanks"}]
     assert ask(server, later, "$").usage.prompt_tokens > len(after.ids) and seen(server) == ["<result>sunny</result>"]
 
@@ -120,7 +120,7 @@ def test_parallel_calls_stream_and_mix_with_the_servers(servers):
     warm, ticket, absent, cold = seen(server)
     assert (warm, cold) == ("<result>warm</result>", "<result>cold</result>") and "no such tool" in absent
     assert second.choices[0].message.reasoning_content == ticket + absent and "ticket" in ticket
-    assert second.usage.total_tokens == len(server.loop.sequences[-1].ids) and cached(second)
+    assert second.usage.total_tokens == len(server.engine.sequences[-1].ids) and cached(second)
 
 
 def test_a_client_that_takes_one_call_at_a_time_gets_the_first(servers):
@@ -140,7 +140,7 @@ def test_a_clients_result_stays_text(servers, form):
     reply = server.post({"messages": [question, message.model_dump(), answer], "tools": TOOLS})
     assert reply["choices"][0]["message"]["content"] == "Ok"
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == first.usage.total_tokens - 1
-    assert server.loop.model.renderer.think not in server.loop.sequences[-1].ids
+    assert server.engine.model.renderer.think not in server.engine.sequences[-1].ids
 
 
 def test_a_malformed_call_is_answered_by_the_server(servers):
@@ -151,12 +151,12 @@ def test_a_malformed_call_is_answered_by_the_server(servers):
 
 @pytest.mark.parametrize("form", ["paper", "chat"])
 def test_tool_choice_forces_a_random_model_to_a_valid_call_or_to_none(servers, form):
-    server, schemas = servers[form], {one["function"]["name"]: one["function"]["parameters"] for one in TOOLS}
+    server, schemas = servers[form], {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
     options = {"temperature": 1, "seed": 0, "n": 4, "parallel_tool_calls": False}
     named = {"type": "function", "function": {"name": "clock"}}
     for choice, names in [("required", {"weather", "clock"}), (named, {"clock"})]:
         reply = ask(server, QUESTION, *[THOUGHT] * 4, tool_choice=choice, **options)
-        made = [call for one in reply.choices for call in calls(one.message)]
+        made = [call for made_by in reply.choices for call in calls(made_by.message)]
         assert len(made) == 4 and {name for name, _ in made} == names and reply.usage.latent_steps == 12
         for name, arguments in made:
             jsonschema.validate(arguments, schemas[name])
@@ -196,7 +196,7 @@ def test_any_order_of_roles_is_served_from_its_text(servers, form):
     messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "[5]"}]
     for end in (1, 4, 5, 7):
         assert ask(server, messages[:end], "Hi$").choices[0].message.content == "Hi"
-    prompt = server.loop.model.renderer.decode(server.loop.sequences[-1].ids)
+    prompt = server.engine.model.renderer.decode(server.engine.sequences[-1].ids)
     assert sorted(places := [prompt.index(f"[{index}]") for index in range(6)]) == places
     for broken, reason in [(messages[:6], "followed by 0 result"), (messages[6:], "without a call")]:
         with pytest.raises(openai.BadRequestError, match=reason):
@@ -222,14 +222,11 @@ def test_clients_with_equal_messages_do_not_share_a_tools_result(tmp_path_factor
         elsewhere = ann[1].model_copy(update={"reasoning_content": "<python>1</python><result>ticket 7</result>"})
         assert remembers(ann[0], elsewhere, echo=True) == []
         *bob, his = first_turn("Book")
-        assert his != hers and remembers(*ann, echo=False) == remembers(*bob, echo=False) == []
+        with pytest.raises(openai.APIStatusError, match="different tool results"):
+            remembers(*ann, echo=False)
+        assert his != hers and remembers(*bob, echo=False, extra_body={"from_text": True}) == []
         assert (remembers(*ann, echo=True), remembers(*bob, echo=True)) == (hers, his)
 
-        *ann, hers = first_turn("Pay")
-        for other in range(6):  # hers is forgotten before his begins
-            first_turn(str(other))
-        first_turn("Pay")
-        assert remembers(*ann, echo=False) == remembers(*ann, echo=True) == []
         named = {name: first_turn("Pay", user=name) for name in ("ann", "bob")}
         assert all(remembers(*turn[:2], echo=False, user=name) == turn[2] for name, turn in named.items())
 
@@ -238,8 +235,36 @@ def test_clients_that_never_answer_their_calls_hold_up_nobody(tmp_path_factory):
     with server_for(tmp_path_factory, "paper", engine={"cache_tokens": 1024}) as server:
         call = THOUGHT + written("paper", "clock", utc=True)
         waiting = [ask(server, [{"role": "system", "content": str(n)}, *QUESTION], call) for n in range(3)]
-        assert server.load() == {"requests": 0, "rows": 1, "conversations": 3}  # the cache has room for one
+        assert server.load() == {"requests": 0, "rows": 1, "conversations": 3}  # The cache has room for one.
         assert server.chat("x" * 900, max_tokens=1).usage.completion_tokens == 1
-        assert not server.loop.active  # for one that the engine thinks is with its tool, others would have to wait
+        assert not server.engine.core.active  # Others would have to wait for a sequence that is still active.
         late = ask(server, [{"role": "system", "content": "0"}, *with_results(waiting[0], "noon")], "Ok$")
-        assert cached(late) == 0 and len(server.loop.sequences[-1].latents) == 3
+        assert cached(late) == 0 and len(server.engine.sequences[-1].latents) == 3
+
+
+@pytest.mark.parametrize("form", ["paper", "chat"])
+def test_other_clients_do_not_cost_a_conversation_its_thoughts(tmp_path_factory, form):
+    with server_for(tmp_path_factory, form, conversations=1) as server:
+        first = ask(server, QUESTION, f"{THOUGHT}{written(form, 'clock', utc=True)}$")
+        alone = ask(server, with_results(first, "noon"), max_tokens=9)
+        for other in range(3):
+            server.chat(str(other), max_tokens=1)
+        late = ask(server, with_results(first, "noon"), max_tokens=9)
+        assert (late.choices, late.usage.prompt_tokens) == (alone.choices, alone.usage.prompt_tokens)
+        assert cached(late) == 0 < cached(alone) and len(server.engine.sequences[-1].latents) >= 3
+
+
+def test_thoughts_that_were_evicted_are_an_error_that_the_client_can_act_on(tmp_path_factory):
+    with server_for(tmp_path_factory, "chat", max_stored_bytes=100_000) as server:
+        first = ask(server, QUESTION, f"{THOUGHT}{written('chat', 'clock', utc=True)}$")
+        server.say("Hello.$")
+        server.chat("Hi")
+        for other in range(8):
+            server.chat(f"{other} " + "x" * 200, max_tokens=1)
+        assert server.load()["conversations"] < 8
+        with pytest.raises(openai.APIStatusError, match='"from_text": true') as refusal:
+            ask(server, with_results(first, "noon"), stream=True)
+        assert (refusal.value.status_code, refusal.value.code) == (410, "thoughts_unavailable")
+        reply = ask(server, with_results(first, "noon"), "Noon.$", extra_body={"from_text": True})
+        assert reply.choices[0].message.content == "Noon." and not server.engine.sequences[-1].latents
+        assert server.chat("Hi", "Hello.", "Bye", max_tokens=1).choices  # This one had no thoughts to lose.

@@ -1,4 +1,4 @@
-"""Real chat templates on the tiny tokenizer, and a conversation with tools."""
+"""Tests get real chat templates on tiny tokenizers here, and a conversation with tools."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ def template(name):
 
 
 def renderer_with(name):
-    """`name` is that of one of TRL's copies of the models' templates, or None."""
+    """Put one of TRL's chat templates, or None, on the tiny tokenizer."""
     tokenizer = make_tokenizer(name and template(name))
     stops = ["<|eot_id|>", "<end_of_turn>"]
     tokenizer.add_tokens([*stops, *["<tool_call>", "</tool_call>"] * str(name).startswith("qwen")])
@@ -53,7 +53,7 @@ MESSAGES = [
 
 
 def log(order):
-    """A support log: the assistant greets, speaks beside two calls, and the user has the last word."""
+    """Make a support log: the assistant greets, speaks beside two calls, and the user has the last word."""
     calls = [call("a", "look", order=str(order)), call("b", "look", order=str(order + 1))]
     messages = [
         {"role": "system", "content": "Be brief."},
@@ -68,7 +68,7 @@ def log(order):
     return {"messages": messages, "tools": TOOLS[:1]}
 
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "v2" / "chat"  # trained on `log(1)` and `log(5)`
+SAMPLE = Path(__file__).parents[1] / "samples" / "v2" / "chat"  # It was trained on `log(1)` and `log(5)`.
 
 
 TEMPLATES = sorted(path.stem for path in (Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
@@ -76,22 +76,17 @@ _STOPS = "<|im_end|> <|eot_id|> <|eom_id|> <turn|> <|tool_response> <end_of_turn
 _STOPS += " <|observation|> </assistant> <｜end▁of▁sentence｜>"
 
 
-def byte_tokenizer(name, pieces=()):
-    """Build a tokenizer of bytes and of a TRL template's control tokens, and return it with its stop ids.
-
-    Each of `pieces` gets a token too, which no text is ever cut into. Their ids are the third result.
-    """
+def byte_tokenizer(name):
+    """Build a tokenizer of bytes and of a TRL template's control tokens, and return it with its stop ids."""
     text = template(name)
     tags = re.findall(r"<[|｜][^<>\s]+>|<[^<>\s|]+\|>|</?tool_call>|</?think>", text)
     stops = [stop for stop in _STOPS.split() if stop in text] + ["<|user|>"] * name.startswith("glm") + ["<eos>"]
     controls = [*dict.fromkeys([*stops, "<bos>", *tags, *["<|constrain|>"] * name.startswith("gptoss")])]
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    spelt = [piece if piece in controls else splitter.pre_tokenize_str(piece)[0][0] for piece in pieces]
-    words = dict.fromkeys([*sorted(splitter.alphabet()), *(piece for piece in spelt if piece not in controls)])
-    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(sorted(splitter.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = splitter, decoders.ByteLevel()
     core.add_special_tokens(controls)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=stops[0], bos_token="<bos>", chat_template=text
     )
-    return tokenizer, tokenizer.convert_tokens_to_ids(stops), tokenizer.convert_tokens_to_ids(spelt)
+    return tokenizer, tokenizer.convert_tokens_to_ids(stops)

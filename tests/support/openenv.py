@@ -1,4 +1,4 @@
-"""Starts `openenv_server.py`. It gets a process of its own, since importing OpenEnv installs an import hook."""
+"""`openenv_server.py` gets a process of its own, since importing OpenEnv installs an import hook."""
 
 import importlib.util
 import os

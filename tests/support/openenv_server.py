@@ -1,4 +1,4 @@
-"""A real OpenEnv server, as a script: CLASS SESSIONS FD, where FD is a socket that listens on loopback."""
+"""This script is a real OpenEnv server. It takes CLASS SESSIONS FD, where FD is a socket that listens on loopback."""
 
 import sys
 
@@ -34,7 +34,7 @@ class Line(Environment):
 
 
 class Sums(MCPEnvironment):
-    """Asks one of the toy's questions, and rewards a call that is about it."""
+    """This environment asks one of the toy's questions, and rewards a call that is about it."""
 
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = property(lambda self: State())

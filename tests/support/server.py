@@ -1,4 +1,4 @@
-"""Real servers on loopback: `hybridlink serve` as a process, or its app in a thread, on a model told what to say."""
+"""Tests use real servers on loopback: `hybridlink serve` as a process, or its app in a thread."""
 
 import contextlib
 import json
@@ -16,11 +16,11 @@ import openai
 import torch
 import uvicorn
 
-from rollout.envs.loop import AgentLoop
-from rollout.options import Generation
+from rollout.engine.async_engine import AsyncEngine
+from rollout.envs.base import ToolEnvironment
+from rollout.loading import make_engine
 from rollout.server.app import Server
-from rollout.server.responses import Store
-from rollout.server.service import Service
+from rollout.server.options import ServeOptions
 
 
 class Running:
@@ -33,7 +33,7 @@ class Running:
         return self.client.chat.completions.create(model="any", messages=messages, **options)
 
     def post(self, body):
-        """For a chat that the official client cannot encode."""
+        """Send a chat that the official client cannot encode."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.client.api_key}"}
         request = urllib.request.Request(f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers)
         return json.load(urllib.request.urlopen(request))
@@ -48,7 +48,7 @@ class Running:
             time.sleep(0.02)
 
     def send(self, body):
-        """A request whose reply nobody reads."""
+        """Send a request whose reply nobody reads."""
         connection = socket.create_connection(("127.0.0.1", self.port))
         head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         connection.sendall(f"{head}Content-Length: {len(body := json.dumps(body))}\r\n\r\n{body}".encode())
@@ -71,28 +71,29 @@ def serving(model, folder, *options, key="", env=()):
     assert "Traceback" not in log.read_text()
 
 
-class ScriptedLoop(AgentLoop):
-    """The next requests each write one of `replies`, in which `$` is the end token. Latent steps are the model's own.
+class ScriptedEngine(AsyncEngine):
+    """The next requests each write one of `replies`: ids, or a text in which `$` is the end token.
 
-    A grammar takes over where a reply ends.
+    Latent steps are the model's own. A grammar takes over where a reply ends.
     """
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.replies, self.sequences = [], []
 
-    def submit(self, request, **options):
+    def add(self, request, *tools, **options):
         if self.replies:
             request = replace(request, allowed_tokens=self._dictate(self.replies.pop(0), request.allowed_tokens))
-        self.sequences.append(super().submit(request, **options))
+        self.sequences.append(super().add(request, *tools, **options))
         return self.sequences[-1]
 
     def _dictate(self, reply, grammar):
         renderer = self.model.renderer
-        pieces = re.split(r"(\$)|(?<=</python>)|(?<=</tool>)", reply)
-        ids = [
-            token for one in pieces for token in ([renderer.end_of_turn] if one == "$" else renderer.encode(one or ""))
-        ]
+        ids = reply
+        if isinstance(reply, str):
+            pieces = re.split(r"(\$)|(?<=</python>)|(?<=</tool>)", reply)
+            encoded = ([renderer.end_of_turn] if piece == "$" else renderer.encode(piece or "") for piece in pieces)
+            ids = [token for piece in encoded for token in piece]
 
         def allowed(sequence):
             mask, index = grammar(sequence) if grammar else None, sequence.token_counts().total()
@@ -104,17 +105,18 @@ class ScriptedLoop(AgentLoop):
 
 
 @contextlib.contextmanager
-def scripted(model, tools=(), conversations=8, **options):
-    """The server has the loop as `loop`, and `say` to set its replies."""
-    options = Generation(**{"budget": 300, "span": {"min_steps": 3, "max_steps": 3}} | options)
-    loop = ScriptedLoop(model, tools, options.engine)
-    app = Server(Service(loop, options, 8, conversations), "tiny", None, 1 << 20, Store(4)).app()
+def scripted(model, tools=(), **options):
+    """Serve the model in a thread. The result has its `engine`, and `say` to set its next replies."""
+    limits = {"budget": 300, "max_requests": 8, "conversations": 8, "stored_responses": 4}
+    options = ServeOptions(**limits | {"span": {"min_steps": 3, "max_steps": 3}} | options)
+    engine = ScriptedEngine(make_engine(model, options.engine).core)
+    app = Server(engine, ToolEnvironment(tools), options, "tiny").app()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         running = Running(None, f"http://127.0.0.1:{listener.getsockname()[1]}", "")
-        running.loop, running.say = loop, lambda *replies: loop.replies.__setitem__(slice(None), replies)
+        running.engine, running.say = engine, lambda *replies: engine.replies.__setitem__(slice(None), replies)
         try:
             yield running
         finally:

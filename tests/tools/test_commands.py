@@ -1,4 +1,4 @@
-"""The flags and input of `hybridlink tool`."""
+"""These tests cover the flags and the input of `hybridlink tool`."""
 
 import io
 import re
@@ -18,7 +18,7 @@ def test_help_describes_the_commands_own_flags_and_no_others(cli, command, prefi
     printed = cli("tool", command, "--help")
     flags = {f"--{prefix}{name.replace('_', '-')}" for name in schema.model_fields}
     assert set(re.findall(r"^  (--[\w.-]+)", printed, re.MULTILINE)) == flags
-    assert all("".join(one.description.split()) in "".join(printed.split()) for one in schema.model_fields.values())
+    assert all("".join(key.description.split()) in "".join(printed.split()) for key in schema.model_fields.values())
 
 
 def test_repeated_list_flags_add_up(cli, tmp_path):

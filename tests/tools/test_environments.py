@@ -1,4 +1,4 @@
-"""Environments outside the worker, without a model."""
+"""These tests drive environments outside the worker, without a model."""
 
 import asyncio
 import inspect
@@ -53,14 +53,14 @@ def opened(environment, **limits):
 
 
 def run(environments, *episodes):
-    """All at once. Each is an async function of its session."""
+    """Run all episodes at once. Each is an async function of its session."""
 
-    async def one(episode):
+    async def play(episode):
         async with environments.providers[""].session() as session:
             return await episode(session)
 
     async def together():
-        return await asyncio.gather(*map(one, episodes), return_exceptions=True)
+        return await asyncio.gather(*map(play, episodes), return_exceptions=True)
 
     return environments.submit(together()).result(120)
 

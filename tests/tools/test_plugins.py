@@ -1,4 +1,4 @@
-"""Users' functions and MCP servers as tools, and functions as rewards."""
+"""Users' functions and MCP servers work as tools, and functions as rewards."""
 
 import gc
 import json
@@ -37,7 +37,7 @@ MOODY = """
     def moody(mood: str):
         print("a stray print", flush=True)
         if mood == "hang":
-            re.fullmatch("(a+)+", "a" * 99 + "b")  # holds the interpreter's lock
+            re.fullmatch("(a+)+", "a" * 99 + "b")  # This holds the GIL.
         if mood == "die":
             os._exit(3)
         if mood == "throw":
@@ -179,7 +179,7 @@ def test_a_server_that_cannot_start_is_refused(cli, server, message):
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory, base):
-    """A tiny text agent that converts, searches, and then gives the result or a guess."""
+    """Train a tiny text agent that converts, searches, and then gives the result or a guess."""
     folder = tmp_path_factory.mktemp("agent")
     call = json.dumps({"name": "to_metres", "arguments": {"value": 2, "unit": "km"}})
     rounds = [
@@ -250,7 +250,7 @@ def test_a_reward_that_asks_for_something_unknown_is_refused_at_the_start(agent,
 
 @pytest.mark.slow
 def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, monkeypatch, capfd, caplog):
-    mine = write(tmp_path / "mine.py", "def fussy(id, **_): return {'0': True, '1': 1}[id]")  # throws on the third row
+    mine = write(tmp_path / "mine.py", "def fussy(id, **_): return {'0': True, '1': 1}[id]")  # The third row raises.
     monkeypatch.setenv("TAVILY_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(ROOT)

@@ -1,4 +1,4 @@
-"""The Tavily and Search-R1 clients, against mocks."""
+"""The Tavily and Search-R1 clients talk to mock services."""
 
 import subprocess
 import sys

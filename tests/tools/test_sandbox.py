@@ -25,7 +25,7 @@ def test_output_last_expression_and_errors(sandbox):
     assert python("x = 1") == ToolResult("")
     assert python("print(1)\n1 / 0") == ToolResult("1\nZeroDivisionError: division by zero", "error")
     assert python("1 +").text.startswith("SyntaxError")
-    assert python("x").text.startswith("NameError")  # nothing lasts from one call to the next
+    assert python("x").text.startswith("NameError")  # Nothing lasts from one call to the next.
     with ThreadPoolExecutor(4) as pool:
         assert [result.text for result in pool.map(python, [f"{n} * 2" for n in range(8)])] == [
             str(n * 2) for n in range(8)

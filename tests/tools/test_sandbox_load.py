@@ -1,4 +1,4 @@
-"""Many sandbox calls: they queue by core, start warm, and see nothing of each other."""
+"""Many sandbox calls queue by core, start warm, and see nothing of each other."""
 
 import shutil
 import subprocess
@@ -34,7 +34,7 @@ found = {
     "ipc": ctypes.CDLL(None).shmget(7, 64, 0) >= 0,
     "port": socket.socket().connect_ex(("127.0.0.1", 7007)) == 0,
     "processes": {name for name in os.listdir("/proc") if name.isdigit()} - {"1", str(os.getpid())},
-    "descriptors": len(os.listdir("/proc/self/fd")) > 5,  # three streams, the error report and this listing
+    "descriptors": len(os.listdir("/proc/self/fd")) > 5,  # Three streams, the error report and this list are open.
     "capabilities": any(int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb")),
     "privileges": os.getuid() == 0 or status["NoNewPrivs"] != "1",
 }
@@ -102,7 +102,7 @@ def test_processes_share_the_cores_and_a_killed_one_frees_its_own(tmp_path, monk
 
 @pytest.mark.parametrize("memory_mb", [2048, 500], ids=["warm", "cold"])
 def test_calls_see_nothing_of_each_other(memory_mb):
-    sandbox = tool(memory_mb=memory_mb, timeout=120).sandbox  # past the queue, as both must run at once
+    sandbox = tool(memory_mb=memory_mb, timeout=120).sandbox  # This skips the queue, as both must run at once.
     assert sandbox.run(LEAVE_TRACES + LOOK_FOR_TRACES).text == "['memory', 'files', 'ipc', 'port', 'descriptors']"
     with ThreadPoolExecutor(1) as threads:
         first = threads.submit(sandbox.run, LEAVE_TRACES + "import subprocess\nsubprocess.call(['/bin/sleep', '99'])")
@@ -126,9 +126,9 @@ def test_a_killed_fork_server_is_replaced(warm):
     python = tool()
     assert python("1").status == "ok"
     server = psutil.Process(process._fork_server(shutil.which("bwrap"), ())._process.pid)
-    for one in (processes := [*server.children(recursive=True), server]):
+    for child in (processes := [*server.children(recursive=True), server]):
         with suppress(psutil.NoSuchProcess):
-            one.kill()
+            child.kill()
     psutil.wait_procs(processes, timeout=1)
     assert python("6 * 7") == ToolResult("42")
 

@@ -1,4 +1,4 @@
-"""Local search: ranking, corpus files and the index cache."""
+"""These tests cover local search: ranking, corpus files and the index cache."""
 
 import csv
 import gzip
@@ -45,7 +45,7 @@ def corpus(tmp_path):
     ("query", "titles"),
     [
         ("APOLLO 8", ["Apollo 8", "Apollo 7"]),
-        ("flights", ["Apollo 7", "Apollo 8"]),  # a tie keeps the corpus's order
+        ("flights", ["Apollo 7", "Apollo 8"]),  # A tie keeps the corpus's order.
         ("edith's tours", ["Édith Piaf"]),
         ("首都", ["東京"]),
         ("the zeppelin (.*", []),
@@ -153,14 +153,14 @@ def test_an_index_built_in_batches_scores_as_that_of_bm25s(tmp_path, monkeypatch
     passages = [*[Passage("", "the")] * 8, *PAGES, *random_passages(40, 30), *random_passages(3, 300)]
     bm25.write_index(passages, tmp_path)
     ours, theirs = bm25s.BM25.load(tmp_path), bm25s.BM25()
-    theirs.index(bm25._words([f"{one.title} {one.text}" for one in passages], as_ids=True), show_progress=False)
+    theirs.index(bm25._words([f"{page.title} {page.text}" for page in passages], as_ids=True), show_progress=False)
     assert ours.vocab_dict.keys() == theirs.vocab_dict.keys() - {""}
     for word in ours.vocab_dict:
         np.testing.assert_allclose(ours.get_scores([word]), theirs.get_scores([word]), rtol=1e-6)
 
 
 def test_building_an_index_takes_under_1500_bytes_a_passage(tmp_path, monkeypatch):
-    monkeypatch.setattr(bm25, "_BATCH", 30, raising=False)  # as small a share of the corpus as in a large one
+    monkeypatch.setattr(bm25, "_BATCH", 30, raising=False)  # A batch is then a small share of the corpus.
     passages = list(random_passages(1200, 100))
     tracemalloc.start()
     try:

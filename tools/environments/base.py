@@ -1,4 +1,4 @@
-"""What the kinds of environment have in common. Their methods run on one event loop, in a thread beside the engine."""
+"""All kinds of environment have these interfaces. Their methods run on one event loop, beside the engine's."""
 
 import math
 from contextlib import AbstractAsyncContextManager
@@ -17,7 +17,7 @@ class SessionLost(EnvironmentFailed):
 
     def __init__(self, message: str, suspect: bool) -> None:
         super().__init__(message)
-        self.suspect = suspect  # it had a call running then
+        self.suspect = suspect  # The episode had a call running at that moment.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Description:
     tools: list[Schema]
     gives_reward: bool
     responds: bool = False
-    required_columns: tuple[str, ...] = ()  # of a row, for its `reset`
+    required_columns: tuple[str, ...] = ()  # `reset` needs these columns of a row.
 
     @property
     def tool_names(self) -> list[str]:
@@ -33,7 +33,7 @@ class Description:
 
 
 class Session(Protocol):
-    """One episode's state. Whatever a method raises costs the episode."""
+    """A session holds one episode's state. If one of its methods raises, the episode fails."""
 
     async def reset(self, row: dict[str, Any]) -> str | None: ...
 
@@ -46,14 +46,14 @@ class Session(Protocol):
 
 class Provider(Protocol):
     async def describe(self) -> Description:
-        """Raises `ToolUnavailable` if there is no such environment."""
+        """Describe the environment, or raise `ToolUnavailable` if it does not exist."""
 
     def session(self, alone: bool = False) -> AbstractAsyncContextManager[Session]:
-        """Waits for room. `alone` asks that no other episode share its process."""
+        """Open a session when there is room for one. `alone` asks that no other episode share its process."""
 
 
 def as_reward(text: str) -> float:
-    """The number that a function's result spells."""
+    """Parse a function's result as a finite number."""
     try:
         value = float({"true": "1", "false": "0"}.get(text, text))
     except ValueError:

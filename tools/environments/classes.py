@@ -1,4 +1,4 @@
-"""A class in TRL's convention, in a few host processes that all live episodes share.
+"""A class in TRL's convention runs in a few host processes that all live episodes share.
 
 A call that hangs costs its episode, and its process takes no new ones. If a process dies, an episode is to blame when
 it alone had a call running. The others start again, and those that had a call running then do so alone in a process.
@@ -21,8 +21,8 @@ from tools.output import hide_secrets
 from tools.settings import EnvironmentLimits
 
 _HOST = Path(__file__).with_name("host.py")
-_LOAD_SECONDS = 600  # the file may load a model
-_SILENT_SECONDS = 15  # beyond a call's time. By then a process that can still run has ended itself
+_LOAD_SECONDS = 600  # The file may load a model.
+_SILENT_SECONDS = 15  # So long after a call's time limit, a process that can still run has ended itself.
 
 
 class ClassProvider:
@@ -79,7 +79,7 @@ class _Session:
 
 
 class _Host:
-    """One process. A `retired` one gets no new episodes, and is killed when its last one ends."""
+    """A host is one process. A `retired` host gets no new episodes, and is killed when its last one ends."""
 
     def __init__(self, reference: str, timeout: float, retired: bool = False) -> None:
         self.episodes: set[int] = set()
@@ -87,7 +87,7 @@ class _Host:
         self._process: asyncio.subprocess.Process | None = None
         self._loaded = asyncio.Event()
         self._answers: dict[int, asyncio.Future[tuple[str, Any]]] = {}
-        self._busy: set[int] = set()  # the episodes whose call has started and not returned
+        self._busy: set[int] = set()  # These episodes have a call that has started and not returned.
         self._load_error: str | None = None
         self._reader = asyncio.create_task(self._run(reference, timeout))
         self._reader.add_done_callback(lambda _: self._loaded.set())
@@ -119,7 +119,7 @@ class _Host:
             self._send(key, "close", (), 0)
 
     def _result(self, kind: str, value: Any, seconds: float) -> Any:
-        if kind == "timeout":  # a thread cannot be stopped, so in the end its process is
+        if kind == "timeout":  # A thread cannot be stopped, so its process is retired.
             self.retired = True
             raise EnvironmentFailed(f"no result within {seconds:g} s")
         if kind == "raised":

@@ -1,4 +1,4 @@
-"""A run's environments by name, and the thread on whose event loop their sessions wait."""
+"""`Environments` holds a run's environments by name, and the event loop on which their sessions wait."""
 
 import asyncio
 import importlib.util
@@ -35,11 +35,11 @@ class Environments:
         return {name for description in self.descriptions.values() for name in description.tool_names}
 
     def others(self, tools: Iterable[str]) -> tuple[str, ...]:
-        """Those that something else has to supply."""
+        """Return the tool names that no environment supplies."""
         return tuple(name for name in tools if name not in self.tool_names)
 
     def choose(self, row: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The name of a row's environment, and the columns for its `reset`. Raises ValueError for an unfit row."""
+        """Return the name of a row's environment and the columns for its `reset`. An unfit row raises ValueError."""
         columns = dict(row)
         name = str(columns.pop(NAME_COLUMN, None)) if self._by_name else ""
         if name not in self.providers:
@@ -84,5 +84,5 @@ def _shut_down(loop: asyncio.AbstractEventLoop) -> None:
 
     done = asyncio.run_coroutine_threadsafe(cancel_all(), loop)
     done.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
-    if threading.current_thread().name != "environments":  # the garbage collector may run on that very thread
+    if threading.current_thread().name != "environments":  # The garbage collector may run on that very thread.
         done.result()

@@ -1,4 +1,4 @@
-"""A script that holds instances of the user's class, one for each live episode, and serves them over stdin and stdout.
+"""This script holds an instance of the user's class for each live episode, and serves them over stdin and stdout.
 
 Like `function_host`, it imports nothing of ours by name, so that the user's folder may come first on the path.
 """
@@ -24,7 +24,7 @@ _GRACE_SECONDS = 3
 
 
 def _public_methods(instance: Any) -> list[str]:
-    """As TRL lists them: on the class, so that no property is evaluated."""
+    """List the methods on the class, as TRL does, so that no property is evaluated."""
     return [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if not name.startswith("_")]
 
 
@@ -34,12 +34,12 @@ def _describe(factory: Callable[[], Any]) -> dict[str, Any]:
     if "reset" not in methods:
         raise TypeError("an environment needs a `reset` method")
     tools = [name for name in methods if name not in _NOT_TOOLS]
-    named = [one for one in _parameters(instance.reset) if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+    named = [arg for arg in _parameters(instance.reset) if arg.kind not in (arg.VAR_KEYWORD, arg.VAR_POSITIONAL)]
     return {
         "tools": [_host["Function"](getattr(instance, name)).tool_schema(name) for name in tools],
         "gives_reward": "get_reward" in methods,
         "responds": "respond" in methods,
-        "required_columns": tuple(one.name for one in named if one.default is one.empty),
+        "required_columns": tuple(arg.name for arg in named if arg.default is arg.empty),
     }
 
 
@@ -47,16 +47,31 @@ def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(method).parameters.values())
 
 
+def _with_accepted(function: Callable[..., Any], values: dict[str, Any]) -> Callable[[], Any]:
+    """Bind the values that the function's parameters name, or all of them if it takes `**kwargs`."""
+    parameters = _parameters(function)
+    if not any(arg.kind is arg.VAR_KEYWORD for arg in parameters):
+        values = {arg.name: values[arg.name] for arg in parameters if arg.name in values}
+    return functools.partial(function, **values)
+
+
+@functools.cache
+def _reward_function(reference: str) -> Callable[..., Any]:
+    file, _, name = reference.rpartition(":")
+    sys.path.append(os.path.dirname(file))
+    return _host["load_object"](file, name, "function")
+
+
 def _text(value: Any) -> str:
     """TRL also lets a method return a list of content blocks."""
     blocks = value if isinstance(value, list) else []
-    if blocks and all(isinstance(one, dict) and one.keys() == {"type", "text"} for one in blocks):
-        return "\n".join(str(one["text"]) for one in blocks)
+    if blocks and all(isinstance(block, dict) and block.keys() == {"type", "text"} for block in blocks):
+        return "\n".join(str(block["text"]) for block in blocks)
     return _host["as_text"](value)
 
 
 class _Episode:
-    """Its sync methods all run on one thread, as an sqlite3 connection demands. Async ones share the event loop."""
+    """An episode's sync methods all run on one thread, as sqlite3 demands. Its async methods share the event loop."""
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self._factory, self._thread = factory, ThreadPoolExecutor(1)
@@ -67,10 +82,7 @@ class _Episode:
 
     async def reset(self, row: dict[str, Any]) -> str | None:
         self._instance = await self._run(self._factory)
-        parameters = _parameters(self._instance.reset)
-        if not any(one.kind is one.VAR_KEYWORD for one in parameters):
-            row = {one.name: row[one.name] for one in parameters if one.name in row}
-        opening = await self._run(functools.partial(self._instance.reset, **row))
+        opening = await self._run(_with_accepted(self._instance.reset, row))
         return None if opening is None else _text(opening)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
@@ -89,8 +101,14 @@ class _Episode:
     async def get_reward(self) -> str:
         return _text(await self._run(self._instance.get_reward))
 
+    async def run_reward(self, reference: str, arguments: dict[str, Any]) -> str:
+        """Call a TRL reward function that takes `environments`. It runs here, where the instance lives."""
+        function = await self._run(_reward_function, reference)
+        values = arguments | {"environments": [self._instance]}
+        return _host["as_text"](await self._run(_with_accepted(function, values)))
+
     def close(self) -> None:
-        self._thread.submit(setattr, self, "_instance", None)  # so that `__del__` runs on that thread too
+        self._thread.submit(setattr, self, "_instance", None)  # `__del__` then runs on that thread too.
         self._thread.shutdown(wait=False)
 
     async def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -99,7 +117,7 @@ class _Episode:
 
 
 def _without_stop_iteration(function: Callable[..., Any], *arguments: Any) -> Any:
-    """An asyncio future cannot hold that error, and would never be done."""
+    """Convert StopIteration, which an asyncio future cannot hold: it would never be done."""
     try:
         return function(*arguments)
     except StopIteration as error:
@@ -130,7 +148,7 @@ class _Server:
                     task.add_done_callback(tasks.discard)
                 elif key in self._episodes:
                     self._episodes.pop(key).close()
-        os.killpg(0, signal.SIGKILL)  # the worker is gone; so go the threads that hang, and what the class started
+        os.killpg(0, signal.SIGKILL)  # The worker is gone. This also ends hung threads and child processes.
 
     async def _answer(self, key: int, method: str, arguments: tuple[Any, ...], seconds: float) -> None:
         if key not in self._episodes:
@@ -139,7 +157,7 @@ class _Server:
         try:
             async with asyncio.timeout(seconds) as limit:
                 self._send(key, "done", await getattr(self._episodes[key], method)(*arguments))
-        except BaseException as error:  # `sys.exit` too ends only its episode
+        except BaseException as error:  # Even `sys.exit` ends only its own episode.
             self._send(key, "timeout" if limit.expired() else "raised", _host["fault_in"](self._file, error))
 
     async def _heartbeat(self) -> None:

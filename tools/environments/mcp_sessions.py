@@ -1,4 +1,4 @@
-"""An MCP server with a session for each episode. Over stdio a session is a process."""
+"""An MCP server becomes an environment with a session for each episode. Over stdio, a session is a process."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from tools.output import hide_secrets
 from tools.plugins.mcp_server import START_SECONDS, call_tool, list_tools, schema_of, why_not_started
 from tools.settings import EnvironmentLimits
 
-_HOOKS = ("reset", "respond", "get_reward")  # tools of these names are the class's methods, and hidden from the model
+_HOOKS = ("reset", "respond", "get_reward")  # Tools of these names act as a class's methods, and stay hidden.
 
 
 class McpProvider:
@@ -78,4 +78,4 @@ class _Session:
         result = await self.call(name, arguments)
         if result.status != "ok":
             raise EnvironmentFailed(result.text)
-        return "" if result.text == '{"result": null}' else result.text  # how the Python SDK sends None
+        return "" if result.text == '{"result": null}' else result.text  # The Python SDK sends None like this.

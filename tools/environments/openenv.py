@@ -1,4 +1,4 @@
-"""An OpenEnv server, with a WebSocket session for each episode.
+"""An OpenEnv server becomes an environment with a WebSocket session for each episode.
 
 This speaks the wire protocol itself: OpenEnv's own client needs an older `mcp` than the plug-ins do.
 """
@@ -18,7 +18,7 @@ from tools.base import Schema, ToolResult, ToolUnavailable, tool_schema
 from tools.environments.base import Description, EnvironmentFailed, as_reward
 from tools.settings import EnvironmentLimits
 
-_PATIENCE = 10  # time limits, for which an episode waits while other clients hold all of a server's sessions
+_PATIENCE = 10  # An episode waits this many timeouts while other clients hold all of a server's sessions.
 _RETRY_SECONDS = 0.05
 
 
@@ -26,7 +26,7 @@ class _Refused(EnvironmentFailed):
     """The server answered with an error."""
 
     def __init__(self, error: dict[str, Any]) -> None:
-        faults = [": ".join([*map(str, one["loc"]), one["msg"]]) for one in error.get("errors", ())]
+        faults = [": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.get("errors", ())]
         super().__init__("; ".join(faults) or error.get("message", "no reason given"))
         self.code = error.get("code")
 
@@ -34,8 +34,8 @@ class _Refused(EnvironmentFailed):
 class OpenEnvProvider:
     def __init__(self, url: str, limits: EnvironmentLimits) -> None:
         self._url, self._timeout = url, limits.timeout
-        self._has_tools = False  # it is one of OpenEnv's MCP environments
-        self._queue = asyncio.Lock()  # of those that wait for a session, only the first asks for one
+        self._has_tools = False  # This is true for OpenEnv's MCP environments.
+        self._queue = asyncio.Lock()  # Only the first episode in the queue asks for a session.
         self._open = 0
 
     async def describe(self) -> Description:
@@ -118,7 +118,7 @@ class _Session:
     async def ask(self, kind: str, **fields: Any) -> dict[str, Any]:
         try:
             async with asyncio.timeout(self._timeout):
-                with contextlib.suppress(ConnectionClosed):  # it may have said why before it closed
+                with contextlib.suppress(ConnectionClosed):  # The server may have said why before it closed.
                     await self.socket.send(json.dumps({"type": kind, **fields}, default=str))
                 reply = json.loads(await self.socket.recv())
         except TimeoutError:
@@ -135,7 +135,7 @@ def _step_tool(action: dict[str, Any]) -> Schema:
 
 
 def _shown(observation: dict[str, Any]) -> str:
-    """An observation's only field, if that is text, and else all as JSON. Metadata is not for the agent."""
+    """Show an observation's only field if that is text, and else all fields as JSON. Metadata stays hidden."""
     fields = {name: value for name, value in observation.items() if name != "metadata"}
     match [*fields.values()]:
         case []:

@@ -1,1 +1,1 @@
-"""Users' functions and MCP servers as tools."""
+"""This package makes tools of users' functions and MCP servers."""

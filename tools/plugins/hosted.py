@@ -1,4 +1,4 @@
-"""A function in the user's file, as a tool or a reward calls it."""
+"""Plug-in tools and reward functions call a function in the user's file through this class."""
 
 from pathlib import Path
 from typing import Any

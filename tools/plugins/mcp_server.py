@@ -1,4 +1,4 @@
-"""The tools of an MCP server that speaks over stdin and stdout."""
+"""This module calls the tools of an MCP server over stdin and stdout."""
 
 import functools
 import json
@@ -18,9 +18,9 @@ from tools.plugins.tool import PluginTool
 from tools.pool import Pool
 from tools.settings import McpServer, PluginSettings
 
-logging.getLogger("mcp").addHandler(logging.NullHandler())  # or a server's stray print shows as a traceback
+logging.getLogger("mcp").addHandler(logging.NullHandler())  # Otherwise a stray print shows as a traceback.
 
-START_SECONDS = 120  # a launcher such as npx may fetch the server first
+START_SECONDS = 120  # A launcher such as npx may fetch the server first.
 
 
 def server_tools(server: McpServer, settings: PluginSettings) -> list[PluginTool]:
@@ -54,9 +54,7 @@ class _Connection:
             cwd=server.cwd,
         )
         self._timeout = timeout
-        with tempfile.TemporaryFile(
-            "w+", encoding="utf-8", errors="replace"
-        ) as log:  # whatever it wrote is quoted if it fails
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:  # An error quotes this log.
             try:
                 with ExitStack() as stack:
                     self._portal = stack.enter_context(start_blocking_portal())
@@ -72,7 +70,7 @@ class _Connection:
 
 
 async def call_tool(client: mcp.Client, name: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
-    """Raises if the server hangs or dies."""
+    """Call a tool. This raises if the server hangs or dies."""
     try:
         result = await client.call_tool(name, arguments, timeout)
     except mcp.MCPError as error:

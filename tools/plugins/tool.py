@@ -1,4 +1,4 @@
-"""A user's function or an MCP server's tool, as the engine and the system prompt see it."""
+"""A `PluginTool` presents a user's function or an MCP server's tool to the engine and the prompt."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ class PluginTool:
 
 
 def local_tool(function: Callable[..., Any], limit: int) -> PluginTool:
-    """A function that runs in this process, and so without a time limit."""
+    """Wrap a function that runs in this process, and therefore has no time limit."""
     from tools.function_host import Function
 
     if not getattr(function, "__name__", "").isidentifier():

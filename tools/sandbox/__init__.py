@@ -1,1 +1,1 @@
-"""The `python` tool and its sandboxes."""
+"""This package has the `python` tool and its sandboxes."""

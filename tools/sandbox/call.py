@@ -1,4 +1,4 @@
-"""One call of a CPython sandbox: its streams, its time limit and its result, however its process is started."""
+"""This module runs one call in a CPython sandbox: it reads the streams, keeps the time limit and builds the result."""
 
 import json
 import os
@@ -11,20 +11,20 @@ from typing import Protocol
 
 from tools.base import ToolResult
 
-_STARTED = b"\x02"  # the runner writes it just before the code runs
-_START_SECONDS = 120  # a container may have to be fetched
+_STARTED = b"\x02"  # The runner writes this just before the code runs.
+_START_SECONDS = 120  # A container may have to be fetched.
 _MAX_OUTPUT_BYTES = 4 << 20
 
 
 class Process(Protocol):
     def wait(self, seconds: float) -> int | None:
-        """The exit status, or None if it still runs. Raises `OSError` if the sandbox broke."""
+        """Return the exit status, or None if the process still runs. Raise `OSError` if the sandbox broke."""
 
     def close(self) -> None:
-        """Ends it, with all that it started."""
+        """End the process and all that it started."""
 
 
-Start = Callable[[int, int, int], Process]  # gets the descriptors of the runner's stdin, stdout and stderr
+Start = Callable[[int, int, int], Process]  # It gets the descriptors of the runner's stdin, stdout and stderr.
 
 
 def timed_out(printed: str, seconds: float) -> ToolResult:

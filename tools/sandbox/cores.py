@@ -1,4 +1,4 @@
-"""A queue that runs one sandbox call for each core, over all threads and worker processes of a node.
+"""This queue runs one sandbox call for each core, across all threads and worker processes of a node.
 
 Calls that shared a core would run out of time through no fault of the model's.
 """
@@ -16,15 +16,15 @@ from pathlib import Path
 from tools.locks import lock_folder
 
 _POLL_SECONDS = 0.005
-_PATIENCE_SECONDS = 120  # with no core freed, a call goes ahead: a suspended job must not hold up the others for good
-_polling = threading.Lock()  # one thread of a process polls, so that the others leave the GIL to the decode loop
+_PATIENCE_SECONDS = 120  # After this wait a call goes ahead, so that a suspended job cannot block others for good.
+_polling = threading.Lock()  # One thread of a process polls, so that the others leave the GIL to the decode loop.
 
 
 @functools.cache
 def usable_cores() -> list[int]:
-    """Those of the affinity mask, which Slurm sets, and no more than a container's CPU quota."""
+    """List the cores of the affinity mask, which Slurm sets, up to a container's CPU quota."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    with suppress(OSError, ValueError):  # no cgroup v2, or a quota of "max"
+    with suppress(OSError, ValueError):  # There is no cgroup v2, or the quota is "max".
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return cores[: math.ceil(quota / period)]
     return cores
@@ -45,9 +45,9 @@ def _take_any(locks: Sequence[Path], stack: ExitStack, deadline: float) -> None:
     while time.monotonic() < deadline:
         for lock in locks:
             with lock.open("a") as file, suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a process that is killed frees its own
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A process that is killed frees its locks.
                 descriptor = os.dup(file.fileno())
                 stack.callback(os.close, descriptor)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
                 return
         time.sleep(_POLL_SECONDS)

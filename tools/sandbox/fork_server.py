@@ -1,4 +1,4 @@
-"""The warm interpreter inside bubblewrap. It forks a sandbox for each call, and never reads a call's code or output.
+"""This warm interpreter inside bubblewrap forks a sandbox for each call. It never reads a call's code or output.
 
     server -> supervisor -> init (pid 1 of new namespaces) -> program
 
@@ -23,7 +23,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-_NEW_NAMESPACES = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000 | 0x40000000  # mount, UTS, IPC, PID, network
+# These are the flags for new mount, UTS, IPC, PID and network namespaces.
+_NEW_NAMESPACES = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000 | 0x40000000
 _NEW_USER_NAMESPACE = 0x10000000
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_BIND, _MS_REC, _MS_PRIVATE = 1, 2, 4, 8, 1 << 12, 1 << 14, 1 << 18
 _PR_CAPBSET_READ, _PR_CAPBSET_DROP = 23, 24
@@ -37,12 +38,12 @@ runner: Any = types.ModuleType("runner")
 def serve(path: list[str], preload: list[str]) -> None:
     """A request is JSON with four descriptors: stdin, stdout, stderr, and a socket for the exit status."""
     requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
     runner.set_up(path)
     for module in preload:
-        with suppress(Exception):  # the program will meet the same error
+        with suppress(Exception):  # The program will meet the same error.
             importlib.import_module(module)
-    gc.freeze()  # or a child's first collection would copy every page
+    gc.freeze()  # Otherwise a child's first collection would copy every page.
     while True:
         message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 4)
         if not message:
@@ -65,7 +66,7 @@ def _fork(child: Callable[..., int], *arguments: Any) -> int:
 
 
 def _supervise(request: dict, descriptors: list[int], requests: socket.socket) -> int:
-    """Stays outside the call's PID namespace, and ends the call when its caller hangs up or dies."""
+    """The supervisor stays outside the call's PID namespace, and ends the call when its caller hangs up or dies."""
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     *streams, caller = descriptors
@@ -78,7 +79,7 @@ def _supervise(request: dict, descriptors: list[int], requests: socket.socket) -
     for descriptor in (0, 1, 2, alive):
         os.close(descriptor)
     select.select([caller, ended], [], [])
-    os.kill(init, signal.SIGKILL)  # with its init, the kernel ends every process of the namespace
+    os.kill(init, signal.SIGKILL)  # With its init, the kernel ends every process of the namespace.
     os.write(caller, bytes([_exit_status(os.waitpid(init, 0)[1])]))
     return 0
 
@@ -86,7 +87,7 @@ def _supervise(request: dict, descriptors: list[int], requests: socket.socket) -
 def _init(request: dict, alive: int, foreign: list[int]) -> int:
     for descriptor in foreign:
         os.close(descriptor)
-    os.setsid()  # a signal to the process group would cross PID namespaces
+    os.setsid()  # A signal to the process group would cross PID namespaces.
     _mount_scratch(request["scratch"])
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
@@ -99,10 +100,10 @@ def _init(request: dict, alive: int, foreign: list[int]) -> int:
 
 def _program(request: dict, alive: int) -> int:
     os.close(alive)
-    for name in ("numpy.random", "sympy.core.random"):  # or every call would draw the same numbers
+    for name in ("numpy.random", "sympy.core.random"):  # Otherwise every call would draw the same numbers.
         if name in sys.modules:
             sys.modules[name].seed()
-    return runner.run(request | {"processes": request["processes"] + 1})  # init has the same uid, so it counts
+    return runner.run(request | {"processes": request["processes"] + 1})  # The init has the same uid, so it counts.
 
 
 def _unshare(as_root: bool) -> None:
@@ -149,7 +150,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 
 def _exit_status(wait_status: int) -> int:
-    """128 plus the number of a fatal signal, as bubblewrap and shells report it."""
+    """Report a fatal signal as 128 plus its number, as bubblewrap and shells do."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else 128 - code
 

@@ -1,4 +1,4 @@
-"""The two ways to start a call's process: a new interpreter, or a fork of a warm one."""
+"""A call's process starts either as a new interpreter or as a fork of a warm one."""
 
 import contextlib
 import json
@@ -59,7 +59,7 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """Started by the first call, and again if it has died. It ends when this process closes its socket, or dies."""
+    """A call starts the server if it is not running. It ends when this process closes its socket, or dies."""
 
     def __init__(self, python: Sequence[str], path: Sequence[str], preload: Sequence[str]) -> None:
         self._command = [*python, *_PYTHON_FLAGS, _FORK_SERVER, _RUNNER, json.dumps([path, preload])]

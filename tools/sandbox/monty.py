@@ -1,4 +1,4 @@
-"""The fallback sandbox: Monty, an interpreter for a subset of Python that has no access to the machine."""
+"""The fallback sandbox is Monty, an interpreter for a subset of Python that has no access to the machine."""
 
 from pydantic_monty import CollectString, Monty, MontyCrashedError, MontyError, ResourceLimits
 
@@ -22,7 +22,7 @@ class MontySandbox:
         try:
             with Monty(max_processes=1, request_timeout=seconds + 1) as pool, pool.checkout(limits=limits) as session:
                 value = session.feed_run(code, print_callback=printed)
-        except FileNotFoundError as error:  # its program is not installed
+        except FileNotFoundError as error:  # Monty's program is not installed.
             return ToolResult(str(error), "failed")
         except MontyCrashedError as error:
             return timed_out(printed.output, seconds) if error.timed_out else ToolResult(f"stopped: {error}", "error")

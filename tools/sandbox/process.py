@@ -1,4 +1,4 @@
-"""CPython in a confined process: under bubblewrap, or under a command that the user names."""
+"""These sandboxes run CPython in a confined process: under bubblewrap, or under a command that the user names."""
 
 import functools
 import logging
@@ -21,13 +21,13 @@ log = logging.getLogger("hybridlink.tools")
 _SCRATCH_BYTES = 64 << 20
 _SYSTEM_PATHS = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 _LAUNCHER_VARIABLES = ("PATH", "HOME", "DOCKER_HOST", "XDG_RUNTIME_DIR")
-_PRELOADED = ("numpy", "sympy")  # slow to import, and often wanted
-_MIN_WARM_MB = 512  # what the warm interpreter has imported counts against each call's memory limit
+_PRELOADED = ("numpy", "sympy")  # These are slow to import, and often wanted.
+_MIN_WARM_MB = 512  # The warm interpreter's imports count against each call's memory limit.
 _server_lock = threading.Lock()
 
 
 class Bubblewrap:
-    """This interpreter and its installed packages, read-only, and nothing else of the machine."""
+    """The code sees this interpreter and its installed packages, read-only, and nothing else of the machine."""
 
     name = "bubblewrap"
 
@@ -47,7 +47,7 @@ class Bubblewrap:
 
 
 class CommandSandbox:
-    """The user's own sandbox. Files, network and the number of processes are that command's to confine."""
+    """The user's own command is the sandbox. It must confine files, the network and the number of processes."""
 
     name = "command"
 
@@ -101,19 +101,19 @@ def _can_fork(bwrap: str) -> bool:
 def _bubblewrap_command(bwrap: str, options: list[str], root_capabilities: list[str]) -> list[str]:
     python = os.path.realpath(sys.executable)
     command = [bwrap, "--new-session", "--cap-drop", "ALL"]
-    if os.geteuid() == 0:  # no user namespace, in which the uid could not be changed
+    if os.geteuid() == 0:  # Root gets no user namespace, in which the uid could not be changed.
         command += ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
         command += [word for name in root_capabilities for word in ("--cap-add", f"CAP_{name}")]
     else:
         command += ["--unshare-all"]
     command += ["--proc", "/proc", "--dev", "/dev"]
-    for scratch in ("/tmp", "/dev/shm"):  # multiprocessing keeps its locks in the second
+    for scratch in ("/tmp", "/dev/shm"):  # multiprocessing keeps its locks in /dev/shm.
         command += ["--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", scratch]
     libraries = os.path.realpath(Path(sys.base_prefix, "lib"))
     for path in (*_SYSTEM_PATHS, libraries, python, *site.getsitepackages()):
         if os.path.exists(path):
             for parent in reversed(Path(path).parents[:-1]):
-                command += ["--dir", str(parent)]  # made here so that the changed uid may enter it
+                command += ["--dir", str(parent)]  # It is made here so that the changed uid may enter it.
             command += ["--ro-bind", path, path]
     command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", *options]
     return [*command, "--setenv", "LD_LIBRARY_PATH", libraries, python, "-I", "-S"]

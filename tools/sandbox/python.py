@@ -1,4 +1,4 @@
-"""The `python` tool: picks a sandbox, proves that it works, and runs the model's code in it."""
+"""The `python` tool picks a sandbox, proves that it works, and runs the model's code in it."""
 
 import functools
 import logging
@@ -27,7 +27,7 @@ class PythonTool:
 
     def __init__(self, settings: PythonSettings | None = None) -> None:
         self.settings = settings or PythonSettings()
-        lock_folder()  # if it cannot be used, the job is refused now
+        lock_folder()  # If the folder cannot be used, the job is refused now.
         self.sandbox = _working_sandbox(self.settings)
 
     def __call__(self, argument: str) -> ToolResult:

@@ -1,4 +1,4 @@
-"""The program that runs inside a sandbox: it lowers its limits, then executes the code on stdin as `__main__`.
+"""This program runs inside a sandbox. It lowers its limits, and then executes the code on stdin as `__main__`.
 
 Its source is passed to `python -c`, so it may use the standard library only.
 """
@@ -28,9 +28,9 @@ def change_user(uid: int) -> None:
 
 
 def set_up(path: list[str]) -> None:
-    """What has to come before the first import of a package."""
+    """Set the path and the thread counts, which must happen before the first import of a package."""
     sys.path.extend(folder for folder in path if folder not in sys.path)
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # threads count as processes
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # Threads count as processes.
     # A pool starts a process for each core of the machine, which the process limit would refuse.
     vars(os).update(dict.fromkeys(vars(os).keys() & {"cpu_count", "process_cpu_count"}, lambda: _VISIBLE_CORES))
 
@@ -49,7 +49,7 @@ def confine(limits: dict) -> None:
         ceiling = resource.getrlimit(kind)[1]
         if ceiling == resource.RLIM_INFINITY or bound < ceiling:
             resource.setrlimit(kind, (bound, bound))
-    signal.alarm(limits["seconds"])  # a container can outlive the client that the caller kills
+    signal.alarm(limits["seconds"])  # A container can outlive the client that the caller kills.
 
 
 def execute(code: str, script: str | None) -> None:
@@ -60,8 +60,8 @@ def execute(code: str, script: str | None) -> None:
     scope.update(exit=sys.exit, quit=sys.exit, __file__=script or _FILE_NAME)
     sys.modules["__main__"], sys.argv = main, ["main.py"]
     linecache.cache[_FILE_NAME] = (len(code), None, code.splitlines(keepends=True), _FILE_NAME)
-    if script:  # multiprocessing's spawn and forkserver methods import it again
-        with open(script, "w") as file:
+    if script:  # multiprocessing's spawn and forkserver methods import the script again.
+        with open(script, "w", encoding="utf-8") as file:
             file.write(code)
     last = tree.body[-1] if tree.body else None
     if isinstance(last, ast.Expr):
@@ -82,7 +82,7 @@ def run(limits: dict) -> NoReturn:
     report = os.dup(2)
     os.dup2(1, 2)
     warnings.showwarning = lambda *args, **kwargs: None
-    os.write(1, b"\x02")  # the sandbox has started: the time limit runs, and any failure from here on is the code's
+    os.write(1, b"\x02")  # The sandbox has started. The time limit runs, and any later failure is the code's.
     outcome: object = None
     try:
         execute(code, limits["script"])
@@ -94,10 +94,10 @@ def run(limits: dict) -> NoReturn:
 
 
 def _exit(outcome: object, report: int) -> NoReturn:
-    """As `sys.exit`, without tearing down the modules, which takes longer than most calls."""
+    """Exit as `sys.exit` does, but without tearing down the modules, which takes longer than most calls."""
     status = (outcome or 0) if isinstance(outcome, int | None) else 1
     if not isinstance(outcome, int | None):
-        with suppress(OSError), open(report, "w", errors="backslashreplace") as stream:  # as Python's own stderr
+        with suppress(OSError), open(report, "w", encoding="utf-8", errors="backslashreplace") as stream:
             stream.write(str(outcome))
     with suppress(Exception):
         if threading := sys.modules.get("threading"):

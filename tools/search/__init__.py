@@ -1,1 +1,1 @@
-"""The `search` tool and its retrievers."""
+"""This package has the `search` tool and its retrievers."""

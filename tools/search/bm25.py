@@ -1,4 +1,4 @@
-"""A BM25 index in a folder. Scores and passages are mapped from disk, so the workers of a node share one copy."""
+"""A BM25 index lives in a folder. Scores and passages are memory-mapped, so a node's workers share one copy."""
 
 import itertools
 import json
@@ -23,9 +23,9 @@ from tools.base import ToolUnavailable
 from tools.search.postings import Postings
 from tools.search.tool import Passage
 
-FORMAT_VERSION = 1  # covers the files and the way that text is split into words
-_BATCH = 4096  # passages whose words are in memory at once
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character counts as a word
+FORMAT_VERSION = 1  # It covers the files and the way that text is split into words.
+_BATCH = 4096  # The words of this many passages are in memory at once.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # In Chinese and Japanese, each character counts as a word.
 _WORD = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
 
 
@@ -59,7 +59,7 @@ class Bm25Index:
             self._passages = mmap.mmap(file.fileno(), int(self._offsets[-1]), access=mmap.ACCESS_READ)
 
     def __call__(self, query: str, count: int) -> list[Passage]:
-        """Only passages that share a word with the query. Equal scores keep the corpus's order."""
+        """Return only passages that share a word with the query. Equal scores keep the corpus's order."""
         scores = self._scorer.get_scores_from_ids(self._scorer.get_tokens_ids(_words([query], as_ids=False)[0]))
         matches = np.flatnonzero(scores)
         if len(matches) > count:
@@ -69,7 +69,7 @@ class Bm25Index:
 
 
 def _words(texts: Iterable[str], as_ids: bool) -> Any:
-    stemmer = Stemmer.Stemmer("english")  # a new one each time, since threads may not share it
+    stemmer = Stemmer.Stemmer("english")  # It is new each time, since threads may not share one.
     return bm25s.tokenize(
         map(_unaccented, texts), token_pattern=_WORD, stemmer=stemmer, return_ids=as_ids, show_progress=False
     )

@@ -1,4 +1,4 @@
-"""Retrievers behind HTTP: Tavily, and the retrieval server of Search-R1."""
+"""These retrievers call HTTP services: Tavily, and the retrieval server of Search-R1."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ from tools.settings import SearchSettings
 
 _CACHED_QUERIES = 10_000
 _MAX_REPLY_CHARS = 8 << 20
-_LONGEST_PAUSE = 60.0  # seconds between attempts
+_LONGEST_PAUSE = 60.0  # At most this many seconds pass between attempts.
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_LONGEST_PAUSE)
 
 
@@ -42,15 +42,15 @@ def _pause(attempt: Any) -> float:
 
 @functools.cache
 def _limiter(account: str, per_minute: int) -> Limiter:
-    """Spaces requests evenly, over all of this user's processes on the node."""
+    """The limiter spaces requests evenly, across all of this user's processes on the node."""
     database = lock_folder() / f"rate-{hashlib.sha256(account.encode()).hexdigest()[:16]}.sqlite"
     return create_sqlite_limiter(1, math.ceil(60_000 / per_minute), str(database), buffer_ms=1, use_file_lock=True)
 
 
 class _Service:
-    """Paces, retries and caches the requests of all threads. A subclass gives the shapes of request and reply."""
+    """This class paces, retries and caches all threads' requests. A subclass gives the shapes of request and reply."""
 
-    refuses_queries = False  # whether status 400 means that the query is at fault
+    refuses_queries = False  # If true, status 400 means that the query is at fault.
 
     def __init__(self, settings: SearchSettings, url: str, headers: dict[str, str], per_minute: int | None) -> None:
         self._settings, self._url = settings, url
@@ -92,7 +92,7 @@ class _Service:
 
     def _fetch(self, query: str, count: int) -> list[Passage]:
         if self._limiter:
-            with self._turn:  # one thread of a process polls the limiter's database
+            with self._turn:  # Only one thread of a process polls the limiter's database.
                 self._limiter.try_acquire()
         try:
             response, body = self._post(self.request(query, count))

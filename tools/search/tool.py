@@ -1,4 +1,4 @@
-"""The `search` tool: a retriever's best passages, one to a line."""
+"""The `search` tool returns a retriever's best passages, one to a line."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ _MAX_TITLE_CHARS = 150
 
 @dataclass(frozen=True)
 class Passage:
-    title: str  # may be empty
+    title: str  # It may be empty.
     text: str
 
 
 def split_contents(contents: str) -> Passage:
-    """The layout of FlashRAG and Search-R1: a title, perhaps in quotes, on the first line, and then the text."""
+    """Split FlashRAG's and Search-R1's layout, whose first line is a title that may be in quotes."""
     title, newline, text = contents.strip().partition("\n")
     if not newline or len(title) > _MAX_TITLE_CHARS:
         return Passage("", contents.strip())
@@ -25,7 +25,8 @@ def split_contents(contents: str) -> Passage:
     return Passage(title[1:-1] if title[0] == title[-1] == '"' else title, text.strip())
 
 
-Retriever = Callable[[str, int], list[Passage]]  # from a query and a count to at most that many passages, best first
+# A retriever takes a query and a count, and returns at most that many passages, best first.
+Retriever = Callable[[str, int], list[Passage]]
 
 
 class SearchTool:
@@ -36,7 +37,7 @@ class SearchTool:
         self._retriever, self._settings = retriever, settings
 
     def passages(self, query: str) -> list[Passage]:
-        """The `top_k` best, uncut."""
+        """Return the `top_k` best passages at their full length."""
         return self._retriever(" ".join(query.split())[:_MAX_QUERY_CHARS], self._settings.top_k)
 
     def __call__(self, argument: str) -> ToolResult:
@@ -56,7 +57,7 @@ class SearchTool:
 
 
 def _shorten(text: str, limit: int) -> str:
-    """On one line, and not cut inside a word or a number if that can be helped."""
+    """Shorten text to one line, cutting between words where that is possible."""
     text = " ".join(text.split())
     if len(text) <= limit:
         return text

@@ -54,7 +54,7 @@ NAMES = ["plain", "count-jars", "shop.v2/stock", "mcp__a:b"]
 
 
 def renderer_of(name):
-    return Renderer(*byte_tokenizer(name)[:2])
+    return Renderer(*byte_tokenizer(name))
 
 
 def random_call(rng):
