@@ -1,4 +1,4 @@
-"""HybridSFT and HybridRL from Python. Every key of a config is a keyword argument, and wins over the `config` file."""
+"""These functions train from Python. Every config key is a keyword argument, and wins over the `config` file."""
 
 import importlib.util
 import os
@@ -26,12 +26,12 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class TrainingRun:
-    """A finished run. Wherever a model is asked for, it stands for its final checkpoint."""
+    """Wherever a model is asked for, a finished run stands for its final checkpoint."""
 
     path: Path
     final: Path
-    best: Path | None  # the checkpoint that validation chose
-    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+    best: Path | None  # Validation chose this checkpoint.
+    metrics: list[dict[str, Any]] = field(repr=False)  # These are the rows of metrics.jsonl.
 
     def __fspath__(self) -> str:
         return os.fspath(self.final)
@@ -87,7 +87,7 @@ def train_rl(
     values, staging = _values(config, model, data, output, validation, settings)
     values = merge(values, staging.tools(tools) | staging.environment(environment))
     given = [reward_functions] if isinstance(reward_functions, str) or callable(reward_functions) else reward_functions
-    if functions := [staging.code(one, f"reward-{index}") for index, one in enumerate(given)]:
+    if functions := [staging.code(function, f"reward-{index}") for index, function in enumerate(given)]:
         named = as_list((values.get("reward") or {}).get("functions", ()))
         values = merge(values, {"reward": {"functions": [*named, *functions]}})
     checked = validate(RLConfig, values, "train_rl")
@@ -125,10 +125,11 @@ def _source(data: Any, key: str, staging: Staging) -> dict[str, Any]:
 
 
 def _train_of(script: str) -> Callable[..., None]:
-    """Loaded from its file, since the user's own script may well have the same name."""
+    """Load a script's `train` from its file, since the user's own script may well have the same name."""
     spec = importlib.util.spec_from_file_location(f"_{script}", Path(__file__).parents[2] / f"{script}.py")
     assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module.train
 
 
