@@ -49,8 +49,8 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--max-shard-size", default="5GB", help="the limit on a weight file (default: 5GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in --out")
     args = parser.parse_args(argv)
-    tools = args.tools and re.findall(r"[^,\s]+", ",".join(args.tools))
-    export_model(**vars(args) | {"tools": tools})
+    args.tools = re.findall(r"[^,\s]+", ",".join(args.tools or ()))
+    export_model(**vars(args))
 
 
 def export_model(
