@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
-from hybridlink.config.retired import RETIRED, without_retired
+from hybridlink.config.retired import RETIRED, migrated
 from hybridlink.errors import InputError, suggest
 from hybridlink.utils.installation import RECIPES, or_shipped, shipped_recipes
 
@@ -60,7 +60,7 @@ def load_config(schema: type[M], path: Path | None, flags: Sequence[str] = ()) -
 def read_config(path: Path) -> dict[str, Any]:
     """Read a file of the user's, a shipped recipe, or the config that a run folder stores."""
     if path.name == "config.yaml" and path.with_name("run.json").exists():
-        return without_retired(read_yaml(path))
+        return migrated(read_yaml(path))
     if path.parts[:1] == (RECIPES.name,) and not or_shipped(path).exists():
         raise InputError(
             f"{path}: no such file, and no such recipe is shipped; {suggest(str(path), shipped_recipes())}"

@@ -14,10 +14,17 @@ RETIRED: dict[str, Any] = {
 }
 
 
-def without_retired(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def migrated(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored config in today's keys. A run with `overlap` goes on with a staleness of one step."""
+    if isinstance(rollout := values.get("rollout"), dict) and rollout.get("overlap"):
+        values = values | {"rollout": rollout | {"overlap": False, "max_staleness": 1}}
+    return _without_retired(values)
+
+
+def _without_retired(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Drop the retired keys that did nothing. The others stay, since the run cannot go on without their effect."""
     return {
-        name: without_retired(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        name: _without_retired(value, f"{prefix}{name}.") if isinstance(value, dict) else value
         for name, value in values.items()
         if not _is_idle(f"{prefix}{name}", value)
     }

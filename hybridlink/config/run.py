@@ -29,8 +29,9 @@ class RunSettings(Settings):
     """Freeze all rows of the embeddings and the head but the anchors'."""
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass: far less memory for a third more time."""
-    compile: bool = False
-    """Fuse the backbone's norms and MLPs and the head's loss with torch.compile; the first update takes longer."""
+    compile: bool | None = None
+    """Fuse each layer's norms, rotary embedding and MLP, and the head's loss, with torch.compile. By default this is on
+    for a GPU. The first update takes longer."""
     cpu_bf16: bool = False
     """Train in mixed precision, as on a GPU, if the CPU has bf16 instructions (AVX512-BF16 or AMX)."""
     deepspeed: Path | None = None

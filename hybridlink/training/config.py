@@ -21,7 +21,7 @@ class Validation(Settings):
     generate: bool = True
     """In SFT, also answer the questions, which needs an `answer` in each row."""
     rules: Rules = Rules()
-    """The limits and guards of those episodes."""
+    """The limits and guards of those episodes. In RL these are changes to `rules`."""
 
 
 class TrainingConfig(RunSettings, ToolSettings):

@@ -22,7 +22,9 @@ FREE_KEYS = (
 def changed_setting(stored: dict[str, Any], config: TrainingConfig, where: str, free: Sequence[str] = ()) -> str | None:
     """Describe the first setting that differs. A key that the stored config lacks counts as its default."""
     before = validate(type(config), stored, where).model_dump(mode="json")
-    for change in differences(before, config.model_dump(mode="json")):
+    changes = differences(before, config.model_dump(mode="json"))
+    # Validation inherits the run's rules, so a difference there may only be an echo of the key that the user changed.
+    for change in sorted(changes, key=lambda change: change.key.startswith("validation.")):
         if not any(fnmatchcase(change.key, pattern) for pattern in (*FREE_KEYS, *free)):
             return str(change)
     return None

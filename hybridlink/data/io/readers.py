@@ -15,7 +15,6 @@ from hybridlink.data.io.table_rows import table_rows
 from hybridlink.errors import InputError
 from hybridlink.utils.text import text_lines
 
-__all__ = ["Row", "make_row", "parse_pairs", "read_rows", "scan_rows"]
 _JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]")  # The bracket may follow a byte-order mark.
 
 

@@ -7,6 +7,7 @@ import pytest
 from eval.runner.options import parse_options
 from hybridlink.config.loader import load_config
 from hybridlink.training.rl.config import RLConfig
+from rollout.options import Generation
 
 
 def test_a_repeated_list_flag_adds_up_and_replaces_the_list_of_the_file(tmp_path):
@@ -55,4 +56,5 @@ def test_the_flags_of_a_command_without_a_config_add_up_too():
 )
 def test_help_describes_the_flags_and_shows_none_that_the_command_cannot_use(cli, command, unusable):
     text = " ".join(cli(command, "--help").split())
-    assert "--seed X Of the sampling." in text and "(default: 4096)" in text and unusable not in text
+    described = " ".join(Generation.model_fields["seed"].description.split())
+    assert f"--seed X {described}" in text and "(default: 4096)" in text and unusable not in text

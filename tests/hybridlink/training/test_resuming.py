@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hybridlink.config.loader import load_config
+from hybridlink.config.loader import load_config, merge
 from hybridlink.data.staging import Staging
 from hybridlink.errors import InputError
 from hybridlink.training.integrity import seal
@@ -121,23 +121,26 @@ def test_a_fresh_start_removes_only_what_a_run_wrote(stopped, overwrite):
     assert left == {"slurm-1.out", "notes.md", "run.json", "config.yaml", ".lock"}
 
 
-@pytest.mark.parametrize(("kind", "schema"), [("sft", SFTConfig), ("rl", RLConfig)])
-def test_a_stored_run_folder_resumes_unless_it_used_a_retired_key(stopped, kind, schema):
-    def resume():
-        config = load_config(schema, None, [*START, *["--environment=http://127.0.0.1:1"] * (kind == "rl")])
-        with stopped.claim(kind, config, False, None):
-            assert load_config(schema, stopped.path / "config.yaml") == config
-
+def resume_stored(run, kind, changes, *flags):
+    """Resume from a config that has every key of the first stored format, and no fingerprint."""
     stored = yaml.safe_load((RELEASED / f"{kind}.yaml").read_text().replace("FOLDER", os.getcwd()))
-    shutil.rmtree(stopped.path / "checkpoints")
-    (stopped.path / "stages").mkdir()
-    (stopped.path / "run.json").write_text(json.dumps({"format_version": 1, "kind": kind, "sandbox": None}))
-    used = {"sft": {"chunking": "digit", "tokens_per_thought": 2}, "rl": {"rollout": {"overlap": True}}}[kind]
-    (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored | used))
-    with pytest.raises(InputError, match=r"(chunking|overlap). no longer exists"):
-        resume()
-    (stopped.path / "config.yaml").write_text(yaml.safe_dump(stored))
-    resume()
+    shutil.rmtree(run.path / "checkpoints", ignore_errors=True)
+    (run.path / "stages").mkdir(exist_ok=True)
+    (run.path / "run.json").write_text(json.dumps({"format_version": 1, "kind": kind, "sandbox": None}))
+    (run.path / "config.yaml").write_text(yaml.safe_dump(merge(stored, changes)))
+    schema, own = {"sft": (SFTConfig, []), "rl": (RLConfig, ["--environment=http://127.0.0.1:1"])}[kind]
+    config = load_config(schema, None, [*START, *own, *flags])
+    with run.claim(kind, config, False, None):
+        return load_config(schema, run.path / "config.yaml") == config
+
+
+def test_a_stored_run_folder_resumes_unless_a_retired_key_had_an_effect(stopped):
+    assert resume_stored(stopped, "sft", {}) and resume_stored(stopped, "sft", {"share_prefixes": True})
+    assert resume_stored(stopped, "rl", {})
+    assert resume_stored(stopped, "rl", {"rollout": {"overlap": True, "colocate": False}}, "--rollout.max-staleness=1")
+    for changes in ({"chunking": "digit"}, {"stages": {"link_refit": {"epochs": 1}}}):
+        with pytest.raises(InputError, match=r"(chunking|link_refit)' no longer exists"):
+            resume_stored(stopped, "sft", changes)
 
 
 def cut(path):
