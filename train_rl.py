@@ -35,6 +35,7 @@ from rewards.metrics import FailureWatch, mean_of_all, reward_margin, step_metri
 from rewards.plugins import check_functions
 from rollout.distributed.orchestrator import Orchestrator, Schedule
 from rollout.transcript import transcript
+from tools.settings import MCP_PREFIX, URL_PREFIXES
 
 if TYPE_CHECKING:  # These need torch, and `--help` and a faulty config should be answered at once.
     from hybridlink.model.agent_config import AgentConfig
@@ -199,7 +200,9 @@ def _prepare(config: RLConfig, weights: bool, planned: AgentConfig | None = None
         require_vllm(config.rollout.backend)
     setup = prepare(config, weights, planned)
     columns = {column for problems in setup.problems for problem in problems for column in problem.row}
-    check_functions(setup.reward_functions, columns)
+    references = config.environment_references
+    only_classes = not any(reference.startswith((MCP_PREFIX, *URL_PREFIXES)) for reference in references)
+    check_functions(setup.reward_functions, columns, has_instances=bool(references) and only_classes)
     answered = zip(config.data, setup.problems, strict=True)
     check_scorers(source.scorer for source, problems in answered if any(problem.answers for problem in problems))
     return setup

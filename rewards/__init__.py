@@ -1,1 +1,1 @@
-"""Answer extraction, scorers and reward terms."""
+"""This package extracts answers, scores them and computes rewards."""

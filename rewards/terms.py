@@ -9,7 +9,7 @@ from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
 from hybridlink.model.messages import reply_text, to_messages
 from hybridlink.training.rl.reward_config import Cost, RewardConfig
-from rewards.plugins import Attempt, evaluate
+from rewards.plugins import Attempt, evaluate, evaluate_trl, is_trl
 from rewards.scorers.extraction import answer_block, prediction, strict_prediction
 from rewards.scorers.registry import score
 from tools.plugins.hosted import HostedFunction
@@ -64,7 +64,12 @@ def with_functions(
         messages=to_messages(episode),
         row=problem.row,
     )
-    own = {function.name: evaluate(function, attempt) for function in functions}
+    own = {
+        function.name: evaluate_trl(function, episode, problem)
+        if is_trl(function, problem.row)
+        else evaluate(function, attempt)
+        for function in functions
+    }
     added = sum(term.weight * value for term, value in zip(config.functions, own.values(), strict=True))
     return replace(base, total=base.total + added, own=own)
 
@@ -83,7 +88,7 @@ def with_cost(rewards: Sequence[Reward | None], episodes: Sequence[Episode], cos
 
 
 def _answer(episode: Episode, scorer: str) -> str | None:
-    """The chat format has no box, so there it is what a reader would take from a finished reply."""
+    """The chat format has no box, so there the answer is what a reader would take from a finished reply."""
     if episode.format == "paper":
         return strict_prediction(episode.completion_text)
     return prediction(reply_text(episode), scorer) if episode.end == "eos" else None

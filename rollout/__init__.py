@@ -1,4 +1,4 @@
-"""Generation: the decoding rules, the engine and its back ends, the agent, and the Ray workers."""
+"""This package generates episodes. It has the engine and its back ends, the agent, the server and the Ray workers."""
 
 import importlib.util
 import warnings

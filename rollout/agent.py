@@ -1,40 +1,52 @@
 """`Agent` is the synchronous Python interface to a checkpoint, its prompt and its tools."""
 
 import functools
+import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping
+import tempfile
+import weakref
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from hybridlink.config.backend import BackendName
 from hybridlink.config.generation import Rules, Sampling
 from hybridlink.config.loader import validate
+from hybridlink.data.problems import Problem
+from hybridlink.data.staging import Code, Staging
 from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
-from hybridlink.errors import InputError
+from hybridlink.errors import InputError, RunStopped
 from hybridlink.markup import last_boxed
 from hybridlink.model.agent_config import AgentConfig
-from hybridlink.model.messages import reply_text
+from hybridlink.model.messages import read_messages, reply_text
 from hybridlink.model.reading import ThoughtReader
 from rollout.engine.async_engine import AsyncEngine
-from rollout.engine.sequence import Mode, Request, Sequence
+from rollout.engine.sequence import Mode, Sequence
 from rollout.envs.base import ToolEnvironment
+from rollout.envs.problems import FirstRequest, HostedEnvironment, run_problem
 from rollout.episode import Question, make_request, next_turn, run_episode, run_turn, with_readings
 from rollout.loading import checked_tools, open_engine
 from rollout.options import BackendOptions, Generation
-from tools.settings import ToolSettings
+from tools.environments.base import EnvironmentFailed
+from tools.environments.environments import Environments, open_environments
+from tools.settings import EnvironmentSettings, ToolSettings
 
-
-def offered_tools(loop: Any) -> Any:
-    return ToolEnvironment(loop.tools.values()).schemas(loop.model)
+Row = Mapping[str, Any]  # An environment's `reset` gets these columns.
 
 
 class Agent:
     def __init__(
-        self, engine: AsyncEngine, tools: ToolEnvironment | None = None, system_prompt: str | None = None
+        self,
+        engine: AsyncEngine,
+        tools: ToolEnvironment | None = None,
+        system_prompt: str | None = None,
+        environments: Environments | None = None,
     ) -> None:
         self._engine, self._tools, self._system_prompt = engine, tools or ToolEnvironment(), system_prompt
+        self._environments = environments
 
     @classmethod
     def from_pretrained(
@@ -43,6 +55,8 @@ class Agent:
         *,
         tools: Iterable[str | Callable[..., Any]] | None = None,
         tool_settings: Mapping[str, Any] | None = None,
+        environment: Code | Mapping[str, Code] | None = None,
+        environment_limits: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
         device: str | None = None,
         dtype: Literal["float32", "bfloat16"] | None = None,
@@ -53,21 +67,30 @@ class Agent:
         """Load a checkpoint folder or a Hub id. Tools and system prompt default to those it was trained with.
 
         A tool is a name, a function or a `Tool`. `tool_settings` takes the keys `python`, `search` and `plugins`, and
-        `engine` and `vllm` those of the options of these names.
+        `engine` and `vllm` those of the options of these names. An `environment` is given as in `train_rl`.
         """
         settings = validate(ToolSettings, tool_settings or {}, "tool_settings")
         given = {"device": device and str(device), "dtype": dtype, "backend": backend}
         options = validate(_Loading, given | {"engine": engine or {}, "vllm": vllm or {}}, "from_pretrained")
+        environments = _open_environments(environment, environment_limits or {})
         loaded = open_engine(os.fspath(path), options)
-        chosen = (loaded.model.agent_config or AgentConfig()).tools if tools is None else tools
-        built = build_tools(chosen, settings, all_plugins=tools is None)
-        return cls(loaded, checked_tools(loaded.model, built, loaded.settings.tool_threads), system_prompt)
+        trained_with = (loaded.model.agent_config or AgentConfig()).tools
+        default_tools = environments.others(trained_with) if environments else trained_with
+        built = build_tools(default_tools if tools is None else tools, settings, all_plugins=tools is None)
+        checked = checked_tools(loaded.model, built, loaded.settings.tool_threads, environments)
+        return cls(loaded, checked, system_prompt, environments)
 
     def run(
-        self, question: Question, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0
+        self,
+        question: Question,
+        *,
+        rules: Rules | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        row: Row | None = None,
     ) -> Episode:
-        """`question` is a text, or a list of OpenAI's messages."""
-        return self.run_many([question], rules=rules, sampling=sampling, seed=seed)[0]
+        """`question` is a text, or a list of OpenAI's messages. An environment is reset with the columns of `row`."""
+        return self.run_many([question], rules=rules, sampling=sampling, seed=seed, rows=[row or {}])[0]
 
     def run_many(
         self,
@@ -76,34 +99,69 @@ class Agent:
         rules: Rules | None = None,
         sampling: Sampling | None = None,
         seed: int = 0,
+        rows: Iterable[Row] | None = None,
     ) -> list[Episode]:
         """Answer in one batch. Question i gets `seed + i`, and the answer that it would get alone with that seed."""
         if isinstance(questions, str):
             raise InputError("run_many takes a list of questions, and got one string; for one question, use run")
-        requests = (self._request(question, rules, sampling, seed + index) for index, question in enumerate(questions))
-        return self._engine.gather(map(self._episode, requests))
+        pairs = zip(questions, itertools.repeat({}) if rows is None else rows, strict=rows is not None)
+        return self._engine.gather(
+            self._episode(question, row, self._first_request(rules, sampling, seed + index))
+            for index, (question, row) in enumerate(pairs)
+        )
 
     def stream(
-        self, question: Question, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0
+        self,
+        question: Question,
+        *,
+        rules: Rules | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        row: Row | None = None,
     ) -> Generator[str, None, Episode]:
-        """The pieces of `Episode.output`, as they are generated. The episode is the generator's return value."""
-        with closing(self.chat(rules=rules, sampling=sampling, seed=seed)) as conversation:
+        """Yield the pieces of one reply's `Episode.output` as they are generated, and return the episode."""
+        with closing(self.chat(rules=rules, sampling=sampling, seed=seed, row=row)) as conversation:
             return (yield from conversation.stream(question))
 
-    def chat(self, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0) -> "Conversation":
-        def request(question: Question, turn: int) -> Request:
-            return self._request(question, rules, sampling, seed + turn)
+    def chat(
+        self, *, rules: Rules | None = None, sampling: Sampling | None = None, seed: int = 0, row: Row | None = None
+    ) -> "Conversation":
+        """Start a conversation. An environment keeps its state through it, and the caller plays the user."""
+        self._check_row(row)
 
-        return Conversation(self._engine, self._tools, request, self._readable)
+        async def start(question: Question) -> tuple[ToolEnvironment | HostedEnvironment, Question]:
+            if not self._environments:
+                return self._tools, question
+            problem = _problem(question, row or {})
+            env = HostedEnvironment(self._environments, problem.row, self._tools)
+            try:
+                return env, problem.prompt(await env.reset() or "")
+            except BaseException:
+                env.close()
+                raise
 
-    async def _episode(self, request: Request) -> Episode:
-        return self._readable(await run_episode(self._engine, self._tools, request))
+        return Conversation(
+            self._engine, start, lambda turn: self._first_request(rules, sampling, seed + turn), self._readable
+        )
 
-    def _request(self, question: Question, rules: Rules | None, sampling: Sampling | None, seed: int) -> Request:
+    async def _episode(self, question: Question, row: Row, request: FirstRequest) -> Episode:
+        engine, tools = self._engine, self._tools
+        self._check_row(row)
         if isinstance(question, Mapping):
             raise InputError("a question is a text or a list of messages, not one message; for one chat, use run")
-        model, tools = self._engine.model, self._tools.schemas(self._engine.model)
-        return make_request(model, question, rules or Rules(), sampling or Sampling(), seed, self._system_prompt, tools)
+        if self._environments:
+            episode = await run_problem(engine, tools, self._environments, _problem(question, row), request)
+        else:
+            episode = await run_episode(engine, tools, request(question, tools.schemas(engine.model)))
+        return self._readable(episode)
+
+    def _check_row(self, row: Row | None) -> None:
+        if row and not self._environments:
+            raise InputError("a row is for an environment's `reset`, and this agent has no environment")
+
+    def _first_request(self, rules: Rules | None, sampling: Sampling | None, seed: int) -> FirstRequest:
+        settings = rules or Rules(), sampling or Sampling(), seed, self._system_prompt
+        return lambda question, schemas: make_request(self._engine.model, question, *settings, schemas)
 
     @functools.cached_property
     def _reader(self) -> ThoughtReader:
@@ -121,17 +179,38 @@ class _Loading(BackendOptions, Generation):
     pass
 
 
+def _open_environments(environment: Code | Mapping[str, Code] | None, limits: Mapping[str, Any]) -> Environments | None:
+    """A class that no file defines is pickled into a folder, which lasts as long as its processes may need it."""
+    if environment is None and not limits:
+        return None
+    folder = tempfile.TemporaryDirectory(prefix="hybridlink-")
+    values = Staging(Path(folder.name)).environment(environment) | {"environment_limits": limits}
+    environments = open_environments(validate(EnvironmentSettings, values, "from_pretrained"))
+    weakref.finalize(environments, folder.cleanup)
+    return environments
+
+
+def _problem(question: Question, row: Row) -> Problem:
+    """As in TRL, `reset` also gets the column `prompt`, and its text is added to the last user message."""
+    messages = [{"role": "user", "content": question}] if isinstance(question, str) else read_messages(question)
+    columns = {"prompt": question if isinstance(question, str) else [*messages], **row}
+    last = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else ""
+    return Problem("", last, (), history=(*messages,), row=columns)
+
+
 class Conversation:
     """A conversation's turns share one KV cache, so earlier thoughts stay and are not computed again."""
 
     def __init__(
         self,
         engine: AsyncEngine,
-        tools: ToolEnvironment,
-        request: Callable[[Question, int], Request],
+        start: Callable[[Question], Awaitable[tuple[ToolEnvironment | HostedEnvironment, Question]]],
+        request: Callable[[int], FirstRequest],
         finish: Callable[[Episode], Episode],
     ) -> None:
-        self._engine, self._tools, self._request, self._finish = engine, tools, request, finish
+        """`start` opens the environment and completes the first message. `request(turn)` renders a message."""
+        self._engine, self._start, self._request, self._finish = engine, start, request, finish
+        self._env: ToolEnvironment | HostedEnvironment = ToolEnvironment()
         self._last: Sequence | None = None
         self._turns = 0
 
@@ -152,7 +231,8 @@ class Conversation:
         return self._engine.stream(functools.partial(self._turn, message))
 
     def close(self) -> None:
-        """Free the KV cache now. Otherwise it goes when the engine needs the room."""
+        """Close the environment, and free the KV cache now. Otherwise it goes when the engine needs the room."""
+        self._env.close()
 
         async def drop() -> None:
             if self._last:
@@ -161,11 +241,20 @@ class Conversation:
         self._engine.run(drop())
 
     async def _turn(self, message: Question, emit: Callable[[str], None] | None = None) -> Episode:
-        request, shown = self._request(message, self._turns), 0
+        try:
+            return await self._reply(message, emit)
+        except EnvironmentFailed as error:
+            raise RunStopped(f"the environment failed in {error}") from None
+
+    async def _reply(self, message: Question, emit: Callable[[str], None] | None) -> Episode:
+        if not self._last:
+            self._env.close()  # An earlier first message may have failed.
+            self._env, message = await self._start(message)
+        request, shown = self._request(self._turns)(message, self._env.schemas(self._engine.model)), 0
         if self._last:
             assert isinstance(message, str)
             request = next_turn(self._last, message, request)
-        sequence = self._engine.add(request, self._tools.tools, keep=True, after=self._last)
+        sequence = self._engine.add(request, self._env.tools, keep=True, after=self._last)
         if sequence.end == "invalid:prompt_overflow":
             length = len(sequence.ids)
             raise InputError(f"the prompt takes {length} positions or more, which is more than the context holds")
@@ -178,6 +267,6 @@ class Conversation:
                 emit(text[shown:])
                 shown = len(text)
 
-        episode = await run_turn(self._engine, self._tools, sequence, show if emit else None)
+        episode = await run_turn(self._engine, self._env, sequence, show if emit else None)
         self._last, self._turns = sequence, self._turns + 1
         return self._finish(episode)

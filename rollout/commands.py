@@ -1,21 +1,27 @@
-"""`hybridlink ask` and `hybridlink chat`."""
+"""These are the commands `hybridlink ask` and `hybridlink chat`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from hybridlink.config.flags import parse_with
 from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log, printable
-from rollout.options import Generation, parse_with_generation
+from rollout.options import Generation
 from rollout.teams.roster import TeamOptions
 from rollout.transcript import transcript
+from tools.settings import EnvironmentSettings
 
 if TYPE_CHECKING:
     from rollout.agent import Conversation
+
+
+class _ChatOptions(EnvironmentSettings, Generation):
+    pass
 
 
 def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -23,7 +29,7 @@ def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("question")
     parser.add_argument("--model", required=True, help="folder or Hub id")
     parser.add_argument("--json", action="store_true", help="print one episode record")
-    args, options = parse_with_generation(parser, argv)
+    args, options = parse_with(Generation, parser, argv)
     if not args.question.strip():
         parser.error("the question is empty")
     if options.team:
@@ -37,12 +43,13 @@ def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """A conversation on one working memory. Each line is a turn; end with Ctrl-D."""
+    """Hold a conversation on one KV cache. Each line is a turn; end with Ctrl-D."""
     parser.add_argument("--model", required=True, help="folder or Hub id")
-    args, options = parse_with_generation(parser, argv, hidden=TeamOptions.model_fields)
-    if options.team:
-        parser.error("a --team answers single questions; use `hybridlink ask`")
-    conversation = _open(args.model, options)
+    parser.add_argument("--row", type=json.loads, default={}, help="a JSON object for the --environment's `reset`")
+    args, options = parse_with(_ChatOptions, parser, argv, hidden=TeamOptions.model_fields)
+    if not isinstance(args.row, dict):
+        parser.error("--row: expected a JSON object")
+    conversation = _open(args.model, options, args.row)
     while True:
         try:
             message = input("> " if sys.stdin.isatty() else "").strip()
@@ -56,16 +63,19 @@ def chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def cost_line(episode: Episode) -> str:
     counts = f"{episode.text_tokens} text tokens + {episode.latent_steps} latent steps"
+    counts += f" - {drafted} drafted" if (drafted := episode.kv_positions - episode.forward_passes) else ""
     return f"[{counts} = {episode.forward_passes} forward passes; tool calls: {episode.tool_calls}; end: {episode.end}]"
 
 
-def _open(name: str, options: Generation) -> Conversation:
+def _open(name: str, options: Generation, row: dict[str, Any] | None = None) -> Conversation:
     from rollout.agent import Agent
     from rollout.loading import open_engine, open_tools
+    from tools.environments.environments import open_environments
 
+    environments = open_environments(options) if isinstance(options, EnvironmentSettings) else None
     engine = open_engine(name, options)
-    agent = Agent(engine, open_tools(engine.model, options), options.system_prompt)
-    return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed)
+    agent = Agent(engine, open_tools(engine.model, options, environments), options.system_prompt, environments)
+    return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed, row=row)
 
 
 def _ask_team(name: str, question: str, options: Generation) -> Episode:

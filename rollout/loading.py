@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hybridlink.config.generation import EngineSettings
+from hybridlink.data.toolbox import build_tools
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import locate
 from hybridlink.model.hybrid import HybridModel
@@ -16,7 +17,6 @@ from rollout.engine.backend import Backend
 from rollout.engine.engine import Engine
 from rollout.engine.sequence import Mode
 from rollout.envs.base import ToolEnvironment
-from rollout.envs.loop import AgentLoop
 from rollout.options import BackendOptions, Generation
 from tools.base import Tool
 from tools.environments.environments import Environments
@@ -42,13 +42,13 @@ def open_engine(name: str | Path, options: Generation) -> AsyncEngine:
     return make_engine(model, options.engine, backend)
 
 
-def open_tools(model: HybridModel, options: Generation) -> ToolEnvironment:
-    """Build the tools that the options name, or else those that the checkpoint was trained with."""
-    trained_with = model.agent_config.tools if model.agent_config else ()
-    tools = options.build_tools(trained_with)
+def open_tools(model: HybridModel, options: Generation, environments: Environments | None = None) -> ToolEnvironment:
+    """Build the tools that the options name, or else the checkpoint's, less those that `environments` supply."""
+    names = (model.agent_config.tools if model.agent_config else ()) if options.tools is None else options.tools
+    tools = build_tools(environments.others(names) if environments else names, options, options.tools is None)
     if tools and not (model.agent_config or options.team or options.system_prompt):
         log.warning("This model was not trained as an agent; describe its tools in --system-prompt.")
-    return checked_tools(model, tools, options.engine.tool_threads)
+    return checked_tools(model, tools, options.engine.tool_threads, environments)
 
 
 def checked_tools(
@@ -60,14 +60,3 @@ def checked_tools(
         hosted = [tool for own in environments.descriptions.values() for tool in own.tools] if environments else []
         check_schemas([*tool_schemas(env.tools.values()), *hosted], model.agent_config.tool_schemas)
     return env
-
-
-def load_engine(name: str | Path, options: Generation, with_tools: bool = True) -> AgentLoop:
-    chosen = options if isinstance(options, BackendOptions) else BackendOptions()
-    if chosen.backend == "vllm_native" and options.device:
-        raise InputError("--device: vllm_native takes the first GPU that CUDA_VISIBLE_DEVICES leaves it")
-    model, backend = load_backend(
-        locate(name), chosen.backend, chosen.vllm, options.engine, options.max_context, options.device, options.dtype
-    )
-    tools = options.build_tools(model.agent_config.tools if model.agent_config else ()) if with_tools else []
-    return AgentLoop(model, tools, options.engine, backend)

@@ -1,13 +1,10 @@
 """These are the generation options of `ask`, `chat` and `eval`."""
 
-import argparse
-from collections.abc import Collection
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from hybridlink.config.backend import BackendName, VllmSettings, default_backend
-from hybridlink.config.flags import parse_with
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.config.loader import Settings
 from hybridlink.data.toolbox import build_tools
@@ -62,9 +59,3 @@ class BackendOptions(Settings):
         if self.vllm != VllmSettings() and self.backend == "hf":
             raise ValueError("the --vllm options need --backend vllm_native or vllm")
         return self
-
-
-def parse_with_generation(
-    parser: argparse.ArgumentParser, argv: list[str], hidden: Collection[str] = ()
-) -> tuple[argparse.Namespace, Generation]:
-    return parse_with(Generation, parser, argv, hidden)

@@ -1,15 +1,15 @@
-"""An episode's record as a log that people read."""
+"""A transcript is an episode's record as a log that people read."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
 def transcript(record: dict[str, Any]) -> str:
-    """The question and the reply; for a team, each member's prompt and what it did."""
+    """Show the question and the reply, or for a team each member's prompt and what it did."""
     if "messages" in record:
         lines = (line for message in record["messages"] if message["role"] != "system" for line in _said(message))
-        return _with_steps("\n".join(lines), record["spans"])
+        return _with_steps("\n".join(lines), record["spans"], record.get("thoughts", ()))
     if "agents" not in record:
         return f"Question: {record['question']}\n{_with_steps(record['output'], record['spans'])}"
     *helpers, last = record["agents"]
@@ -32,7 +32,7 @@ def _said(message: dict[str, Any]) -> Iterator[str]:
         yield f"Call: {call['function']['name']} {json.dumps(call['function']['arguments'], ensure_ascii=False)}"
 
 
-def _with_steps(output: str, spans: list[dict[str, Any]]) -> str:
-    for span in spans:
-        output = output.replace("<latent></latent>", f"<latent>[{span['steps']} steps]</latent>", 1)
+def _with_steps(output: str, spans: list[dict[str, Any]], thoughts: Sequence[str] = ()) -> str:
+    for span, thought in zip(spans, thoughts or [""] * len(spans), strict=True):
+        output = output.replace("<latent></latent>", f"<latent>[{span['steps']} steps]{thought}</latent>", 1)
     return output

@@ -1,1 +1,1 @@
-"""Learners and rollout workers on Ray."""
+"""Learner ranks and rollout workers run on Ray."""

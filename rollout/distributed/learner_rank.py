@@ -1,4 +1,4 @@
-"""A learner rank as a Ray actor holds it: one that can send its weights."""
+"""A Ray actor holds each learner rank, which can send its weights to the workers."""
 
 from typing import Any
 
@@ -23,8 +23,8 @@ class LearnerRank(Learner, Endpoint):
         self._outgoing = weight_buckets(self.model, self.dtype, keep=sends)
 
     def pack_next(self) -> Shapes | None:
-        """None after the last bucket."""
-        self._bucket = None  # so that the next one can take its memory
+        """Pack the next bucket and return its shapes, or None after the last."""
+        self._bucket = None  # The next bucket can then take its memory.
         self._bucket = next(self._outgoing, None)
         return self._bucket.shapes if self._bucket else None
 

@@ -1,4 +1,4 @@
-"""The way to a node's disk, for nodes that share none with the driver."""
+"""A node agent reads and writes the disk of a node that shares none with the driver."""
 
 import os
 import secrets
@@ -14,12 +14,12 @@ from rollout.distributed.handles import Actor
 
 _CHUNK = 64 << 20
 
-Listing = dict[str, tuple[int, int]]  # relative path -> size, time of change
+Listing = dict[str, tuple[int, int]]  # Each relative path has its size and its time of change.
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a bundle lies."""
+    """This says where in the cluster a bundle is."""
 
     node: str
     address: str
@@ -51,7 +51,7 @@ class Disk:
 
 
 class NodeAgent(Disk):
-    """Holds one bundle's GPUs for the processes placed beside it."""
+    """The agent holds one bundle's GPUs for the processes placed beside it."""
 
     def describe(self) -> Place:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -66,7 +66,7 @@ class NodeAgent(Disk):
 
 @dataclass(frozen=True)
 class Bundle:
-    """A reserved bundle, as the driver sees it."""
+    """This is the driver's view of a reserved bundle."""
 
     index: int
     agent: Actor[NodeAgent]
@@ -76,7 +76,7 @@ class Bundle:
         return self.agent.call(NodeAgent.free_port).get()
 
     def receive(self, folder: Path, name: str) -> Path:
-        """Where this node can read the driver's `folder`: in place, or in a copy."""
+        """Return a path at which this node can read the driver's `folder`, copying it if need be."""
         folder, copy = folder.absolute(), self.place.scratch / name
         files = Disk().listing(folder)
         if self.agent.call(Disk.listing, folder).get() == files:
@@ -87,7 +87,7 @@ class Bundle:
         return copy
 
     def shares(self, folder: Path) -> bool:
-        """Whether what this node writes to `folder` lands in the driver's."""
+        """Tell whether what this node writes to `folder` lands in the driver's."""
         marker = folder.absolute() / f".{secrets.token_hex(8)}"
         marker.touch()
         try:

@@ -1,4 +1,4 @@
-"""Ending processes when this one is killed. As a script, this is the guard that does it."""
+"""Run as a script, this file is a guard that ends some processes when its parent is killed."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def ended_with_this_process(pids: list[int]) -> Iterator[None]:
-    """They are held by descriptors, which unlike numbers never pass to another process. That takes Linux."""
+    """The guard holds Linux's pidfds, which unlike process ids never pass to another process."""
     handles = []
     for pid in pids:
         with suppress(OSError, AttributeError):
@@ -23,7 +23,7 @@ def ended_with_this_process(pids: list[int]) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()  # until the other end is closed, however that comes about
+    sys.stdin.read()  # This returns when the parent closes its end, or dies.
     for number in sys.argv[1:]:
         with suppress(OSError):
             signal.pidfd_send_signal(int(number), signal.SIGKILL)

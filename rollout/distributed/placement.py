@@ -1,4 +1,4 @@
-"""Which devices each process gets, and reserving them on a Ray cluster."""
+"""This module gives each process its devices, and reserves them on a Ray cluster."""
 
 import os
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from rollout.distributed.node_agent import Bundle, NodeAgent
 
 T = TypeVar("T")
 
-_WAIT_SECONDS = 300  # for an autoscaler to bring up nodes, or another job to leave
+_WAIT_SECONDS = 300  # An autoscaler may bring up nodes in this time, or another job may leave.
 
 
 @dataclass(frozen=True)
 class PlacementPlan:
-    """Which bundle of devices each learner rank and each worker gets."""
+    """The plan gives each learner rank and each worker a bundle of devices."""
 
-    bundles: list[int]  # the number of devices in each
-    learners: list[tuple[int, int]]  # bundle, device within it
+    bundles: list[int]  # Each bundle has this many devices.
+    learners: list[tuple[int, int]]  # Each rank has a bundle, and a device within it.
     workers: list[int]
 
 
@@ -47,7 +47,7 @@ def plan_placement(config: RLConfig, gpus: int) -> PlacementPlan:
 
 
 class Reservation:
-    """Bundles of `sizes` devices, and the processes in them, until the `with` block ends."""
+    """A reservation holds bundles of `sizes` devices, and the processes in them, until the `with` block ends."""
 
     def __init__(self, sizes: list[int], on_gpus: bool) -> None:
         resources = [{"CPU": 1, "GPU": size} if on_gpus else {"CPU": 0.125} for size in sizes]
@@ -71,20 +71,20 @@ class Reservation:
         remove_placement_group(self._group)
 
     def spawn(self, kind: type[T], bundle: Bundle, gpus: list[str], **environment: str) -> Actor[T]:
-        """A process in `bundle` that sees only `gpus`."""
+        """Start a process in `bundle` that sees only `gpus`."""
         neighbours = sum(other.place.node == bundle.place.node for other in self.bundles)
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, bundle.place.cores // neighbours)))
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": threads}
         return self._actor(kind, bundle.index, environment)
 
     def copy(self, folder: Path, name: str, bundle: Bundle) -> Path:
-        """Where `bundle` can read the driver's `folder`. It is sent to a node once, if at all."""
+        """Return where `bundle` can read the driver's `folder`, which is sent to a node once, if at all."""
         if (bundle.place.node, name) not in self._copies:
             self._copies[bundle.place.node, name] = bundle.receive(folder, name)
         return self._copies[bundle.place.node, name]
 
     def revive(self, index: int) -> Bundle:
-        """The bundle, with a new agent if the old one went down with its node."""
+        """Return the bundle, with a new agent if the old one went down with its node."""
         try:
             self.bundles[index].free_port()
         except ActorDied:

@@ -1,4 +1,4 @@
-"""Copies of one model on Ray, each with devices of its own and no learner."""
+"""Replicas are copies of one model on Ray, each with devices of its own and no learner."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ T = TypeVar("T")
 def replicas(
     kind: type[T], folder: Path, count: int, devices: int, *, on_cpu: bool, address: str | None, lost: str
 ) -> Iterator[list[tuple[Actor[T], Path]]]:
-    """Actors that are yet to be started, each with the path at which it can read `folder`."""
+    """Give actors that are yet to be started, each with the path at which it can read `folder`."""
     with ray_session(address, lost) as gpus:
         if not on_cpu and 0 < gpus < count * devices:
             raise InputError(f"--workers {count} needs {count * devices} GPUs; Ray has {gpus}")

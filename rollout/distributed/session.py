@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one for a single job."""
+"""A job joins a Ray cluster, or starts one for itself."""
 
 import logging
 import os
@@ -43,11 +43,11 @@ def ray_session(address: str | None, lost: str) -> Iterator[int]:
 
 
 def _start(address: str | None) -> list[int]:
-    """Returns the processes that this started."""
+    """Start or join Ray, and return the ids of the processes that this started."""
     others = {*psutil.Process().children(recursive=True)}
     try:
         ray.init(address or "local", logging_level=logging.ERROR, **({} if address else {"include_dashboard": False}))
-    except Exception as error:  # a node that is too slow to start raises nothing narrower
+    except Exception as error:  # A node that is too slow to start raises nothing narrower.
         if address:
             raise InputError(f"ray_address {address}: cannot join that cluster ({error})") from None
         raise RunStopped(f"Ray did not start ({error}); its logs are in {tempfile.gettempdir()}/ray") from None

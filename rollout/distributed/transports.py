@@ -1,4 +1,4 @@
-"""The ways in which a bucket of weights gets from a learner rank to rollout workers.
+"""A transport carries a bucket of weights from a learner rank to rollout workers.
 
 Each end holds its own copy of a transport. What `send` returns travels through Ray, and is what `receive` is given.
 """
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from hybridlink.model.hybrid import HybridModel
 
-_PATIENCE = timedelta(seconds=120)  # for the other members of a collective
+_PATIENCE = timedelta(seconds=120)  # A member of a collective waits this long for the others.
 
 
 class Transport:
@@ -30,7 +30,7 @@ class Transport:
     name: ClassVar[str]
 
     def open(self, rank: int, device: torch.device) -> None:
-        """Called at all ends at once. The sender has rank 0."""
+        """All ends call this at once. The sender has rank 0."""
 
     def send(self, data: Tensor) -> Any:
         raise NotImplementedError
@@ -39,19 +39,19 @@ class Transport:
         raise NotImplementedError
 
     def finish_send(self) -> None:
-        """Called once the receivers have been told to `receive`."""
+        """The sender calls this once the receivers have been told to `receive`."""
 
     def close(self) -> None:
         """Leave nothing waiting for an end that may be dead."""
 
 
 class ObjectStore(Transport):
-    """Through main memory. It works between any two processes of a cluster."""
+    """Buckets go through main memory, which works between any two processes of a cluster."""
 
     name = "object_store"
 
     def send(self, data: Tensor) -> Any:
-        return data.dtype, data.cpu().view(torch.uint8).numpy()  # Ray shares arrays without a copy; numpy has no bf16
+        return data.dtype, data.cpu().view(torch.uint8).numpy()  # Ray shares arrays uncopied, but numpy lacks bf16.
 
     def receive(self, message: Any, device: torch.device) -> Tensor:
         dtype, array = message
@@ -59,12 +59,12 @@ class ObjectStore(Transport):
 
 
 class Ipc(Transport):
-    """A handle to the sender's own memory: CUDA IPC on a GPU that both use, and shared memory on a CPU."""
+    """The receiver reads the sender's memory, by CUDA IPC on a GPU that both use, or by shared memory on a CPU."""
 
     name = "ipc"
 
     def open(self, rank: int, device: torch.device) -> None:
-        if device.type == "cpu":  # the default passes file descriptors, which takes processes of one family
+        if device.type == "cpu":  # The default passes file descriptors, which needs related processes.
             torch.multiprocessing.set_sharing_strategy("file_system")
 
     def send(self, data: Tensor) -> Any:
@@ -76,7 +76,7 @@ class Ipc(Transport):
 
 @dataclass
 class Broadcast(Transport):
-    """A collective of one learner rank and `size - 1` workers: NCCL between GPUs, and gloo between CPUs.
+    """One learner rank broadcasts to `size - 1` workers, by NCCL between GPUs and by gloo between CPUs.
 
     Its process group stands apart from the default one, which belongs to DeepSpeed at one end and to vLLM at the other.
     """
@@ -141,7 +141,7 @@ def _nccl_group(store: dist.Store, rank: int, size: int) -> Any:
 
 
 class Endpoint:
-    """What a learner rank and a rollout worker have in common: their open transports, and the check of a new one."""
+    """Learner ranks and rollout workers are endpoints, which hold open transports and can test a new one."""
 
     model: HybridModel
 
@@ -158,7 +158,7 @@ class Endpoint:
         self.transports.get(name, Transport()).close()
 
     def send_probe(self, name: str) -> Any:
-        self._probe = _probe(self.model.device)  # it has to outlive a handle to it
+        self._probe = _probe(self.model.device)  # The tensor has to outlive its IPC handle.
         return self.transports[name].send(self._probe)
 
     def finish_send(self, name: str) -> None:

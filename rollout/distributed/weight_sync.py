@@ -1,4 +1,4 @@
-"""Bringing the learner's weights to the workers, a bucket at a time, by the transport that their places allow."""
+"""The learner's weights go to the workers a bucket at a time, by the transport that their places allow."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,8 +18,8 @@ Worker = Actor[RolloutWorker]
 @dataclass(frozen=True)
 class Route:
     kind: type[Transport]
-    sender: int  # a learner's rank
-    receivers: list[int]  # indices of workers
+    sender: int  # This is a learner's rank.
+    receivers: list[int]  # These are workers' indices.
 
 
 def plan_routes(plan: PlacementPlan, workers: Sequence[int], direct: bool) -> list[Route]:
@@ -52,22 +52,22 @@ class WeightSync:
 
     @property
     def fallback_routes(self) -> int:
-        """Direct routes in whose place the object store stands."""
+        """Count the direct routes that have fallen back to the object store."""
         return sum(self._direct and route.kind is ObjectStore for route in self.routes)
 
     def to_all(self, version: int) -> None:
-        """A dead worker is passed over. It is replaced when it is next given prompts."""
+        """Send the weights to every live worker. A dead one is replaced when it is next given prompts."""
         alive = self._start(range(len(self._workers)))
         if [self._workers[index] for index in alive] != self._connected:
             self._connect(alive)
         self.routes = self._send(self.routes, version)
 
     def to_newcomer(self, index: int, version: int) -> None:
-        """It has no part in the routes until the next `to_all`."""
+        """Send the weights to a new worker, which joins the direct routes at the next `to_all`."""
         self._send([Route(ObjectStore, 0, self._start([index]))], version)
 
     def _start(self, indices: Sequence[int]) -> list[int]:
-        """Returns those that are alive."""
+        """Pause these workers, and return those that are alive."""
         calls = [self._workers[index].call(RolloutWorker.start_sync) for index in indices]
         return [index for index, call in zip(indices, calls, strict=True) if _survived(call)]
 
@@ -83,30 +83,32 @@ class WeightSync:
         name = route.kind.name
         transport = Broadcast(*self._meeting_point(), 1 + len(receivers)) if route.kind is Broadcast else route.kind()
         try:
-            opening = [one.call(Endpoint.open_transport, transport, rank) for rank, one in enumerate(receivers, 1)]
+            opening = [
+                worker.call(Endpoint.open_transport, transport, rank) for rank, worker in enumerate(receivers, 1)
+            ]
             gather([sender.call(Endpoint.open_transport, transport, 0), *opening])
             probe = sender.call(Endpoint.send_probe, name).as_argument()
-            checks = [one.call(Endpoint.check_probe, name, probe) for one in receivers]
+            checks = [worker.call(Endpoint.check_probe, name, probe) for worker in receivers]
             gather([sender.call(Endpoint.finish_send, name), *checks])
         except Exception as error:
             return self._fall_back(route, error)
         return route
 
     def _send(self, routes: list[Route], version: int) -> list[Route]:
-        """Returns the routes, with the object store for any that failed on the way."""
+        """Send all buckets. Return the routes, with the object store for any that failed on the way."""
         senders = {route.sender for route in routes}
-        gather(one.call(LearnerRank.start_sending, rank in senders) for rank, one in enumerate(self._learners))
-        while None not in (packed := gather(one.call(LearnerRank.pack_next) for one in self._learners)):
+        gather(learner.call(LearnerRank.start_sending, rank in senders) for rank, learner in enumerate(self._learners))
+        while None not in (packed := gather(learner.call(LearnerRank.pack_next) for learner in self._learners)):
             shapes = packed[min(senders, default=0)] or {}
             deliveries = [self._deliver(route, shapes) for route in routes]
             routes = [self._confirm(route, shapes, calls) for route, calls in zip(routes, deliveries, strict=True)]
         receivers = [self._workers[index] for route in routes for index in route.receivers]
-        for call in [one.call(RolloutWorker.finish_sync, version) for one in receivers]:
+        for call in [worker.call(RolloutWorker.finish_sync, version) for worker in receivers]:
             _survived(call)
         return routes
 
     def _deliver(self, route: Route, shapes: Shapes) -> list[Pending[None]]:
-        """The receivers' calls, then the sender's."""
+        """Start one bucket on its way. Return the receivers' calls, and then the sender's."""
         sender, name = self._learners[route.sender], route.kind.name
         message = sender.call(LearnerRank.send, name).as_argument()
         calls = [self._workers[index].call(RolloutWorker.receive, name, shapes, message) for index in route.receivers]
@@ -125,7 +127,9 @@ class WeightSync:
         if not errors:
             return route
         fallback = self._fall_back(route, errors[min(errors)])
-        missed = Route(ObjectStore, route.sender, [one for place, one in enumerate(route.receivers) if place in errors])
+        missed = Route(
+            ObjectStore, route.sender, [index for place, index in enumerate(route.receivers) if place in errors]
+        )
         self._confirm(missed, shapes, self._deliver(missed, shapes))
         return fallback
 

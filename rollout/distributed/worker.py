@@ -1,6 +1,7 @@
 """A rollout worker is a Ray async actor that streams episodes, and takes new weights between two forward passes."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +19,12 @@ from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import Bucket, Shapes
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.rl.rollout_config import WorkerSettings
+from rewards.plugins import trl_arguments, trl_reward
 from rollout.backends.load import load_backend
 from rollout.distributed.transports import Endpoint
 from rollout.engine.sequence import Request
 from rollout.envs.base import ToolEnvironment
-from rollout.envs.problems import run_problem
+from rollout.envs.problems import HostedEnvironment, run_problem
 from rollout.episode import make_request, with_readings
 from rollout.loading import make_engine
 from tools.environments.environments import open_environments
@@ -90,7 +92,15 @@ class RolloutWorker(Endpoint):
         def first_request(prompt: Any, tools: Any) -> Request:
             return make_request(self.model, prompt, job.request.rules, sampling, job.seed, system, tools)
 
-        return await run_problem(self.engine, self.tools, self._environments, problem, first_request)
+        async def run_reward_functions(env: HostedEnvironment, episode: Episode) -> None:
+            for reference in job.request.environment_functions:
+                name = reference.rpartition(":")[2]
+                read = functools.partial(trl_reward, name)
+                episode.function_rewards[name] = await env.run_reward(reference, trl_arguments(episode, problem), read)
+
+        return await run_problem(
+            self.engine, self.tools, self._environments, problem, first_request, run_reward_functions
+        )
 
     def read_thoughts(self, episodes: Sequence[Episode]) -> list[Episode]:
         reader = ThoughtReader(self.model)

@@ -1,1 +1,1 @@
-"""Environments, and the one loop that drives them. The engine below it only generates."""
+"""Environments answer the calls and replies of `rollout.episode`'s loop."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Prompt
+from hybridlink.errors import InputError
 from hybridlink.markup import Call
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.messages import reply_text
@@ -16,7 +17,7 @@ from hybridlink.utils.console import log
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Request, Sequence
 from rollout.envs.base import Environment, ToolEnvironment
-from rollout.episode import run_episode
+from rollout.episode import Question, run_episode
 from tools.base import Schema, ToolResult
 from tools.environments.base import EnvironmentFailed, Session, SessionLost
 from tools.environments.environments import Environments
@@ -24,7 +25,9 @@ from tools.output import cut_middle, hide_secrets
 
 T = TypeVar("T")
 # This builds the first request from a question or messages, and from the schemas of the tools to show.
-FirstRequest = Callable[[str | list[dict[str, Any]], list[Schema] | None], Request]
+FirstRequest = Callable[[Question, list[Schema] | None], Request]
+# This runs when an episode is over, while its session is still open.
+OnEnd = Callable[["HostedEnvironment", Episode], Awaitable[None]]
 _RESTARTS = 2  # After this many restarts, an episode gets a process of its own.
 
 
@@ -32,10 +35,18 @@ class HostedEnvironment(Environment):
     """This is one session of a user's environment. Calls of tools that it lacks go to `others`."""
 
     def __init__(
-        self, environments: Environments, row: dict[str, Any], others: ToolEnvironment, alone: bool = False
+        self,
+        environments: Environments,
+        row: dict[str, Any],
+        others: ToolEnvironment,
+        alone: bool = False,
+        on_end: OnEnd | None = None,
     ) -> None:
-        name, self._row = environments.choose(row)
-        self._environments, self._others = environments, others
+        try:
+            name, self._row = environments.choose(row)
+        except ValueError as error:
+            raise InputError(f"the row does not fit the environment: {error}") from None
+        self._environments, self._others, self._on_end = environments, others, on_end
         self._description = environments.descriptions[name]
         self.tools = [*dict.fromkeys([*self._description.tool_names, *others.tools])]
         self._session: Future[Session] = Future()
@@ -69,9 +80,20 @@ class HostedEnvironment(Environment):
         return await self._ask("respond", lambda session: session.respond(reply))
 
     async def reward(self, episode: Episode) -> float | None:
-        if not self._description.gives_reward:
-            return None
-        return await self._ask("get_reward", lambda session: session.get_reward())
+        reward = None
+        if self._description.gives_reward:
+            reward = await self._ask("get_reward", lambda session: session.get_reward())
+        if self._on_end:
+            await self._on_end(self, episode)
+        return reward
+
+    async def run_reward(self, reference: str, arguments: dict[str, Any], read: Callable[[str], T]) -> T:
+        """Run a reward function in the process of a class's instance, and `read` what it returns."""
+
+        async def run(session: Any) -> T:
+            return read(await session.ask("run_reward", reference, arguments))
+
+        return await self._ask(reference.rpartition(":")[2], run)
 
     def close(self) -> None:
         self._holding.cancel()
@@ -107,6 +129,7 @@ async def run_problem(
     environments: Environments | None,
     problem: Problem,
     first_request: FirstRequest,
+    on_end: OnEnd | None = None,
 ) -> Episode:
     """Run a problem's episode. It restarts if its session is lost, and has a `failure` if its environment breaks."""
     if environments is None:
@@ -117,7 +140,7 @@ async def run_problem(
 
     alone, restarts = False, 0
     while True:
-        env = HostedEnvironment(environments, problem.row, tools, alone)
+        env = HostedEnvironment(environments, problem.row, tools, alone, on_end)
         turns: list[Sequence] = []
         try:
             return await run_episode(engine, env, begin, environments.limits.max_replies, on_turn=turns.append)

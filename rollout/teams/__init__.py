@@ -1,1 +1,1 @@
-"""LatentMAS: one model plays a team, whose members hand each other working memory in place of text."""
+"""In LatentMAS one model plays a team, whose members hand each other their KV cache in place of text."""

@@ -1,4 +1,4 @@
-"""Who is on a team, and the options that say how it works."""
+"""A roster says who is on a team, and the options say how it works."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ class TeamOptions(Settings):
     team: str | None = None
     """A LatentMAS team: `sequential`, `hierarchical` or a YAML file."""
     latent_steps: int = Field(default=10, ge=0, le=80)
-    """Of each member of a team that thinks latently."""
+    """Latent steps of each team member that thinks latently."""
     step_rule: Literal["auto", "original", "soft"] = "auto"
     """A team's latent step. `original`: LatentMAS's, or a checkpoint's trained link. `soft`: soft tokens at temperature
     0.3, with each silent turn closed. `auto`: `original`, unless a start-up check shows that it derails the model."""
@@ -46,7 +46,7 @@ class TeamOptions(Settings):
 
     @property
     def cuts(self) -> bool:
-        """Whether the memory that is handed on is anything but one whole sequence."""
+        """Tell whether the KV cache that is handed on is anything but one whole sequence."""
         return self.hand_on != "text" and (self.hand_on != "all" or self.independent)
 
     def refuse_cuts(self, obstacle: str | None) -> None:
@@ -58,7 +58,7 @@ class TeamOptions(Settings):
 class Member(Settings):
     name: str = Field(min_length=1)
     prompt: str
-    writes: bool = False  # hands on text, also in a latent team
+    writes: bool = False  # The member hands on text, also in a latent team.
 
     @model_validator(mode="after")
     def _sees_the_question(self) -> Self:
@@ -67,17 +67,17 @@ class Member(Settings):
         return self
 
     def words(self, **values: str) -> str:
-        """The prompt, filled in one pass: a placeholder within a question stays as it is."""
+        """Fill in the prompt in one pass, so that a placeholder within a question stays as it is."""
         return _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt).strip()
 
     def words_after(self, opening: str, **values: str) -> str:
-        """The prompt with `opening` in front of it and no question inside, so that all members begin alike."""
+        """Fill in the prompt with `opening` in front of it and no question inside, so that all members begin alike."""
         rest = self.model_copy(update={"prompt": re.sub(r"\{question\}\s*", "", self.prompt)}).words(**values)
         return f"{opening}\n\n{rest}".strip()
 
 
 class Roster(Settings):
-    members: tuple[Member, ...] = Field(min_length=2)  # the last one answers
+    members: tuple[Member, ...] = Field(min_length=2)  # The last member answers.
     latent_notes: str = "Your team has thought about this problem. Use their thoughts if they help."
     text_notes: str = "Your team has written these notes. Use them if they help."
 

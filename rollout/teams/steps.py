@@ -1,4 +1,4 @@
-"""The latent step of a model without a trained link, and the start-up check that chooses it.
+"""A check at start-up chooses the latent step of a model without a trained link.
 
 LatentMAS feeds hidden states back as inputs. Some models take that, and others then write gibberish.
 """
@@ -24,7 +24,7 @@ from rollout.loading import make_engine
 from rollout.teams.roster import TeamOptions
 
 SOFT_TEMPERATURE = 0.3
-DERAILED = 1.0  # nats a token that the steps may take from a plain reply
+DERAILED = 1.0  # The steps may lower a plain reply's log-prob by this many nats a token.
 _PROBES = {
     "What is the capital of France?": "The capital of France is Paris.",
     "How many legs does a dog have?": "A dog has four legs.",
@@ -36,8 +36,8 @@ _chosen: WeakKeyDictionary[HybridModel, dict[tuple[str, bool, int], "Step"]] = W
 @dataclass(frozen=True)
 class Step:
     name: str
-    function: Callable[[Tensor], Tensor]  # from hidden states to the inputs that follow them
-    closes_turn: bool = False  # the end-of-turn token follows a silent member's steps
+    function: Callable[[Tensor], Tensor]  # It maps hidden states to the next inputs, both [rows, hidden].
+    closes_turn: bool = False  # The end-of-turn token follows a silent member's steps.
 
 
 def choose_step(model: HybridModel, options: TeamOptions, linked: bool) -> Step:
@@ -72,7 +72,7 @@ def _checked(model: HybridModel, options: TeamOptions) -> Step:
 
 
 def after_closed_turn(prompt: Prompt, before: Prompt, renderer: Renderer, follows_up: bool = False) -> Prompt:
-    """`prompt`, behind the end of the silent turn that `before` opened. A follow-up starts with the end token."""
+    """Put `prompt` behind the end of the silent turn that `before` opened. A follow-up has that end token."""
     closing = renderer.encode(markup.END_THINK) if before.opens_think else []
     closing += [] if follows_up else [renderer.end_of_turn, *renderer.encode("\n")]
     return replace(prompt, ids=closing + prompt.ids)
@@ -80,19 +80,19 @@ def after_closed_turn(prompt: Prompt, before: Prompt, renderer: Renderer, follow
 
 @torch.inference_mode()
 def harm(model: HybridModel, step: Step, steps: int) -> float:
-    """The nats a token that latent steps in the turns before it take from the plain reply to an easy question.
+    """Measure by how many nats a token silent turns lower the log-prob of a plain reply to an easy question.
 
-    It has an engine of its own, so that it leaves nothing in the team's cache or its counts. NaN counts as infinite.
+    The check has its own engine, so that it leaves nothing in the team's cache or its counts. NaN counts as infinite.
     """
     renderer = model.renderer
-    longest = max(len(renderer.prompt(one, None).ids + renderer.encode(reply)) for one, reply in _PROBES.items())
-    needed = longest + steps + 16  # for a turn, with its closing
+    longest = max(len(renderer.prompt(asked, None).ids + renderer.encode(reply)) for asked, reply in _PROBES.items())
+    needed = longest + steps + 16  # A turn needs this many positions, with its closing.
     if not (turns := min(_SILENT_TURNS, model.max_context // needed - 1)) > 0:
         return 0.0
     settings = EngineSettings(cache_tokens=2 * len(_PROBES) * turns * needed, enforce_eager=True)
     engine = make_engine(model, settings)
     thought = engine.gather(_probe(engine, question, step, steps, turns) for question in _PROBES)
-    bare = [Episode([part for part in one.segments if not isinstance(part, Thought)]) for one in thought]
+    bare = [Episode([part for part in episode.segments if not isinstance(part, Thought)]) for episode in thought]
     return float((_reply_logprob(model, bare) - _reply_logprob(model, thought)).nan_to_num(torch.inf))
 
 

@@ -1,4 +1,4 @@
-"""A team at work. Each member's turn is an ordinary request, so that teams share the engine's batch."""
+"""Each team member's turn is an ordinary request, so that teams share the engine's batch."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,11 +28,11 @@ class Team:
         paper_link = self._linked and not model.lookahead  # The lookahead link needs a token to begin each step.
         self._step = choose_step(model, options, paper_link) if silent else Step("none", model.think)
         self._latent_turn = LatentTurn(options.latent_steps, self._step.function)
-        self._opens_span = self._step.function == model.think  # the link has only seen states that follow `<latent>`
+        self._opens_span = self._step.function == model.think  # The link knows only states after `<latent>`.
         self._shares = self._step.closes_turn if options.share_prompts is None else options.share_prompts
 
     def record(self) -> dict[str, Any]:
-        """What an evaluation keeps of the team: its roster, and what was decided at start-up."""
+        """Return what an evaluation keeps of the team: its roster, and what was decided at start-up."""
         decided = {"step_rule": "soft"} if self._step.closes_turn else {}
         return self._roster.model_dump(mode="json") | decided | ({"share_prompts": True} if self._shares else {})
 
@@ -42,7 +42,7 @@ class Team:
         stages = [helpers] if self._options.independent else [[member] for member in helpers]
         segments: list[Segment] = []
         notes: list[str] = []
-        thinkers: list[Sequence] = []  # those of the last stage that had any
+        thinkers: list[Sequence] = []  # These are the silent turns of the last stage that had any.
         sequences: list[Sequence] = []
         try:
             for stage in [*stages, [writer]]:
@@ -61,7 +61,7 @@ class Team:
                     segments += turn.segments
                     if not sequence.request.latent_turn:
                         notes.append(f"{turn.agent}: {_reply(turn)}")
-                    elif sequence.end != "handed_on":  # the context is full
+                    elif sequence.end != "handed_on":  # The context is full.
                         return Episode(segments, sequence.end)
             return Episode(segments, sequences[0].end)
         finally:
@@ -113,11 +113,11 @@ class Team:
 
     def _inherit(self, request: Request, thinkers: list[Sequence]) -> Request:
         if self._options.cuts:
-            return replace(request, past=KVSlice.join([one.kv_slice for one in thinkers if one.kv_slice]))
+            return replace(request, past=KVSlice.join([thinker.kv_slice for thinker in thinkers if thinker.kv_slice]))
         return replace(request, history=tuple(thinkers[0].episode().segments))
 
     def _submit(self, request: Request, stage: list[Request], thinkers: list[Sequence]) -> Sequence:
-        if not self._options.cuts:  # the sequence itself goes to the next member
+        if not self._options.cuts:  # The sequence itself goes to the next member.
             after = thinkers[0] if request.history else None
             return self._engine.add(request, self._tools.tools, bool(request.latent_turn), after)
         if request.latent_turn:
@@ -125,7 +125,7 @@ class Team:
             start = request.past.length if request.past else 0
             if self._options.hand_on == "latents":
                 start += len(request.prompt.ids)
-            elif request.prompt.ids is not prompts[0]:  # the start that their prompts share is handed on once
+            elif request.prompt.ids is not prompts[0]:  # The start that their prompts share is handed on once.
                 start += min(common_length(prompts[0], other) for other in prompts)
             request = replace(request, latent_turn=replace(request.latent_turn, slice_from=start))
         return self._engine.add(request, self._tools.tools)
@@ -144,5 +144,5 @@ def _obstacle_to_cuts(engine: AsyncEngine) -> str | None:
 
 
 def _reply(turn: Episode) -> str:
-    """What a member hands on as text: not its think block, if it got past it."""
+    """Return the text that a member hands on, without its think block if it got past that."""
     return (turn.output.rpartition(markup.END_THINK)[2].strip() or turn.output).strip()

@@ -1,5 +1,6 @@
 """These tests run `rl`, `eval` and `inspect` in an environment, and on conversations."""
 
+import io
 import json
 import shutil
 from collections import Counter
@@ -7,6 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from hybridlink import Agent
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model
 from rewards.metrics import FailureWatch
@@ -70,6 +72,49 @@ def test_a_reward_function_gets_the_transcript_and_any_column_and_chooses_best(r
     assert best["reward"] == max(row["eval_reward"] for row in metrics)
     with pytest.raises(InputError, match=r"asks for 'Goal'; did you mean 'goal'"):
         run([{"prompt": "Hi", "goal": 1}], **settings)
+
+
+BROUGHT = """
+def by_column(prompts, completions, completion_ids, level: list[int], **kwargs):
+    assert prompts[0][-1]["role"] == "user" and len(completion_ids[0]) > 5
+    return [n * ("boxed{3}" in said[0]["content"]) for n, said in zip(level, completions)]
+
+def not_applicable(completions, **kwargs):
+    return [None for _ in completions]
+
+def by_instance(environments, **kwargs):
+    return [10 * env.book.execute("select count(*) from entries").fetchone()[0] for env in environments]
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": 7.0 * (f"boxed{{{ground_truth}}}" in solution_str and data_source == "sums"), "more": 1}
+"""
+
+
+def test_trls_and_verls_reward_functions_run_unchanged(run, tmp_path):
+    (tmp_path / "mine.py").write_text(BROUGHT)
+    expected = {"by_column": 2, "not_applicable": 0, "by_instance": 10, "compute_score": 7}
+    functions = [{"function": f"{tmp_path}/mine.py:{name}", "processes": 1} for name in expected]
+    row = {"prompt": [{"role": "user", "content": EIGHT[0]["question"]}], "level": 2, "data_source": "sums"}
+    rows, settings = [row | {"reward_model": {"ground_truth": "3"}}], {"reward": {"functions": functions}}
+    with pytest.raises(InputError, match="by_instance asks for 'environments'"):
+        run(rows, reward={"functions": functions[2]})
+    (metrics,) = run(rows, environment=LEDGER, prompts_per_step=1, temperature=0.01, **settings)
+    assert {name: metrics[f"reward_of_{name}"] for name in expected} == expected and metrics["reward"] == 3 + 19
+
+
+def test_an_environment_works_in_the_agent_and_in_chat(trained, cli, monkeypatch):
+    agent = Agent.from_pretrained(trained, environment=classes.Talk, environment_limits={"processes": 1})
+    first, second = (row["question"] for row in EIGHT[:2])
+    episode = agent.run("", row={"opening": first, "script": [second]})
+    assert [turn.segments[0].text for turn in episode.turns()] == [first, second] and episode.reward == 2
+    conversation = agent.chat(row={"opening": first[4:]})
+    assert conversation.send(first[:4]).answer == "3"
+    conversation.close()
+    with pytest.raises(RunStopped, match="the environment failed in python"):
+        agent.chat(row={"fault": "exit"}).send(first)
+    monkeypatch.setattr("sys.stdin", io.StringIO(first[:4] + "\n"))
+    said = cli("chat", "--model", trained, "--environment", LEDGER, "--row", json.dumps({"opening": first[4:]}))
+    assert "<result>3</result>" in said
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the shared cases")

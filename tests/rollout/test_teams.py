@@ -115,6 +115,7 @@ def test_a_teams_output_depends_on_neither_batch_mates_nor_evictions(plain, four
     together, _ = solve(model, **settings)
     rows = [turn for episode in together for turn in episode.turns()] if "text" in handing.values() else together
     longest = max(episode.length for episode in rows)
+    longest -= 40 * (handing == {"hand_on": "last"})  # No member then holds the whole episode in its cache.
     evictions = 0
     for size in (longest + 1, longest * 3 // 2, longest * 2 - 20):
         cramped, engine = solve(model, engine={"cache_tokens": size, "prefill_chunk": 16}, **settings)

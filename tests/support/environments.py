@@ -1,4 +1,4 @@
-"""Environments as a user would write them. Host processes load this file, so it imports no test helper."""
+"""These environments are written as a user would. Host processes load this file, so it imports no test helper."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,11 @@ from hybridlink.data.users import ScriptedUser, SimulatedUser
 
 
 class Ledger:
-    """In TRL's convention. The toy models call `python` on the sum that they are asked for."""
+    """This follows TRL's convention. The toy models call `python` on the sum that they are asked for."""
 
     def reset(self, owner="", opening=None, fault=None, log=None, **row):
         self.owner, self.fault, self.log = owner, fault, log
-        self.book = sqlite3.connect(":memory:")  # which refuses to be used from another thread
+        self.book = sqlite3.connect(":memory:")  # It refuses to be used from another thread.
         self.book.execute("create table entries (total)")
         self._note("reset")
         return opening
@@ -35,7 +35,7 @@ class Ledger:
         return total
 
     def get_reward(self):
-        """The sum of all entries, which is the toy's answer if it made one call and saw no other episode's."""
+        """Sum all entries, which gives the toy's answer if it made one call and saw no other episode's."""
         return sum(total for (total,) in self.book.execute("select total from entries"))
 
     def _note(self, event):
@@ -82,7 +82,7 @@ class Crowd(Ledger):
 
 
 class Counter:
-    """Async, with a `reset` that names its columns, and a tool that is not documented as TRL wants."""
+    """This class is async, its `reset` names its columns, and its tool is not documented as TRL wants."""
 
     async def reset(self, start: int):
         self.count = start

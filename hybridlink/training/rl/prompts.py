@@ -18,6 +18,7 @@ class RolloutRequest:
     scorer: str
     rules: Rules
     seeds: range
+    environment_functions: tuple[str, ...] = ()  # These reward functions, each FILE.py:NAME, take `environments`.
 
 
 class PromptStream:

@@ -1,4 +1,4 @@
-"""What a HybridRL run reads and checks before it starts."""
+"""These tests cover what a HybridRL run reads and checks before it starts."""
 
 import pytest
 
@@ -19,9 +19,19 @@ def test_each_task_has_its_share_and_its_budget(trained, eight, tmp_path):
     config = RLConfig(**rl_settings(trained, eight, tmp_path).model_dump() | {"data": data})
     problems = prepare(config).problems
     drawn = PromptStream(config, problems).draw(12)
-    assert sorted((one.rules.budget, one.rules.span.max_steps) for one in drawn) == [(7, 5)] * 3 + [(90, None)] * 9
-    assert len({seed for one in drawn for seed in one.seeds}) == 48
+    assert (
+        sorted((request.rules.budget, request.rules.span.max_steps) for request in drawn)
+        == [(7, 5)] * 3 + [(90, None)] * 9
+    )
+    assert len({seed for request in drawn for seed in request.seeds}) == 48
     assert PromptStream(config, problems, drawn=5).draw(7) == drawn[5:]
+
+
+def test_settings_that_could_teach_nothing_are_refused(trained, eight, tmp_path):
+    with pytest.raises(InputError, match="group_size: with 1"):
+        prepare(rl_settings(trained, eight, tmp_path, group_size=1))
+    with pytest.raises(InputError, match="no tool called 'search'"):
+        prepare(rl_settings(trained, eight, tmp_path, reward={"bonus_tools": ["search"]}))
 
 
 def test_an_odd_row_is_dropped_and_answers_that_cannot_be_scored_are_refused(trained, tmp_path):
