@@ -90,6 +90,7 @@ def _generation(base: Path) -> str:
             prompt,
             attention_mask=torch.ones_like(prompt),
             do_sample=False,
+            use_cache=False,  # Across LongRoPE's limit, the cached `generate` departs from the model's own logits.
             max_new_tokens=len(written),
             suppress_tokens=[token for token in banned if token not in written] or None,
         )
@@ -173,6 +174,9 @@ def _export(base: Path, trained: Path, out: Path) -> str:
     model, ids = load_model(trained), torch.arange(5, 25)
     ours = model.head.logits(model.hidden(model.embed(ids), [len(ids)]))
     stock = AutoModelForCausalLM.from_pretrained(out, attn_implementation="eager")
-    if not torch.allclose(ours, stock(ids[None]).logits[0, :, : ours.size(1)], atol=1e-3):
+    theirs = stock(ids[None]).logits[0, :, : ours.size(1)]
+    spans = [model.renderer.latent, model.renderer.end_latent]  # An export keeps plain transformers from opening one.
+    theirs[:, spans] = ours[:, spans]
+    if not torch.allclose(ours, theirs, atol=1e-3):
         raise _Wrong("transformers gives the export other logits")
     return "transformers loads it, and gives the same logits"

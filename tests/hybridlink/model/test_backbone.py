@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hybridlink.errors import InputError
 from hybridlink.model.backbone import bytes_per_position
 from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.recurrent import MixerBatches
 from tests.support.architectures import ARCHITECTURES, SHORT_CONTEXT, make_architecture
-from tests.support.tiny import make_base
+from tests.support.tiny import make_base, save
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "mamba2", "gemma4_text"])
@@ -64,3 +64,14 @@ def test_a_recurrent_state_that_cannot_be_batched_is_refused(tmp_path):
     make_base(tmp_path, "rwkv", hidden_size=16, num_hidden_layers=2)
     with pytest.raises(InputError, match=r"RwkvForCausalLM .* recurrent state"):
         load_model(tmp_path, "cpu")
+
+
+def test_a_multimodal_qwen3_5_is_trained_and_saved_as_its_text_model(tmp_path):
+    text = AutoConfig.from_pretrained(make_architecture(tmp_path / "base", "qwen3_5_text"))
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained(tmp_path / "base")
+    model, ids = load_model(save(load_model(tmp_path / "base", new_link=True), tmp_path / "saved")), torch.arange(5, 15)
+    ours = model.head.logits(model.hidden(model.embed(ids), [10]))[:, : text.vocab_size]
+    torch.testing.assert_close(ours, whole(input_ids=ids[None]).logits[0], atol=1e-4, rtol=0)

@@ -1,0 +1,1 @@
+"""Times batched generation on a model with recurrent layers, beside transformers."""
