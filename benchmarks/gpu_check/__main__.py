@@ -29,7 +29,7 @@ def gpu_check(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--small", action="store_true", help="the same code on a CPU, with tiny models")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
     parser.add_argument("--backend", choices=get_args(BackendName), help="of `sync` (default: vllm_native)")
-    parser.add_argument("--compile", action="store_true", help="use torch.compile in `sft`, `trl` and `rl`")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile in TRL too, and on a CPU")
     parser.add_argument("--timeout", type=positive, default=900, help="seconds, after which a part is stopped")
     args = parser.parse_intermixed_args(argv)
     if unknown := {*args.parts} - {*PARTS}:

@@ -62,6 +62,7 @@ def _backend(name: BackendName, part: Part) -> None:
         return done
 
     _time_start(part, run, started)
+    compile_now(engine)
     device = pick_device()
     bounds = Deviation(**part.result_of("models")["bounds"])
     greedy = requests(prompts(scale.checked, shape, 0), scale.checked.passes, shape, temperature=0)
@@ -99,6 +100,13 @@ def open_backend(backend: BackendName, part: Part, model: str, sleeps: bool = Fa
     vllm_settings = VllmSettings(gpu_memory_utilization=VLLM_SHARE)
     loaded, vllm = load_backend(part.model(model), backend, vllm_settings, settings, scale.context, sleeps=sleeps)
     return make_engine(loaded, settings, vllm)
+
+
+def compile_now(engine: AsyncEngine) -> None:
+    """`hf` compiles only well into a long job, and the speed of such a job is what is timed."""
+    hf: Any = engine.core.hf
+    if hf and hf.runner.graphs is not None:
+        hf.runner.graphs.compile()
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.gpu_check.generation import Generate, open_backend, open_stock, timed_runs
+from benchmarks.gpu_check.generation import Generate, compile_now, open_backend, open_stock, timed_runs
 from benchmarks.gpu_check.models import CYCLE
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.scale import Shape, Workload
@@ -52,6 +52,7 @@ def follows_the_cycle(episode: Episode, shape: Shape) -> bool:
 
 def _ours(merges: bool, part: Part) -> None:
     engine, shape = open_backend("vllm_native" if merges else "hf", part, "cycle"), part.scale.training
+    compile_now(engine)
     episodes: list[Episode] = []
 
     def run(batch: list[list[int]], tokens: int) -> int:

@@ -53,7 +53,7 @@ class Part:
     out: Path
     small: bool
     backend: BackendName = "hf"  # The part `sync` uses this back end.
-    compile: bool = False  # It applies to all training.
+    compile: bool = False  # With False, each trainer keeps its default.
     result: dict[str, Any] = field(default_factory=lambda: {"status": "unfinished", "checks": {}})
 
     @property

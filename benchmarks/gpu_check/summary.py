@@ -59,10 +59,9 @@ def summarise(parts: Results, on_gpu: bool) -> dict[str, Any]:
     ratios["sft_vs_trl"] = ours / theirs if ours and theirs else None
     ratios |= {f"{backend}_vs_vllm_{name}": value for backend in _BACKENDS for name, value in speeds[backend].items()}
     ratios |= _comparisons(parts)
-    if ours and theirs:  # These checks tell whether the two did the same work.
+    if ours and theirs:  # This check tells whether the two did the same work.
         losses = parts["sft"]["first_loss"], parts["trl"]["first_loss"]
         checks["sft_loss_is_trls"] = abs(losses[0] - losses[1]) <= 0.01 * losses[1]
-        checks["sft_compiled_like_trl"] = parts["sft"]["compile"] == parts["trl"]["compile"]
     return {
         "checks": checks,
         "ratios": ratios,

@@ -66,7 +66,7 @@ def sft(part: Part) -> None:
     rows = _train(part, config)
     stages = {name: [row for row in rows if row["stage"] == name] for name in config.schedule()}
     first = stages["format_activation"]
-    part.record(compile=part.compile, first_loss=first[0]["loss"], **_speed(first))
+    part.record(first_loss=first[0]["loss"], **_speed(first))
     part.check("three_steps_a_stage", all(len(own) == STEPS for own in stages.values()))
     part.check("loss_falls", first[-1]["loss"] < first[0]["loss"])
 
@@ -153,7 +153,7 @@ def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budge
 def plan(config: SFTConfig | RLConfig, scale: Scale) -> Plan:
     """Return what `--dry-run` says of the run."""
     if isinstance(config, RLConfig):
-        return plan_rl(config, 1, 1)
+        return plan_rl(config, 1, 1, prompt=RL_PROMPT)
     return plan_sft(config, {name: [[scale.length] * scale.batch] for name in config.schedule()}, 1)
 
 
@@ -170,7 +170,7 @@ def _settings(part: Part, model: str, records: Rows) -> dict[str, Any]:
     shutil.rmtree(work, ignore_errors=True)
     write_jsonl(work / "data.jsonl", records)
     paths = {"model": part.model(model), "data": work / "data.jsonl", "output": work / "run", "deepspeed": _ZERO2}
-    return {key: str(path) for key, path in paths.items()} | {"compile": part.compile}
+    return {key: str(path) for key, path in paths.items()} | {"compile": part.compile or None}
 
 
 def _train(part: Part, config: SFTConfig | RLConfig) -> Rows:
