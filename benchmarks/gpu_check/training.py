@@ -21,6 +21,7 @@ from hybridlink.config.backend import BackendName
 from hybridlink.config.generation import SpanChanges
 from hybridlink.model.devices import pick_device
 from hybridlink.model.flash import flash_works
+from hybridlink.training.estimate.micro_batches import fit_sft
 from hybridlink.training.estimate.plan import Plan
 from hybridlink.training.estimate.rl import plan_rl
 from hybridlink.training.estimate.sft import plan_sft
@@ -61,12 +62,14 @@ def _words(scale: Scale, rng: random.Random, count: int) -> str:
 
 
 def sft(part: Part) -> None:
-    """Each update takes the same examples, as TRL's do."""
+    """Each update takes the same examples, as TRL's do. On a GPU the micro-batches are sized as by default."""
     config = sft_config(part)
+    if not part.small:
+        config = fit_sft(config.model_copy(update={"micro_batch_tokens": None}), 1)
     rows = _train(part, config)
     stages = {name: [row for row in rows if row["stage"] == name] for name in config.schedule()}
     first = stages["format_activation"]
-    part.record(first_loss=first[0]["loss"], **_speed(first))
+    part.record(micro_batch_tokens=config.micro_batch_tokens, first_loss=first[0]["loss"], **_speed(first))
     part.check("three_steps_a_stage", all(len(own) == STEPS for own in stages.values()))
     part.check("loss_falls", first[-1]["loss"] < first[0]["loss"])
 

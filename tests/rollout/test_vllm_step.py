@@ -124,6 +124,32 @@ def test_the_step_reads_nothing_from_the_device(model):
     assert make_step(on_meta, sequences)(np.arange(len(sequences)), hidden)[0].shape == (len(sequences),)
 
 
+@pytest.mark.slow
+@torch.inference_mode()
+def test_a_gpu_compiles_sampling_and_the_link_once_each_for_all_batch_sizes(model):
+    graphs, rules = [], Rules(draft="none")
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    engine = make_engine(model).core
+    prompt = Prompt(PROMPT, "", opens_think=True)
+    sequences = [engine.add(Request(prompt, rules, Sampling(temperature=1), seed)) for seed in range(20)]
+    for sequence in sequences[::2]:
+        sequence.append_token(model.renderer.latent, 0)
+    compiled, eager = make_step(model, sequences), make_step(model, sequences)
+    torch.compiler.reset()
+    compiled.compile(True)
+    with torch.compiler.set_stance(force_backend=backend):
+        for rows in (3, 12, 20):
+            hidden = torch.randn(rows, model.head.weight.size(1))
+            found, expected = (step(np.arange(rows), hidden) for step in (compiled, eager))
+            torch.testing.assert_close(found[2:], expected[2:])
+            torch.testing.assert_close(compiled.latents[:-1:2], eager.latents[:-1:2])
+    assert len(graphs) == 1 + bool(model.lookahead)
+
+
 def test_a_prompt_sends_only_the_vectors_that_are_new():
     ids, (made, given, later) = LatentIds(), torch.randn(3, WIDTH)
     ids.adopt(made, 900)

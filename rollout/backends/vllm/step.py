@@ -77,9 +77,13 @@ class DeviceStep:
         self._bits = 1 << torch.arange(8, device=self._device, dtype=torch.uint8)
         self._last_id = self._integers.new_zeros(())
         self._arrivals: dict[int, Start] = {}
-        self._sample, self._merge = (_compiled(part) if captures else part for part in (_sample, _merge))
+        self.compile(captures)
         self.free()
         self.reset()
+
+    def compile(self, fuses: bool) -> None:
+        """Choose whether `torch.compile` fuses plain sampling and the lookahead link, which have the most kernels."""
+        self._sample, self._merge = (_compiled(part) if fuses else part for part in (_sample, _merge))
 
     def free(self) -> None:
         """Drop the graphs and the large tables. No request may be running."""
@@ -172,7 +176,8 @@ class DeviceStep:
                 outputs = run()
         except RuntimeError as error:
             log.warning("The sampling step cannot be compiled into a CUDA graph, and runs eagerly: %r", error)
-            self._captures, self._sample, self._merge = False, _sample, _merge
+            self._captures = False
+            self.compile(False)
             return run
 
         def replay() -> tuple[Tensor, ...]:
