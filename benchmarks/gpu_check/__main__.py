@@ -123,7 +123,7 @@ def _log(part: Part) -> Path:
 
 
 def _environment(part: Part) -> dict[str, str]:
-    """This sets nothing that a real run on a GPU needs, or the check would hide that."""
+    """This sets nothing that our code needs in a real run on a GPU, or the check would hide that."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     defaults |= {
         "VLLM_USE_FLASHINFER_SAMPLER": "0"

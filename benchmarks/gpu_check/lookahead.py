@@ -56,7 +56,7 @@ def _ours(merges: bool, part: Part) -> None:
     episodes: list[Episode] = []
 
     def run(batch: list[list[int]], tokens: int) -> int:
-        """A merged reply gets half the positions, in which it writes about as many tokens."""
+        """A merged reply gets half the positions, in which it writes as many tokens."""
         rules = Rules(budget=tokens // (1 + merges), loop_window=0, text_only=not merges)
         opening = [shape.id_of("<think>")] * merges
         asked = enumerate(Prompt(ids + opening, "", opens_think=merges) for ids in batch)

@@ -60,16 +60,15 @@ class Core:
         self._device, self._accelerator = device, torch.get_device_module(device)
         self._stream = self._accelerator.Stream()
         with backbone_folder(folder) as visible, self._on_stream():
-            config = EngineArgs(str(visible), **fixed, **arguments).create_engine_config(UsageContext.LLM_CLASS)
             try:
+                config = EngineArgs(str(visible), **fixed, **arguments).create_engine_config(UsageContext.LLM_CLASS)
                 self._client = InprocClient(config, Executor.get_class(config), log_stats=False)
             except ValueError as error:
-                if "memory" not in str(error):
-                    raise
-                raise InputError(
-                    "vLLM does not fit: change vllm.gpu_memory_utilization, lower max_context, or raise "
-                    f"vllm.tensor_parallel. It says: {str(error).splitlines()[0]}"
-                ) from None
+                advice = f"vLLM cannot run {folder}; use the back end hf"
+                if "memory" in str(error):
+                    advice = "vLLM does not fit: change vllm.gpu_memory_utilization, lower max_context, or raise "
+                    advice += "vllm.tensor_parallel"
+                raise InputError(f"{advice}. It says: {' '.join(str(error).split())[:400]}") from None
         self.config = config
         self._engine: Any = self._client.engine_core
         self._remote = config.parallel_config.world_size > 1  # The workers are then processes of their own.

@@ -71,7 +71,7 @@ class Start:
 
 
 class Report(NamedTuple):
-    """One row's step. The three fields travel in place of the three arrays of vLLM's log-probs."""
+    """A report describes one row's step. Its fields travel in place of the three arrays of vLLM's log-probs."""
 
     latent: np.ndarray  # These are the bytes of the latent vector.
     logprobs: list[float]  # The first is the chosen token's, or NaN if the output is not finite; the top ones follow.

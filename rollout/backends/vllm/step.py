@@ -52,8 +52,8 @@ class _Needs(NamedTuple):
 class _Choice(NamedTuple):
     tokens: Tensor  # [rows]
     logprobs: Tensor  # [rows]
-    exit_logprobs: Tensor  # [rows], of `</latent>`
-    exit_draws: Tensor  # [rows], uniform
+    exit_logprobs: Tensor  # [rows]: the log-prob of `</latent>`
+    exit_draws: Tensor  # [rows]: the random number of the `sampled` exit rule
     top_ids: Tensor  # [rows, top_logprobs]
     top_logprobs: Tensor  # [rows, top_logprobs]
 
