@@ -34,8 +34,7 @@ def compiled_copy(backbone: Any) -> Any:
             if isinstance(layer, GradientCheckpointingLayer):
                 _fuse_projections(layer)
                 # A layer that referred to itself would keep the weights on the GPU until the next garbage collection.
-                forward = functools.partial(_run_layer, compiled, copy.copy(layer), index)
-                layer.forward = forward  # type: ignore[method-assign]
+                layer.forward = functools.partial(_run_layer, compiled, copy.copy(layer), index)
     return twin
 
 

@@ -12,7 +12,7 @@ def upload(values: Tensor | np.ndarray | Sequence[object], device: torch.device)
     tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
     if tensor.numel():  # numpy copies on this thread, where torch would wake its thread pool.
-        np.copyto(*(part.reshape(-1).view(torch.uint8).numpy() for part in (staged, tensor.contiguous())))
+        staged.view(-1).view(torch.uint8).numpy()[:] = tensor.contiguous().view(-1).view(torch.uint8).numpy()
     return staged.to(device, non_blocking=device.type == "cuda")
 
 
