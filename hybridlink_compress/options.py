@@ -4,11 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from eval.runner.options import EvalOptions
+from eval.runner.options import EvalOptions, RewardOptions
 from hybridlink.data.sources import as_list
 from rollout.options import BackendOptions, Generation
 from rollout.teams.roster import TeamOptions
-from tools.settings import EnvironmentSettings
 
 # These commands choose for themselves how a model thinks and drafts, and they run no teams.
 UNUSED_KEYS = ("text_only", "density", "confidence", "draft", *TeamOptions.model_fields)
@@ -47,7 +46,7 @@ class DistillOptions(_Options):
         return self._for_eval(span={})
 
 
-class CompressOptions(EnvironmentSettings, _Options):
+class CompressOptions(RewardOptions, _Options):
     limit: PositiveInt | None = None
     """Sample replies to only this many of the training prompts."""
     samples: PositiveInt = 1
@@ -74,7 +73,9 @@ class CompressOptions(EnvironmentSettings, _Options):
     def for_sampling(self) -> EvalOptions:
         """vLLM samples in a Ray worker, since it gives its memory back only when its process ends."""
         workers = self.workers or (1 if self.backend != "hf" else None)
-        return self._for_eval(temperature=self.sample_temperature, workers=workers, timed=0, span={})
+        return self._for_eval(
+            temperature=self.sample_temperature, workers=workers, timed=0, span={}, reward_functions=()
+        )
 
     def for_measuring(self, timed: bool = False) -> EvalOptions:
         """Every method runs on `hf`, the one back end that verifies drafts."""

@@ -17,6 +17,7 @@ from eval.runner.api import require_scored
 from eval.runner.environment import agent_tools, check_environments
 from eval.runner.evaluation import Candidate, Evaluation
 from eval.runner.folder import EPISODES, PAGE, PROGRESS, SUMMARY, Run, open_folder
+from eval.runner.reward_functions import RewardFunctions
 from eval.tasks.task import Task
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.problems import Problem
@@ -86,11 +87,12 @@ class Compression:
         if agent_config and not (agent_config.format == "chat" and agent_config.text_only):
             raise InputError(f"model {model} is no plain chat model; train it further with `sft --link lookahead`")
         self._splits = prompts.split(options, agent_config and agent_config.system_prompt)
-        self._environments, self._rewarded = open_environments(options), False
+        self._environments, self._rewarded = open_environments(options), bool(options.reward_functions)
         if self._environments:
             check_environments(self._environments, self._splits, scored=False)
-            self._rewarded = all(own.gives_reward for own in self._environments.descriptions.values())
+            self._rewarded |= all(own.gives_reward for own in self._environments.descriptions.values())
         agent_tools(options, agent_config, self._environments)
+        RewardFunctions(options.reward_functions, self._splits)
 
     def run(self) -> tuple[list[Record], Record]:
         """Return the results of the test, and the verdict."""
@@ -118,7 +120,7 @@ class Compression:
             write_json(
                 out / "eval" / SUMMARY, read_json(out / "eval" / SUMMARY) | {"results": results, "verdict": found}
             )
-            write_report(out, out / "report.html")
+            write_report([out], out / "report.html")
         return results, found
 
     def _sample(self) -> float:

@@ -66,31 +66,31 @@ class Prompts:
         return Splits(*(replace(task, problems=[*map(complete, task.problems)], instruction="") for task in tasks))
 
     def _training_task(self, options: CompressOptions) -> Task:
-        in_environment = bool(options.environment)
+        uses = bool(options.environment), bool(options.reward_functions)
         if not self.data:
-            if not in_environment:
+            if not options.environment:
                 raise InputError("give --data, a file of prompts, or an --environment that makes its own tasks")
             count = max(options.limit or 0, _ENVIRONMENT_SEEDS) + (options.validation_size or _MOST_VALIDATION)
             seeds = Source(path=SEEDS, limit=count + (options.test_size or _MOST_TEST))
             return Task(ENVIRONMENT, "qa", seeds.problems_for_environment())
         part = training_part(self.task or "qa", self.data, self.part)
-        task = load_task(self.task or "qa", self.data, None, "", part, in_environment, needs_answers=False)
+        task = load_task(self.task or "qa", self.data, None, "", part, *uses, needs_answers=False)
         answers = [problem.answers[0] for problem in task.problems if problem.answers]
         for scorer, shape in {} if self.task else _ANSWER_SHAPES.items():
             if 2 * sum(bool(re.fullmatch(shape, answer)) for answer in answers) > len(answers):
                 log.info("The answers are scored as `%s`; --task chooses another scorer.", scorer)
-                return load_task(scorer, self.data, None, "", part, in_environment, needs_answers=False)
+                return load_task(scorer, self.data, None, "", part, *uses, needs_answers=False)
         return task
 
     def _test_task(self, scorer: str, options: CompressOptions) -> Task:
         assert self.test is not None
-        in_environment = bool(options.environment)
+        uses = bool(options.environment), bool(options.reward_functions)
         if self.test in (*BENCHMARKS, GENERATED):
-            return load_task(self.test, self.test_data, None, for_environment=in_environment)
+            return load_task(self.test, self.test_data, None, "", Selection(), *uses)
         if self.test_data:
             raise InputError(f"--test-data needs the name of a benchmark in --test, and {self.test!r} is none")
         part = Selection(columns=self.part.columns)
-        return replace(load_task(scorer, self.test, None, "", part, in_environment, needs_answers=False), name="test")
+        return replace(load_task(scorer, self.test, None, "", part, *uses, needs_answers=False), name="test")
 
 
 def _hold_out(problems: Sequence[Problem], size: int, seed: int) -> tuple[list[Problem], list[Problem]]:

@@ -4,7 +4,8 @@ import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -44,8 +45,8 @@ def main() -> None:
         return found if inputs.items() <= found.items() else inputs
 
     if args.side:
-        answer = (stock if args.side == "stock" else merged)(folders[args.side], args.batch, args.budget)
-        write_json(path, stored() | {args.side: measure(answer, args.data)})
+        with (stock if args.side == "stock" else merged)(folders[args.side], args.batch, args.budget) as answer:
+            write_json(path, stored() | {args.side: measure(answer, args.data)})
         return
     for side in folders:
         if side not in stored():  # vLLM gives its memory back only when its process ends.
@@ -70,7 +71,8 @@ def measure(answer: Answer, data: str) -> Record:
     return found | {"replies_per_second": len(scores) / seconds}
 
 
-def stock(folder: Path, batch: int, budget: int) -> Answer:
+@contextmanager
+def stock(folder: Path, batch: int, budget: int) -> Iterator[Answer]:
     from vllm import LLM, SamplingParams
 
     device, (renderer, context) = pick_device(), load_renderer(folder)
@@ -92,10 +94,14 @@ def stock(folder: Path, batch: int, budget: int) -> Answer:
             for reply in replies
         ]
 
-    return answer
+    try:
+        yield answer
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # Otherwise Python waits for vLLM's processes when it exits.
 
 
-def merged(folder: Path, batch: int, budget: int) -> Answer:
+@contextmanager
+def merged(folder: Path, batch: int, budget: int) -> Iterator[Answer]:
     """The loop guard is off, since stock vLLM has none to cut a reply short."""
     rules = {"budget": budget, "max_context": min(load_renderer(folder)[1], CONTEXT), "loop_window": 0}
     options = EvalOptions.model_validate(rules | {"backend": "vllm_native", "engine": {"max_batch": batch}})
@@ -105,7 +111,8 @@ def merged(folder: Path, batch: int, budget: int) -> Answer:
         episodes = dict(worker.attempt("hybrid", task, range(len(task.problems))))
         return [final_answer(episodes[index], "math") for index in sorted(episodes)]
 
-    return answer
+    with closing(worker):
+        yield answer
 
 
 if __name__ == "__main__":

@@ -1,36 +1,16 @@
 """This module has the commands `hybridlink inspect` and `hybridlink audit`."""
 
-from __future__ import annotations
-
 import argparse
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from eval.reports.audits import FORMAT_VERSION, describe
+from eval.interpret.api import InspectOptions, load_problems, load_thinker, run
 from eval.reports.pages import check_page, write_page
-from eval.runner.environment import agent_tools, check_environments
-from eval.tasks.task import Task, load_task, load_tasks
+from eval.tasks.task import Task
 from hybridlink.config.flags import parse_with
-from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.problems import Problem
-from hybridlink.errors import InputError
 from hybridlink.utils.console import log, positive, printable
-from hybridlink.utils.digests import checkpoint_digest, weights_digest
-from hybridlink.utils.files import write_json
-from hybridlink.utils.journal import journal_of
 from hybridlink.utils.published import public_name
-from rollout.options import Generation
-from tools.environments.environments import Environments, open_environments
-from tools.settings import EnvironmentSettings
-
-if TYPE_CHECKING:
-    from rollout.engine.async_engine import AsyncEngine
-    from rollout.envs.base import ToolEnvironment
-
-
-class InspectOptions(EnvironmentSettings, Generation):
-    pass
+from tools.environments.environments import open_environments
 
 
 def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -47,8 +27,8 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         check_page(args.html, args.overwrite)
     asked = Task("questions", "qa", [Problem(str(index), text, ("",)) for index, text in enumerate(args.question)])
     environments = open_environments(options)
-    task = asked if args.question else _task(args, environments)
-    engine, tools = _load(args.model, options, environments)
+    task = asked if args.question else load_problems(args.task, args.data, args.max_samples, environments)
+    engine, tools = load_thinker(args.model, options, environments)
 
     from eval.interpret.inspector import lines, view
     from eval.runner.in_memory import run_task
@@ -78,38 +58,8 @@ def audit(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--control", metavar="MODEL", help="the same recipe trained with `pause_tokens: true`")
     parser.add_argument("--swap-only", action="store_true", help="run one intervention of the seven: `swapped`")
     args, options = parse_with(InspectOptions, parser, argv, hidden=["text_only"])
-    if not (args.task or options.environment):
-        parser.error("give --task, or --environment")
-    environments = open_environments(options)
-    task = _task(args, environments)
-
-    from eval.interpret.audit import INTERVENTIONS, check_control, run_audit
-    from hybridlink.model.checkpoint import locate
-
-    if args.control:
-        check_control(args.control, options)
-    out = args.out and args.out / "audit.json"
-    settings = options.model_dump(mode="json") | {"data": args.data, "max_samples": args.max_samples}
-    models = {name: locate(name) for name in (args.model, args.control) if name}
-    problems = [task.name, task.scorer, *(problem.record() for problem in task.problems)]
-    with journal_of(out, [fingerprint(options, models), settings, problems], keep=True) as journal:
-        names = ("swapped",) if args.swap_only else INTERVENTIONS
-        engine, tools = _load(args.model, options, environments)
-        found = run_audit(engine, tools, environments, task, options, journal, args.control, names)
-        print(printable(describe(found)))
-        if out:
-            labels = {"format_version": FORMAT_VERSION, "model": args.model, "task": task.name, "settings": settings}
-            checkpoint = os.path.relpath(models[args.model].resolve(), args.out.resolve())
-            write_json(
-                out,
-                labels
-                | {
-                    "fingerprint": weights_digest(models[args.model]),
-                    "config_digest": checkpoint_digest(models[args.model]),
-                    "checkpoint": checkpoint,
-                }
-                | found,
-            )
+    problems = args.task, args.data, args.max_samples
+    print(printable(str(run(args.model, *problems, args.control, args.swap_only, args.out, options))))
 
 
 def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None:
@@ -117,22 +67,3 @@ def _add_arguments(parser: argparse.ArgumentParser, samples: int | None) -> None
     parser.add_argument("--task", help="as in `hybridlink eval`")
     parser.add_argument("--data", help="a local file with the task's problems")
     parser.add_argument("--max-samples", type=positive, default=samples, help=f"default: {samples or 'all'}")
-
-
-def _task(args: argparse.Namespace, environments: Environments | None) -> Task:
-    if not environments:
-        return load_task(args.task, args.data, args.max_samples)
-    task = load_tasks([args.task] if args.task else [], args.data, args.max_samples, for_environment=True)[0]
-    check_environments(environments, [task])
-    return task
-
-
-def _load(name: str, options: Generation, environments: Environments | None) -> tuple[AsyncEngine, ToolEnvironment]:
-    from rollout.loading import checked_tools, open_engine
-
-    engine = open_engine(name, options)
-    agent_config = engine.model.agent_config
-    if not options.team and (not agent_config or agent_config.text_only):
-        raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
-    tools = agent_tools(options, agent_config, environments)
-    return engine, checked_tools(engine.model, tools, options.engine.tool_threads, environments)

@@ -13,12 +13,16 @@ _SFT_CHARTS = {
     "SFT loss": ("text_loss", "link_loss", "decoder_loss", "teacher_loss", "distillation_loss", "eval_loss"),
     "SFT held-out accuracy": ("eval_accuracy",),
 }
+# A name that ends with an underscore stands for every metric that begins with it.
 _RL_CHARTS = {
-    "Reward": ("reward",),
+    "Reward": ("reward", "eval_reward"),
+    "Reward functions": ("reward_of_",),
     "Accuracy": ("accuracy", "eval_accuracy"),
-    "RL loss": ("loss",),
-    "Latent share of forward passes": ("latent_share",),
-    "Forward passes per episode": ("forward_passes", "text_tokens", "latent_steps"),
+    "RL loss": ("loss", "link_loss"),
+    "Entropy": ("entropy",),
+    "Groups without advantage": ("groups", "zero_variance_groups", "dropped_groups"),
+    "Latent share of KV positions": ("latent_share",),
+    "Forward passes per episode": ("forward_passes", "kv_positions", "text_tokens", "latent_steps"),
     "Tool calls per episode": ("tool_calls",),
     "Log-prob gap": ("logprob_gap",),
 }
@@ -46,20 +50,26 @@ def curves(rows: list[Record]) -> Iterator[tuple[str, Draw]]:
     starts = {stage: sum([*lengths.values()][:index]) for index, stage in enumerate(lengths)}
     rows = [row | {"step": starts[row.get("stage")] + row["step"]} for row in rows]
     for row in rows:
-        if row.get("forward_passes"):
-            row["latent_share"] = row["latent_steps"] / row["forward_passes"]
-    for name, keys in (_SFT_CHARTS if "stage" in rows[0] else _RL_CHARTS).items():
+        if positions := row.get("kv_positions") or row.get("forward_passes"):
+            row["latent_share"] = row["latent_steps"] / positions
+    logged = dict.fromkeys(key for row in rows for key in row)
+    for name, wanted in (_SFT_CHARTS if "stage" in rows[0] else _RL_CHARTS).items():
+        keys = [key for own in wanted for key in logged if key == own or (own.endswith("_") and key.startswith(own))]
         lines = {key: [(row["step"], row[key]) for row in rows if row.get(key) is not None] for key in keys}
         if lines := {key: points for key, points in lines.items() if points}:
-            yield name, _over_time(lines, [*starts.values()][1:], logarithmic=name == "SFT loss")
+            yield name, _over_time(lines, starts, logarithmic=name == "SFT loss")
 
 
-def _over_time(lines: dict[str, list[tuple[int, float]]], stages: list[int], logarithmic: bool) -> Draw:
+def _over_time(lines: dict[str, list[tuple[int, float]]], stages: dict[Any, int], logarithmic: bool) -> Draw:
     def draw(axes: Any) -> None:
         for key, points in lines.items():
             axes.plot(*zip(*points, strict=True), label=key, linewidth=1, marker="." if len(points) < 30 else "")
-        for start in stages:
-            axes.axvline(start, color="grey", linestyle=":", linewidth=1)
+        for stage, start in stages.items():
+            if start:
+                axes.axvline(start, color="grey", linestyle=":", linewidth=1)
+            if stage:
+                place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "va": "top", "ha": "left"}
+                axes.text(start, 0.99, f" {stage}", color="grey", fontsize=7, **place)
         if logarithmic:
             axes.set_yscale("log", nonpositive="mask")
             axes.yaxis.set_major_formatter("{x:g}")

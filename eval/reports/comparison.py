@@ -50,6 +50,14 @@ def comparison_rows(comparisons: Sequence[Record]) -> list[list[str]]:
     return [header, *rows]
 
 
+def in_words(pair: Record) -> str:
+    low, high = pair["change_ci95"]
+    outcome = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly higher or lower than"
+    own, other = (f"{run['model']} ({variant(run)})" for run in (pair, pair["against"]))
+    passes = f"{abs(pair['forward_passes_change']):.1f} {'more' if pair['forward_passes_change'] > 0 else 'fewer'}"
+    return f"On {pair['task']}, {own} scores {outcome} {other}, in {passes} forward passes a problem."
+
+
 def change_in_points(pair: Record) -> str:
     low, high = pair["change_ci95"]
     return f"{100 * pair['change']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from eval.reports import charts
 from eval.reports.audits import findings, intervention_rows, length_rows, read_audit
-from eval.reports.comparison import compare_runs, comparison_rows
+from eval.reports.comparison import compare_runs, comparison_rows, in_words
 from eval.reports.pages import check_page, write_page
 from eval.runner.folder import EPISODES, SUMMARY, Label, read_episodes
 from hybridlink.errors import InputError, suggest
@@ -19,18 +19,21 @@ from hybridlink.utils.digests import measured_on
 from hybridlink.utils.files import read_json
 from hybridlink.utils.published import public_name
 from hybridlink.utils.results import Record, read_results, result_rows, variant
+from rollout.transcript import transcript
 
+_EPISODES = 3
 _LABEL_CHARS = 20  # A figure's legend shows this much of a model's name.
 
 Figure = tuple[str, charts.Draw]  # A figure has a title and a function that draws it.
 
 
 def report(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """Plot a run, finished or not. Runs, evaluations and audits in its sub-folders are included."""
-    parser.add_argument("run", type=Path)
-    parser.add_argument("--out", type=Path, help="default: RUN/report.html")
+    """Plot runs, finished or not. Runs, evaluations and audits in their sub-folders are included."""
+    parser.add_argument("run", type=Path, nargs="+")
+    parser.add_argument("--episodes", type=int, default=_EPISODES, help=f"episodes to show (default: {_EPISODES})")
+    parser.add_argument("--out", type=Path, help="default: report.html in the first RUN")
     parser.add_argument("--overwrite", action="store_true", help="let --out replace a file that is no page of ours")
-    parser.add_argument("--title", help="default: the name of RUN")
+    parser.add_argument("--title", help="default: the runs' names")
     parser.add_argument(
         "--name",
         metavar="OLD=NEW",
@@ -44,8 +47,8 @@ def report(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if faulty := [pair for pair in args.name if not all(pair.partition("="))]:
         parser.error(f"--name: expected OLD=NEW, got {faulty[0]!r}")
-    check_page(out := args.out or args.run / "report.html", args.overwrite)
-    figures = write_report(args.run, out, args.title, args.name, args.against)
+    check_page(out := args.out or args.run[0] / "report.html", args.overwrite)
+    figures = write_report(args.run, out, args.title, args.name, args.against, args.episodes)
     if args.figures:
         args.figures.mkdir(parents=True, exist_ok=True)
         for file, (_, draw) in figures.items():
@@ -54,24 +57,34 @@ def report(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def write_report(
-    run: Path, out: Path, title: str | None = None, renames: Sequence[str] = (), against: str | None = None
+    roots: Sequence[Path],
+    out: Path,
+    title: str | None = None,
+    renames: Sequence[str] = (),
+    against: str | None = None,
+    shown: int = _EPISODES,
 ) -> dict[str, Figure]:
     """Write the page, and return its figures by file name."""
-    folders = [run, *sorted(run.glob("*/"))]
+    folders = {}  # Each folder has a name that tells it from the others, and that is no path.
+    for root in roots:
+        own = [root, *sorted(root.glob("*/"))]
+        if not any((folder / name).exists() for folder in own for name in ("metrics.jsonl", SUMMARY, "audit.json")):
+            raise InputError(f"{root}: no metrics.jsonl, summary.json or audit.json there, or in a folder of it")
+        prefix = f"{root.resolve().name}/" * (len(roots) > 1)
+        folders |= {root: root.resolve().name} | {folder: prefix + folder.name for folder in own[1:]}
     runs = {folder: rows for folder in folders if (rows := RunFolder(folder).read("metrics.jsonl"))}
     summaries = {folder: read_json(folder / SUMMARY) for folder in folders if (folder / SUMMARY).exists()}
     results = [
-        result | {"folder": folder, "density": summary.get("settings", {}).get("density")}
+        result
+        | {"folder": folder, "folder_name": folders[folder], "density": summary.get("settings", {}).get("density")}
         for folder, summary in summaries.items()
         for result in read_results(folder / SUMMARY)
     ]
     audits = [read_audit(path) | {"folder": path.parent} for own in folders if (path := own / "audit.json").exists()]
-    if not (runs or results or audits):
-        raise InputError(f"{run}: no metrics.jsonl, summary.json or audit.json there, or in a folder of it")
     names = _Names(renames, [record["model"] for record in (*results, *audits)])
     _name_results(results, names)
     for audit in audits:
-        name = names.get(f"{audit['model']} (hybrid)", audit["model"], audit["folder"].name)
+        name = names.get(f"{audit['model']} (hybrid)", audit["model"], folders[audit["folder"]])
         density = audit.get("settings", {}).get("density")
         parts = [name or names.public[audit["model"]], density and f"density {density}", audit["task"]]
         audit["title"] = ", ".join(filter(None, parts))
@@ -85,21 +98,31 @@ def write_report(
         log.warning("%s", note)
 
     figures: list[Figure] = []
+    words = []
     for folder, rows in sorted(runs.items(), key=lambda item: "stage" not in item[1][0]):
-        label = "" if folder == run else f" ({names.get(folder.name) or folder.name})"
+        label = "" if [folder] == [*roots] else f" ({names.get(folders[folder]) or folders[folder]})"
+        if len(scores := [row["eval_accuracy"] for row in rows if row.get("eval_accuracy") is not None]) > 1:
+            words.append(f"Validation accuracy{label} went from {scores[0]:.1%} to {scores[-1]:.1%}.")
         figures += [(name + label, draw) for name, draw in charts.curves(rows)]
     names.require_all_used()
+    paths = dict.fromkeys(result["folder"] / EPISODES for result in results)
+    stored = {path.parent: read_episodes(path) for path in paths if path.exists()}
+    for result in results:
+        result["episodes"] = stored.get(result["folder"], {}).get(Label.of(result), {})
     comparisons = _comparisons(results, against)
     figures += _result_figures(results, comparisons, audits)
     by_file = dict(zip(_file_names([name for name, _ in figures]), figures, strict=True))
     tables = [("Evaluation", result_rows([own | {"model": own["name"]} for own in results]))] if results else []
     tables += [("Paired comparison", comparison_rows(comparisons))] if comparisons else []
     current = (own for folder, own in summaries.items() if all(record["folder"] != folder for record in stale))
+    verdicts = [(own["verdict"]["lines"], own["verdict"]["table"]) for own in current if "verdict" in own]
     write_page(
         out,
         "report.html",
-        title=title or run.resolve().name,
-        verdicts=[(own["verdict"]["lines"], own["verdict"]["table"]) for own in current if "verdict" in own],
+        title=title or ", ".join(folders[root] for root in roots),
+        verdicts=verdicts,
+        words=words + ([] if verdicts else [*map(in_words, comparisons)]),
+        episodes=_examples(results[-1], shown) if results else [],
         stale=notes,
         charts=[  # An SVG that is shown as an image can run no script.
             (name, file, base64.b64encode(charts.render(draw, "svg")).decode())
@@ -146,7 +169,7 @@ def _name_results(results: list[Record], names: _Names) -> None:
     alike = Counter((Label.of(result), result["density"]) for result in results)
     in_folder = Counter((result["folder"], result["task"]) for result in results)
     for result in results:
-        model, method, folder_name = result["model"], variant(result), result["folder"].name
+        model, method, folder_name = result["model"], variant(result), result["folder_name"]
         notes = [f"density {result['density']}"] if result["density"] else []
         if alike[Label.of(result), result["density"]] > 1:
             notes.append(folder_name)
@@ -166,13 +189,11 @@ def _comparisons(results: list[Record], against: str | None) -> list[Record]:
     if against and not any(against in result["keys"] for result in results):
         known = sorted({key for result in results for key in result["keys"] if key})
         raise InputError(f"--against: no result is called {against!r}; {suggest(against, known)}")
-    paths = dict.fromkeys(result["folder"] / EPISODES for result in results)
-    episodes = {path.parent: read_episodes(path) for path in paths if path.exists()}
     ordered = sorted(results, key=lambda result: against not in result["keys"] if against else False)
     runs = [
-        (Label.of(result)._replace(model=str(number)), own)
+        (Label.of(result)._replace(model=str(number)), result["episodes"])
         for number, result in enumerate(ordered)
-        if (own := episodes.get(result["folder"], {}).get(Label.of(result)))
+        if result["episodes"]
     ]
     scorers = dict.fromkeys(ordered[int(label.model)].get("scorer") for label, _ in runs)
     groups = ([run for run in runs if ordered[int(run[0].model)].get("scorer") == scorer] for scorer in scorers)
@@ -181,6 +202,17 @@ def _comparisons(results: list[Record], against: str | None) -> list[Record]:
         result = ordered[int(run["model"])]
         run |= {"model": result["name"], "label": result["label"]}
     return comparisons
+
+
+def _examples(result: Record, count: int) -> list[tuple[str, str]]:
+    """Return a heading and a transcript for the first episodes, without tool results, which may be private."""
+    examples = []
+    for key in sorted(result["episodes"])[: max(count, 0)]:
+        record = result["episodes"][key]
+        output = re.sub(r"(?s)<result>.*?</result>", "<result>…</result>", record["output"])
+        text = transcript({"question": record["question"], "output": output, "spans": record["spans"]})
+        examples.append((f"{result['label']}: score {record['score'] or 0:g}", text))
+    return examples
 
 
 def _result_figures(results: list[Record], comparisons: list[Record], audits: list[Record]) -> Iterator[Figure]:

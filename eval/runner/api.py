@@ -51,6 +51,7 @@ def evaluate(
     method: str | None = None,
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
+    reward_functions: Code | Iterable[Code] = (),
     columns: dict[str, str] | None = None,
     config: str | None = None,
     split: str | None = None,
@@ -68,7 +69,9 @@ def evaluate(
         raise InputError(f"evaluate: max_samples should be 1 or more (got {max_samples})")
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
-        options = merge(options, staging.tools(tools) | staging.environment(environment))
+        options = merge(
+            options, staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
+        )
         checked = validate(EvalOptions, options, "evaluate")
         if fault := checked.fault():
             raise InputError(fault)
@@ -105,7 +108,9 @@ class Plan:
         for method in self.methods:
             if method not in METHODS:
                 raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-        tasks = load_tasks(self.tasks, data, max_samples, instruction, part, bool(options.environment))
+        tasks = load_tasks(
+            self.tasks, data, max_samples, instruction, part, bool(options.environment), bool(options.reward_functions)
+        )
         if from_python and len(tasks) > 1:
             raise InputError(f"{self.tasks[0]} is a suite; evaluate each of {', '.join(task.name for task in tasks)}")
 
@@ -121,6 +126,11 @@ class Plan:
         candidates = [Candidate(model, method, options.confidence) for model in self.models for method in methods]
         with open_folder(out, settings, overwrite) as folder:
             return [*Evaluation(candidates, tasks, options, folder).results()]
+
+
+def staged_rewards(staging: Staging, functions: Code | Iterable[Code]) -> dict[str, list[str]]:
+    given = [functions] if isinstance(functions, str) or callable(functions) else functions
+    return {"reward_functions": [staging.code(function, f"reward-{index}") for index, function in enumerate(given)]}
 
 
 @contextmanager

@@ -35,6 +35,4 @@ def agent_tools(options: Generation, agent_config: AgentConfig | None, environme
     trained_with, asked = agent_config.tools if agent_config else (), options.tools
     if environments:
         trained_with, asked = environments.others(trained_with), asked and environments.others(asked)
-    if agent_config is None or agent_config.format == "chat":  # Its prompt shows the schema of any tool.
-        return build_tools(trained_with if asked is None else asked, options, all_plugins=asked is None)
-    return options.model_copy(update={"tools": asked}).build_tools(trained_with)
+    return build_tools(trained_with if asked is None else asked, options, all_plugins=asked is None)

@@ -15,6 +15,7 @@ from eval.runner.folder import Folder, Label, Run
 from eval.runner.in_memory import final_answer
 from eval.runner.methods import as_chat_model, check_conversations, choose_method
 from eval.runner.options import EvalOptions
+from eval.runner.reward_functions import RewardFunctions
 from eval.runner.summary import summarise, tool_failed
 from eval.runner.worker import AnyWorker, start_worker, uses_tools
 from eval.tasks.grading import Grade, Grader
@@ -56,10 +57,11 @@ class Evaluation:
             require_vllm(options.backend, "--backend")
         self._tasks, self._options, self._folder = tasks, options, folder
         judge = Judge(options.judge) if options.judge != JudgeSettings() else None
-        self._environments, rewarded = open_environments(options), False
+        self._rewards = RewardFunctions(options.reward_functions, tasks) if options.reward_functions else None
+        self._environments, rewarded = open_environments(options), self._rewards is not None
         if self._environments:
-            check_environments(self._environments, tasks)
-            rewarded = any(description.gives_reward for description in self._environments.descriptions.values())
+            check_environments(self._environments, tasks, scored=not rewarded)
+            rewarded |= any(description.gives_reward for description in self._environments.descriptions.values())
         self._graders = {
             task.name: Grader(task, options.python, options.code_timeout, judge, rewarded) for task in tasks
         }
@@ -168,6 +170,9 @@ class Evaluation:
         for place, episode in worker.attempt(label.method, rest, seeds, label.confidence, timed):
             seconds, last = (now := time.perf_counter()) - last, now
             if place or not timed:
+                if self._rewards:
+                    episode = self._rewards.rewarded(episode, rest.problems[place], task.scorer)
+                    last = time.perf_counter()
                 record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
                 record |= rest.problems[place].record_with(episode)
                 yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds

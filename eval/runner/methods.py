@@ -8,7 +8,6 @@ from itertools import chain, repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 from hybridlink.errors import InputError
-from hybridlink.markup import END_THINK, THINK
 from hybridlink.model.schemas import tool_schemas
 from rollout.teams.roster import NO_CUTS_ON_VLLM, load_roster
 
@@ -16,11 +15,10 @@ if TYPE_CHECKING:
     from eval.tasks.task import Task
     from hybridlink.config.generation import DraftSource, Rules
     from hybridlink.data.problems import Problem
-    from hybridlink.episode import Episode, Prompt
+    from hybridlink.episode import Episode
     from hybridlink.model.agent_config import AgentConfig
     from hybridlink.model.hybrid import HybridModel
     from hybridlink.model.messages import Message
-    from hybridlink.model.renderer import Renderer
     from rollout.engine.async_engine import AsyncEngine
     from rollout.engine.sequence import Request, Rewrite
     from rollout.envs.base import ToolEnvironment
@@ -149,7 +147,7 @@ def _first_request(
     prompt = _with_instruction(prompt, "\n".join(filter(None, lines)))
     request = make_request(model, prompt, rules_of(method, options), options.sampling, seed, system, tools)
     if method == "no_thought" and thinks:
-        return replace(request, prompt=_with_empty_think_block(request.prompt, model.renderer))
+        return replace(request, prompt=model.renderer.with_empty_think_block(request.prompt))
     return request
 
 
@@ -162,12 +160,6 @@ def _with_instruction(prompt: str | list[Message], instruction: str) -> str | li
     if prompt and prompt[-1]["role"] == "user":
         return [*prompt[:-1], prompt[-1] | {"content": f"{prompt[-1]['content']}\n{instruction}"}]
     return [*prompt, {"role": "user", "content": instruction}]
-
-
-def _with_empty_think_block(prompt: Prompt, renderer: Renderer) -> Prompt:
-    """End the prompt as Qwen3's template does with `enable_thinking=False`."""
-    block = f"\n{END_THINK}\n\n" if prompt.opens_think else f"{THINK}\n\n{END_THINK}\n\n"
-    return replace(prompt, ids=[*prompt.ids, *renderer.encode(block)], opens_think=False)
 
 
 def _team(engine: AsyncEngine, tools: ToolEnvironment, method: str, options: Generation) -> Team:

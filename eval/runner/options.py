@@ -1,18 +1,25 @@
 """`hybridlink eval` has these options beyond those of generation."""
 
 import argparse
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eval.tasks.grading import CODE_SECONDS
 from hybridlink.config.flags import parse_with
 from hybridlink.data.llm_judge import JudgeSettings
+from hybridlink.data.sources import as_list
+from hybridlink.training.rl.reward_config import RewardFunction
 from rollout.options import BackendOptions, Generation
 from tools.settings import EnvironmentSettings
 
 
-class EvalOptions(EnvironmentSettings, BackendOptions, Generation):
+class RewardOptions(EnvironmentSettings):
+    reward_functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
+    """The weighted sum of these functions is the score. Each is FILE.py:NAME, as in RL's `reward.functions`."""
+
+
+class EvalOptions(RewardOptions, BackendOptions, Generation):
     samples: PositiveInt = 1
     """Episodes for each problem, for avg@k, pass@k and pass^k."""
     timed: NonNegativeInt = 0

@@ -61,16 +61,17 @@ def load_tasks(
     instruction: str | None = None,
     part: Selection = _OWN,
     for_environment: bool = False,
+    for_rewards: bool = False,
 ) -> list[Task]:
-    """For an environment, problems keep their rows and need no answer, and no task has to be named."""
-    if not (names := list(names)):
+    """For an environment or for reward functions, problems keep their rows and need no answer or named task."""
+    if not (names := list(names) or (["qa"] if for_rewards and not for_environment else [])):
         if not for_environment:
             raise InputError("give --task, or --environment")
         return [_environment_task(data, limit, instruction, part)]
     members = list(dict.fromkeys(member for name in names for member in _members(name, data, part.split)))
     if len(members) > 1 and data and not Path(data).is_dir():
         raise InputError(f"--data {data}: several tasks need a folder that holds TASK/SPLIT.jsonl for each")
-    return [load_task(name, data, limit, instruction, part, for_environment) for name in members]
+    return [load_task(name, data, limit, instruction, part, for_environment, for_rewards) for name in members]
 
 
 def load_task(
@@ -80,15 +81,16 @@ def load_task(
     instruction: str | None = None,
     part: Selection = _OWN,
     for_environment: bool = False,
+    for_rewards: bool = False,
     needs_answers: bool = True,
 ) -> Task:
     """`data` is a file, a folder of benchmarks, or a Hub id that replaces the benchmark's own."""
-    known = BENCHMARKS | SCORER_TASKS
+    known, keeps_rows = BENCHMARKS | SCORER_TASKS, for_environment or for_rewards
     if name == GENERATED:
         if data or part != _OWN:
             raise InputError("--task generated reads no data; for --data, name a scorer, such as --task math")
         generated = [*map(as_problem, itertools.islice(generate("test"), limit or _GENERATED_PROBLEMS))]
-        generated = [replace(own, row=own.record()) for own in generated] if for_environment else generated
+        generated = [replace(own, row=own.record()) for own in generated] if keeps_rows else generated
         return Task(name, "math", generated, _INSTRUCTIONS["math"] if instruction is None else instruction)
     if name in (*SUITES, LOCAL):
         raise InputError(f"--task {name} is a suite; name one benchmark")
@@ -107,11 +109,11 @@ def load_task(
     rows = read_rows(source, config, split, part.columns, part.decimals)
 
     def adapt(row: Row, index: int) -> Problem | None:
-        if name in SCORER_TASKS and (for_environment or not needs_answers):
+        if name in SCORER_TASKS and (keeps_rows or not needs_answers):
             problem: Problem | None = parse_open_problem(row, index, benchmark.scorer, for_environment)
         else:
             problem = benchmark.adapter(row, index)
-        return problem and replace(problem, row=row.columns if for_environment else {})
+        return problem and replace(problem, row=row.columns if keeps_rows else {})
 
     adapted = (adapt(row, index) for index, row in enumerate(rows))
     if not (problems := list(itertools.islice(filter(None, adapted), limit))):

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from eval.interpret.api import audit as audit_in_python
 from eval.interpret.audit import INTERVENTIONS, Interventions, Place, compare, verdicts
 from eval.interpret.chain_lengths import by_length, stated_lengths
 from eval.runner.in_memory import run_task
@@ -97,7 +98,7 @@ def test_the_command(cli, base, dense, eight, tmp_path):
     assert [*audit["results"]] == ["intact", *INTERVENTIONS] and (audit["n"], audit["with_thoughts"]) == (8, 8)
     assert audit["results"]["intact"]["accuracy"] == audit["results"]["reading"]["accuracy"] == 1
     assert audit["results"]["removed"]["accuracy"] < 1 and "Are the thoughts used?" in printed
-    printed = cli("audit", "--model", dense, *options, "--swap-only")
+    printed = str(audit_in_python(dense, "math", data=EIGHT, budget=80, swap_only=True, out=tmp_path))
     short = json.loads((tmp_path / "audit.json").read_text())
     assert short["results"] == {name: audit["results"][name] for name in ("intact", "swapped")}
     assert short["verdicts"] == {"used": audit["verdicts"]["used"]} and "needed" not in printed

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from eval.reports.comparison import compare_runs
+from eval.runner.api import evaluate as evaluate_in_python
 from eval.runner.folder import Label
 from eval.runner.in_memory import outcome_of
 from eval.runner.methods import attempt
@@ -266,6 +267,19 @@ def test_the_cheap_rivals_change_only_the_end_of_the_prompt(tmp_path, template, 
     ((_, episode),) = attempt(make_engine(model), ToolEnvironment(), method, task, [0], Generation(budget=1))
     prompt = episode.segments[0]
     assert model.renderer.tokenizer.decode(prompt.ids).endswith(ending) and not prompt.opens_think
+
+
+def test_reward_functions_score_prompts_without_answers_and_one_that_raises_counts_as_a_failure(trained):
+    def ends_right(completions, total, **kwargs):
+        return [
+            1 / (7 - own) if f"{{{own}}}" in reply[0]["content"] else 0
+            for reply, own in zip(completions, total, strict=True)
+        ]
+
+    rows = [{"question": row["question"], "total": int(row["answer"])} for row in EIGHT[:3]]
+    result = evaluate_in_python(trained, data=rows, reward_functions=ends_right, budget=80, python={"sandbox": "monty"})
+    assert [record["score"] for record in result.episodes] == [0.25, 0, 1]
+    assert (result.accuracy, result.summary["environment_failures"]) == (pytest.approx(1.25 / 3), 1)
 
 
 def test_columns_can_be_mapped(cli, trained, tmp_path):

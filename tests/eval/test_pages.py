@@ -85,16 +85,21 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
     summary["results"][0]["method"] = MARKUP
     (tmp_path / "eval" / "summary.json").write_text(json.dumps(summary))
     step = {"reward": 0.5, "loss": 0.1, "latent_steps": 3, "forward_passes": 40, "tool_calls": 1, "logprob_gap": 1e-6}
-    metrics = write_rows(tmp_path / "metrics.jsonl", [step | {"step": 1}, step | {"step": 2}])
+    step |= {"reward_of_mine": 1, "entropy": 0.3, "zero_variance_groups": 1}
+    metrics = write_rows(
+        tmp_path / "metrics.jsonl", [{"step": 0, "eval_accuracy": 0.25}, step | {"step": 1, "eval_accuracy": 0.5}]
+    )
     metrics.write_text(metrics.read_text() + '{"step": 3, "rew')  # The run is still writing.
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.locator("figure h2").all_text_contents() == [
-        *("SFT loss (sft)", "Reward", "RL loss", "Latent share of forward passes", "Forward passes per episode"),
+        *("SFT loss (sft)", "Reward", "Reward functions", "Accuracy", "RL loss", "Entropy", "Groups without advantage"),
+        *("Latent share of KV positions", "Forward passes per episode"),
         *("Tool calls per episode", "Log-prob gap", "Accuracy against forward passes (math)"),
     ]
     assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
     assert page.locator("td").nth(2).text_content() == MARKUP and not page.locator("script").count()
+    assert page.locator("li").all_text_contents() == ["Validation accuracy went from 25.0% to 50.0%."]
     metrics.write_text("[]\n")
     assert "metrics.jsonl, line 1" in cli("report", tmp_path, ok=False)
     assert "no metrics.jsonl" in cli("report", tmp_path / "none", ok=False)
@@ -135,6 +140,8 @@ def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_n
     page = visit(tmp_path / "report.html")
     paired = page.locator("article", has_text="Paired comparison").locator("td").all_text_contents()
     assert paired[1:4] == [f"{MARKUP} (hybrid)", "full (hybrid)", "8"] and paired[4].startswith("-100.0")
+    assert f"{MARKUP} (hybrid) scores lower than full (hybrid), in " in page.locator("li").first.text_content()
+    assert "print(1+2)</python><result>…</result>" in page.locator(".episode").first.text_content()
     old, new = (page.locator("article", has_text=f"Audit ({name}, math)") for name in (audit["model"], "full"))
     assert "Are the thoughts used?" in old.inner_text() and old.locator("table").count() == 1
     assert new.locator("table").last.locator("td").all_text_contents()[6:9] == ["4", "2", "25.0%"]
@@ -147,6 +154,8 @@ def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_n
     with page.expect_download() as download:
         page.get_by_role("link", name="Save as SVG").first.click()
     assert download.value.suggested_filename == f"{saved[0].stem}.svg" and "<svg" in download.value.path().read_text()
+    cli("report", tmp_path / "budget=5", tmp_path / "whole", "--out", both := tmp_path / "both.html", "--episodes", 0)
+    assert "scores higher than" in both.read_text() and "Episode (" not in both.read_text()
     assert "did you mean 'whole'" in cli("report", tmp_path, "--name", "hole=x", ok=False)
     assert "--against: no result" in cli("report", tmp_path, "--against", "full", ok=False)
     (tmp_path / "audit.json").write_text('{"format_version": 1}')

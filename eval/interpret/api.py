@@ -1,0 +1,126 @@
+"""This module has `hybridlink.audit`, and the loading that the audit shares with the inspector."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eval.reports.audits import FORMAT_VERSION, describe
+from eval.runner.api import folder_or_temporary
+from eval.runner.environment import agent_tools, check_environments
+from eval.tasks.task import Task, load_tasks
+from hybridlink.config.loader import merge, validate
+from hybridlink.data.fingerprint import fingerprint
+from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.errors import InputError
+from hybridlink.utils.digests import checkpoint_digest, weights_digest
+from hybridlink.utils.files import write_json
+from hybridlink.utils.journal import journal_of
+from hybridlink.utils.results import Record
+from rollout.options import Generation
+from tools.environments.environments import Environments, open_environments
+from tools.settings import EnvironmentSettings
+
+if TYPE_CHECKING:
+    from rollout.engine.async_engine import AsyncEngine
+    from rollout.envs.base import ToolEnvironment
+
+
+class InspectOptions(EnvironmentSettings, Generation):
+    pass
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    verdicts: dict[str, str]  # Each question, such as `used`, is answered with yes, no or unclear.
+    results: dict[str, Record]  # Each intervention has its accuracy and its change from `intact`.
+    record: Record = field(repr=False)  # This is what audit.json holds.
+
+    def __str__(self) -> str:
+        return describe(self.record)
+
+
+def audit(
+    model: str | os.PathLike[str],
+    task: str | None = None,
+    *,
+    data: Data | None = None,
+    environment: Code | Mapping[str, Code] | None = None,
+    tools: Iterable[Code] | None = None,
+    max_samples: int | None = None,
+    control: str | os.PathLike[str] | None = None,
+    swap_only: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> AuditResult:
+    """Test whether a model's thoughts matter. Every flag of `hybridlink audit` is a keyword argument."""
+    if max_samples is not None and max_samples < 1:
+        raise InputError(f"audit: max_samples should be 1 or more (got {max_samples})")
+    with folder_or_temporary(out) as folder:
+        staging = Staging(folder)
+        options = merge(options, staging.tools(tools) | staging.environment(environment))
+        checked = validate(InspectOptions, options, "audit")
+        source = None if data is None else staging.data(data, "data")
+        paused = None if control is None else os.fspath(control)
+        return run(os.fspath(model), task, source, max_samples, paused, swap_only, folder, checked)
+
+
+def run(
+    model: str,
+    task_name: str | None,
+    data: str | None,
+    max_samples: int | None,
+    control: str | None,
+    swap_only: bool,
+    out: Path | None,
+    options: InspectOptions,
+) -> AuditResult:
+    environments = open_environments(options)
+    task = load_problems(task_name, data, max_samples, environments)
+
+    from eval.interpret.audit import INTERVENTIONS, check_control, run_audit
+    from hybridlink.model.checkpoint import locate
+
+    if control:
+        check_control(control, options)
+    settings = options.model_dump(mode="json") | {"data": data, "max_samples": max_samples}
+    folders = {name: locate(name) for name in (model, control) if name}
+    problems = [task.name, task.scorer, *(problem.record() for problem in task.problems)]
+    record = {"format_version": FORMAT_VERSION, "model": model, "task": task.name, "settings": settings}
+    record |= {"fingerprint": weights_digest(folders[model]), "config_digest": checkpoint_digest(folders[model])}
+    with journal_of(
+        out and out / "audit.json", [fingerprint(options, folders), settings, problems], keep=True
+    ) as journal:
+        engine, tools = load_thinker(model, options, environments)
+        names = ("swapped",) if swap_only else INTERVENTIONS
+        found = run_audit(engine, tools, environments, task, options, journal, control, names)
+        if out:
+            checkpoint = os.path.relpath(folders[model].resolve(), out.resolve())
+            write_json(out / "audit.json", record | {"checkpoint": checkpoint} | found)
+    return AuditResult(found["verdicts"], found["results"], record | found)
+
+
+def load_problems(name: str | None, data: str | None, limit: int | None, environments: Environments | None) -> Task:
+    task, *others = load_tasks([name] if name else [], data, limit, for_environment=environments is not None)
+    if others:
+        raise InputError(f"--task {name} is a suite; name one benchmark")
+    if environments:
+        check_environments(environments, [task])
+    return task
+
+
+def load_thinker(
+    name: str, options: Generation, environments: Environments | None
+) -> tuple[AsyncEngine, ToolEnvironment]:
+    """Load a model that thinks latently, alone or in a team, with its tools."""
+    from rollout.loading import checked_tools, open_engine
+
+    engine = open_engine(name, options)
+    agent_config = engine.model.agent_config
+    if not options.team and (not agent_config or agent_config.text_only):
+        raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
+    tools = agent_tools(options, agent_config, environments)
+    return engine, checked_tools(engine.model, tools, options.engine.tool_threads, environments)
