@@ -210,7 +210,7 @@ class EnvironmentLimits(_Settings):
 
 
 class EnvironmentSettings(_Settings):
-    """`rl`, `eval` and `inspect` share these keys."""
+    """Every command that takes an environment has these keys."""
 
     environment: Annotated[str | dict[str, str] | None, BeforeValidator(_environments)] = None
     """What each episode acts on: FILE.py:CLASS in TRL's convention, mcp:COMMAND, or an OpenEnv server's URL. Or several

@@ -28,6 +28,7 @@ from rollout.server.response_input import ResponseRequest, ResponseStore
 from rollout.server.responses import ResponseWriter
 from rollout.server.service import Service
 from rollout.server.wire import Json, Writer
+from tools.environments.environments import Environments
 
 ROUTES = {  # Each path has its HTTP method and the name of its handler.
     "/v1/chat/completions": ("POST", "complete"),
@@ -49,14 +50,16 @@ def is_loopback(host: str) -> bool:
 
 class Server:
     def __init__(
-        self, engine: AsyncEngine, tools: ToolEnvironment, options: ServeOptions, model: str, key: str | None = None
+        self,
+        engine: AsyncEngine,
+        tools: ToolEnvironment,
+        options: ServeOptions,
+        model: str,
+        key: str | None = None,
+        environments: Environments | None = None,
     ) -> None:
-        self.service, self.model, self.key, self.max_body = (
-            Service(engine, tools, options),
-            model,
-            key,
-            options.max_body,
-        )
+        self.service = Service(engine, tools, options, environments)
+        self.model, self.key, self.max_body = model, key, options.max_body
         self.store = ResponseStore(options.max_stored_bytes, options.stored_responses)
 
     def app(self) -> Starlette:

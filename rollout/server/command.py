@@ -19,6 +19,7 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--model", required=True, help="folder or Hub id")
     args, options = parse_with(ServeOptions, parser, argv, hidden=TeamOptions.model_fields)
     from rollout.loading import open_engine, open_tools
+    from tools.environments.environments import open_environments
 
     try:
         import uvicorn
@@ -36,8 +37,10 @@ def serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     except OSError as error:
         raise InputError(f"--host {options.host} --port {options.port}: {error.strerror}") from None
     with listener:
+        environments = open_environments(options)
         engine = open_engine(args.model, options)
-        app = Server(engine, open_tools(engine.model, options), options, args.model, key).app()
+        tools = open_tools(engine.model, options, environments)
+        app = Server(engine, tools, options, args.model, key, environments).app()
         host = f"[{options.host}]" if family == socket.AF_INET6 else options.host
         log.info("Serving %s at http://%s:%d/v1", args.model, host, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])

@@ -13,6 +13,7 @@ from hybridlink.model.messages import read_arguments
 from rollout.engine.sequence import Round, Sequence
 from rollout.server.errors import Refusal
 from rollout.server.protocol import Message, Tool
+from rollout.server.sessions import Session
 from rollout.server.store import Store
 
 _LEDGER_KEYS = 200_000  # Each takes about 400 bytes.
@@ -30,6 +31,8 @@ class Memory:
     tools: list[Tool]  # The prompt shows these tools of the client.
     calls: list[tuple[str | None, Call]]  # The turn waits for these calls. Each has the id that the client got, if any.
     needed: bool  # The model would miss something if it saw only the messages.
+    session: Session | None = None
+    session_calls: int = 0  # The session had run this many calls when the turn ended.
 
 
 class _Entry(NamedTuple):
@@ -68,10 +71,12 @@ class Conversations:
             )
         elif _reasoning(messages[-1]) and _digest(_reasoning(messages[-1])) != entry.reasoning:
             return None, None  # The reply was edited, or came from another server.
-        elif memory := self.memories.get(entry.key):
-            return memory, self._cached.pop(entry.key, None)
-        else:
+        elif not (memory := self.memories.get(entry.key)):
             problem = "The server no longer has this conversation's thoughts and tool results (--max-stored-bytes)."
+        elif memory.session and (memory.session.closed or memory.session.calls != memory.session_calls):
+            problem = "This conversation's environment has moved on since that reply, or was closed (--conversations)."
+        else:
+            return memory, self._cached.pop(entry.key, None)
         if entry.needed and not from_text:
             raise Refusal(f"{problem} {_ADVICE}", 410, "thoughts_unavailable", "messages")
         return None, None
@@ -79,6 +84,7 @@ class Conversations:
     def keep(self, scope: Any, messages: list[Message], memory: Memory, sequence: Sequence) -> None:
         exact, plain = _keys(scope, messages)
         results = [part.text for part in memory.segments if isinstance(part, Observation)]
+        results += [memory.session.opening] if memory.session else []
         entry = _Entry(exact, _digest(results), _digest(_reasoning(messages[-1])), memory.needed)
         for key in (exact, plain):
             same = self._ledger.pop(key, entry).results == entry.results

@@ -4,9 +4,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from hybridlink.config.backend import BackendName
 from rollout.options import BackendOptions, Generation
+from tools.settings import EnvironmentSettings
 
 
-class ServeOptions(Generation, BackendOptions):
+class ServeOptions(EnvironmentSettings, Generation, BackendOptions):
     backend: BackendName = "hf"
     """What runs the model: `hf`, `vllm_native` or `vllm`. Only `hf` has structured output and forced tool calls."""
     host: str = "127.0.0.1"
@@ -18,7 +19,7 @@ class ServeOptions(Generation, BackendOptions):
     max_body: PositiveInt = 1 << 20
     """Bytes in a request."""
     conversations: NonNegativeInt = 64
-    """Conversations whose KV cache is kept between turns. The others are computed again from their stored thoughts."""
+    """Conversations whose KV cache, and whose session of an environment, are kept between turns."""
     max_stored_bytes: NonNegativeInt = 1 << 30
     """Bytes of memory for conversations' thoughts, and as many again for stored responses."""
     stored_responses: NonNegativeInt = 1024

@@ -17,12 +17,14 @@ from hybridlink.model.renderer import Renderer
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Mode, Request
 from rollout.envs.base import ToolEnvironment
+from rollout.envs.problems import HostedEnvironment
 from rollout.episode import make_request
 from rollout.options import Generation
 from rollout.server.errors import context_exceeded
 from rollout.server.grammar import Constraint, Grammars
 from rollout.server.protocol import Chat
 
+Tools = ToolEnvironment | HostedEnvironment  # The server runs these tools itself.
 MANY = 128  # Beyond this many messages or tools, their number costs more time than their length.
 # An effort raises the default confidence to this power, so more effort never gives a lower confidence.
 _CONFIDENCE_POWERS = {"minimal": 6, "low": 3, "medium": 1, "high": 0.3, "xhigh": 0.1, "max": 0}
@@ -43,8 +45,8 @@ class Prepared:
 
 
 class Preparer:
-    def __init__(self, engine: AsyncEngine, tools: ToolEnvironment, options: Generation) -> None:
-        self._model, self._tools, self._options = engine.model, tools, options
+    def __init__(self, engine: AsyncEngine, options: Generation) -> None:
+        self._model, self._options = engine.model, options
         self._has_masks = bool(engine.core.hf and Mode.TEXT in engine.core.hf.modes)
         limits = [backend.context for backend in (engine.core.hf, engine.core.backend) if backend]
         self.context = min(engine.model.max_context, *limits, options.max_context or engine.model.max_context)
@@ -56,17 +58,17 @@ class Preparer:
     def is_constrained(self, chat: Chat) -> bool:
         return chat.must_call or chat.reply_schema is not None or (chat.must_not_call and self._has_masks)
 
-    def prepare(self, chat: Chat) -> Prepared:
+    def prepare(self, chat: Chat, tools: Tools) -> Prepared:
         if self.is_constrained(chat) and not self._has_masks:
             raise InputError("`response_format` and a `tool_choice` that forces a call need --backend hf")
         for start in _starts(chat):  # If a start overflows, tokenising the rest would only slow the engine.
-            self._fitting(start)
-        request = self._fitting(chat)
+            self._fitting(start, tools)
+        request = self._fitting(chat, tools)
         if chat.logprobs:
             self.grammars  # noqa: B018  (It knows each token's bytes, and is too slow to build on the engine's thread.)
         matcher = None
         if self.is_constrained(chat):
-            names = [*self._tools.tools, *(function.name for function in chat.callable)] * request.uses_tools
+            names = [*tools.tools, *(function.name for function in chat.callable)] * request.uses_tools
             format = format_of(self._model.renderer, request.prompt.format, request.rules.chat_template_kwargs)
             matcher = self.grammars.matcher(chat, format, names, request.rules.max_tool_calls)
         system = [message for message in request.prompt.messages[:1] if message["role"] == "system"]
@@ -86,22 +88,22 @@ class Preparer:
             return prompt
         return self._model.renderer.with_empty_think_block(prompt)
 
-    def _fitting(self, chat: Chat) -> Request:
+    def _fitting(self, chat: Chat, tools: Tools) -> Request:
         try:
-            request = self._request(chat)
+            request = self._request(chat, tools)
         except RecursionError:
             raise InputError("the arguments of a tool call are nested too deeply") from None
         if len(request.prompt.ids) >= self.context:
             raise context_exceeded(len(request.prompt.ids), self.context)
         return request
 
-    def _request(self, chat: Chat) -> Request:
+    def _request(self, chat: Chat, server_tools: Tools) -> Request:
         options = self._options
         budget = min(options.budget, chat.max_completion_tokens or chat.max_tokens or options.budget)
         rules = options.rules.model_copy(update={"budget": budget, **self._thinking(chat)})
         sampling = options.sampling.model_copy(update=chat.sampling)
         seed = secrets.randbits(62) if chat.seed is None else chat.seed
-        tools = self._tools.schemas(self._model)
+        tools = server_tools.schemas(self._model)
         if own := {tool.function.name: tool.model_dump() for tool in chat.tools}:
             tools = [*(tool for tool in tools or () if tool["function"]["name"] not in own), *own.values()]
         messages = [message.model_dump() for message in chat.messages]

@@ -60,6 +60,7 @@ class Body(BaseModel):
     confidence: float | None = Field(default=None, ge=0, le=1)
     enable_thinking: bool | None = None
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    row: JsonObject = Field(default_factory=dict)  # The environment's `reset` gets these columns.
     from_text: bool = False  # If the conversation's thoughts are gone, it goes on from its messages alone.
     # Each of these tells one client from another.
     user: str | None = None

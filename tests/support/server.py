@@ -21,6 +21,7 @@ from rollout.envs.base import ToolEnvironment
 from rollout.loading import make_engine
 from rollout.server.app import Server
 from rollout.server.options import ServeOptions
+from tools.environments.environments import open_environments
 
 
 class Running:
@@ -110,7 +111,7 @@ def scripted(model, tools=(), **options):
     limits = {"budget": 300, "max_requests": 8, "conversations": 8, "stored_responses": 4}
     options = ServeOptions(**limits | {"span": {"min_steps": 3, "max_steps": 3}} | options)
     engine = ScriptedEngine(make_engine(model, options.engine).core)
-    app = Server(engine, ToolEnvironment(tools), options, "tiny").app()
+    app = Server(engine, ToolEnvironment(tools), options, "tiny", None, open_environments(options)).app()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
