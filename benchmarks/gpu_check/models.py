@@ -110,13 +110,13 @@ def make_cycle_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
         allowed[range(CYCLE), [*range(1, CYCLE), 0]] = allowed[[latent, other], 0] = allowed[think, latent] = 1
         allowed[think, 0] = 0.5
         _write_script(backbone.model, shape, states, allowed)
-    vocabulary = words[:8192]
+    vocabulary = tuple(words[:8192])
     lookahead = LookaheadConfig(
         width=min(1024, shape.width),
         layers=2,
         vocabulary=vocabulary,
-        reserved=[*map(shape.id_of, SPECIAL)],
-        closing=[token for index, token in enumerate(vocabulary) if index >= 2 * CYCLE or index // 2 % 2],
+        reserved=tuple(map(shape.id_of, SPECIAL)),
+        closing=tuple(token for index, token in enumerate(vocabulary) if index >= 2 * CYCLE or index // 2 % 2),
     )
     span = Span(min_steps=1, max_steps=0)
     agent_config = AgentConfig(lookahead=lookahead, tokens_per_thought=8, confidence=0, span=span, system_prompt="")

@@ -55,7 +55,7 @@ def stock(folder: Path, renderer: Renderer, episodes: list[Episode], **settings:
     """TRL runs with the fused optimizer and no gradient checkpointing. `settings` say how it deals with padding."""
     device, rows = pick_device(), []
     for episode in episodes:
-        prompt, reply = (segment.ids for segment in episode.segments)  # type: ignore[union-attr]
+        prompt, reply = (segment.ids for segment in episode.segments)
         rows.append({"input_ids": prompt + reply, "completion_mask": [0] * len(prompt) + [1] * len(reply)})
     with TemporaryDirectory() as output:
         arguments = trl.SFTConfig(

@@ -83,7 +83,8 @@ class DeviceStep:
 
     def compile(self, fuses: bool) -> None:
         """Choose whether `torch.compile` fuses plain sampling and the lookahead link, which have the most kernels."""
-        self._sample, self._merge = (_compiled(part) if fuses else part for part in (_sample, _merge))
+        self._sample: Callable[..., Any] = _compiled(_sample) if fuses else _sample
+        self._merge: Callable[..., Any] = _compiled(_merge) if fuses else _merge
 
     def free(self) -> None:
         """Drop the graphs and the large tables. No request may be running."""
@@ -246,10 +247,12 @@ class DeviceStep:
 
         greedy = real.temperature == 0
         settings = real.temperature.masked_fill(greedy, 1), row.top_k * samples, real.top_p.masked_fill(~samples, 1)
-        draw = greedy | ~samples, row.seed.contiguous(), row.position.contiguous(), self._vocabulary.anchors[-1]
-        if logits.dtype == self.latents.dtype and not (needs.candidates or needs.top_logprobs):
-            return _Choice(*self._sample(logits, *settings, *draw))  # Only this commonest case is compiled.
-        return _Choice(*_sample(logits, *settings, *draw, needs.candidates, needs.top_logprobs))
+        draw = greedy | ~samples, row.seed.contiguous(), row.position.contiguous()
+        inputs: list[Any] = [logits, *settings, *draw, self._vocabulary.anchors[-1]]
+        filters: list[Any] = [needs.candidates, needs.top_logprobs]
+        if logits.dtype == self.latents.dtype and not any(filters):
+            return _Choice(*self._sample(*inputs))  # Only this commonest case is compiled.
+        return _Choice(*_sample(*inputs, *filters))
 
     def _exit_test(
         self, choice: _Choice, vectors: Tensor, row: Integers, real: Reals, needs: _Needs
