@@ -153,8 +153,8 @@ class DecodeGraphs:
         hidden, decisions = outputs
         if not close(hidden[: len(expected)], expected):
             return False
-        sampled = hidden[inputs.table[LAST, : len(inputs.controls)]]
-        return decisions is None or self._sampler.agrees(decisions, sampled, inputs.controls, tolerance(hidden.dtype))
+        sampled, limit = hidden[inputs.table[LAST, : len(inputs.controls)]], tolerance(hidden.dtype)
+        return decisions is None or self._sampler.agrees(decisions, sampled, inputs.controls, inputs.history, limit)
 
     def _capture(self, like: StepInputs, candidates: int | None) -> _Graph:
         step = self.step = self.step or DecodeStep(self._model, self._sampler, self._store, self.compiled)

@@ -143,19 +143,23 @@ class Sampler:
             table[own, TOKEN] = (latents[own].to(self._directions) @ self._directions.T).argmax(-1).float()
         return Decisions(table, latents)
 
-    def agrees(self, decisions: Decisions, hidden: Tensor, controls: Tensor, tolerance: float) -> bool:
+    def agrees(
+        self, decisions: Decisions, hidden: Tensor, controls: Tensor, history: Tensor | None, tolerance: float
+    ) -> bool:
         """Tell whether decisions that a CUDA graph made could have been made without it, rounding apart."""
         model, table, latents = self._model, decisions.table[: len(hidden)], decisions.latents[: len(hidden)].float()
         odds, tokens = self._distribution(model.head.logits(hidden), controls, 0), table[:, TOKEN].long()
-        if model.lookahead and table.size(1) > CHUNK:  # Rounding may end a chunk elsewhere, so we take the graph's.
+        right = torch.ones_like(tokens, dtype=torch.bool)
+        if model.lookahead and history is not None:
             chunks = torch.cat([tokens[:, None], table[:, CHUNK + 1 :].long()], dim=1)
+            right = self._could_write(chunks, hidden, history, controls[:, CONFIDENCE], tolerance)
             expected = model.lookahead.merge(model.embedder, chunks)
         else:
             expected = self.think(hidden, table[:, :FINITE], controls, None).latents
         slack = 5 * tolerance / controls[:, TEMPERATURE].clamp(max=1)
         excess = table[:, LOGPROB] - odds.logprob(tokens)
         filtered = (controls[:, TOP_K] > 0) | (controls[:, TOP_P] < 1)  # A filter can only raise a log-prob.
-        right = (excess >= -slack) & (filtered | (excess <= slack))
+        right &= (excess >= -slack) & (filtered | (excess <= slack))
         right &= (controls[:, GREEDY] == 0) | (odds.logprob(tokens) + odds.log_total >= -slack)
         right &= (latents - expected.float()).norm(dim=1) <= tolerance * expected.float().norm(dim=1)
         return bool((right | ~odds.log_total.isfinite() | ~expected.isfinite().all(1)).all())
@@ -172,6 +176,19 @@ class Sampler:
             sequence.exit_span()
         else:
             sequence.think(latent)
+
+    def _could_write(self, chunks: Tensor, hidden: Tensor, history: Tensor, confidence: Tensor, slack: float) -> Tensor:
+        """Tell for each row whether the link writes its chunk, if the link's probabilities may be off by `slack`."""
+        link = self._model.lookahead
+        assert link is not None
+        right, growing = torch.ones_like(chunks[:, 0], dtype=torch.bool), ~link.closes(chunks[:, 0])
+        steps = link.steps(self._model.embedder, hidden, torch.cat([history.long(), chunks[:, :1]], dim=1))
+        for written, (token, probability) in zip(chunks.T[1:], steps, strict=True):
+            # Rounding can make another token win only if this one has at most half the probability.
+            joins = (probability >= confidence - slack) & ((written == token) | (probability <= 0.5 + slack))
+            right &= ~growing | torch.where(written < 0, probability < confidence + slack, joins)
+            growing &= (written == token) & ~link.closes(token)
+        return right
 
     def _exits(self, sequence: Sequence, decision: list[float]) -> bool:
         if sequence.span.exit_rule != "sampled":

@@ -155,6 +155,20 @@ def test_a_graph_that_fails_its_check_gives_way_with_a_reason(model, monkeypatch
     assert engine.core.hf.runner.describe()["decode_step"] == ("graphs" if fault == "compiler" else "eager")
 
 
+def test_a_graph_whose_link_writes_other_chunks_fails_its_check(tmp_path, monkeypatch, logged):
+    call = graphs.DecodeStep.__call__
+    monkeypatch.setattr(
+        graphs.DecodeStep,
+        "__call__",
+        lambda step, inputs, candidates: call(
+            step, inputs if inputs.history is None else inputs._replace(history=inputs.history * 0 + 9), candidates
+        ),
+    )
+    engine = engine_for(restless(make_lookahead_model(tmp_path)), graphs=True)
+    assert_same_as_eager(engine, requests(engine.model))
+    assert "differs from the reference); it runs eagerly" in logged.text
+
+
 def test_a_bucket_holds_its_batch_with_little_padding():
     assert all(size <= graphs.bucket(size) <= 2 * size for size in range(1, 600))
     assert len({graphs.bucket(size) for size in range(1, 321)}) == 14
