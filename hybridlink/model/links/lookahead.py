@@ -41,10 +41,11 @@ def read_history(history: Tensor) -> Context:
     earlier = F.pad(history[:, :-1], (LONGEST_MATCH - 1, 0), value=-1)
     earlier = earlier.masked_fill(earlier < 0, -2)  # Padding must not match padding.
     differs = earlier.unfold(1, LONGEST_MATCH, 1) != history[:, None, -LONGEST_MATCH:]  # [rows, tokens - 1, n-gram]
-    ranks = torch.arange(1, LONGEST_MATCH + 1, dtype=torch.uint8, device=history.device)
+    # A narrower integer type would do, but Inductor miscompiles it.
+    ranks = torch.arange(1, LONGEST_MATCH + 1, dtype=torch.int32, device=history.device)
     lengths = LONGEST_MATCH - (differs * ranks).amax(-1)  # The last difference ends a match.
     match = lengths.amax(-1).long()
-    longest = (lengths == match[:, None]).to(torch.uint8)
+    longest = (lengths == match[:, None]).to(torch.int32)
     ends = torch.stack([longest.size(1) - 1 - longest.flip(1).argmax(-1), longest.argmax(-1)], dim=1)
     return Context(history[:, -2:], history.gather(1, ends + 1).masked_fill(match[:, None] == 0, -1), match)
 
