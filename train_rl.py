@@ -106,7 +106,9 @@ class _Loop:
         with progress("rl", config.steps, done=done) as bar:
             for step in range(done + 1, config.steps + 1):
                 metrics = self._step(step, watch)
-                shown = {key: f"{metrics[key]:.3g}" for key in ("reward", "logprob_gap") if key in metrics}
+                shown: dict[str, str] = {
+                    key: f"{metrics[key]:.3g}" for key in ("reward", "logprob_gap") if key in metrics
+                }
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
                 self.checkpointer.done = Progress(step, self.orchestrator.prompts_taken)

@@ -8,6 +8,7 @@ from typing import Any
 __version__ = "0.1.0"
 _HOMES = {
     "Agent": "rollout.agent:Agent",
+    "audit": "eval.interpret.api:audit",
     "compress": "hybridlink_compress.api:compress",
     "convert": "hybridlink.data.convert.job:convert",
     "evaluate": "eval.runner.api:evaluate",

@@ -1,3 +1,4 @@
+from eval.interpret.api import audit
 from eval.runner.api import evaluate
 from hybridlink.data.convert.job import convert
 from hybridlink.model.export import export_model as export
@@ -6,4 +7,4 @@ from hybridlink_compress.api import compress
 from rollout.agent import Agent
 
 __version__: str
-__all__ = ["Agent", "compress", "convert", "evaluate", "export", "train_rl", "train_sft"]
+__all__ = ["Agent", "audit", "compress", "convert", "evaluate", "export", "train_rl", "train_sft"]

@@ -7,9 +7,7 @@ from pydantic import Field, model_validator
 from hybridlink.config.backend import BackendName, VllmSettings, default_backend
 from hybridlink.config.generation import EngineSettings, Rules, Sampling
 from hybridlink.config.loader import Settings
-from hybridlink.data.toolbox import build_tools
 from rollout.teams.roster import TeamOptions
-from tools.base import Tool
 from tools.settings import ToolNames, ToolSettings
 
 
@@ -36,10 +34,6 @@ class Generation(TeamOptions, ToolSettings, Sampling, Rules):
     @property
     def rules(self) -> Rules:
         return Rules(**self._part(Rules))
-
-    def build_tools(self, trained_with: tuple[str, ...]) -> list[Tool]:
-        names = trained_with if self.tools is None else self.tools
-        return build_tools(names, self, all_plugins=self.tools is None)
 
     def _part(self, kind: type[Settings]) -> dict:
         return {name: getattr(self, name) for name in kind.model_fields}
