@@ -14,6 +14,8 @@ class Lora(Settings):
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
     """The names of the modules to adapt. By default, every linear layer but the head is adapted."""
+    quantize: bool = False
+    """QLoRA, for SFT: hold the adapted layers' frozen weights in 4-bit NF4. It needs the extra `qlora`."""
 
 
 class RunSettings(Settings):
