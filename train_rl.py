@@ -134,7 +134,9 @@ class _Loop:
             if not self.stop.is_set():
                 with _timed(metrics, "sync_seconds"):
                     self.cluster.sync_weights()
-                shown = self.cluster.read_thoughts(shown)
+                # Merged thoughts are cheap to read, but the paper's vectors are compared with the whole vocabulary.
+                if self.setup.agent_config.lookahead or step == 1 or step % self.config.save_every == 0:
+                    shown = self.cluster.read_thoughts(shown)
         except Exception:
             if not self.stop.is_set():  # SIGTERM may have ended processes that the workers need. The save comes first.
                 raise

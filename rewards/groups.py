@@ -50,10 +50,11 @@ class Group:
         return any(sample.advantage for sample in self.samples)
 
     def records(self, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-        """Describe the group for `samples.jsonl`. `episodes` are its own, with their thoughts read."""
+        """Describe the group for `samples.jsonl`. `episodes` are its own, whose thoughts may have been read."""
         return [
             self.request.problem.record_with(episode)
-            | {"messages": to_messages(episode), "thoughts": episode.thoughts, "reward": earned and earned.total}
+            | {"messages": to_messages(episode), "reward": earned and earned.total}
+            | ({"thoughts": episode.thoughts} if any(episode.thoughts) else {})
             for episode, earned in zip(episodes, self.rewards, strict=True)
         ]
 

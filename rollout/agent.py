@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
@@ -238,7 +239,8 @@ class Conversation:
             if self._last:
                 self._engine.drop(self._last)
 
-        self._engine.run(drop())
+        if not sys.is_finalizing():  # By then, the engine's thread no longer runs.
+            self._engine.run(drop())
 
     async def _turn(self, message: Question, emit: Callable[[str], None] | None = None) -> Episode:
         try:

@@ -1,6 +1,7 @@
 """A rollout worker is a Ray async actor that streams episodes, and takes new weights between two forward passes."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -103,8 +104,11 @@ class RolloutWorker(Endpoint):
         )
 
     def read_thoughts(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Decode the episodes' thoughts for the run's samples. A GPU with no room for that leaves them unread."""
         reader = ThoughtReader(self.model)
-        return [with_readings(episode, reader, self.model.renderer) for episode in episodes]
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return [with_readings(episode, reader, self.model.renderer) for episode in episodes]
+        return [*episodes]
 
     def sleep(self) -> None:
         self.engine.sleep()
