@@ -29,7 +29,7 @@ class _Options(BackendOptions, Generation):
 
     def _for_eval(self, **changes: Any) -> EvalOptions:
         shared = {key: value for key, value in self if key in EvalOptions.model_fields}
-        return EvalOptions(**shared | {"baseline_tools": True} | changes)
+        return EvalOptions.model_validate(shared | {"baseline_tools": True} | changes)
 
 
 class DistillOptions(_Options):

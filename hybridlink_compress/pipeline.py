@@ -86,7 +86,7 @@ class Compression:
         agent_config = read_agent_config(locate(model, weights=False))
         if agent_config and not (agent_config.format == "chat" and agent_config.text_only):
             raise InputError(f"model {model} is no plain chat model; train it further with `sft --link lookahead`")
-        self._splits = prompts.split(options, agent_config and agent_config.system_prompt)
+        self._splits = prompts.split(options, agent_config.system_prompt if agent_config else None)
         self._environments, self._rewarded = open_environments(options), bool(options.reward_functions)
         if self._environments:
             check_environments(self._environments, self._splits, scored=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import FORMAT_VERSION, parse_trajectory
-from hybridlink.episode import Episode, Observation, Prompt
+from hybridlink.episode import Episode, Observation, Prompt, Segment
 from hybridlink.errors import InputError
 from hybridlink.markup import END_LATENT, END_THINK, LATENT, THINK, unwrap_result
 from hybridlink.model.messages import Message, calls_of
@@ -75,7 +75,7 @@ def _answer_start(reply: str, renderer: Renderer, scorer: str) -> int:
 def _own_rounds(turn: Episode, renderer: Renderer, scorer: str) -> Iterator[Record]:
     opens_think = next(turn.of_type(Prompt)).opens_think
     groups = [[*group] for _, group in itertools.groupby(turn.segments[1:], lambda part: isinstance(part, Observation))]
-    for written, answered in itertools.zip_longest(groups[::2], groups[1::2], fillvalue=[]):
+    for written, answered in itertools.zip_longest(groups[::2], groups[1::2], fillvalue=list[Segment]()):
         words = THINK * opens_think + "".join(segment.text for segment in written)
         results = list(Episode(answered).of_type(Observation))
         calls = [(result.call, result) for result in results if result.call]

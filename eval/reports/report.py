@@ -65,7 +65,7 @@ def write_report(
     shown: int = _EPISODES,
 ) -> dict[str, Figure]:
     """Write the page, and return its figures by file name."""
-    folders = {}  # Each folder has a name that tells it from the others, and that is no path.
+    folders: dict[Path, str] = {}  # Each folder has a name that tells it from the others, and that is no path.
     for root in roots:
         own = [root, *sorted(root.glob("*/"))]
         if not any((folder / name).exists() for folder in own for name in ("metrics.jsonl", SUMMARY, "audit.json")):

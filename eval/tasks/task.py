@@ -130,7 +130,8 @@ def training_part(name: str, data: str, part: Selection) -> Selection:
         scored = [name] if file and file == _local_file(name, data, None) else []
     elif hub.is_data_set(data):
         asked = set(re.findall(r"\w+", part.split or "train"))
-        own = ((known, benchmark) for known, benchmark in BENCHMARKS.items() if benchmark.hub_id == data)
+        hub_id = data.removeprefix("hf://datasets/").rstrip("/").lower()
+        own = ((known, benchmark) for known, benchmark in BENCHMARKS.items() if str(benchmark.hub_id).lower() == hub_id)
         scored = [known for known, benchmark in own if asked & {*benchmark.split.split("+")}]
     else:
         return part

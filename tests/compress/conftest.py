@@ -24,13 +24,17 @@ NUMBERS = [{"question": f"What is {letter} {digit}?", "answer": str(digit)} for 
 REASONING = "Plan: add then check it again then done."
 
 
-def taught(base, folder, chats, tools, steps):
-    """Teach a plain transformers model the replies of `chats` by heart."""
+def tokenised(base, chats, tools):
+    """Return the ids of each chat's first prompt, and those of the whole chat."""
     form = format_of(load_model(base).renderer, "chat")
+    return [[form.prompt(read_messages(part), tools).ids for part in (chat[:1], chat)] for chat in chats]
+
+
+def taught(base, folder, examples, steps):
+    """Teach a plain transformers model by heart how each prompt goes on."""
     stock = AutoModelForCausalLM.from_pretrained(base)
     optimizer = torch.optim.AdamW(stock.parameters(), 5e-3)
-    rows = [torch.tensor(form.prompt(read_messages(chat), tools).ids) for chat in chats]
-    starts = [len(form.prompt(read_messages(chat[:1]), tools).ids) for chat in chats]
+    rows, starts = [torch.tensor(whole) for _, whole in examples], [len(prompt) for prompt, _ in examples]
     labels = [row.index_fill(0, torch.arange(start), -100) for row, start in zip(rows, starts, strict=True)]
     pad = torch.nn.utils.rnn.pad_sequence
     for _ in range(steps):
@@ -48,7 +52,7 @@ def chat_model(tmp_path_factory, base):
     """This model gives REPLIES to PROBLEMS when it is offered the Python tool."""
     tools = tool_schemas(build_tools(["python"], ToolSettings(python={"sandbox": "monty"})))
     chats = [[{"role": "user", "content": row["question"]}, *own] for row, own in zip(PROBLEMS, REPLIES, strict=True)]
-    return taught(base, tmp_path_factory.mktemp("chat"), chats, tools, 90)
+    return taught(base, tmp_path_factory.mktemp("chat"), tokenised(base, chats, tools), 90)
 
 
 @pytest.fixture(scope="session")
@@ -61,4 +65,4 @@ def reasoner(tmp_path_factory, base):
         ]
         for row in NUMBERS
     ]
-    return taught(base, tmp_path_factory.mktemp("reasoner"), chats, [], 120)
+    return taught(base, tmp_path_factory.mktemp("reasoner"), tokenised(base, chats, []), 120)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -25,8 +26,8 @@ from hybridlink_compress.verdict import verdict
 from rollout import Rules, Sampling
 from rollout.episode import generate, make_request
 from rollout.loading import make_engine
-from tests.compress.conftest import NUMBERS, PROBLEMS, REASONING
-from tests.support.tiny import CHATML, REWRITING, ROOT, make_model, read_lines, write_rows
+from tests.compress.conftest import NUMBERS, PROBLEMS, REASONING, taught
+from tests.support.tiny import CHATML, REWRITING, ROOT, make_model, make_tokenizer, read_lines, write_rows
 from tests.support.vllm import CPU_BUILD, needs_vllm
 from tools.settings import ToolSettings
 
@@ -90,6 +91,24 @@ def test_prompts_without_answers_are_scored_by_agreement_and_tools_run(chat_mode
     assert [(by_method[name]["accuracy"], by_method[name]["tool_calls"]) for name in ("baseline", "verified")] == [
         (1, 1)
     ] * 2
+
+
+@pytest.mark.slow
+def test_a_thinking_model_keeps_its_template_and_its_reply(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "base")
+    (tokenizer := make_tokenizer(REWRITING)).add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    renderer = load_model(folder).renderer
+    prompts = [renderer.prompt(row["question"], "Be brief.").ids for row in NUMBERS]
+    replies = [renderer.encode(f"{REASONING}\n</think>\n\nDone. So {row['answer']}<|im_end|>") for row in NUMBERS]
+    examples = [(prompt, prompt + reply) for prompt, reply in zip(prompts, replies, strict=True)]
+    thinker = taught(folder, tmp_path / "thinker", examples, 150)
+    rows = [row | {"system": "Be brief."} for row in NUMBERS]
+    done = compress(thinker, rows, tmp_path / "out", sft=TINY_SFT, budget=40, timed=1, confidences=[0.5])
+    baseline, *_, verified, hybrid = done.results
+    assert baseline["accuracy"] == verified["identical"] == 1 and hybrid["kv_positions"] < baseline["kv_positions"]
+    episode = hybridlink.Agent.from_pretrained(done).run(NUMBERS[3]["question"])
+    assert (episode.segments[0].ids, episode.thoughts, episode.answer) == (prompts[3], [f"{REASONING}\n"], "Done. So 3")
 
 
 class Parrot:

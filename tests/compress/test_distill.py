@@ -47,7 +47,7 @@ def test_the_right_episodes_become_trajectories_and_no_sample_is_lost(cli, comma
     assert [row["rounds"] for row in rows] == EXPECTED and len(journal.read_text().splitlines()) == 3
     assert [(row["question"], row["span_labels"]["source"]) for row in rows][1] == ("3 times 1", "model-labelled")
     data = prepare(settings(chat_model, tmp_path / "o.jsonl", tmp_path / "run"))
-    assert data.agent_config.tools == ("python",) and [*map(bool, data.examples[0].latent_steps)] == [True, True]
+    assert data.agent_config.tools == ("python",) and all(data.examples[0][row].latent_steps for row in (0, 1))
 
 
 def written(model, *pieces, end="eos"):

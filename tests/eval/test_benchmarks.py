@@ -1,4 +1,4 @@
-"""Benchmark adapters, and the scoring that is each benchmark's own."""
+"""These tests cover the benchmarks' adapters, and the scoring that is each benchmark's own."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def task_of(name, rows, tmp_path):
 
 
 def gold_scores(task, shift=0):
-    """Each problem's score for the gold answer of the row `shift` further on."""
+    """Return each problem's score for the gold answer of the row `shift` further on."""
     grader, problems = Grader(task, PythonSettings()), task.problems
     form = "Here it is:\n```python\n%s\n```" if task.scorer == "code" else "<answer>\\boxed{%s}</answer>"
     outputs = [form % problem.answers[0] for problem in problems[shift:] + problems[:shift]]
@@ -50,7 +50,7 @@ def test_gold_answers_score_full_marks_and_shifted_ones_chance(with_formulas):
     assert len(tasks) == 16
     for task in tasks:
         assert set(gold_scores(task).values()) == {1}, task.source
-        if task.name == "math500" and not with_formulas:  # unequal formulas take Math-Verify half a minute
+        if task.name == "math500" and not with_formulas:  # Unequal formulas take Math-Verify half a minute.
             continue
         low, high = (0.18, 0.32) if task.scorer == "choice" else (0, 0.06)
         assert low <= fmean(gold_scores(task, shift=1).values()) < high, task.source
@@ -81,7 +81,7 @@ def test_reference_solutions_pass_and_shifted_ones_fail(name, limit):
 )
 def test_faulty_published_tests_are_repaired(name, number, function):
     task = load_task(name, str(SHARED), None)
-    problem, grader = next(one for one in task.problems if one.id == number), Grader(task, PythonSettings())
+    problem, grader = next(own for own in task.problems if own.id == number), Grader(task, PythonSettings())
     assert [grader(problem, code).score for code in (problem.answers[0], f"def {function}(x): return True")] == [1, 0]
 
 
@@ -89,8 +89,11 @@ def test_gpqa_shuffles_its_options_the_same_way_each_time(tmp_path):
     wrong = {f"Incorrect Answer {number}": f"wrong {number}\n" for number in (1, 2, 3)}
     rows = [{"Question": f"Which {number}?", "Correct Answer": "right", **wrong} for number in range(200)]
     problems = task_of("gpqa", rows, tmp_path).problems
-    assert all(f"\n{one.answers[0]}. right" in one.question and one.question.count("\n") == 4 for one in problems)
-    assert min(Counter(one.answers[0] for one in problems)[letter] for letter in "ABCD") > 30
+    assert all(
+        f"\n{problem.answers[0]}. right" in problem.question and problem.question.count("\n") == 4
+        for problem in problems
+    )
+    assert min(Counter(problem.answers[0] for problem in problems)[letter] for letter in "ABCD") > 30
     assert task_of("gpqa", rows[7:8], tmp_path).problems[0].question == problems[7].question
 
 
@@ -128,7 +131,7 @@ def test_gpqa_shuffles_its_options_the_same_way_each_time(tmp_path):
     ],
 )
 def test_adapters(name, rows, expected, tmp_path):
-    assert [(one.question, *one.answers) for one in task_of(name, rows, tmp_path).problems] == [expected]
+    assert [(problem.question, *problem.answers) for problem in task_of(name, rows, tmp_path).problems] == [expected]
 
 
 @pytest.mark.parametrize(
