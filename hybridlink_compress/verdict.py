@@ -65,7 +65,7 @@ def verdict(
         f"mean of {baseline['timed']} replies generated one at a time on {baseline['device']}.",
     ]
     if agreement:
-        lines.append(f"There are no answers, so replies are scored by `{baseline['scorer']}` against the model's own.")
+        lines.append(f"With no answers, the {baseline['scorer']} scorer compares replies with the model's own.")
     for result in others:
         if result["method"] == "verified":
             lines.append(
@@ -77,12 +77,12 @@ def verdict(
         lines.append("No reply had reasoning before its answer, so no merged thoughts were trained.")
     elif not level:
         lines.append(
-            f"Merged thoughts lost on validation at every confidence. `final` stores the highest, {confidence:g}."
+            f"Merged thoughts lost on validation at every confidence, so the highest is stored: {confidence:g}."
         )
     else:
         outcome = "rules out" if chosen in safe else "does not rule out"
         lines.append(
-            f"`final` stores confidence {confidence:g}, the lowest that lost nothing on validation. The test {outcome} "
+            f"The stored confidence is {confidence:g}, the lowest that lost nothing on validation. The test {outcome} "
             f"a loss of {100 * margin:.1f} points there. It takes {chosen['fewer_kv']:.2f} times fewer KV positions, "
             "which drafts cannot save, and which count in large batches."
         )
@@ -92,7 +92,7 @@ def verdict(
         reason = (
             f"{best['speedup']:.2f} times as fast for one sequence, in {best['fewer_passes']:.2f} times fewer passes"
         )
-    lines.append(f"Deploy {_ADVICE[best['method']]} (`{variant(best)}`): {reason}.")
+    lines.append(f"Deploy {_ADVICE[best['method']]} ({variant(best)}): {reason}.")
     found = {"deploy": best["method"], "confidence": confidence, "reasoning_share": reasoning, "measure": measure}
     return found | {"lines": lines, "table": _table(results, measure)}
 

@@ -68,7 +68,7 @@ def _over_time(lines: dict[str, list[tuple[int, float]]], stages: dict[Any, int]
             if start:
                 axes.axvline(start, color="grey", linestyle=":", linewidth=1)
             if stage:
-                place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "va": "top", "ha": "left"}
+                place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "va": "top", "clip_on": True}
                 axes.text(start, 0.99, f" {stage}", color="grey", fontsize=7, **place)
         if logarithmic:
             axes.set_yscale("log", nonpositive="mask")

@@ -168,6 +168,9 @@ def _name_results(results: list[Record], names: _Names) -> None:
     """Give each result a `name` for tables, a shorter `label` for figures, and the `keys` that --against takes."""
     alike = Counter((Label.of(result), result["density"]) for result in results)
     in_folder = Counter((result["folder"], result["task"]) for result in results)
+    models: dict[str, set[str]] = {}  # A label names its model only if another model ran the same method.
+    for result in results:
+        models.setdefault(variant(result), set()).add(result["model"])
     for result in results:
         model, method, folder_name = result["model"], variant(result), result["folder_name"]
         notes = [f"density {result['density']}"] if result["density"] else []
@@ -181,7 +184,9 @@ def _name_results(results: list[Record], names: _Names) -> None:
         elif whole:
             notes = [whole]
         result["name"] = ", ".join([given or public, *notes])
-        result["label"] = ", ".join([given or f"{method}, {public[-_LABEL_CHARS:]}", *notes])
+        result["label"] = ", ".join(
+            [given or (method if len(models[method]) == 1 else f"{method}, {public[-_LABEL_CHARS:]}"), *notes]
+        )
 
 
 def _comparisons(results: list[Record], against: str | None) -> list[Record]:
@@ -207,10 +212,10 @@ def _comparisons(results: list[Record], against: str | None) -> list[Record]:
 def _examples(result: Record, count: int) -> list[tuple[str, str]]:
     """Return a heading and a transcript for the first episodes, without tool results, which may be private."""
     examples = []
-    for key in sorted(result["episodes"])[: max(count, 0)]:
-        record = result["episodes"][key]
+    for _, record in sorted(result["episodes"].items())[: max(count, 0)]:
         output = re.sub(r"(?s)<result>.*?</result>", "<result>…</result>", record["output"])
-        text = transcript({"question": record["question"], "output": output, "spans": record["spans"]})
+        messages = [{"role": "user", "content": record["question"]}, {"role": "assistant", "content": output}]
+        text = transcript(record | {"messages": messages})
         examples.append((f"{result['label']}: score {record['score'] or 0:g}", text))
     return examples
 

@@ -175,6 +175,7 @@ class Evaluation:
                     last = time.perf_counter()
                 record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
                 record |= rest.problems[place].record_with(episode)
+                record |= {"thoughts": episode.thoughts} if episode.merged_tokens else {}
                 yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds
 
     def _grade(self, run: Run, task: Task) -> None:

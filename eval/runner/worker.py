@@ -17,8 +17,10 @@ from hybridlink.episode import Episode
 from hybridlink.errors import InputError
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.devices import pick_device
+from hybridlink.model.reading import ThoughtReader
 from rollout.engine.drafts import default_threshold
 from rollout.envs.base import ToolEnvironment
+from rollout.episode import with_readings
 from rollout.loading import checked_tools, open_engine
 from tools.environments.environments import Environments, open_environments
 
@@ -83,7 +85,11 @@ class Worker:
         """Yield each problem's index and episode. `timed` episodes run one at a time, in order."""
         self._engine.core.reset_cache()  # Otherwise a method's seconds would gain from the prompts of the one before.
         options, tools = self._options.model_copy(update={"confidence": confidence}), self._tools_of(method)
-        return attempt(self._engine, tools, method, task, seeds, options, (), self._environments, timed)
+        model = self._engine.model
+        episodes = attempt(self._engine, tools, method, task, seeds, options, (), self._environments, timed)
+        if not (model.lookahead and method == "hybrid"):
+            return episodes
+        return ((index, with_readings(episode, ThoughtReader(model), model.renderer)) for index, episode in episodes)
 
     def begin(self, method: str, task: Task, seeds: Sequence[int], confidence: float | None, timed: bool) -> None:
         """With `next_episode`, this is `attempt` for a caller in another process."""

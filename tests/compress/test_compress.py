@@ -62,7 +62,7 @@ def test_a_chat_model_becomes_an_agent_with_a_verdict_and_nothing_is_done_twice(
     assert read_agent_config(out / "final").confidence == summary["verdict"]["confidence"] == 0.5
     assert printed.startswith("Reasoning is ") and "Deploy " in printed
     page = (out / "report.html").read_text()
-    assert "Deploy " in page and str(tmp_path) not in page
+    assert "Deploy " in page and REASONING in page and str(tmp_path) not in page
 
     trained = {row["turns"][0]["question"] for row in read_lines(out / "trajectories.jsonl")}
     tested, validated = (
@@ -228,7 +228,7 @@ def test_the_verdict_takes_the_fastest_method_that_keeps_the_score_also_if_it_is
 
     results = [*map(result, METHODS), result("hybrid", 0.5), result("hybrid", 0.9)]
     found = verdict(results, 0.8, 0.9, level, agreement=False)
-    assert found["deploy"] == deploy and f"`{deploy}" in found["lines"][-1]
+    assert found["deploy"] == deploy and f"({deploy}" in found["lines"][-1]
 
 
 def test_bad_input_is_refused_before_anything_is_sampled_or_replaced(cli, base, trained, tmp_path):
