@@ -11,7 +11,8 @@ def transcript(record: dict[str, Any]) -> str:
         lines = (line for message in record["messages"] if message["role"] != "system" for line in _said(message))
         return _with_steps("\n".join(lines), record["spans"], record.get("thoughts", ()))
     if "agents" not in record:
-        return f"Question: {record['question']}\n{_with_steps(record['output'], record['spans'])}"
+        reply = _with_steps(record["output"], record["spans"], record.get("thoughts", ()))
+        return f"Question: {record['question']}\n{reply}"
     *helpers, last = record["agents"]
     own_spans = [span for span in record["spans"] if span["exit"] != "handed_on"]
     replies = [member["output"] or f"[{member['latent_steps']} latent steps]" for member in helpers]
