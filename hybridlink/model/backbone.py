@@ -108,8 +108,8 @@ def sequence_states(backbone: Any, embeddings: Tensor, lengths: list[int], packs
     if limit is None or max(lengths) <= limit:
         return run(embeddings, packed_positions(lengths, device), lengths)
     lengths, *indices = long_rope.causal_passes(lengths, limit)
-    positions, inputs, outputs = (index.to(device, non_blocking=True) for index in indices)
-    return run(embeddings[inputs], positions, lengths)[outputs]
+    positions, sources, targets = (index.to(device, non_blocking=True) for index in indices)
+    return run(embeddings[sources], positions, lengths)[targets]
 
 
 @torch.no_grad()

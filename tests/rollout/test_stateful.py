@@ -12,7 +12,8 @@ from rollout.agent import Agent
 from rollout.episode import generate, make_request
 from rollout.loading import make_engine
 from tests.support.architectures import ARCHITECTURES, SHORT_CONTEXT, make_architecture
-from tests.support.tiny import assert_same_episode, make_lookahead_model, restless, save
+from tests.support.server import cached, scripted
+from tests.support.tiny import Adder, assert_same_episode, make_lookahead_model, restless, save
 
 FAMILIES = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "mamba2", "phi3"]
 QUESTIONS = ["What is it?", "What is the sum of 12 and 34, then? " * 3, "Add", "What is it?", "What is the sum of 12?"]
@@ -95,3 +96,14 @@ def test_the_export_of_a_recurrent_model_thinks_as_the_model_does(tmp_path):
         inputs = torch.cat([inputs, model.embed(written[3:-1])])
         best = model.head.logits(model.hidden(inputs, [len(inputs)]))[len(prompt) + 3 :].argmax(-1)
     assert written[3] == renderer.end_latent and written[4:].tolist() == best.tolist()
+
+
+def test_the_server_goes_on_from_the_state_after_a_tool_call_and_in_the_next_turn(tmp_path):
+    model = load_model(make_architecture(tmp_path, "lfm2"), "cpu", new_link=True)
+    with scripted(model, [Adder()]) as server:
+        server.say("<python>1+2</python>Three.$", "Yes.$")
+        first = server.chat("What is 1 plus 2?")
+        second = server.chat("What is 1 plus 2?", first.choices[0].message.content, "Sure?")
+        episode = server.engine.sequences[-1].episode()
+    assert "<result>3</result>" in episode.segments[2].text and cached(second) > first.usage.prompt_tokens
+    assert server.engine.core.positions_computed == episode.length - 1
