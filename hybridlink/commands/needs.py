@@ -21,6 +21,8 @@ def packages(config: SFTConfig | RLConfig, has_gpus: bool) -> list[str]:
         wanted.append("deepspeed")
     if isinstance(config, RLConfig) and config.rollout.backend != "hf" and has_gpus:  # vLLM's wheel needs a GPU.
         wanted.append("vllm")
+    if config.lora and config.lora.quantize:
+        wanted.append("bitsandbytes")
     if config.plugins.mcp:
         wanted.append("mcp")
     return wanted

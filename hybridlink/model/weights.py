@@ -20,6 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from hybridlink.config.run import RunSettings
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.quantised import check_quantisable, named_weights, quantise_adapted_layers
 
 LINK_PREFIX = "hybridlink."
 _TRAINABLE = "trainable.safetensors"
@@ -49,6 +50,7 @@ def _add_lora(model: HybridModel, config: RunSettings) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     assert config.lora
+    check_quantisable(config)
     targets = list(config.lora.targets) or "all-linear"
     transposed = any(type(module).__name__ == "Conv1D" for module in model.backbone.modules())
     # Mamba's fused kernel reads the output projection's weight directly, so it would skip an adapter there.
@@ -69,6 +71,8 @@ def _add_lora(model: HybridModel, config: RunSettings) -> None:
         for end in (model.backbone.get_input_embeddings(), model.backbone.get_output_embeddings())
     ):
         raise InputError("lora.targets: leave out the embeddings and the LM head; their anchor rows train anyway")
+    if config.lora.quantize:
+        quantise_adapted_layers(model.backbone)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -95,7 +99,7 @@ def plain_parameters(model: HybridModel) -> dict[str, Tensor]:
 
 def _state(module: nn.Module) -> list[tuple[str, Tensor]]:
     stored = module.state_dict(keep_vars=True)
-    return [*module.named_parameters(), *((name, buffer) for name, buffer in module.named_buffers() if name in stored)]
+    return [*named_weights(module), *((name, buffer) for name, buffer in module.named_buffers() if name in stored)]
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,8 @@ def weight_buckets(
                 parameter = parameters[name]
                 adapter, shift = adapters.get(id(parameter)), shifts.get(id(parameter))
                 # Sums are made in fp32, so that they are rounded once.
-                target.copy_(parameter.float() + adapter.get_delta_weight("default") if adapter else parameter)
+                weight = parameter.to(target.device)  # QLoRA keeps the exact weights on the host.
+                target.copy_(weight.float() + adapter.get_delta_weight("default") if adapter else weight)
                 if shift is not None:
                     target[anchors] = (parameter[anchors].float() + shift).to(dtype)
         return bucket

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, GradientCheckpointingLayer
 from hybridlink.model.attention import IMPLEMENTATION
 from hybridlink.model.head import target_logprobs
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.quantised import Nf4Linear
 from hybridlink.model.recurrent import find_mixers
 from hybridlink.utils.console import log
 
@@ -24,7 +25,7 @@ def compile_model(model: HybridModel, sharded_weights: bool = False) -> None:
     """Compile the model in place, if torch's compiler works here.
 
     A layer with experts or a recurrent part has shapes that depend on the data, so only its norms and dense MLPs are
-    compiled. Under ZeRO-3 only the norms are, because a hook in each module gathers its weights.
+    compiled. Under QLoRA and ZeRO-3 only the norms are, as other code fetches each linear layer's weights.
     """
     if fault := _compiler_fault(model.device):
         log.warning("compile: torch.compile does not work here, so training runs without it (%s)", fault)
@@ -50,7 +51,9 @@ def compile_model(model: HybridModel, sharded_weights: bool = False) -> None:
 
 
 def _is_dense(layer: nn.Module) -> bool:
-    return not find_mixers(layer) and not any("experts" in name for name, _ in layer.named_modules())
+    return not find_mixers(layer) and not any(
+        "experts" in name or isinstance(module, Nf4Linear) for name, module in layer.named_modules()
+    )
 
 
 def _compiler_fault(device: torch.device) -> str | None:

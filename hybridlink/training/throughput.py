@@ -11,6 +11,7 @@ from torch import nn
 
 from hybridlink.model.backbone import attention_shapes
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.quantised import named_weights
 
 METRICS = ("tokens_per_second", "mfu", "peak_memory_gib")  # These differ between two runs of one seed.
 
@@ -80,7 +81,7 @@ class FlopCounter:
         decoder = backbone.base_model if config is backbone.config else backbone.get_decoder()  # Vision is left out.
         weights = sum(
             _size(weight) * (active if ".experts." in name else 1)
-            for name, weight in decoder.named_parameters()
+            for name, weight in named_weights(decoder)
             if weight is not table and len(getattr(weight, "ds_shape", weight.shape)) > 1
         )
         per_pair = 4 * sum(heads * width for heads, _, width in attention_shapes(config))

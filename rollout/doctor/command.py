@@ -21,6 +21,7 @@ _CORE = ("torch", "transformers", "trl", "peft", "ray")
 _EXTRAS = {
     "deepspeed": ("deepspeed", "sharded training"),
     "vllm": ("vllm", "the back ends vllm and vllm_native"),
+    "qlora": ("bitsandbytes", "lora.quantize"),
     "server": ("uvicorn", "hybridlink serve"),
     "mcp": ("mcp", "tools of MCP servers"),
     "openenv": ("websockets", "OpenEnv servers"),

@@ -86,7 +86,10 @@ class Rank:
     def state(self) -> Parts:
         """Return what stays on the GPU between updates."""
         if self.zero is None:
-            return {"weights": 2 * self.parameters + 2 * self.trained, "optimizer": 8 * self.trained}
+            return {
+                "weights": 2 * self.parameters - self._saved_by_nf4 + 2 * self.trained,
+                "optimizer": 8 * self.trained,
+            }
         return {
             "weights": 2 * self._share(self.parameters, stage=3) * (not self.offloads("param")),
             "optimizer": 12 * self._optimized_here,  # It holds fp32 weights and Adam's two moments.
@@ -145,6 +148,13 @@ class Rank:
 
     def offloads(self, what: str) -> bool:
         return (self.zero or {}).get(f"offload_{what}", {}).get("device", "none") != "none"
+
+    @property
+    def _saved_by_nf4(self) -> float:
+        """NF4 and its scales take 0.52 bytes for a weight, in place of 2."""
+        if not (self.config.lora and self.config.lora.quantize):
+            return 0
+        return 1.48 * sum(inputs * outputs for inputs, outputs in _adapted(self.backbone, self.config))
 
     @property
     def _stage(self) -> int:
