@@ -135,12 +135,13 @@ def _rl(folder: Path, output: Path) -> str:
     for model in (sampler, learner.model):
         _favour_thinking(model)
     rules, gap, latent_steps = Rules.model_validate({"budget": 24, "span": {"min_steps": 2, "max_steps": 4}}), 0.0, 0
+    engine = make_engine(sampler)
     for step in (1, 2):
         requests = [
             make_request(sampler, question, rules, Sampling(temperature=1), 10 * step + seed)
             for seed, question in enumerate(_QUESTIONS)
         ]
-        episodes = generate(make_engine(sampler), requests)
+        episodes = generate(engine, requests)
         latent_steps += sum(episode.latent_steps for episode in episodes)
         with torch.no_grad():
             replayed = learner.model.replay(learner.model.lay_out(episodes), 1.0)
@@ -150,6 +151,7 @@ def _rl(folder: Path, output: Path) -> str:
         weights = plain_parameters(sampler)
         for name, value in merged_weights(learner.model, torch.float32):
             weights[name].copy_(value)
+        engine.core.reset_cache()
     if not latent_steps:
         raise _Wrong("no episode took a latent step")
     if gap >= MAX_LOGPROB_GAP:

@@ -1,11 +1,13 @@
 """The `doctor` command, and its report on the environment."""
 
 import argparse
+import io
 import logging
 import os
 import platform
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from hybridlink import __version__
@@ -45,7 +47,7 @@ def _examine(name: str) -> None:
     source, failures, level = locate(name, weights=False), 0, log.level
     log.setLevel(logging.ERROR)
     try:
-        with tempfile.TemporaryDirectory() as work:
+        with tempfile.TemporaryDirectory() as work, redirect_stderr(io.StringIO()):  # This hides the progress bars.
             for finding in examine(source, Path(work)):
                 failures += not finding.passed
                 print(f"{finding.check:<15}{'ok' if finding.passed else 'FAILED':<8}{finding.detail}", flush=True)
