@@ -13,7 +13,7 @@ from hybridlink.training.config import TrainingConfig
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from rollout.options import BackendOptions, Generation
-from rollout.server.command import ServeOptions
+from rollout.server.options import ServeOptions
 from tools.settings import ToolSettings
 
 PAGE = Path(__file__).with_name("reference.md")

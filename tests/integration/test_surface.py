@@ -23,7 +23,7 @@ from hybridlink.training.api import TrainingRun
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from rollout.agent import Conversation
-from rollout.server.app import Server
+from rollout.server.app import ROUTES
 from tools.base import ToolResult
 from tools.settings import PythonSettings
 
@@ -69,7 +69,7 @@ def surface():
         "names rollout": rollout.__all__,
         "attributes Episode": [name for name in EPISODE if name in dir(episode)],
         "names hybridlink": hybridlink.__all__,
-        "routes serve": [route.path for route in Server(None, "", None, 1).app().routes],
+        "routes serve": [*ROUTES],
     }
 
 

@@ -15,7 +15,7 @@ from transformers import GradientCheckpointingLayer, set_seed
 
 from hybridlink.data.chunks import condense
 from hybridlink.episode import Episode
-from hybridlink.errors import RunStopped
+from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import training_dtype
@@ -53,6 +53,8 @@ class Learner:
         sharding: dict[str, Any] | None,
         resume: Path | None,
     ) -> None:
+        if config.lora and config.lora.quantize:
+            raise InputError("lora.quantize is for SFT: in RL the learner's log-probs would not be the sampler's")
         self.config, self._loss = config, policy_loss(config)
         set_seed(config.seed)
         self.dtype = training_dtype(config.cpu_bf16)
