@@ -12,33 +12,26 @@ from rollout import Rules
 
 BUDGET = 200
 TIMED = 10  # This many problems run one at a time and give the seconds. Drafts save the most time there.
+METHODS = {"text": "text", "verified": "text with drafts", "hybrid": "merged thoughts with drafts"}
 COLUMNS = ("accuracy (95% CI)", "passes", "KV", "seconds")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="the RL run's folder, with the SFT run's in sft/")
+    parser.add_argument("run", type=Path, help="the RL run's folder")
     parser.add_argument("--max-samples", type=int, default=150)
     args = parser.parse_args()
-    sft, final = args.run / "sft" / "final", args.run / "final"
-    agents = {
-        "text": (sft, "text"),
-        "text with drafts": (sft, "verified"),
-        "merged thoughts with drafts, after RL": (final, "hybrid"),
-    }
+    final = args.run / "final"
     options = {"max_samples": args.max_samples, "budget": BUDGET, "timed": TIMED, "engine": {"max_batch": 150}}
-    results = [
-        evaluate(model, "generated", method=method, out=args.run / "eval", **options)
-        for model, method in agents.values()
-    ]
+    results = [evaluate(final, "generated", method=method, out=args.run / "eval", **options) for method in METHODS]
 
     if right := [record for record in results[-1].episodes if record["score"] == 1 and record["latent_steps"]]:
         print(printable(with_chunks_shown(final, right[0]["question"])), end="\n\n")
     else:
         print("No episode after RL is both right and latent.", end="\n\n")
     header, *rows = result_rows([result.summary for result in results])
-    table = [["agent", *COLUMNS, "latent episodes"]]
-    for name, row, result in zip(agents, rows, results, strict=True):
+    table = [["thinking", *COLUMNS, "latent episodes"]]
+    for name, row, result in zip(METHODS.values(), rows, results, strict=True):
         latent = fmean(record["latent_steps"] > 0 for record in result.episodes)
         table.append([name, *(row[header.index(column)] for column in COLUMNS), f"{latent:.0%}"])
     print(markdown_table(table))

@@ -5,7 +5,7 @@ data: {path: generated, limit: 700, explain: true}
 system_prompt: Use Python.
 link: lookahead
 lookahead: {width: 256}
-text_share: 0.55  # The model then leans to text, so RL has a preference to change.
+text_share: 0.3  # The model then samples either way, so RL has a choice to shape.
 freeze_embeddings: true
 cpu_bf16: true
 batch_size: 6
