@@ -12,6 +12,7 @@ from hybridlink.config.flags import keys_of, shown_default
 from hybridlink.training.config import TrainingConfig
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
+from hybridlink_compress.options import CompressOptions
 from rollout.options import BackendOptions, Generation
 from rollout.server.options import ServeOptions
 from tools.settings import ToolSettings
@@ -32,6 +33,7 @@ SECTIONS: list[tuple[str, type[BaseModel], list[type[BaseModel]]]] = [
     ("Back ends: `eval` and `serve`", BackendOptions, []),
     ("`eval`", EvalOptions, [Generation, BackendOptions]),
     ("`serve`", ServeOptions, [Generation, BackendOptions]),
+    ("`compress`", CompressOptions, [Generation, BackendOptions, EvalOptions]),
     ("Tools: all of those commands", ToolSettings, []),
 ]
 

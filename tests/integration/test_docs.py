@@ -9,7 +9,7 @@ from hybridlink.config.flags import keys_of
 from tests.support.tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLDERS = "hybridlink|rollout|rewards|tools|eval|tests|benchmarks|configs|examples|docs"
+FOLDERS = "hybridlink|hybridlink_compress|rollout|rewards|tools|eval|tests|benchmarks|configs|examples|docs"
 
 
 def test_every_setting_has_a_description():

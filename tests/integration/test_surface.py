@@ -1,6 +1,6 @@
-"""The public surface is what surface.txt lists. Names may be added to that file; none of a release may go.
+"""surface.txt lists the names that the user docs show. A name may leave it only with an upgrade step in CHANGELOG.md.
 
-`python -m tests.integration.test_surface` adds the new ones, and removes none.
+`python -m tests.integration.test_surface` writes the file again.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from tools.settings import PythonSettings
 
 LISTED = Path(__file__).parents[1] / "surface.txt"
 EPISODE = ("output", "end", "text_tokens", "latent_steps", "forward_passes", "tool_calls", "record")
-EPISODE += ("answer", "thoughts")
+EPISODE += ("answer", "thoughts", "kv_positions", "merged_tokens")
 RESULTS = (EvalResult, ToolResult, TrainingRun)
 
 
@@ -61,9 +61,9 @@ def surface():
         for name, method in inspect.getmembers(owner, inspect.isroutine):
             if not name.startswith("_"):
                 found[f"method {owner.__name__}.{name}"] = inspect.signature(method).parameters
-    for function in (hybridlink.evaluate, hybridlink.train_rl, hybridlink.train_sft):
+    for function in filter(inspect.isfunction, (getattr(hybridlink, name) for name in hybridlink.__all__)):
         found[f"function {function.__name__}"] = inspect.signature(function).parameters
-    found |= {f"fields {kind.__name__}": [one.name for one in dataclasses.fields(kind)] for kind in RESULTS}
+    found |= {f"fields {kind.__name__}": [field.name for field in dataclasses.fields(kind)] for kind in RESULTS}
     episode = rollout.Episode([])
     return found | {
         "names rollout": rollout.__all__,
@@ -90,8 +90,5 @@ def test_doctor_reports_devices_and_sandboxes(cli, monkeypatch):
 
 
 if __name__ == "__main__":
-    owners = listed()
-    for owner, names in surface().items():
-        owners.setdefault(owner, set()).update(names)
-    lines = (f"{owner}: {' '.join(sorted(names))}".strip() for owner, names in owners.items())
+    lines = (f"{owner}: {' '.join(sorted(names))}".strip() for owner, names in surface().items())
     LISTED.write_text("\n".join(sorted(lines)) + "\n")
