@@ -67,20 +67,22 @@ def write_report(
     """Write the page, and return its figures by file name."""
     folders: dict[Path, str] = {}  # Each folder has a name that tells it from the others, and that is no path.
     for root in roots:
-        own = [root, *sorted(root.glob("*/"))]
-        if not any((folder / name).exists() for folder in own for name in ("metrics.jsonl", SUMMARY, "audit.json")):
+        inside = [root, *sorted(root.glob("*/"))]
+        if not any((folder / name).exists() for folder in inside for name in ("metrics.jsonl", SUMMARY, "audit.json")):
             raise InputError(f"{root}: no metrics.jsonl, summary.json or audit.json there, or in a folder of it")
         prefix = f"{root.resolve().name}/" * (len(roots) > 1)
-        folders |= {root: root.resolve().name} | {folder: prefix + folder.name for folder in own[1:]}
+        folders |= {root: root.resolve().name} | {folder: prefix + folder.name for folder in inside[1:]}
     runs = {folder: rows for folder in folders if (rows := RunFolder(folder).read("metrics.jsonl"))}
     summaries = {folder: read_json(folder / SUMMARY) for folder in folders if (folder / SUMMARY).exists()}
-    results = [
+    results: list[Record] = [
         result
         | {"folder": folder, "folder_name": folders[folder], "density": summary.get("settings", {}).get("density")}
         for folder, summary in summaries.items()
         for result in read_results(folder / SUMMARY)
     ]
-    audits = [read_audit(path) | {"folder": path.parent} for own in folders if (path := own / "audit.json").exists()]
+    audits: list[Record] = [
+        read_audit(path) | {"folder": own} for own in folders if (path := own / "audit.json").exists()
+    ]
     names = _Names(renames, [record["model"] for record in (*results, *audits)])
     _name_results(results, names)
     for audit in audits:
