@@ -22,21 +22,22 @@ _WORDS = re.compile(rb'"(content|reasoning|reasoning_content)": ?"[^"]*[a-z]{4}'
 def serve(part: Part) -> None:
     options = {"backend": "vllm_native", "max-context": part.scale.context, "loop-window": 0}
     options |= {"engine.max-batch": part.scale.largest_batch, "vllm.gpu-memory-utilization": VLLM_SHARE}
-    _measure(part, ["hybridlink", "serve", "--text-only", "--model"], options)
+    _measure(part, ["hybridlink", "serve", "--text-only"], options)
 
 
 def vllm_serve(part: Part) -> None:
+    """This is the server of `vllm serve`. That command itself does not start on the CPU build."""
     options: dict[str, object] = {"max-model-len": part.scale.context, "max-num-seqs": part.scale.largest_batch}
     options |= {"dtype": "float32"} if part.small else {"gpu-memory-utilization": VLLM_SHARE}
-    _measure(part, ["vllm.entrypoints.cli.main", "serve"], options, *["--enforce-eager"] * part.small)
+    _measure(part, ["vllm.entrypoints.openai.api_server", *["--enforce-eager"] * part.small], options)
 
 
-def _measure(part: Part, command: list[str], options: dict[str, object], *flags: str) -> None:
-    """`command` is a module and its arguments, up to the model's folder."""
+def _measure(part: Part, command: list[str], options: dict[str, object]) -> None:
+    """`command` is a module and its first arguments."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = options | {"host": "127.0.0.1", "port": port}
-    arguments = [*command, str(part.model("cycle")), *flags, *(f"--{key}={value}" for key, value in options.items())]
+    options = options | {"model": part.model("cycle"), "host": "127.0.0.1", "port": port}
+    arguments = [*command, *(f"--{key}={value}" for key, value in options.items())]
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", *arguments]) as server:
         try:

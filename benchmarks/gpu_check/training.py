@@ -94,7 +94,7 @@ def _grpo(merged: bool, part: Part) -> None:
     rows = _train(part, config)
     _check_rl(part, rows)
     samples = [json.loads(line) for line in (config.output / "samples.jsonl").read_text().splitlines()]
-    tokens = fmean(len(sample["output"].split()) for sample in samples)
+    tokens = fmean(sample["text_tokens"] + sample["merged_tokens"] for sample in samples)
     part.record(step_seconds=min(row["seconds"] for row in rows[1:]), reply_tokens=tokens)
     part.check("replies_have_their_length", abs(tokens / part.scale.reply - 1) < 0.1)
 

@@ -5,6 +5,7 @@ them the fp32 master weights that ours keeps. `SFTTrainer` gets the best of seve
 """
 
 import gc
+import os
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -60,6 +61,8 @@ def trl_baseline(part: Part) -> None:
 
 def trl_grpo(part: Part) -> None:
     """Time whole steps of `GRPOTrainer` with colocated vLLM: the weight sync, generation, rewards and the update."""
+    if part.small:  # TRL has no option to keep vLLM from compiling, which takes minutes on a CPU.
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
     scale, folder, clock = part.scale, part.model("cycle"), _Clock()
     rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in problems(scale, scale.batch // GROUP)]
 
