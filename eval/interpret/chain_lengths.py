@@ -18,8 +18,9 @@ def stated_lengths(task: Task) -> list[int] | None:
     if not task.source:
         return None
     own = BENCHMARKS.get(task.name)
-    part = (own.config, own.split) if own and own.hub_id == task.source else (None, None)
-    rows = (row for index, row in enumerate(read_rows(task.source, *part)) if not own or own.adapter(row, index))
+    config, split = (own.config, own.split) if own and own.hub_id == task.source else (None, None)
+    every_row = read_rows(task.source, config, split, published=bool(own))
+    rows = (row for index, row in enumerate(every_row) if not own or own.adapter(row, index))
     lengths = [*map(_length, itertools.islice(rows, len(task.problems)))]
     known = [length for length in lengths if length is not None]
     return known if len(known) == len(task.problems) else None

@@ -106,7 +106,7 @@ def load_task(
         source, split = str(file), None
     elif source == benchmark.hub_id:
         config, split = config or benchmark.config, split or benchmark.split
-    rows = read_rows(source, config, split, part.columns, part.decimals)
+    rows = read_rows(source, config, split, part.columns, part.decimals, published=name in BENCHMARKS)
 
     def adapt(row: Row, index: int) -> Problem | None:
         if name in SCORER_TASKS and (keeps_rows or not needs_answers):

@@ -5,12 +5,13 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from hybridlink.data.io import hub
 from hybridlink.data.io.json_rows import json_rows
-from hybridlink.data.io.rows import BadRow, Decimals, Row, column_name, make_row
+from hybridlink.data.io.rows import BadRow, Decimals, Row, column_name, make_row, with_backslashes
 from hybridlink.data.io.table_rows import table_rows
 from hybridlink.errors import InputError
 from hybridlink.utils.text import text_lines
@@ -24,19 +25,26 @@ def read_rows(
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     decimals: Decimals = "auto",
+    published: bool = False,
 ) -> Iterator[Row]:
     """Yield the rows of a file, an `hf://` path or a Hub data set. Only a data set has a `config` and a `split`.
 
-    `columns` maps our column names to the file's, and `decimals` says how a table writes its numbers.
+    `columns` maps our column names to the file's, and `decimals` says how a table writes its numbers. Users cannot
+    edit a `published` benchmark, so its damaged LaTeX commands are restored and not refused.
     """
-    for row in scan_rows(str(path), config, split, columns or {}, decimals):
+    for row in scan_rows(str(path), config, split, columns or {}, decimals, published):
         if isinstance(row, BadRow):
             raise row
         yield row
 
 
 def scan_rows(
-    path: str, config: str | None, split: str | None, columns: Mapping[str, str], decimals: Decimals
+    path: str,
+    config: str | None,
+    split: str | None,
+    columns: Mapping[str, str],
+    decimals: Decimals,
+    published: bool = False,
 ) -> Iterator[Row | BadRow]:
     """Yield rows as `read_rows` does, but yield a fault that spoils only its own row, and go on."""
     for name in map(column_name, columns):
@@ -46,6 +54,9 @@ def scan_rows(
     empty = True
     try:
         for raw in _read(path, config, split, columns, decimals):
+            if published and isinstance(raw, Row) and isinstance(raw.values, Mapping):
+                texts = {key: with_backslashes(text) for key, text in raw.values.items() if isinstance(text, str)}
+                raw = replace(raw, values=raw.values | texts)
             if row := _checked(raw, columns) if isinstance(raw, Row) else raw:
                 empty = False
                 yield row

@@ -122,6 +122,11 @@ def notice(where: str, doubt: str) -> None:
         log.warning("%s: %s.", where, doubt)
 
 
+def with_backslashes(text: str) -> str:
+    """Restore the LaTeX commands that `check_backslashes` would refuse."""
+    return _LOST_COMMAND.sub(lambda lost: json.dumps(lost[0])[1:-1], text)
+
+
 def check_backslashes(text: str, where: str) -> None:
     if lost := _LOST_COMMAND.search(text):
         command = json.dumps(lost[0]).strip('"{')
