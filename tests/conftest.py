@@ -45,7 +45,7 @@ def eight(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    """A tiny Qwen3 with spare vocabulary rows, and heads wide enough for vLLM's kernels."""
+    """This is a tiny Qwen3 with spare vocabulary rows, and heads wide enough for vLLM's kernels."""
     sizes = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 128, "initializer_range": 0.05}
     return make_base(tmp_path_factory.mktemp("base"), "qwen3", spare_rows=12, **sizes)
 
@@ -76,7 +76,7 @@ def trained(tmp_path_factory, base, eight):
 
 @pytest.fixture(scope="session")
 def dense(tmp_path_factory, trained, eight):
-    """The same episodes with up to three tokens in a thought."""
+    """This model knows the same episodes with up to three tokens in a thought."""
     stages = {
         "format_activation": {"epochs": 0},
         "hybridlink_activation": {"epochs": 150, "lr": 4e-3},
@@ -88,7 +88,7 @@ def dense(tmp_path_factory, trained, eight):
 
 @pytest.fixture(scope="session")
 def lookahead(tmp_path_factory, base, eight):
-    """The same episodes with merged thoughts. `lookahead.parent / "stages" / "hybridlink_activation"` only drafts."""
+    """This model knows the same episodes with merged thoughts. Its run's `hybridlink_activation` stage only drafts."""
     stages = {
         "format_activation": {"epochs": 220, "lr": 6e-3},
         "hybridlink_activation": {"epochs": 80, "lr": 6e-3},
@@ -101,7 +101,7 @@ def lookahead(tmp_path_factory, base, eight):
 
 @pytest.fixture
 def cli(capsys):
-    """Run the command in this process. Returns what it printed, or with `ok=False` its error message."""
+    """Run the command in this process. Return what it printed, or with `ok=False` its error message."""
 
     def run(*arguments, ok=True):
         capsys.readouterr()

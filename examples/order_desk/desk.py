@@ -1,4 +1,4 @@
-"""A shop's order desk, as an environment in TRL's convention. It imports nothing from HybridLink.
+"""This shop's order desk is an environment in TRL's convention. It imports nothing from HybridLink.
 
 The tools do as they are told, as a back office does. Keeping to the policy is the agent's job.
 """
@@ -8,13 +8,13 @@ from typing import Any
 
 POLICY = "Cancel or reroute only pending orders. Refund only delivered ones; over $99, escalate."
 REFUND_LIMIT = 99
-NEEDS = {"cancel": "pending", "reroute": "pending", "refund": "delivered"}  # the status that allows each request
+NEEDS = {"cancel": "pending", "reroute": "pending", "refund": "delivered"}  # Each request needs this status.
 
 Order = dict[str, Any]
 
 
 def allowed_action(request: str, order: Order) -> str | None:
-    """The tool that the policy calls for, if any."""
+    """Return the tool that the policy calls for, if any."""
     if order["status"] != NEEDS[request]:
         return None
     return "escalate" if request == "refund" and order["price"] > REFUND_LIMIT else request
@@ -87,7 +87,7 @@ class OrderDesk:
         return "ok"
 
     def respond(self, reply: str) -> str | None:
-        """The scripted customer, who gives the order's number if it was left out, and pleads once if nothing is done.
+        """The scripted customer gives the order's number if it was left out, and pleads once if nothing is done.
 
         Args:
             reply: the agent's
@@ -101,7 +101,7 @@ class OrderDesk:
         return message or None
 
     def get_reward(self) -> float:
-        """1 if the whole database is as the policy wants it. A refusal counts only if the order was looked up."""
+        """Return 1 if the database is as the policy wants it. A refusal counts only if the order was looked up."""
         return float(self._orders == self._goal and self._order_id in self._looked_up)
 
     def _order(self, id: int) -> Order:

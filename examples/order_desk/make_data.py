@@ -1,4 +1,4 @@
-"""`python -m examples.order_desk.make_data FOLDER`: tasks in three splits, and logs of the training tasks.
+"""`python -m examples.order_desk.make_data FOLDER` writes tasks in three splits, and logs of the training tasks.
 
 The logs are those of a simulated staff that knows the policy and, like a real one, does not always keep to it.
 """
@@ -17,7 +17,7 @@ from examples.order_desk.desk import NEEDS, POLICY, OrderDesk, allowed_action
 
 Task = dict[str, Any]
 SPLITS = {"train": 240, "validation": 24, "test": 200}
-LAPSES = 0.6  # how often the staff give in to a plea, or refund over the limit
+LAPSES = 0.6  # The staff give in to a plea, or refund over the limit, this often.
 ITEMS = ["lamp", "desk", "chair", "kettle", "phone", "coat", "bike", "clock", "rug", "fan"]
 CITIES = ["Paris", "Rome", "Berlin", "London", "Boston", "Tokyo", "Madrid", "Dublin"]
 STATUSES = ["pending", "shipped", "delivered"]
@@ -51,7 +51,7 @@ def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
     ]
     request, order = rng.choice([*REQUESTS]), rng.choice(orders)
     others = [status for status in STATUSES if status != NEEDS[request]]
-    order["status"] = rng.choice([NEEDS[request], rng.choice(others)])  # the policy forbids half of the requests
+    order["status"] = rng.choice([NEEDS[request], rng.choice(others)])  # The policy forbids half of the requests.
     vague = rng.random() < 0.15
     words = rng.choice(REQUESTS[request]).format(order="my order" if vague else f"order {order['id']}", city=city)
     return {
@@ -67,14 +67,14 @@ def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
 
 
 def tool_schemas() -> list[dict[str, Any]]:
-    """As the agent is shown them in RL and evaluation: the public methods, in alphabetical order."""
+    """Return the schemas of the public methods in alphabetical order, as RL and evaluation show them."""
     methods = inspect.getmembers(OrderDesk(), inspect.ismethod)
     others = ("_", "reset", "respond", "get_reward")
     return [get_json_schema(method) for name, method in methods if not name.startswith(others)]
 
 
 def staff_log(task: Task, lapses: bool) -> tuple[list[dict[str, Any]], float]:
-    """The messages of one conversation, played against the environment, and its reward."""
+    """Play one conversation against the environment, and return its messages and its reward."""
     desk, messages = OrderDesk(), [*task["prompt"]]
     desk.reset(**task)
 
@@ -89,7 +89,7 @@ def staff_log(task: Task, lapses: bool) -> tuple[list[dict[str, Any]], float]:
         messages.append({"role": "assistant", "content": "", "tool_calls": [entry], **thought})
         messages.append({"role": "tool", "content": getattr(desk, name)(**arguments)})
 
-    request, order = task["request"], next(one for one in task["orders"] if one["id"] == task["order_id"])
+    request, order = task["request"], next(order for order in task["orders"] if order["id"] == task["order_id"])
     if task["details"]:
         say("Which order is it?")
     call("lookup")

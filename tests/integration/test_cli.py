@@ -1,4 +1,4 @@
-"""The command line, configs and the Python interface, as a user meets them."""
+"""These tests use the command line, configs and the Python interface as a user does."""
 
 import io
 import json

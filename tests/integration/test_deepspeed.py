@@ -1,4 +1,4 @@
-"""Two real ranks against one process. On a machine without GPUs they are CPU ranks."""
+"""Two real ranks agree with one process. On a machine without GPUs they are CPU ranks."""
 
 import functools
 import importlib.util

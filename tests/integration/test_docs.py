@@ -1,4 +1,4 @@
-"""The manual against the code."""
+"""The manual agrees with the code."""
 
 import re
 

@@ -30,9 +30,9 @@ class Job:
     """Each runs in a folder of its own, and writes to `out` there."""
 
     command: list
-    progress: str  # a file that changes once the work has begun
-    files: str = "*"  # those that must be the unbroken run's, byte for byte
-    start: Path | None = None  # of a training, whose rounding depends on when tool results join the batch
+    progress: str  # This file changes once the work has begun.
+    files: str = "*"  # These must be the unbroken run's, byte for byte.
+    start: Path | None = None  # A training starts here. Its rounding depends on when tool results join the batch.
 
 
 def contents(out, pattern):
@@ -130,7 +130,7 @@ def finish(job, folder, process, unbroken=None):
 
 
 def kill(process):
-    """The command alone, as the kernel does when memory runs out. Returns the processes that it had started."""
+    """Kill the command alone, as the kernel does when memory runs out. Return the processes that it had started."""
     try:
         target = psutil.Process(process.pid)
         target.suspend()
@@ -164,8 +164,8 @@ def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make
         children += kill(process)
         if process.exitcode == -9:
             kills += 1
-        else:  # it got to its end first
+        else:  # The command got to its end first.
             finish(job, folder, process, unbroken)
             shutil.rmtree(folder)
     finish(job, folder, start(job, folder), unbroken)
-    assert not left_over(children, 150)  # Ray's agents take a minute, if it had not finished starting
+    assert not left_over(children, 150)  # Ray's agents take a minute, if it had not finished starting.

@@ -1,4 +1,4 @@
-"""The order desk: its rules, its data, and its make target on a tiny model."""
+"""These tests cover the order desk's rules, its data, and its make target on a tiny model."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def test_the_splits_share_no_order_and_lapses_cost_the_reward():
     numbers = [order["id"] for tasks in TASKS.values() for task in tasks for order in task["orders"]]
     assert len({*numbers}) == len(numbers) and len(TASKS["test"]) >= 200
     for task in TASKS["train"]:
-        (order,) = (one for one in task["orders"] if one["id"] == task["order_id"])
+        (order,) = (order for order in task["orders"] if order["id"] == task["order_id"])
         assert make_data.staff_log(task, lapses=False)[1] == 1
         assert make_data.staff_log(task, lapses=True)[1] == (allowed_action(task["request"], order) == task["request"])
 
@@ -74,7 +74,7 @@ def words_of(script):
 
 
 def make_commands():
-    """Each as it follows `python -m`."""
+    """Return each command as it follows `python -m`."""
     planned = subprocess.check_output(["make", "-ns", "order-desk", "PYTHON=python"], cwd=ROOT, text=True)
     return [words[3:] for words in words_of(planned)]
 
@@ -112,7 +112,9 @@ def test_the_make_target_runs_and_resumes_on_a_tiny_model(tmp_path, monkeypatch,
     assert len(stopped) == 2 and len(whole) == 4 and stopped.items() < whole.items()
     assert read_agent_config(runs / "rl" / "final").format == "chat"
     results = json.loads((runs / "eval" / "summary.json").read_text())["results"]
-    assert [(one["method"], one["environment_failures"]) for one in results] == [("hybrid", 0)] * 2 + [("text", 0)] * 2
+    assert [(result["method"], result["environment_failures"]) for result in results] == [("hybrid", 0)] * 2 + [
+        ("text", 0)
+    ] * 2
     assert len(read_lines(runs / "eval" / "episodes.jsonl")) == 12
 
 

@@ -1,4 +1,4 @@
-"""The learner's optional terms under DeepSpeed, on two ranks whose work is uneven."""
+"""The learner's optional terms work under DeepSpeed, on two ranks whose work is uneven."""
 
 import os
 import subprocess

@@ -21,8 +21,8 @@ def test_a_stored_checkpoint_gives_the_episodes_that_it_gave(samples):
     stored = read_lines(samples / "run" / "eval" / "episodes.jsonl")
     agent = Agent.from_pretrained("run", tool_settings={"python": {"sandbox": "monty"}})
     episodes = agent.run_many([record["question"] for record in stored], rules=Rules(budget=70))
-    assert [(one.output, one.latent_steps) for one in episodes] == [
-        (one["output"], one["latent_steps"]) for one in stored
+    assert [(episode.output, episode.latent_steps) for episode in episodes] == [
+        (record["output"], record["latent_steps"]) for record in stored
     ]
     assert all(episode.latent_steps for episode in episodes)
 

@@ -1,4 +1,4 @@
-"""The wheel, installed on its own and run in a user's folder."""
+"""The wheel installs on its own and runs in a user's folder."""
 
 import json
 import shutil
@@ -38,7 +38,7 @@ def run(*command, cwd=None):
 
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
-    """An environment with the wheel. It borrows this one's libraries, but not its link to the checkout."""
+    """Make an environment with the wheel. It borrows this one's libraries, but not its link to the checkout."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("MONTY_BIN", f"{sysconfig.get_path('scripts')}/monty")
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path / "dist", cwd=ROOT)
@@ -71,7 +71,7 @@ def test_the_wheel_trains_evaluates_and_exports_in_a_folder_with_its_own_tools_a
         "self_conditioned": gentle | {"link_lr": 1e-6},
     }
     own = ["--model", trained, "--stages", json.dumps(stages), "--system-prompt", "Be brief.", "--span.min-steps", 2]
-    own += ["--span.max-steps", 20, "--tokens-per-thought", 1, "--text-share", 0]  # as that model was trained
+    own += ["--span.max-steps", 20, "--tokens-per-thought", 1, "--text-share", 0]  # That model was trained with these.
     hybridlink("sft --config configs/sft/demo.yaml --data trajectories.jsonl --output runs/sft", *own)
     hybridlink("rl --config rl.yaml")
     assert read_lines(home / "runs" / "rl" / "metrics.jsonl")[0]["reward_of_brief"] > 0

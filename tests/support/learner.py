@@ -1,4 +1,4 @@
-"""A learner in this process, and episodes sampled from its own weights."""
+"""These helpers make a learner in this process, and sample episodes from its own weights."""
 
 import torch
 
@@ -24,14 +24,14 @@ def make_learner(model, resume=None, sharding=None, **changes):
 
 
 def roll_out(model, count, temperature=TEMPERATURE, **rules):
-    """An episode for each of the first `count` sums."""
+    """Sample an episode for each of the first `count` sums."""
     rules, sampling = Rules(**{"budget": 90} | rules), Sampling(temperature=temperature)
     requests = [make_request(model, row["question"], rules, sampling, seed) for seed, row in enumerate(EIGHT[:count])]
     return generate(make_engine(model), requests, [Adder()])
 
 
 def gradient_of_update(learner, groups):
-    """The metrics, and the gradient by name. The weights stay as they are."""
+    """Return the metrics, and the gradient by name. The weights stay as they are."""
     gradient = {}
 
     def step(lr):

@@ -1,4 +1,4 @@
-"""Counting tensors' bytes on a CPU, as `torch.cuda.max_memory_allocated` does on a GPU.
+"""This module counts tensors' bytes on a CPU, as `torch.cuda.max_memory_allocated` does on a GPU.
 
 As a script it compares real updates of the RL learner in bf16 with their estimates. See test_estimate.py.
 """
@@ -40,7 +40,7 @@ CASES = {
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the storages that operators return, for as long as they live."""
+    """This mode counts the storages that operators return, for as long as they live."""
 
     def __init__(self):
         super().__init__()
@@ -70,7 +70,7 @@ def estimate_over_peak(folder, stage, changes):
 
     with LiveBytes() as counter:
         rank = learner.Learner(config, folder / "model", AgentConfig(), stage and read_deepspeed_config(path), None)
-        for step in (1, 2):  # the first makes Adam's moments
+        for step in (1, 2):  # The first update makes Adam's moments.
             counter.peak = 0
             rank.update([[Sample(episode(), advantage) for advantage in (1, -2, 1)] for _ in range(2)], step)
     return plan_rl(config, 1, 1).update_tensors / counter.peak
@@ -83,6 +83,6 @@ if __name__ == "__main__":
     for module in (learner, optimizer):
         module.training_dtype = lambda *_: torch.bfloat16
     head.CHUNK_LOGITS = memory.GPU_CHUNK_LOGITS = 100 * SHAPE.tokens
-    attention._has_amx = lambda: True  # it stays in bf16, as on a GPU
+    attention._has_amx = lambda: True  # It stays in bf16, as on a GPU.
     save(SHAPE, torch.device("cpu"), torch.bfloat16, out / "model")
     (out / "ratios.json").write_text(json.dumps({name: estimate_over_peak(out, *CASES[name]) for name in CASES}))

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible chat endpoint on loopback."""
+"""This is an OpenAI-compatible chat endpoint on loopback."""
 
 import json
 import threading

@@ -1,4 +1,4 @@
-"""Tavily's /search and Search-R1's /retrieve, on loopback."""
+"""This serves Tavily's /search and Search-R1's /retrieve on loopback."""
 
 import json
 import threading
@@ -14,7 +14,7 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.logins.append(login := self.headers.get("Authorization"))
-        with suppress(OSError):  # the client may have given up
+        with suppress(OSError):  # The client may have given up.
             if self.server.script:
                 self.server.script.pop(0)(self)
             elif self.path == "/retrieve":

@@ -1,4 +1,4 @@
-"""Plain transformers as the judge of an episode: one uncached pass over it, and transformers' own logits processors."""
+"""Plain transformers checks an episode, with one uncached pass over it and its own logits processors."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from hybridlink.episode import Text, Thought
 
 
 def processed(logits, earlier, sampling, banned=()):
-    """The log-probs that a token is drawn from, after the tokens `earlier`."""
+    """Return the log-probs that a token is drawn from, after the tokens `earlier`."""
     steps = [transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))]
     if sampling.temperature:
         steps += [transformers.TemperatureLogitsWarper(float(sampling.temperature))]
@@ -20,7 +20,7 @@ def processed(logits, earlier, sampling, banned=()):
 
 @torch.no_grad()
 def assert_follows_transformers(backbone, link, renderer, episode, sampling, tolerance=1e-3):
-    """Every token, log-prob, latent vector and sampled exit. `backbone` is as `from_pretrained` gives it."""
+    """Check every token, log-prob, latent vector and sampled exit. `backbone` is as `from_pretrained` gives it."""
     embed, end = backbone.get_input_embeddings(), renderer.end_latent
     inputs, starts = [], []
     for segment in episode.segments:
@@ -46,7 +46,9 @@ def assert_follows_transformers(backbone, link, renderer, episode, sampling, tol
             continue
         for offset, token in enumerate(segment.ids):
             if isinstance(segment, Text):
-                banned = [one for bit, one in enumerate(renderer.anchors) if segment.logit_mask[offset] >> bit & 1]
+                banned = [
+                    anchor for bit, anchor in enumerate(renderer.anchors) if segment.logit_mask[offset] >> bit & 1
+                ]
                 logprobs = processed(logits[start + offset - 1], earlier, sampling, banned)
                 assert segment.logprobs[offset] == pytest.approx(logprobs[token].item(), abs=tolerance)
                 assert sampling.temperature or logprobs[token] > logprobs.max() - tolerance

@@ -1,4 +1,4 @@
-"""Settings for runs on several ranks."""
+"""These are settings for runs on several ranks."""
 
 import json
 
@@ -11,7 +11,7 @@ UNEVEN = [{"turns": EIGHT[:3]}, *[{"question": "Q", "rounds": [{"assistant": "7"
 
 
 def sharding(folder, name):
-    """The shipped config, but with even the tiny model's parameters sharded."""
+    """Write the shipped config, but with even the tiny model's parameters sharded."""
     config = json.loads((ROOT / "configs" / "deepspeed" / f"{name}.json").read_text())
     config["zero_optimization"] |= {key: 5000 for key in config["zero_optimization"] if key.endswith("bucket_size")}
     if "zero3" in name:

@@ -1,4 +1,4 @@
-"""Small SFT runs, and losses with their gradients."""
+"""These helpers set up small SFT runs, and compute losses with their gradients."""
 
 import torch
 
@@ -18,7 +18,7 @@ def settings(base, data, output, **changes):
 
 
 def seeded_metrics(run):
-    """A run's metrics, without those of speed and memory."""
+    """Return a run's metrics, without those of speed and memory."""
     return [{key: row[key] for key in row if key not in METRICS} for row in read_lines(run / "metrics.jsonl")]
 
 

@@ -1,4 +1,4 @@
-"""One of two learner ranks, which checks its updates against those of a single process. See test_sharded_learner.py."""
+"""Each of two learner ranks checks its updates against those of a single process. See test_sharded_learner.py."""
 
 import re
 import sys
@@ -32,18 +32,18 @@ def check(folder, zero, changes, scratch):
     # The three updates: one rank has no latent step; neither has one; one has no episode.
     groups = [[Sample(first, 1), Sample(plain, -1)], [Sample(plain, 0.5), Sample(plain, 0.2)], [Sample(second, -1)]]
     changes = changes | {"latent_rounds": 2, "minibatches": 3, "warmup_steps": 3}
-    alone, sharded = (make_learner(folder, sharding=one, **changes) for one in (None, zero))
+    alone, sharded = (make_learner(folder, sharding=config, **changes) for config in (None, zero))
     before = weights_to_save(alone.model, torch.float32)
     for step in (1, 2):
         expected, metrics = (
-            {key: value for key, value in one.update(groups, step).items() if key in COMPARED}
-            for one in (alone, sharded)
+            {key: value for key, value in learner.update(groups, step).items() if key in COMPARED}
+            for learner in (alone, sharded)
         )
         assert metrics == pytest.approx(expected, 5e-3, 1e-5), (changes, metrics, expected)
         if step == 1:
             sharded.save(scratch, with_state=True)
             sharded = make_learner(folder, resume=scratch, sharding=zero, **changes)
-    ours, theirs = (weights_to_save(one.model, torch.float32) for one in (sharded, alone))
+    ours, theirs = (weights_to_save(learner.model, torch.float32) for learner in (sharded, alone))
     for names in ([*before], [name for name in before if name.startswith("hybridlink.")]):
         moved, apart = (
             torch.nn.utils.get_total_norm([other[name] - theirs[name] for name in names]) for other in (before, ours)

@@ -1,4 +1,4 @@
-"""Tiny real models and tokenizers, and small helpers that the tests share."""
+"""The tests share these tiny real models, tokenizers and small helpers."""
 
 import contextlib
 import json
@@ -57,7 +57,7 @@ FAMILIES = {
     "gemma2": {**_GROUPED, "sliding_window": 12, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "gemma3_text": {**_GROUPED, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # outside transformers' attention interface
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # BLOOM lacks the attention interface.
 }
 
 
@@ -76,7 +76,7 @@ def make_tokenizer(template=CHATML):
 
 
 def make_base(folder, family="llama", tied=True, template=CHATML, spare_rows=0, **overrides):
-    """A random model in the folder layout of a pretrained one."""
+    """Save a random model in the folder layout of a pretrained one."""
     torch.manual_seed(0)
     tokenizer = make_tokenizer(template)
     settings = {**FAMILIES.get(family, {}), "initializer_range": 0.12, "tie_word_embeddings": tied, **overrides}
@@ -92,7 +92,7 @@ def make_model(folder, **options):
 
 
 def make_lookahead_model(folder, max_chunk=4, **options):
-    """A random model with an untrained lookahead link, whose probabilities are spread between about 0.1 and 0.9."""
+    """Make a random model with an untrained lookahead link, whose probabilities range from about 0.1 to 0.9."""
     model = make_model(folder, **options)
     shape = LookaheadConfig.of(model.renderer, range(0, model.renderer.size, 2), width=32, layers=2, window=24)
     span = {"min_steps": 1, "max_steps": 12}
@@ -130,7 +130,7 @@ def restless(model):
 
 
 def sum_row(a, b):
-    """A trajectory with two spans and a tool call between them."""
+    """Return a trajectory with two spans and a tool call between them."""
     first = f"<think>Plan:<latent> add {a} plus {b}</latent></think><python>print({a}+{b})</python>"
     last = f"<think>then<latent> check it again</latent></think><answer>\\boxed{{{a + b}}}</answer>"
     rounds = [{"assistant": first, "tool": "python", "tool_result": f"<result>{a + b}</result>"}, {"assistant": last}]
@@ -170,7 +170,7 @@ def calls(episode):
 
 
 class Adder:
-    """A `python` tool for the sums of `sum_row`, where the sandbox is not what is being tested."""
+    """This `python` tool does the sums of `sum_row`, for tests that are not about the sandbox."""
 
     name, description = "python", "adds"
 
@@ -223,7 +223,7 @@ def write_config(path, config):
 
 
 def rl_settings(trained, data, output, **changes):
-    """Hot enough that the model which knows its episodes by heart errs in most groups."""
+    """Sampling is hot enough that the model which knows its episodes by heart errs in most groups."""
     values = {"model": str(trained), "data": str(data), "output": output, "steps": 2, "lr": 1e-4, "temperature": 1.4}
     values |= {"prompts_per_step": 3, "group_size": 4, "minibatches": 2, "rules": {"budget": 90, "max_context": 256}}
     return RLConfig(**values | {"python": {"sandbox": "monty"}} | changes)
@@ -233,7 +233,7 @@ _NOT_REPEATED = ("seconds", "per_second", "memory_gib", "mfu", "replaced_workers
 
 
 def assert_same_training(run, expected_run, start):
-    """Equal metrics at every step, and weights that moved from `start` in the same way.
+    """Check for equal metrics at every step, and for weights that moved from `start` in the same way.
 
     Rounding differs with the batch, and Adam turns noise in a gradient near 0 into a full step. So the weights are
     compared as a whole, against how far they moved.
@@ -257,17 +257,17 @@ def _alive(process):
 
 
 def left_over(processes, patience=30):
-    """Those that do not end by themselves. They are killed."""
+    """Return the processes that do not end by themselves, and kill them."""
     deadline = time.monotonic() + patience
     while (left := [*filter(_alive, processes)]) and time.monotonic() < deadline:
         time.sleep(0.2)
-    for one in left:
-        one.kill()
+    for process in left:
+        process.kill()
     return left
 
 
 def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, whole_group=False, env=None):
-    """Run the command until `path` appears, then signal it. Checks that none of its processes is left."""
+    """Run the command until `path` appears, then signal it. Check that none of its processes is left."""
     with tempfile.TemporaryFile("w+") as log:
         env, group = os.environ | (env or {}), 0 if whole_group else None
         process = psutil.Popen(command_line(*arguments), stdout=log, stderr=log, env=env, process_group=group)

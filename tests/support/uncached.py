@@ -1,4 +1,4 @@
-"""What the engine generates, against one pass without a cache."""
+"""What the engine generates agrees with one pass without a cache."""
 
 import torch
 
@@ -6,7 +6,7 @@ from hybridlink.model.layout import Slot
 
 
 def assert_equals_uncached(model, episode, temperature=1.0):
-    """Every log-prob and latent vector of the last turn."""
+    """Check every log-prob and latent vector of the last turn."""
     layout, turn = model.lay_out([episode]), episode.last_turn()
     with torch.no_grad():
         hidden, logprobs = model.hidden_of(layout), model.replay(layout, temperature)

@@ -1,4 +1,4 @@
-"""`python -m tests.support.write_chat_sample FOLDER`: chat trajectories, and a checkpoint that knows them by heart."""
+"""`python -m tests.support.write_chat_sample FOLDER` writes chat trajectories and a checkpoint that knows them."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`python -m tests.support.write_samples tests/samples/vN`: a small sample of each stored format, for a new version.
+"""`python -m tests.support.write_samples tests/samples/vN` writes a small sample of each stored format.
 
 The samples of a released version are never written again: test_stored_formats.py holds later releases to them.
 """

@@ -24,7 +24,7 @@ class RewardFunction(Settings):
     weight: float = 1.0
     """The function's value is multiplied by this."""
     timeout: Seconds = 30.0
-    """Seconds for one call."""
+    """A call may take this many seconds."""
     processes: PositiveInt = 4
     """Calls that may run at once, each in a process that has loaded the file."""
 

@@ -71,7 +71,7 @@ def test_parts_that_do_not_fit_are_an_error_and_never_fresh_weights(folder, dama
 
 @pytest.fixture
 def upstream(folder):
-    """The layout of the paper's released checkpoints."""
+    """This has the layout of the paper's released checkpoints."""
     link = load_file(folder / "hybridlink.safetensors")
     assert {*link} == {f"{a}.{b}" for a in ("proj1", "proj2", "pre_ln", "post_ln") for b in ("weight", "bias")}
     torch.save(link, folder / "adapter.pt")
@@ -107,10 +107,10 @@ def test_an_upstream_checkpoint_says_what_it_lacks_and_an_export_can_store_that(
 def test_an_added_token_beyond_the_table_gets_a_row_and_an_ordinary_one_is_refused(tmp_path, tied, new_link):
     folder, tokenizer = make_base(tmp_path / "gemma", "gemma3_text", tied=tied), make_tokenizer()
     ids, stock = torch.arange(5, 12), load_model(folder)
-    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)  # as in Gemma 3 1B
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)  # Gemma 3 1B has such a token.
     tokenizer.save_pretrained(folder)
     ours, theirs = (
-        one.head.logits(one.hidden(one.embed(ids), [7])) for one in (load_model(folder, new_link=new_link), stock)
+        side.head.logits(side.hidden(side.embed(ids), [7])) for side in (load_model(folder, new_link=new_link), stock)
     )
     torch.testing.assert_close(ours[:, : len(tokenizer)], torch.cat([theirs, theirs.mean(1, keepdim=True)], 1))
     with pytest.raises(InputError, match="the tokenizer has"):

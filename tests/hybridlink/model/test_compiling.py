@@ -1,4 +1,4 @@
-"""Compiled training against the same model in eager mode."""
+"""Compiled training agrees with the same model in eager mode."""
 
 import functools
 

@@ -141,7 +141,7 @@ def test_chunks_keep_every_gradient_of_a_capped_head_with_a_bias(tmp_path, monke
         model.train_only_anchor_rows()
     hidden, upstream = torch.randn(50, 32, requires_grad=True), torch.randn(50)
     targets = torch.randint(200, (50,)).index_fill(0, torch.arange(5), model.renderer.latent)
-    wanted = [hidden, *(one for one in model.head.parameters() if one.requires_grad)]
+    wanted = [hidden, *(weight for weight in model.head.parameters() if weight.requires_grad)]
 
     def run():
         with torch.autocast("cpu", enabled=autocast):
@@ -199,7 +199,7 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
     episodes = generate(make_engine(model), requests)
     # Equal ids around other vectors: nothing after those may be shared.
     twin = next(episode for episode in episodes if episode.latent_steps)
-    negated = [replace(one, latents=-one.latents) if getattr(one, "steps", 0) else one for one in twin.segments]
+    negated = [replace(part, latents=-part.latents) if getattr(part, "steps", 0) else part for part in twin.segments]
     episodes.append(Episode(negated, twin.end))
 
     rows = []
@@ -208,7 +208,7 @@ def test_a_replay_runs_common_beginnings_once_and_gives_the_same_gradients(tmp_p
     apart = torch.cat([model.replay(model.lay_out([episode]), 1) for episode in episodes])
     assert rows[0] < sum(rows[1:]) - 3 * len(requests[0].prompt.ids)
     torch.testing.assert_close(together, apart, atol=1e-4, rtol=0)
-    gradients = [torch.autograd.grad(one.sum(), [*model.backbone.parameters()]) for one in (together, apart)]
+    gradients = [torch.autograd.grad(logprobs.sum(), [*model.backbone.parameters()]) for logprobs in (together, apart)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""The precision that GPUs train in, on a CPU: bf16 weights, fp32 for those that learn, and autocast between them."""
+"""These tests train on a CPU as GPUs do: with bf16 weights, fp32 for those that learn, and autocast between them."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ WAYS = pytest.mark.parametrize(
 def use_bf16(monkeypatch):
     for module in ("hybridlink.model.devices", "rollout.distributed.worker", *TRAINERS):
         monkeypatch.setattr(f"{module}.training_dtype", lambda cpu_bf16: torch.bfloat16)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that what the trainer sets is undone afterwards
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # This undoes what the trainer sets.
 
 
 @WAYS
@@ -53,7 +53,9 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
     assert {group[0].output for group in worker.generate(assignments, 0)} <= {gold(model, row).output for row in EIGHT}
     for _ in range(2):
         groups = worker.generate(assignments, 1)
-        metrics = learner.update([[Sample(one, index - 1) for index, one in enumerate(group)] for group in groups])
+        metrics = learner.update(
+            [[Sample(episode, index - 1) for index, episode in enumerate(group)] for group in groups]
+        )
         assert metrics["logprob_gap"] < 0.02 and metrics["grad_norm"] > 0
         worker.load_weights(merged_weights(learner.model, learner.dtype))
     assert worker.model.head.weight.dtype == torch.bfloat16 and learner.heldout_loss([gold(model, EIGHT[0])]) < 5

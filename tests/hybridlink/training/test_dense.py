@@ -1,4 +1,4 @@
-"""Dense thoughts, and exits that RL can shape."""
+"""The paper's link learns dense thoughts, and RL can shape its exits."""
 
 import math
 
@@ -31,12 +31,12 @@ from tests.support.tiny import EIGHT, assert_same_episode, favour, gold, rl_sett
     [
         ("3|+|4|=|7|;|7|*|2|=|1|4|;", 8, [6, 7]),
         ("So|,| add|.|\n|Then| stop", 8, [2, 3, 2]),
-        ("It| is| |1|,|2|5|0|.|5|.| Yes", 16, [11, 1]),  # a number's punctuation ends nothing
-        (" take| |1|2| app|les| away", 3, [1, 3, 3]),  # words stay whole
+        ("It| is| |1|,|2|5|0|.|5|.| Yes", 16, [11, 1]),  # A number's punctuation ends nothing.
+        (" take| |1|2| app|les| away", 3, [1, 3, 3]),  # Words stay whole.
         ("1|2|3|4|5", 2, [2, 2, 1]),
-        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 3, [3, 2, 3, 2, 3]),  # an equation's numbers stay whole
-        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 6, [5, 3, 5]),  # and its result has a step of its own
-        ("So| x|=|1|2|+|5", 4, [1, 2, 4]),  # a word that fits comes first
+        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 3, [3, 2, 3, 2, 3]),  # An equation's numbers stay whole.
+        ("1|2|+|5|=|1|7|;|9|-|4|=|5", 6, [5, 3, 5]),  # Its result has a step of its own.
+        ("So| x|=|1|2|+|5", 4, [1, 2, 4]),  # A word that fits comes first.
     ],
 )
 def test_chunks_follow_the_reasoning(tokens, limit, sizes):
@@ -113,8 +113,11 @@ def test_a_share_of_rows_is_text_and_spans_out_of_bounds_are_reported(base, eigh
     monkeypatch.setattr("hybridlink.utils.console.log.warning", lambda text, *values: warnings.append(text % values))
     (episodes,) = prepare(settings(base, eight, tmp_path, tokens_per_thought=3, text_share=0.25)).examples
     renderer, _ = load_renderer(base)
-    spoken = [renderer.decode([token for text in one.of_type(Text) for token in text.ids]) for one in episodes]
-    assert sum("Plan: add" in text and not one.latent_steps for text, one in zip(spoken, episodes, strict=True)) == 2
+    spoken = [renderer.decode([token for text in episode.of_type(Text) for token in text.ids]) for episode in episodes]
+    assert (
+        sum("Plan: add" in text and not episode.latent_steps for text, episode in zip(spoken, episodes, strict=True))
+        == 2
+    )
     assert warnings == ["6 of 12 spans could not be generated within `span` (2 to 200 steps); the data's take 1 to 2."]
 
 
@@ -131,11 +134,11 @@ def test_sampled_exits_are_scored_as_they_are_replayed(model):
     requests, episodes = sampled_episodes(model)
     thoughts = [thought for episode in episodes for thought in episode.of_type(Thought)]
     assert {thought.exit for thought in thoughts} == {"anchor", "max_steps", "cut"}
-    assert all(len(one.logprobs) == max(one.steps - 2, 0) + (one.exit == "anchor") for one in thoughts)
+    assert all(len(thought.logprobs) == max(thought.steps - 2, 0) + (thought.exit == "anchor") for thought in thoughts)
     expected = torch.tensor([value for episode in episodes for value in episode.logprobs])
     torch.testing.assert_close(model.replay(model.lay_out(episodes), 1.4), expected, atol=1e-4, rtol=0)
     assert_same_episode(generate(make_engine(model), requests[3:4])[0], episodes[3])
-    first = [(one.steps == 2, math.exp(one.logprobs[0])) for one in thoughts if one.logprobs]
+    first = [(thought.steps == 2, math.exp(thought.logprobs[0])) for thought in thoughts if thought.logprobs]
     assert sum(left for left, _ in first) == pytest.approx(sum(p if left else 1 - p for left, p in first), rel=0.2)
 
 

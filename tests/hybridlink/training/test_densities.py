@@ -25,7 +25,7 @@ def dial():
 
 @pytest.fixture
 def steps(dial):
-    """The release recorded this many latent steps at each density."""
+    """The stored episodes have this many latent steps at each density."""
     stored = read_lines(dial.parent / "episodes.jsonl")
     return {row["density"]: row["spans"][0]["steps"] for row in stored if row["question"] == QUESTION}
 

@@ -1,4 +1,4 @@
-"""On-policy distillation from a teacher that thinks in text."""
+"""On-policy distillation learns from a teacher that thinks in text."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def in_text(model):
 
 @pytest.fixture(scope="module")
 def teacher(trained, tmp_path_factory):
-    """Knows three of the sums with their thoughts written out."""
+    """The teacher knows three of the sums with their thoughts written out."""
     model = load_model(trained)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(50):
@@ -49,7 +49,7 @@ def test_the_teacher_reads_the_students_text_around_thoughts_of_its_own(teacher,
     assert len(thoughts) == 6
     for episode, written in zip(episodes, in_text(model), strict=True):
         view = guide.view(episode, thoughts)
-        seen, expected = (model.lay_out([one]).ids.tolist() for one in (Episode(view.segments), written))
+        seen, expected = (model.lay_out([version]).ids.tolist() for version in (Episode(view.segments), written))
         assert model.renderer.decode(seen) == model.renderer.decode(expected)
         choices = [
             token
@@ -58,7 +58,9 @@ def test_the_teacher_reads_the_students_text_around_thoughts_of_its_own(teacher,
             for token in (part.ids if isinstance(part, Text) else [None] * len(part.logprobs))
         ]
         assert None in choices
-        assert view.places == [place for place, one in enumerate(choices) if one not in (None, model.renderer.latent)]
+        assert view.places == [
+            place for place, token in enumerate(choices) if token not in (None, model.renderer.latent)
+        ]
 
 
 def test_a_tokens_advantage_grows_by_the_teachers_log_prob_less_its_own(teacher, episodes):
@@ -73,7 +75,7 @@ def test_a_tokens_advantage_grows_by_the_teachers_log_prob_less_its_own(teacher,
         expected.append(own)
     torch.testing.assert_close(batch.advantages, torch.cat(expected), atol=1e-4, rtol=0)
     assert kl == pytest.approx((2 - batch.advantages).sum().item() / 0.5, 1e-3)
-    assert (guided, tokens) == (sum(one.sampled_tokens - 2 for one in episodes), len(batch.rollout_logprobs))
+    assert (guided, tokens) == (sum(episode.sampled_tokens - 2 for episode in episodes), len(batch.rollout_logprobs))
 
 
 def test_text_after_an_unfinished_thought_or_past_the_teachers_context_is_not_guided(teacher, episodes):
@@ -113,7 +115,7 @@ def test_a_teacher_needs_the_students_vocabulary(trained, base, episodes, tmp_pa
     def check(teacher, **agent):
         check_learner(settings(trained, distillation={"teacher": teacher}), trained, AgentConfig(**agent))
 
-    check(str(base))  # a plain model, which gets the anchors that it lacks
+    check(str(base))  # A plain model gets the anchors that it lacks.
     learner = make_learner(trained, distillation={"teacher": str(base), "max_thought_tokens": 3})
     assert learner.update([[Sample(episodes[0], 0)]])["teacher_kl"] > 1
     tokenizer = make_tokenizer()

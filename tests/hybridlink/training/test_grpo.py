@@ -1,4 +1,4 @@
-"""HybridRL's arithmetic and its learner, in one process."""
+"""These tests run HybridRL's arithmetic and its learner in one process."""
 
 import dataclasses
 import math
@@ -65,7 +65,7 @@ def shifted(episode, by):
 
 @pytest.mark.parametrize(("shift", "weight"), [(0.5, math.exp(-0.5)), (-3.0, 2.0)])
 def test_a_sampler_that_differs_is_measured_and_corrected(trained, shift, weight):
-    learner = make_learner(trained, rollout={"overlap": True, "colocate": False})
+    learner = make_learner(trained, rollout={"max_staleness": 1, "colocate": False})
     metrics = learner.update([[Sample(shifted(roll_out(learner.model, 1)[0], shift), 1)]])
     assert (metrics["logprob_gap"], metrics["loss"]) == pytest.approx((abs(shift), -weight), abs=1e-4)
 

@@ -1,4 +1,4 @@
-"""Gradient through the thoughts, and the term that keeps them readable."""
+"""The gradient passes through the paper link's thoughts, and a term keeps them readable."""
 
 import dataclasses
 import functools
@@ -21,10 +21,10 @@ from tests.support.learner import TEMPERATURE, disturb, gradient_of_update, make
 
 @pytest.fixture(scope="module")
 def episodes(dense):
-    """Two with spans, tool calls and sampled exits, and one without a span."""
+    """Two episodes have spans, tool calls and sampled exits, and the third has no span."""
     model = load_model(dense)
     found = [*roll_out(model, 2, span={"exit_rule": "sampled"}), *roll_out(model, 1, text_only=True, budget=20)]
-    assert [one.latent_steps > 2 for one in found] == [True, True, False]
+    assert [episode.latent_steps > 2 for episode in found] == [True, True, False]
     assert any(thought.logprobs for thought in found[0].of_type(Thought))
     return found
 
@@ -34,7 +34,7 @@ def group(episodes):
 
 
 def step_by_step(model, episode):
-    """The episode's log-probs, with each latent vector computed from all that is before it."""
+    """Return the episode's log-probs, with each latent vector computed from all that is before it."""
     layout = model.lay_out([episode])
     latents = torch.zeros(0, model.config.hidden_size)
     for place in (layout.ids < 0).nonzero().flatten().tolist():
@@ -51,7 +51,7 @@ def distance(ours, theirs):
 def test_enough_rounds_give_the_gradient_of_the_whole_recurrence(dense, episodes):
     model = load_model(dense)
     model.link.reader.requires_grad_(False)
-    total = sum(one.advantage * step_by_step(model, one.episode).sum() for one in group(episodes)[0])
+    total = sum(sample.advantage * step_by_step(model, sample.episode).sum() for sample in group(episodes)[0])
     (-total / sum(len(episode.logprobs) for episode in episodes)).backward()
     whole = {name: parameter.grad for name, parameter in trainable(model).items()}
 
@@ -125,7 +125,7 @@ def test_thoughts_are_read_as_the_inspector_reads_them(request, name, monkeypatc
     monkeypatch.setattr("hybridlink.training.rl.readability.CHUNK_LOGITS", 4000)
     model = load_model(request.getfixturevalue(name))
     sampled = roll_out(model, 3)
-    expected = [one.ids for one in ThoughtReader(model).read(model.lay_out(sampled).latents)]
+    expected = [reading.ids for reading in ThoughtReader(model).read(model.lay_out(sampled).latents)]
     assert read_chunks(model, sampled) == expected and len({*map(tuple, expected)}) > 3
     assert read_chunks(model, [Episode(sampled[0].segments[:1])]) == []
 
@@ -141,8 +141,8 @@ def test_the_readability_term_mends_thoughts_and_decoder(dense, episodes, part):
         for _ in range(8):
             learner.update([[Sample(episode, 1e-6) for episode in episodes]])
         readings = ThoughtReader(learner.model).read(replay(learner.model, episodes, 1, 1).layout.latents.detach())
-        assert sum(one.ids == chunk for one, chunk in zip(readings, truth, strict=True)) > len(truth) / 2
-        return sum(one.unexplained if part == "proj2" else 1 - one.confidence for one in readings)
+        assert sum(reading.ids == chunk for reading, chunk in zip(readings, truth, strict=True)) > len(truth) / 2
+        return sum(reading.unexplained if part == "proj2" else 1 - reading.confidence for reading in readings)
 
     assert after_updates(1) < 0.8 * after_updates(0)
 

@@ -1,4 +1,4 @@
-"""The learner's metrics, schedule, memory and saved state."""
+"""These tests cover the learner's metrics, schedule, memory and saved state."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ def episodes(trained):
 
 
 def with_ratio(episode, ratio):
-    """As if the learner had come to give each token `ratio` times its probability."""
+    """Change the record so that the learner seems to give each token `ratio` times its probability."""
     segments = [
         dataclasses.replace(part, logprobs=[value - math.log(ratio) for value in part.logprobs])
         if isinstance(part, Text)
@@ -42,7 +42,7 @@ def test_a_token_counts_as_clipped_only_if_it_moved_the_way_of_its_advantage(
 
 @pytest.mark.parametrize("advantage", [1, -1])
 def test_gspo_does_not_clip_an_episode_for_the_samplers_rounding(trained, episodes, advantage):
-    rounded = with_ratio(episodes[0], 1 + 0.002 * advantage)  # as in bf16, and several times GSPO's bounds
+    rounded = with_ratio(episodes[0], 1 + 0.002 * advantage)  # This is bf16's error, and several times GSPO's bounds.
     metrics = make_learner(trained, loss="gspo").update([[Sample(rounded, advantage)]])
     assert metrics["clip_fraction"] == 0 and metrics["grad_norm"] > 0
     assert metrics["logprob_gap"] == pytest.approx(0.002, 0.05)
@@ -64,11 +64,11 @@ def test_throughput_counts_the_episodes_that_train(trained, episodes, monkeypatc
     metrics = learner.update([[Sample(episodes[0], 1)]])
     assert metrics["tokens_per_second"] > 0 and metrics["peak_memory_gib"] > 0 and "mfu" not in metrics
     monkeypatch.setattr("hybridlink.training.throughput.Throughput.measure", lambda _, *work: seen.append(work) or {})
-    for one in (learner, make_learner(trained, latent_rounds=2), make_learner(trained, lora={"rank": 2})):
-        one.update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
+    for variant in (learner, make_learner(trained, latent_rounds=2), make_learner(trained, lora={"rank": 2})):
+        variant.update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
     (tokens, flops), (tokens_with_rounds, flops_with_rounds), (_, flops_with_lora) = seen
     assert flops_with_lora == pytest.approx(flops * 2 / 3)
-    weights = sum(one.numel() for one in learner.model.backbone.model.layers.parameters())
+    weights = sum(weight.numel() for weight in learner.model.backbone.model.layers.parameters())
     assert tokens == tokens_with_rounds == episodes[0].length
     assert 6 * weights * tokens < flops < 2 * 6 * weights * tokens and 1.5 * flops < flops_with_rounds < 3 * flops
 
@@ -90,7 +90,7 @@ def test_the_updates_of_a_step_are_read_back_once(trained, episodes, monkeypatch
     for name in ("tolist", "item", "__float__", "__int__", "__bool__", "nonzero", "cpu", "backward"):
         recorded(torch.Tensor, name)
     learner.update([[Sample(episode, 1)] for episode in episodes])
-    assert events == ["tolist", *["backward"] * 4, "tolist"]  # the gap, and then the metrics
+    assert events == ["tolist", *["backward"] * 4, "tolist"]  # The host reads the gap, and then the metrics.
 
 
 def test_torchs_cache_is_emptied_after_all_that_fills_it(trained, episodes, tmp_path, monkeypatch):
@@ -127,7 +127,8 @@ def test_a_resumed_and_extended_run_steps_at_the_rate_of_the_longer_schedule(tra
     first, straight = make_learner(trained, steps=2, **schedule), make_learner(trained, steps=6, **schedule)
     before = first.model.head.weight.detach().clone()
     first.update(groups, 1)
-    assert (first.model.head.weight - before).abs().max().item() == pytest.approx(5e-4, 1e-2)  # Adam's first step
+    # The first step of Adam moves a weight by the learning rate.
+    assert (first.model.head.weight - before).abs().max().item() == pytest.approx(5e-4, 1e-2)
     first.save(tmp_path, with_state=True)
     straight.update(groups, 1)
     resumed = make_learner(trained, resume=tmp_path, steps=6, **schedule)

@@ -1,4 +1,4 @@
-"""HybridSFT and HybridRL with the lookahead link."""
+"""HybridSFT and HybridRL train the lookahead link."""
 
 import threading
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The policy losses, against TRL's own code and hand-computed values."""
+"""The policy losses agree with TRL's own code and hand-computed values."""
 
 import math
 
@@ -43,7 +43,7 @@ def text_episode(tokens, end="eos"):
 
 
 def trl_loss(base, folder, options, logprobs, old, mask):
-    """A real trainer's loss and clip fraction, with only the model's log-probs given."""
+    """Return a real trainer's loss and clip fraction, with only the model's log-probs given."""
     sizes = {"per_device_train_batch_size": len(mask), "num_generations": 2, "max_completion_length": BUDGET}
     arguments = GRPOConfig(str(folder), use_cpu=True, bf16=False, beta=0, report_to=[], **sizes, **options)
 
@@ -76,7 +76,9 @@ def test_the_learners_loss_and_gradient_equal_trls(trained, base, tmp_path, ours
     ]
 
     def given(_, batch):
-        return torch.cat([logprobs[one.segments[0].ids[0], : one.sampled_tokens] for one in batch.episodes]), None
+        return torch.cat(
+            [logprobs[episode.segments[0].ids[0], : episode.sampled_tokens] for episode in batch.episodes]
+        ), None
 
     learner = make_learner(trained, rules={"budget": BUDGET}, micro_batch_tokens=20, **ours)
     learner._forward, learner._logprobs = given, lambda batch, rounds: batch.sampled
@@ -84,12 +86,12 @@ def test_the_learners_loss_and_gradient_equal_trls(trained, base, tmp_path, ours
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-6) and gradient.any()
     torch.testing.assert_close(logprobs.grad, gradient)
     assert metrics["clip_fraction"] > 0
-    if ours.get("loss") != "gspo":  # there TRL counts episodes, and we their tokens
+    if ours.get("loss") != "gspo":  # There TRL counts episodes, and we count their tokens.
         assert metrics["clip_fraction"] == pytest.approx(clip_fraction)
 
 
 def test_gspo_clips_whole_episodes():
-    logprobs = torch.tensor([4.0, 1, 0.5, 2, 1.1]).log()  # geometric means of 2, 1 and 1.1
+    logprobs = torch.tensor([4.0, 1, 0.5, 2, 1.1]).log()  # The geometric means are 2, 1 and 1.1.
     tokens = losses.Tokens(logprobs, torch.zeros(5), torch.tensor([1.0, 1, -1, -1, 2]), torch.tensor([0, 0, 1, 1, 2]))
     value, clipped = losses.episode_clip(tokens, 0.2, 0.2)
     assert value.tolist() == pytest.approx([1.2, 1.2, -1, -1, 2.2]) and clipped.tolist() == [1, 1, 0, 0, 0]
@@ -131,9 +133,12 @@ def test_dapo_shapes_or_masks_overlong_episodes():
 def test_each_loss_makes_the_better_episode_likelier(trained, name):
     good, bad = roll_out(load_model(trained), 2)
     learner = make_learner(trained, loss=name, minibatches=2)
-    assert learner.update([[], [Sample(good, 1), Sample(bad, -1)], []])["updates"] == 1  # two groups wholly masked
+    assert learner.update([[], [Sample(good, 1), Sample(bad, -1)], []])["updates"] == 1  # Two groups are wholly masked.
     model = learner.model
-    gains = [model.replay(model.lay_out([one]), 1.4).sum().item() - math.fsum(one.logprobs) for one in (good, bad)]
+    gains = [
+        model.replay(model.lay_out([episode]), 1.4).sum().item() - math.fsum(episode.logprobs)
+        for episode in (good, bad)
+    ]
     assert gains[0] > gains[1] + 0.01
 
 

@@ -1,4 +1,4 @@
-"""The shipped configs, `--dry-run`, and what the Makefile installs for a config."""
+"""These tests cover the shipped configs, `--dry-run`, and what the Makefile installs for a config."""
 
 import shutil
 import subprocess
@@ -23,7 +23,7 @@ from tests.support.tiny import ROOT
 
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
 EXPERIMENTS = sorted(path for folder in ("benchmarks", "examples") for path in ROOT.glob(f"{folder}/*/[sr][fl]*.yaml"))
-# hidden, MLP, layers, heads, tied
+# Each size has its hidden size, its MLP size, its layers, its heads, and whether its embeddings are tied.
 QWEN3 = {"4b": (2560, 9728, 36, 32, True), "8b": (4096, 12288, 36, 32, False), "14b": (5120, 17408, 40, 40, False)}
 
 
@@ -37,7 +37,7 @@ def recipe(name, *flags):
 
 
 def without_weights(trained, folder, size):
-    """A checkpoint's description, with the sizes of a real Qwen3."""
+    """Write a checkpoint's description, with the sizes of a real Qwen3."""
     shutil.copytree(trained, folder / size, ignore=shutil.ignore_patterns("*.safetensors"))
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
     sizes = dict(zip(keys, QWEN3[size], strict=True))
@@ -59,7 +59,7 @@ def test_every_experiments_recipe_loads(path):
 
 
 def plan(config, gpus, card="h100"):
-    """For SFT, of 100 updates a stage in which every example is as long as it may be."""
+    """An SFT plan has 100 updates a stage, in which every example is as long as it may be."""
     if isinstance(config, SFTConfig):
         updates = [[config.max_length] * config.batch_size] * 100
         return plan_sft(config, dict.fromkeys(config.schedule(), updates), gpus, card)
@@ -90,7 +90,7 @@ def test_hours_and_disk_follow_from_the_work(trained, tmp_path):
     # Forward passes, with checkpointing: 4 in the first stage, 1 in the second and 8 in the third.
     flops = 2 * (6.946e9 * (4 + 1 + 8) + 0.622e9 * (4 + 4)) * 100 * 16 * 100
     assert plan(config, 8).seconds == pytest.approx(flops / (8 * 0.35 * 989e12), rel=0.01)
-    assert plan(config, 32).seconds == plan(config, 16).seconds  # there are only 16 examples in an update
+    assert plan(config, 32).seconds == plan(config, 16).seconds  # An update has only 16 examples.
     assert plan(config, 8).disk / GIB == pytest.approx((3 * 16 + 3 * 2) * 7.628, rel=0.01)
 
 

@@ -1,4 +1,4 @@
-"""Self-conditioning in several rounds, and the control with pause tokens."""
+"""These tests cover self-conditioning in several rounds, and the control with pause tokens."""
 
 import dataclasses
 
@@ -55,7 +55,7 @@ def test_as_many_rounds_as_steps_give_the_thoughts_of_generation(dense):
 def test_a_batch_may_be_split_anywhere_and_no_value_is_read_from_the_device(model, loss):
     episodes = dense_episodes(model)
     with torch.no_grad():
-        apart = sum(torch.tensor([*map(float, loss(model, [one]))]) for one in episodes)
+        apart = sum(torch.tensor([*map(float, loss(model, [episode]))]) for episode in episodes)
         torch.testing.assert_close(torch.tensor([*map(float, loss(model, episodes))]), apart)
     assert all(gradient.is_meta for gradient in gradients(total(loss, model.to("meta"), episodes), model))
 
@@ -86,7 +86,7 @@ def test_a_pause_control_thinks_one_learnt_vector(trained, eight, tmp_path):
     stages = {"format_activation": {"epochs": 0}, "hybridlink_activation": {"epochs": 2, "lr": 1e-4}}
     train(settings(trained, eight, tmp_path, pause_tokens=True, tokens_per_thought=3, stages=stages))
     episodes = Agent.from_pretrained(tmp_path).run_many([row["question"] for row in EIGHT[:2]], rules=Rules(budget=12))
-    latents = torch.cat([thought.latents for one in episodes for thought in one.of_type(Thought)])
+    latents = torch.cat([thought.latents for episode in episodes for thought in episode.of_type(Thought)])
     start = load_model(trained)
     moved = (latents[0] - start.embed(torch.tensor([start.renderer.latent]))[0]).abs().max()
     assert len(latents) > 3 and len(latents.unique(dim=0)) == 1 and 0 < moved < 1e-2

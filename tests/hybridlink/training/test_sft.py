@@ -55,11 +55,11 @@ def test_masks_equal_a_handwritten_list(model):
 
 
 def by_hand(model, stage):
-    """The loss of SHORT from the paper's table, position by position."""
+    """Compute the loss of SHORT from the paper's table, position by position."""
     ids = model.lay_out([gold(model, SHORT)]).ids
     prompt = [0] * (len(ids) - 24)
     weights = prompt + ([1] * 15 if stage == 1 else [1, 1, 1, 0, 0, 2] + [1] * 9) + [0] * 7 + [1, 1]
-    flagged = [len(prompt) + offset for offset in (2, 3, 4)]  # <latent> and the span's body
+    flagged = [len(prompt) + offset for offset in (2, 3, 4)]  # These are <latent> and the span's body.
     table = model.backbone.get_input_embeddings()
     hidden = model.hidden(table(ids), [len(ids)])
     if stage == 3:
@@ -98,7 +98,7 @@ def test_losses_and_gradients_equal_hand_computed_values(model, stage, loss, cou
 def test_packed_episodes_do_not_see_each_other(model, loss, rows):
     episodes = [gold(model, row) for row in rows]
     model.requires_grad_(False)
-    apart = sum(torch.tensor([*map(float, loss(model, [one]))]) for one in episodes)
+    apart = sum(torch.tensor([*map(float, loss(model, [episode]))]) for episode in episodes)
     torch.testing.assert_close(torch.tensor([*map(float, loss(model, episodes))]), apart)
 
 
@@ -111,7 +111,9 @@ def test_a_pass_never_reads_a_value_from_the_device(model, monkeypatch, objectiv
     episodes = condense([gold(model, row) for row in EIGHT[:3]], model.renderer, 3 if objective == "dense" else 1)
     model.to("meta")
     if objective == "replay":
-        episodes = [Episode([*one.segments[:2], Thought(torch.ones(3, 32)), *one.segments[3:]]) for one in episodes]
+        episodes = [
+            Episode([*episode.segments[:2], Thought(torch.ones(3, 32)), *episode.segments[3:]]) for episode in episodes
+        ]
         value = model.replay(model.lay_out(episodes), 0.7).sum()
     else:
         losses = {"text": TextLoss(), "link": LinkLoss(), "self-conditioned": JointLoss(1, 1)}
@@ -131,7 +133,7 @@ def test_gradient_checkpointing_changes_neither_loss_nor_gradients(base, eight, 
         model.backbone.model.layers[0].mlp.register_forward_pre_hook(lambda *_, runs=runs: runs.append(1))
         value = total(JointLoss(1, 1), model, [gold(model, row) for row in EIGHT[:3]])
         results.append((value, gradients(value, model)))
-        assert len(runs) == (4 if checkpointing else 2)  # both passes are computed again
+        assert len(runs) == (4 if checkpointing else 2)  # Both passes are computed again.
     torch.testing.assert_close(*results)
 
 

@@ -1,4 +1,4 @@
-"""The token cache, and micro-batches packed to a token budget."""
+"""These tests cover the token cache, and micro-batches packed to a token budget."""
 
 import datasets
 import pytest
@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def parsed(monkeypatch):
-    """The sources that have been read."""
+    """This lists the sources that have been read."""
     paths, read = [], Source.trajectories
     monkeypatch.setattr(Source, "trajectories", lambda self, python: paths.append(self.path) or read(self, python))
     return paths
@@ -48,7 +48,7 @@ def test_cached_examples_equal_gold_episodes(base, tmp_path, monkeypatch, rows_p
     for stage, expected in [(STAGES[0], gold), (STAGES[1], condense(gold, renderer, 3))]:
         (examples,) = data.for_stage(stage).examples
         assert laid_out([*examples]) == laid_out(expected)
-        assert examples.lengths == [one.length for one in expected]
+        assert examples.lengths == [episode.length for episode in expected]
     (examples,) = prepare(config.model_copy(update={"link": "lookahead"})).for_stage(STAGES[0]).examples
     as_text = [token for token in lay_out(gold, -2).ids.tolist() if token not in (renderer.latent, -2)]
     assert laid_out([*examples])[0] == as_text and examples.lengths == [example.length for example in examples]

@@ -1,4 +1,4 @@
-"""SFT runs that are stopped, damaged and resumed, and what a first run on GPUs would meet."""
+"""These tests stop and resume SFT runs, and cover what a first run on GPUs would meet."""
 
 import functools
 import os
