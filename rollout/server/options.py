@@ -2,14 +2,11 @@
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from hybridlink.config.backend import BackendName
 from rollout.options import BackendOptions, Generation
 from tools.settings import EnvironmentSettings
 
 
 class ServeOptions(EnvironmentSettings, Generation, BackendOptions):
-    backend: BackendName = "hf"
-    """What runs the model: `hf`, `vllm_native` or `vllm`. Only `hf` has structured output and forced tool calls."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a key in HYBRIDLINK_API_KEY."""
     port: int = Field(default=8000, ge=0, le=65535)

@@ -15,7 +15,7 @@ from hybridlink.markup import THINK
 from hybridlink.model.formats import format_of
 from hybridlink.model.renderer import Renderer
 from rollout.engine.async_engine import AsyncEngine
-from rollout.engine.sequence import Mode, Request
+from rollout.engine.sequence import Request
 from rollout.envs.base import ToolEnvironment
 from rollout.envs.problems import HostedEnvironment
 from rollout.episode import make_request
@@ -47,7 +47,6 @@ class Prepared:
 class Preparer:
     def __init__(self, engine: AsyncEngine, options: Generation) -> None:
         self._model, self._options = engine.model, options
-        self._has_masks = bool(engine.core.hf and Mode.TEXT in engine.core.hf.modes)
         limits = [backend.context for backend in (engine.core.hf, engine.core.backend) if backend]
         self.context = min(engine.model.max_context, *limits, options.max_context or engine.model.max_context)
 
@@ -56,11 +55,9 @@ class Preparer:
         return Grammars(self._model.renderer)
 
     def is_constrained(self, chat: Chat) -> bool:
-        return chat.must_call or chat.reply_schema is not None or (chat.must_not_call and self._has_masks)
+        return chat.must_call or chat.reply_schema is not None or chat.must_not_call
 
     def prepare(self, chat: Chat, tools: Tools) -> Prepared:
-        if self.is_constrained(chat) and not self._has_masks:
-            raise InputError("`response_format` and a `tool_choice` that forces a call need --backend hf")
         for start in _starts(chat):  # If a start overflows, tokenising the rest would only slow the engine.
             self._fitting(start, tools)
         request = self._fitting(chat, tools)

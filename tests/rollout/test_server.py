@@ -243,7 +243,7 @@ def test_a_reply_holds_back_half_a_tag_and_half_a_character(trained):
 def test_the_server_runs_on_vllm(trained, tmp_path, backend):
     with serving(trained, tmp_path, "--backend", backend, "--budget", 100, env=CPU_BUILD) as server:
         check_an_answer(server)
-        for options in ({"response_format": {"type": "json_object"}}, {"presence_penalty": 1}):
-            with pytest.raises(openai.BadRequestError, match="hf"):
-                server.chat("Q", **options)
+        schema = {"type": "json_schema", "json_schema": {"name": "digit", "schema": {"enum": [3, 4]}}}
+        reply = server.chat("Q", response_format=schema, reasoning_effort="none", presence_penalty=1)
+        assert reply.choices[0].message.content in ("3", "4")
         check_options_of_every_back_end(server)
