@@ -15,7 +15,7 @@ compress: $(CORE)  ## SmolLM2-135M learns to answer word problems in fewer passe
 	$(HYBRIDLINK) compress --model "$(or $(CHAT_MODEL),$(BASE_MODEL))" --data "$(COMPRESSED)/prompts.jsonl" --task math \
 		--test svamp --test-data "$(DATA)" --budget $(or $(BUDGET),256) --engine.max-batch 128 \
 		--sft-config benchmarks/compress/cpu.yaml \
-		$(call COMPRESS_SIZES,2500,1000,100,300,12,$(COMPRESS_DIAL)) --out "$(COMPRESSED)" $(ARGS)
+		$(call COMPRESS_SIZES,2000,1000,100,300,12,$(COMPRESS_DIAL)) --out "$(COMPRESSED)" $(ARGS)
 
 compress-gpu: $(ALL)  ## The same for SmolLM2-1.7B and GSM8K on one GPU, with its speed beside vLLM: DATA=DIR [CHAT_MODEL=FOLDER]
 	$(NEEDS_DATA)

@@ -5,6 +5,7 @@ data: {path: generated, limit: 700, explain: true}
 system_prompt: Use Python.
 link: lookahead
 lookahead: {width: 256}
+tokens_per_thought: 16  # A call or an answer then fits in one draft.
 text_share: 0.3  # The model then samples either way, so RL has a choice to shape.
 freeze_embeddings: true
 cpu_bf16: true

@@ -4,6 +4,7 @@ output: runs/order-desk/sft
 data: runs/order-desk/data/trajectories.jsonl
 link: lookahead
 lookahead: {width: 256}
+tokens_per_thought: 16  # A call or an answer then fits in one draft.
 freeze_embeddings: true
 cpu_bf16: true
 batch_size: 3

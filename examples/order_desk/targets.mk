@@ -3,7 +3,7 @@
 DESK := examples/order_desk
 DESK_RUNS := runs/order-desk
 DESK_EVAL := --data $(DESK_RUNS)/data/test.jsonl --environment $(DESK)/desk.py:OrderDesk --environment-limits.max-replies 3 \
-	--temperature 1 --budget 120 --max-tool-calls 3 --out $(DESK_RUNS)/eval
+	--temperature 1 --budget 120 --max-tool-calls 3 --timed 4 --out $(DESK_RUNS)/eval
 
 order-desk: $(CORE)  ## A support agent from logs, tools and a reward: SFT, RL and evaluation, beside a text-only one
 	$(RUN) -m examples.order_desk.make_data $(DESK_RUNS)/data
