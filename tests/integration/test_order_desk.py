@@ -112,9 +112,8 @@ def test_the_make_target_runs_and_resumes_on_a_tiny_model(tmp_path, monkeypatch,
     assert len(stopped) == 2 and len(whole) == 4 and stopped.items() < whole.items()
     assert read_agent_config(runs / "rl" / "final").format == "chat"
     results = json.loads((runs / "eval" / "summary.json").read_text())["results"]
-    assert [(result["method"], result["environment_failures"]) for result in results] == [("hybrid", 0)] * 2 + [
-        ("text", 0)
-    ] * 2
+    assert [result["method"] for result in results] == ["hybrid", "hybrid", "verified", "verified"]
+    assert not any(result["environment_failures"] for result in results)
     assert len(read_lines(runs / "eval" / "episodes.jsonl")) == 12
 
 
