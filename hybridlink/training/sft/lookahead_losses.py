@@ -11,6 +11,7 @@ from hybridlink import markup
 from hybridlink.episode import Episode, Text
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.layout import Slot
+from hybridlink.model.renderer import Renderer
 from hybridlink.training.batching import upload
 from hybridlink.training.lookahead import Written, cut, link_loss, token_states, with_chunks, written_tokens
 from hybridlink.training.sft.losses import Terms
@@ -71,6 +72,7 @@ class MergeLoss:
         students = [each if dial else _text_mode(each) for each, dial in zip(episodes, drawn, strict=True)]
         written = Written.of(model, students)
         lesson = self._aligned(self.teacher.lesson(episodes, model.device), written)
+        lesson = self._with_an_answer(lesson, written, model.renderer)
         confidence = _for_each_token(model, students, [dial or 0 for dial in drawn]) * written.in_thought
         offsets = torch.zeros_like(written.ids)
         for _ in range(_CUT_ROUNDS):
@@ -96,6 +98,27 @@ class MergeLoss:
             torch.where(unseen[:, None], written.ids[:, None], lesson.top_ids[rows]),
             torch.where(unseen[:, None], certain, lesson.top_logprobs[rows]),
         )
+
+    def _with_an_answer(self, lesson: Lesson, written: Written, renderer: Renderer) -> Lesson:
+        """Where the teacher would stop inside a thought, the student ends the thought, and then it must answer.
+
+        Otherwise the student learns to end its reply inside the thought, and its user gets nothing.
+        """
+        ids, logprobs, device = lesson.top_ids, lesson.top_logprobs, written.ids.device
+        ends = torch.isin(ids, upload([*renderer.stop_ids, renderer.end_think], device, torch.long))
+        thinking = written.in_thought
+        if renderer.end_think in self.teacher.unseen:  # The teacher does not know that the think block is open.
+            opened, closed = written.ids == renderer.think, written.ids == renderer.end_think
+            thinking = (opened.cumsum(0) > closed.cumsum(0)) & ~opened
+            stops = ends & closed.roll(1)[:, None]
+            kept = 1 - (logprobs.exp() * stops).sum(1, keepdim=True)
+            logprobs = logprobs.masked_fill(stops, -torch.inf) - kept.clamp(min=1e-4).log()
+        ends &= thinking[:, None]
+        first = ends & (ends.cumsum(1) == 1)  # This entry takes the probability of all the ways to end.
+        total = logprobs.masked_fill(~ends, -torch.inf).logsumexp(1, keepdim=True)
+        exits = torch.where(written.in_thought, renderer.end_latent, renderer.end_think)[:, None]
+        logprobs = torch.where(first, total, logprobs.masked_fill(ends, -torch.inf))
+        return Lesson(lesson.states, torch.where(first, exits, ids), logprobs)
 
 
 def divergence(teacher: Tensor, student: Tensor) -> Tensor:

@@ -128,6 +128,34 @@ def test_an_unchanged_backbone_pays_only_for_the_anchors_that_it_never_saw(taugh
     assert 4 * 22 < as_text < 4 * 32 and 8 * 22 < merged < 8 * 32  # An anchor costs about 20 + ln(400) nats.
 
 
+@pytest.mark.parametrize("draw", [0, 0.99], ids=["as text", "merged"])
+def test_where_the_teacher_would_stop_the_student_ends_its_thought_and_answers(tmp_path, draw):
+    model = make_lookahead_model(tmp_path / "base")
+    renderer, row = (
+        model.renderer,
+        {"question": "Q", "rounds": [{"assistant": "<think><latent>123</latent></think>45"}]},
+    )
+    favour(model, {renderer.end_of_turn: 8})  # The teacher would stop almost anywhere.
+    data = prepare(
+        lookahead_settings(tmp_path / "base", write_rows(tmp_path / "a.jsonl", [row]), tmp_path, stages=OWN_REPLIES)
+    )
+    teacher = Teacher(model, data.untrained_anchors, tmp_path / "teacher")
+    teacher.read(model, [(data.for_stage("hybridlink_activation").examples[0], 0)], threading.Event())
+    targets = []
+    model.head.register_forward_pre_hook(lambda _, arguments: targets.append(arguments[1][:, 0].tolist()))
+    assert MergeLoss(teacher)(model, [replace(data.examples[0][0], draw=draw)]).text.isfinite()
+    closer = renderer.end_latent if draw else renderer.end_think
+    opening, closing = (
+        ([renderer.think, renderer.latent], [closer, renderer.end_think]) if draw else ([renderer.think], [closer])
+    )
+    assert targets[0][:-3] == [*opening, *[closer] * 3, *closing]
+    assert targets[0][-2:] == [renderer.end_of_turn] * 2
+    gradient = torch.autograd.grad(
+        MergeLoss(teacher)(model, [replace(data.examples[0][0], draw=draw)]).text, model.head.bias
+    )
+    assert gradient[0][renderer.end_of_turn] > 4  # It is unlearnt at five or more places, and kept at two.
+
+
 def test_the_link_learns_not_to_write_past_a_spans_end(lookahead):
     model = load_model(lookahead).requires_grad_(False)
     episode = gold(model, EIGHT[0], system="Be brief.")
