@@ -38,6 +38,15 @@ def test_checkpoints_of_recipes_that_are_gone_give_the_episodes_that_they_gave(k
     assert (run / "report.html").exists()
 
 
+def test_a_stored_lookahead_checkpoint_merges_the_chunks_that_it_merged():
+    run = ROOT / "tests/samples/v3/lookahead"
+    agent = Agent.from_pretrained(run, tool_settings={"python": {"sandbox": "monty"}})
+    for stored in read_lines(run / "episodes.jsonl"):
+        episode = agent.run(stored["question"], rules=Rules(budget=70, draft="none"))
+        assert stored.items() <= (episode.record() | {"thoughts": episode.thoughts}).items()
+        assert episode.merged_tokens > episode.latent_steps
+
+
 def test_a_stored_evaluation_is_continued_and_reported_with_its_run(samples, cli):
     stored = read_lines(samples / "run" / "eval" / "episodes.jsonl")
     cli(*EVAL, "--max-samples", 6)

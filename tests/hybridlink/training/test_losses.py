@@ -81,7 +81,7 @@ def test_the_learners_loss_and_gradient_equal_trls(trained, base, tmp_path, ours
         ), None
 
     learner = make_learner(trained, rules={"budget": BUDGET}, micro_batch_tokens=20, **ours)
-    learner._forward, learner._logprobs = given, lambda batch, rounds: batch.sampled
+    learner._forward, learner._logprobs = given, lambda batch, rounds: batch.rollout_logprobs
     metrics = learner.update([[Sample(*pair) for pair in zip(episodes, ADVANTAGES, strict=True)]])
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-6) and gradient.any()
     torch.testing.assert_close(logprobs.grad, gradient)
@@ -131,7 +131,8 @@ def test_dapo_shapes_or_masks_overlong_episodes():
 
 @pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
 def test_each_loss_makes_the_better_episode_likelier(trained, name):
-    good, bad = roll_out(load_model(trained), 2)
+    # An episode that the model knows by heart has almost no gradient, so these are the two least likely.
+    good, bad, *_ = sorted(roll_out(load_model(trained), 8), key=lambda episode: sum(episode.logprobs))
     learner = make_learner(trained, loss=name, minibatches=2)
     assert learner.update([[], [Sample(good, 1), Sample(bad, -1)], []])["updates"] == 1  # Two groups are wholly masked.
     model = learner.model
