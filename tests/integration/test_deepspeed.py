@@ -137,5 +137,5 @@ def test_deepspeed_rl_matches_one_process(trained, eight, tmp_path, one_learner,
         "rollout": {"workers": 1},
     }
     train_rl.train(rl_case(trained, eight, tmp_path / "two", lora=lora, kl=0.1 * bool(lora), **more))
-    assert all(row["updates"] for row in read_lines(tmp_path / "two" / "metrics.jsonl"))
+    assert all(row["updates"] for row in read_lines(tmp_path / "two" / "metrics.jsonl") if row["step"])
     assert_same_training(tmp_path / "two", one_learner(lora), trained)

@@ -11,10 +11,10 @@ from tests.support.tiny import ROOT, free_port
 pytestmark = pytest.mark.slow
 
 
-def test_deepspeed_ranks_with_and_without_thoughts_match_one_process(trained, dense, tmp_path):
+def test_deepspeed_ranks_with_and_without_thoughts_match_one_process(trained, dense, lookahead, tmp_path):
     pytest.importorskip("deepspeed")
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
-    command = [sys.executable, "-m", "tests.support.sharded_learner", trained, dense, tmp_path]
+    command = [sys.executable, "-m", "tests.support.sharded_learner", trained, dense, lookahead, tmp_path]
     ranks = [
         subprocess.Popen([*command, tmp_path / rank], cwd=ROOT, env=os.environ | group | {"RANK": rank})
         for rank in ("0", "1")

@@ -16,22 +16,33 @@ from hybridlink.training.sharding import read_deepspeed_config
 from tests.support.learner import make_learner, roll_out
 from tests.support.ranks import LORA, sharding
 
-COMPARED = ("loss", "kl", "grad_norm", "readability_loss", "teacher_kl", "guided_fraction", "lr", "updates")
+COMPARED = (
+    "loss",
+    "kl",
+    "grad_norm",
+    "readability_loss",
+    "link_loss",
+    "teacher_kl",
+    "guided_fraction",
+    "lr",
+    "updates",
+)
 CASES = [
     ("dense", "zero3", {"gradient_checkpointing": True, "loss": "gspo"}),
     ("dense", "zero2-offload", {"lora": LORA, "kl": 0.1, "rollout": {"backend": "vllm"}}),
     ("trained", "zero3", {"lora": LORA, "distillation": {"max_thought_tokens": 8}}),
+    ("lookahead", "zero3", {"lora": LORA}),
 ]
 
 
 def check(folder, zero, changes, scratch):
     model = load_model(folder)
-    first, second = roll_out(model, 2, 1, span={"exit_rule": "sampled"})
+    first, second = roll_out(model, 2, 1, span={} if model.lookahead else {"exit_rule": "sampled"})
     (plain,) = roll_out(model, 1, text_only=True, budget=20)
     assert first.latent_steps and second.latent_steps
     # The three updates: one rank has no latent step; neither has one; one has no episode.
     groups = [[Sample(first, 1), Sample(plain, -1)], [Sample(plain, 0.5), Sample(plain, 0.2)], [Sample(second, -1)]]
-    changes = changes | {"latent_rounds": 2, "minibatches": 3, "warmup_steps": 3}
+    changes = changes | {"latent_rounds": 0 if model.lookahead else 2, "minibatches": 3, "warmup_steps": 3}
     alone, sharded = (make_learner(folder, sharding=config, **changes) for config in (None, zero))
     before = weights_to_save(alone.model, torch.float32)
     for step in (1, 2):
@@ -61,8 +72,13 @@ def check(folder, zero, changes, scratch):
 
 
 if __name__ == "__main__":
-    trained, dense, scratch, own = map(Path, sys.argv[1:])
+    trained, dense, lookahead, scratch, own = map(Path, sys.argv[1:])
     own.mkdir()
     for number, (name, stage, changes) in enumerate(CASES):
         zero = read_deepspeed_config(sharding(own, stage))
-        check({"trained": trained, "dense": dense}[name], zero, changes, scratch / f"case-{number}")
+        check(
+            {"trained": trained, "dense": dense, "lookahead": lookahead}[name],
+            zero,
+            changes,
+            scratch / f"case-{number}",
+        )
