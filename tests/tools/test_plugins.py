@@ -268,9 +268,11 @@ def test_rl_in_ray_workers_with_a_tool_two_rewards_and_a_key(agent, tmp_path, mo
         train_rl.train(config)
     (metrics,) = read_lines(config.output / "metrics.jsonl")
     assert (metrics["groups"], metrics["dropped_groups"], metrics["reward_failures"]) == (3, 1, 8)
-    assert 0 < metrics["reward_of_grounded"] < 1 and metrics["reward_of_fussy"] == 1 and metrics["grad_norm"] > 0
-    built_in = metrics["accuracy"] - (1 - metrics["well_formed"])
-    assert metrics["reward"] == pytest.approx(built_in + 10 * metrics["reward_of_grounded"] + 1, abs=0.1)
+    scored = 2 / 3  # The third group's episodes count as 0 in every mean.
+    assert 0 < metrics["reward_of_grounded"] < scored == pytest.approx(metrics["reward_of_fussy"])
+    built_in = metrics["accuracy"] - (scored - metrics["well_formed"])
+    assert metrics["reward"] == pytest.approx(built_in + 10 * metrics["reward_of_grounded"] + scored, abs=0.1)
+    assert metrics["grad_norm"] > 0
 
     assert server.logins[0] == f"Bearer {KEY}" and KEY not in "".join(capfd.readouterr()) + caplog.text
     assert not [path for path in config.output.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
