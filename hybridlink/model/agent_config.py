@@ -36,7 +36,8 @@ class LookaheadConfig(Settings):
         pieces = renderer.tokenizer.get_vocab().items()
         # A byte-level vocabulary spells other bytes with letters and signs, so an ASCII digit in a piece is a digit.
         closing = [token for piece, token in pieces if re.search("[0-9]", piece) and not piece.startswith("<")]
-        return cls(vocabulary=sorted({*tokens} - reserved), reserved=sorted(reserved), closing=sorted(closing), **shape)
+        ids = {"vocabulary": sorted({*tokens} - reserved), "reserved": sorted(reserved), "closing": sorted(closing)}
+        return cls.model_validate(ids | shape)
 
 
 class AgentConfig(Settings):

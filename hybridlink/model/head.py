@@ -127,12 +127,13 @@ class _Chunked(torch.autograd.Function):
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, shifts: Any, logprobs: Any, rows: int) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, shifts)
         ctx.arguments = logprobs, rows, _product_dtype(hidden, weight)
-        return _run_chunks((hidden, weight, bias, shifts), *ctx.arguments, upstream=None, wanted=[False] * 4)[0]
+        return _run_chunks((hidden, weight, bias, shifts), logprobs, rows, ctx.arguments[2], None, [False] * 4)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _, gradients = _run_chunks(ctx.saved_tensors, *ctx.arguments, upstream=upstream, wanted=ctx.needs_input_grad)
+        logprobs, rows, dtype = ctx.arguments
+        _, gradients = _run_chunks(ctx.saved_tensors, logprobs, rows, dtype, upstream, ctx.needs_input_grad)
         return *gradients, None, None
 
 

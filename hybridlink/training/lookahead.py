@@ -49,8 +49,8 @@ class Written:
         places = np.flatnonzero(table[1] != _GIVEN)
         kinds, starts = table[1, places], table[3, places]
         window = min(_link(model).window, int((places - starts).max(initial=0)) + 1)
-        columns = np.stack([places, starts, kinds == _THOUGHT, kinds == table[1, places - 1], table[2, places]])
-        ids, columns = (torch.from_numpy(part).to(model.device, non_blocking=True) for part in (table[0], columns))
+        on_host = np.stack([places, starts, kinds == _THOUGHT, kinds == table[1, places - 1], table[2, places]])
+        ids, columns = (torch.from_numpy(part).to(model.device, non_blocking=True) for part in (table[0], on_host))
 
         contexts = []
         for own, first in zip(columns[0].split(_LOOKUPS), columns[1].split(_LOOKUPS), strict=True):

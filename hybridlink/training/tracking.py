@@ -75,13 +75,15 @@ class _Trackio:
         self._trackio.finish()
 
 
-TRACKERS = {"tensorboard": _TensorBoard, "wandb": _WandB, "trackio": _Trackio}  # Each key is also a package's name.
+_Backend = _TensorBoard | _WandB | _Trackio
+# Each key is also a package's name.
+TRACKERS: dict[str, type[_Backend]] = {"tensorboard": _TensorBoard, "wandb": _WandB, "trackio": _Trackio}
 
 
 class Tracker:
     """This object sends the rows of `metrics.jsonl` to the trackers of `report_to`."""
 
-    def __init__(self, run: RunFolder, backends: Sequence[_TensorBoard | _WandB | _Trackio]) -> None:
+    def __init__(self, run: RunFolder, backends: Sequence[_Backend]) -> None:
         self._run, self._backends = run, backends
         self._offsets: dict[str | None, int] = {}
 

@@ -166,15 +166,15 @@ def test_a_script_called_train_sft_starts_two_ranks(trained, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_notebook_trains_evaluates_and_shows_thoughts(dense, tmp_path):
+def test_the_notebook_trains_evaluates_and_shows_thoughts(lookahead, tmp_path):
     import nbformat
     from nbclient import NotebookClient
 
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
-    sft = {"stages": GENTLE, "system_prompt": "Be brief.", "tokens_per_thought": 3, **MONTY}
+    sft = {"stages": GENTLE, "system_prompt": "Be brief.", "tokens_per_thought": 4, **MONTY}
     rl = {"steps": 1, "prompts_per_step": 2, "rules": {"budget": 60}, **MONTY}
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    parameters.source = f"MODEL, ROWS, SFT, RL = {str(dense)!r}, 20, {sft}, {rl}"
+    parameters.source = f"MODEL, ROWS, SFT, RL = {str(lookahead)!r}, 20, {sft}, {rl}"
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     pages = [
         out.data.get("text/html", "") for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out

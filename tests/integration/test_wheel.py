@@ -51,7 +51,7 @@ def installed(tmp_path, monkeypatch):
 
 
 def test_the_wheel_trains_evaluates_and_exports_in_a_folder_with_its_own_tools_and_rewards(
-    installed, trained, eight, tmp_path
+    installed, lookahead, eight, tmp_path
 ):
     home = tmp_path / "home"
     home.mkdir()
@@ -70,8 +70,8 @@ def test_the_wheel_trains_evaluates_and_exports_in_a_folder_with_its_own_tools_a
         "hybridlink_activation": gentle,
         "self_conditioned": gentle | {"link_lr": 1e-6},
     }
-    own = ["--model", trained, "--stages", json.dumps(stages), "--system-prompt", "Be brief.", "--span.min-steps", 2]
-    own += ["--span.max-steps", 20, "--tokens-per-thought", 1, "--text-share", 0]  # That model was trained with these.
+    own = ["--model", lookahead, "--stages", json.dumps(stages), "--system-prompt", "Be brief."]
+    own += ["--span.max-steps", 20, "--tokens-per-thought", 4, "--text-share", 0]  # That model was trained with these.
     hybridlink("sft --config configs/sft/demo.yaml --data trajectories.jsonl --output runs/sft", *own)
     hybridlink("rl --config rl.yaml")
     assert read_lines(home / "runs" / "rl" / "metrics.jsonl")[0]["reward_of_brief"] > 0
