@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -11,7 +12,6 @@ os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"MAKEFLAGS": "", "ARGS": ""}  # Those of `make test ARGS=...` must not reach a test's own `make`.
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any other work on the machine starves the actors)
 # Exact comparisons need fp32, so only the commands that test_gpu.py starts get to see the GPUs.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -31,6 +31,11 @@ from train_sft import train
 FUZZ = int(os.environ.get("FUZZ", 0))
 settings.register_profile("quick", max_examples=FUZZ or 150, derandomize=not FUZZ, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Every SFT stage runs the garbage collector three times, which would otherwise walk all imported modules."""
+    gc.freeze()
 
 
 @pytest.fixture
