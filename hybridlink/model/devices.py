@@ -1,8 +1,11 @@
-"""Chooses this machine's device and precision, and checks GPU fast paths at start-up."""
+"""These functions choose the device and the precision, copy values to it, and check GPU fast paths at start-up."""
 
+import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +36,15 @@ def training_dtype(cpu_bf16: bool) -> torch.dtype:
     device = pick_device()
     native_bf16 = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.bfloat16 if cpu_bf16 and native_bf16 else pick_dtype(device)
+
+
+def upload(values: Tensor | Iterable[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy values to `device` without making the host wait for it, as a copy from pageable memory might."""
+    values = values if isinstance(values, Tensor | np.ndarray) else [*values]
+    source, on_gpu = torch.as_tensor(values, dtype=dtype, device="cpu").contiguous(), device.type == "cuda"
+    staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=on_gpu)
+    ctypes.memmove(staged.data_ptr(), source.data_ptr(), source.nbytes)  # torch's copy would wake its thread pool.
+    return staged.to(device, non_blocking=on_gpu)
 
 
 def passes_check(what: str, otherwise: str, agrees: Callable[[], bool]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hybridlink.episode import Episode, Text, Thought
+from hybridlink.model.devices import upload
 
 
 class Slot(IntEnum):
@@ -45,7 +46,7 @@ class Layout:
         return self.upload(np.flatnonzero(self.host_slots[self.host_slots >= Slot.THOUGHT] == kind))
 
     def upload(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.ids.device, non_blocking=True)
+        return upload(values, self.ids.device)
 
     def through_spans(self) -> tuple["Layout", Tensor]:
         """Cut each episode after its last span. Return that layout, and where its positions are in this one.
