@@ -79,6 +79,7 @@ class Thought:
     logprobs: list[float] = field(default_factory=list)
     logit_mask: list[int] = field(default_factory=list)
     policy_version: int = field(default=0, compare=False)  # This means what it does in `Text`.
+    drafted: int = field(default=0, compare=False)  # This many steps, the exit among them, cost no pass.
     readings: tuple[str, ...] = field(default=(), compare=False)  # An `Agent` puts the text of each step here.
 
     @property
@@ -203,7 +204,7 @@ class Episode:
     @property
     def forward_passes(self) -> int:
         """The backbone makes one pass for each generated position, except for accepted drafts."""
-        return self.kv_positions - sum(text.drafted for text in self.of_type(Text))
+        return self.kv_positions - sum(part.drafted for part in self.segments if isinstance(part, Text | Thought))
 
     @property
     def tool_calls(self) -> int:

@@ -129,11 +129,11 @@ class HfBackend:
                 plan.carried.append((len(plan.rows), row))
                 plan.rows.append(Row(sequence, len(sequence.ids) + 1, sequence.state(ahead=1)))
         drafts = self._drafter.propose(filter(cache.can_rewind, caught_up), len(plan.work))
-        plan.guesses |= {own: draft for own, draft in drafts.items() if cache.grow(own, len(draft))}
         for sequence in caught_up:
             if not sequence.thought_out:
-                start, state, drafted = len(sequence.ids), sequence.state(), len(plan.guesses.get(sequence, ()))
-                plan.rows += [Row(sequence, position, state) for position in range(start, start + drafted + 1)]
+                plan.rows.append(Row(sequence, len(sequence.ids), sequence.state()))
+            if (draft := drafts.get(sequence)) and cache.grow(sequence, len(draft.steps)):
+                draft.add_to(plan, sequence)
         return plan
 
     def _launch(self, plan: StepPlan) -> _Launched | None:
@@ -175,21 +175,23 @@ class HfBackend:
             self.cache.commit([(sequence, 1) for sequence in carried if sequence in launched.first_rows])
 
     def _read(self, launched: _Launched) -> None:
-        """Wait for the device, and give each sequence its next input, and one more for each accepted drafted token."""
+        """Wait for the device, and give each sequence its next input, and one more for each accepted drafted step."""
         (table, latents), rows, sources = launched.download.result(), launched.plan.rows, {}
         decisions = table.tolist()
         for sequence, first in launched.first_rows.items():
             if not rows[first].is_due():  # The sequence has failed since the launch.
                 continue
-            latent = latents[first].clone() if sequence.mode is Mode.LATENT else None
-            self._sampler.apply(sequence, decisions[first], latent, drafted=False)
-            last = first
-            if first >= len(launched.plan.carried) and (draft := launched.plan.guesses.get(sequence)):
-                for token in draft:
-                    if sequence.ids[-1] != token or not rows[last + 1].is_due():
-                        break
-                    last += 1
-                    self._sampler.apply(sequence, decisions[last], None, drafted=True)
+            last, written = first, len(sequence.tokens)
+            while True:
+                latent = latents[last].clone() if sequence.mode is Mode.LATENT else None
+                self._sampler.apply(sequence, decisions[last], latent, drafted=last > first)
+                following = rows[last + 1] if last + 1 < len(rows) else None
+                if not (following and following.draft and following.is_due()):
+                    break
+                if following.draft != (*sequence.tokens[written:],):
+                    break
+                last += 1
+            if last > first:
                 self.cache.commit([(sequence, last - first)])
                 self._drafter.record(sequence, last - first)
             sources[sequence] = last, rows[last].position

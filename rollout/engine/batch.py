@@ -27,6 +27,7 @@ class StepPlan:
 
     work: Work
     guesses: dict[Sequence, list[int]] = field(default_factory=dict)
+    vectors: dict[Sequence, torch.Tensor] = field(default_factory=dict)  # [guesses, hidden]: a draft of merged steps
     rows: list[Row] = field(default_factory=list)
     carried: list[tuple[int, int]] = field(default_factory=list)  # A row follows this row of the previous pass.
 
@@ -55,6 +56,8 @@ class Batch:
                 if token < 0 and position < len(sequence.ids):
                     self.latents.append((place, sequence.latents[position]))
                 place += 1
+            if (vectors := plan.vectors.get(sequence)) is not None:
+                self.latents += enumerate(vectors, place - len(vectors))
         columns += PADDING * (padded_to - place)
         self.inputs = np.array(columns, np.int64).reshape(-1, len(PADDING)).T.copy()
         self.inputs[LAST, : len(plan.rows)] = [shifts[row.sequence] + row.position - 1 for row in plan.rows]

@@ -1,9 +1,11 @@
-"""The drafter guesses a sequence's next tokens for speculative decoding. The next forward pass verifies them."""
+"""The drafter guesses a sequence's next steps for speculative decoding. The next forward pass verifies them.
+
+In text a step is a token. In a merged thought it is a chunk, which is accepted if the sequence then writes just that.
+"""
 
 import copy
 import itertools
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -14,15 +16,16 @@ from torch import Tensor
 from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.lookahead import LookaheadLink
+from rollout.engine.batch import StepPlan
 from rollout.engine.graphs import DraftGraphs
-from rollout.engine.sampler import Sampler, token_history
+from rollout.engine.sampler import Row, Sampler, token_history
 from rollout.engine.sequence import Mode, Sequence
 from rollout.engine.transfers import upload
 
 _NGRAM_TOKENS = 7  # An n-gram draft is at most this long.
 _LONGEST_MATCH = 8
 _DOUBLING_POSITIONS = {"cpu": 16, "cuda": 96}  # About this many more positions double the time of a decode step.
-_PRIOR = 4.0  # A sequence's record of accepted drafts starts as if this many tokens had gone as estimated.
+_PRIOR = 4.0  # A sequence's record of accepted drafts starts as if this many steps had gone as estimated.
 
 Guess = tuple[list[int], list[float]]  # Each drafted token has the probability that it follows those before it.
 
@@ -54,8 +57,22 @@ def ngram_guess(tokens: np.ndarray) -> Guess:
 
 
 @dataclass
+class Draft:
+    steps: list[list[int]]  # Each step writes these tokens.
+    vectors: Tensor | None = None  # [steps, hidden]: the inputs that merged steps make
+
+    def add_to(self, plan: StepPlan, sequence: Sequence) -> None:
+        """Feed the steps after the sequence's own inputs, and decide what follows each of them."""
+        plan.guesses[sequence] = [step[0] if self.vectors is None else -1 for step in self.steps]
+        if self.vectors is not None:
+            plan.vectors[sequence] = self.vectors
+        for ahead, tokens in enumerate(itertools.accumulate(self.steps), 1):
+            plan.rows.append(Row(sequence, len(sequence.ids) + ahead, sequence.state(ahead), (*tokens,)))
+
+
+@dataclass
 class _Record:
-    """How many of a sequence's drafted tokens were accepted, and how many the estimates promised."""
+    """How many of a sequence's drafted steps were accepted, and how many the estimates promised."""
 
     accepted: float = _PRIOR
     expected: float = _PRIOR
@@ -66,6 +83,8 @@ class Drafter:
         """A token is drafted if its estimated chance of acceptance reaches `threshold`, or the batch's default."""
         self._model, self._threshold = model, threshold
         self._never_drafted = {*model.renderer.anchors, *model.renderer.stop_ids}  # Nothing after these is accepted.
+        shape = model.agent_config and model.agent_config.lookahead
+        self._closing = {*shape.closing} if shape else set()
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self.graphs: DraftGraphs | None = None
         self.clear()
@@ -87,9 +106,9 @@ class Drafter:
         """Return those that may draft. Penalties and token masks depend on every earlier token, so they rule it out."""
         if self._threshold_for(batch_size) > 1:
             return []
-        return [own for own in sequences if own.draft != "none" and own.mode is Mode.TEXT and Sampler.is_plain(own)]
+        return [own for own in sequences if _has_drafter(own) and Sampler.is_plain(own)]
 
-    def propose(self, sequences: Iterable[Sequence], batch_size: int) -> dict[Sequence, list[int]]:
+    def propose(self, sequences: Iterable[Sequence], batch_size: int) -> dict[Sequence, Draft]:
         """Return the drafts that are worth verifying in a batch of this size."""
         thresholds = {}
         for sequence in self.eligible(sequences, batch_size):
@@ -100,16 +119,42 @@ class Drafter:
         guesses = {own: ngram_guess(np.array(own.tokens)) for own in thresholds if own.draft == "ngram"}
         guesses |= self._link_guesses({own: value for own, value in thresholds.items() if self._has_state(own)})
         drafts = {}
-        for sequence, (tokens, probabilities) in guesses.items():
-            draft: list[int] = []
-            for token, chance in zip(tokens, itertools.accumulate(probabilities, operator.mul), strict=True):
-                if chance < thresholds[sequence] or token in self._never_drafted or len(draft) + 1 >= sequence.room:
+        for sequence, guess in guesses.items():
+            steps: list[list[int]] = []
+            for step, chance in self._steps(sequence, guess):
+                if chance < thresholds[sequence] or step[0] in self._never_drafted or len(steps) + 1 >= sequence.room:
                     break
-                draft.append(token)
+                steps.append(step)
                 self._records[sequence].expected += chance
-            if draft:
-                drafts[sequence] = draft
+            if steps:
+                drafts[sequence] = Draft(steps)
+        self._merge([draft for sequence, draft in drafts.items() if sequence.is_merging])
         return drafts
+
+    def _steps(self, sequence: Sequence, guess: Guess) -> Iterator[tuple[list[int], float]]:
+        """Cut a guess into the steps that the sequence would take. Each has the chance that the draft holds so far."""
+        tokens, probabilities = guess
+        known = sequence.last_step[1:]  # The link starts at the last step's first token, so it writes these again.
+        if tokens[: len(known)] != known:
+            return
+        step, chance = [], 1.0
+        for token, probability in zip(tokens[len(known) :], probabilities[len(known) :], strict=True):
+            if step and probability < (sequence.confidence or 0):
+                yield step, chance
+                step = []
+            step, chance = [*step, token], chance * probability
+            if not sequence.is_merging or token in self._closing:
+                yield step, chance
+                step = []
+
+    def _merge(self, drafts: list[Draft]) -> None:
+        """Give drafts of merged steps their vectors."""
+        model, link = self._model, self._model.lookahead
+        if link and drafts:
+            chunks = [step + [-1] * (link.max_chunk - len(step)) for draft in drafts for step in draft.steps]
+            vectors = link.merge(model.embedder, upload(chunks, model.device)).to("cpu", model.head.weight.dtype)
+            for draft, own in zip(drafts, vectors.split([len(draft.steps) for draft in drafts]), strict=True):
+                draft.vectors = own
 
     def _threshold_for(self, batch_size: int) -> float:
         return default_threshold(batch_size, self._model.device.type) if self._threshold is None else self._threshold
@@ -125,7 +170,8 @@ class Drafter:
         assert link is not None and self._hidden is not None
         hidden = self._hidden[upload([self._sources[sequence][0] for sequence in sequences], model.device)]
         window = link.window if self.graphs else min(link.window, max(len(sequence.tokens) for sequence in sequences))
-        history = upload(token_history([*sequences], window), model.device).long()
+        texts = [own.tokens[: len(own.tokens) - len(own.last_step) + 1] for own in sequences]
+        history = upload(token_history(texts, window), model.device).long()
         if self.graphs:
             table = self.graphs.run(hidden, history)
         else:
@@ -139,3 +185,10 @@ class Drafter:
             table = torch.stack(steps, dim=2)
         rows = zip(sequences, table.tolist(), strict=False)
         return {sequence: ([*map(int, tokens)], probabilities) for sequence, (tokens, probabilities) in rows}
+
+
+def _has_drafter(sequence: Sequence) -> bool:
+    """Only the link can guess where a chunk ends, and it has not learnt to go on from `<latent>`."""
+    if sequence.is_merging:
+        return sequence.draft == "link" and sequence.ids[-1] < 0
+    return sequence.draft != "none" and sequence.mode is Mode.TEXT

@@ -118,7 +118,7 @@ class PerSequenceRunner:
         states, lengths = self._forward(plan), self.cache.lengths
         if not plan.rows:
             return None
-        hidden = torch.stack([states[own][position - 1 - lengths[own]] for own, position, _ in plan.rows])
+        hidden = torch.stack([states[own][position - 1 - lengths[own]] for own, position, *_ in plan.rows])
         return hidden, self._sampler.decide(plan.rows, hidden, *_sampler_inputs(self._sampler, plan, hidden.device))
 
     def sleep(self) -> None:
@@ -131,6 +131,7 @@ class PerSequenceRunner:
             places = range(self.cache.lengths[sequence], self.cache.lengths[sequence] + count)
             ids = upload(sequence.ids[places.start : places.stop] + plan.guesses.get(sequence, []), model.device)
             latents = [sequence.latents[place] for place in places if place in sequence.latents]
+            latents.extend(plan.vectors.get(sequence, ()))
             output = model.backbone.base_model(
                 inputs_embeds=model.embed(ids, torch.stack(latents) if latents else None)[None],
                 past_key_values=self.cache.past(sequence),

@@ -4,6 +4,7 @@ The device fills one table of decisions, with a row for each sampled position, a
 """
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Row(NamedTuple):
     sequence: Sequence
     position: int
     state: State
+    draft: tuple[int, ...] = ()  # The sequence is assumed to write these tokens before this row.
 
     def is_due(self) -> bool:
         """Tell whether the sequence has reached this row as assumed, so that the row's decision is its next input."""
@@ -65,7 +67,7 @@ class Sampler:
     def controls(self, rows: list[Row]) -> np.ndarray:
         """Return each row's sampling settings, as [rows, controls]. A greedy row's log-probs are at temperature 1."""
         values: list[float] = []
-        for sequence, position, state in rows:
+        for sequence, position, state, _ in rows:
             settings = sequence.request.sampling
             values.append(sampling.clamp_factor(settings.temperature or 1))
             if settings.temperature and sequence.samples_token:
@@ -81,8 +83,13 @@ class Sampler:
 
     def history(self, rows: list[Row]) -> np.ndarray | None:
         """Return the token history [rows, window] of the rows that take a merged step, or None if no row does."""
-        link, merging = self._model.lookahead, [row.sequence if row.sequence.is_merging else None for row in rows]
-        return token_history(merging, link.window) if link and any(merging) else None
+        link = self._model.lookahead
+        if not link or not any(row.sequence.is_merging for row in rows):
+            return None
+        histories = [own.tokens[-link.window :] if own.is_merging else array("i") for own, *_ in rows]
+        for history, row in zip(histories, rows, strict=True):
+            history.extend(row.draft)
+        return token_history(histories, link.window)
 
     def score(self, hidden: Tensor, controls: Tensor, candidates: int) -> Tensor:
         """Sample a token for every row, in static shapes. Return the table's columns before FINITE."""
@@ -110,7 +117,7 @@ class Sampler:
         sampled, merging = list[int](), list[int]()
         thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)  # The key makes their vectors.
         asking: dict[str, list[int]] = defaultdict(list)  # The key is the exit rule that these rows test.
-        for index, (sequence, _, state) in enumerate(rows):
+        for index, (sequence, _, state, _) in enumerate(rows):
             if sequence.samples_token:
                 sampled.append(index)
                 merging += [index] * sequence.is_merging
@@ -130,7 +137,7 @@ class Sampler:
         if merging:
             assert history is not None
             own = upload(merging, device)
-            used = max(len(rows[index].sequence.tokens) for index in merging) + max_chunk
+            used = max(len(rows[index].sequence.tokens) + len(rows[index].draft) for index in merging) + max_chunk
             table[own], latents[own] = self.think(hidden[own], table[own, :FINITE], controls[own], history[own, -used:])
         for step, indices in thinking.items():
             own = upload(indices, device)
@@ -171,7 +178,8 @@ class Sampler:
         elif latent is None:
             sequence.append_token(int(decision[TOKEN]), decision[LOGPROB], drafted)
         elif sequence.is_merging:
-            sequence.append_chunk([int(token) for token in decision[CHUNK:] if token >= 0], decision[LOGPROB], latent)
+            chunk = [int(token) for token in decision[CHUNK:] if token >= 0]
+            sequence.append_chunk(chunk, decision[LOGPROB], latent, drafted)
         elif sequence.may_exit and self._exits(sequence, decision):
             sequence.exit_span()
         else:
@@ -227,11 +235,11 @@ class Sampler:
         return torch.stack([tokens.float(), odds.logprob(tokens), exit_logprob, complement(exit_logprob)], dim=1)
 
 
-def token_history(sequences: list[Sequence | None], window: int) -> np.ndarray:
-    """Return each sequence's last tokens as [sequences, window], right-aligned and padded with -1."""
-    history = np.full((len(sequences), window), -1, np.int32)
-    for row, sequence in zip(history, sequences, strict=True):
-        if sequence and (tokens := sequence.tokens[-window:]):
+def token_history(texts: "list[array[int]]", window: int) -> np.ndarray:
+    """Return each text's last tokens as [texts, window], right-aligned and padded with -1."""
+    history = np.full((len(texts), window), -1, np.int32)
+    for row, text in zip(history, texts, strict=True):
+        if tokens := text[-window:]:
             row[-len(tokens) :] = tokens
     return history
 

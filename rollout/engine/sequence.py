@@ -138,7 +138,7 @@ class Sequence:
 
         self._turn = len(self.segments)
         self.in_think = request.prompt.opens_think
-        self._text, self._drafted = Text([], ""), 0  # This is the open text segment, and its accepted drafts.
+        self._text, self._drafted = Text([], ""), 0  # `_drafted` counts the open text's or span's accepted drafts.
         self._thought = Thought()  # This is the open span, but for its vectors.
         self._vectors: list[Tensor] = []
         self._round: list[int] = []  # These are the text tokens since the last tool result, without anchors.
@@ -232,6 +232,11 @@ class Sequence:
             raise self.error
         return Episode([*self.segments, *self._open_text()], self.end)
 
+    @property
+    def last_step(self) -> list[int]:
+        """These are the tokens that the last input stands for, if the model chose it."""
+        return self._thought.ids[-self._thought.chunks[-1] :] if self._thought.chunks else self.ids[-1:]
+
     def token_counts(self) -> Counter[int]:
         """Count how often each token occurs in this turn's text."""
         texts = [*(part for part in self.segments[self._turn :] if isinstance(part, Text)), self._text]
@@ -275,11 +280,12 @@ class Sequence:
         if self._within_limits() and self.mode is Mode.TEXT and self._tools:
             self._watch_for_tags(token)
 
-    def append_chunk(self, chunk: list[int], logprob: float, latent: Tensor) -> None:
+    def append_chunk(self, chunk: list[int], logprob: float, latent: Tensor, drafted: bool = False) -> None:
         """Take a merged step. The LM head sampled `chunk[0]` with `logprob`, and the link wrote the other tokens.
 
         If that first token is `</latent>` or a stop token, it ends the span, and the rest and `latent` are ignored.
         """
+        self._drafted += drafted
         if chunk[0] in self.renderer.stop_ids:
             logit_mask = self.logit_mask
             self._close_thought("cut")
@@ -403,7 +409,7 @@ class Sequence:
         latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._vectors)), True
         start = len(self.ids) - len(self._vectors)
         del self.tokens[len(self.tokens) - len(self._thought.ids) :]
-        self._vectors, self._thought = [*latents[: self._context - start - 1]], Thought()
+        self._vectors, self._thought, self._drafted = [*latents[: self._context - start - 1]], Thought(), 0
         self.ids[start:] = [-1] * len(self._vectors)
         self.latents = {position: latent for position, latent in self.latents.items() if position < start}
         self.latents |= enumerate(self._vectors, start)
@@ -432,11 +438,11 @@ class Sequence:
 
     def _close_thought(self, reason: ExitReason) -> None:
         latents = torch.stack(self._vectors) if self._vectors else None
-        self.segments.append(replace(self._thought, latents=latents, exit=reason))
-        self._vectors, self._thought = [], Thought()
+        self.segments.append(replace(self._thought, latents=latents, exit=reason, drafted=self._drafted))
+        self._vectors, self._thought, self._drafted = [], Thought(), 0
 
     def _finish(self, reason: EndReason) -> None:
-        self._close_text()
         if self.mode is Mode.LATENT:
             self._close_thought("cut")
+        self._close_text()
         self.mode, self.end = Mode.DONE, reason

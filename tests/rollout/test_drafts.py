@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hybridlink.config.generation import Rules, Sampling
-from hybridlink.episode import Prompt, Text
+from hybridlink.episode import Prompt, Text, Thought
 from hybridlink.model.checkpoint import load_model
 from rollout.engine import drafts
 from rollout.engine.drafts import ngram_guess
@@ -123,6 +123,24 @@ def test_a_trained_link_merges_its_thoughts_and_drafts_its_calls_and_answers(loo
         assert_same_episode(ours, theirs)
         assert (ours.end, ours.tool_calls) == ("eos", 1) and ours.merged_tokens > ours.latent_steps
         assert saved([ours]) > ours.text_tokens / 3
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("llama", False), ("llama", True), ("bloom", False)])
+def test_drafted_chunks_leave_a_merged_thought_as_it_was_and_save_its_passes(tmp_path, family, graphs):
+    """The link's one word closes a chunk, so a draft has several steps, of which the backbone agrees with some."""
+    model = terse(tmp_path, family=family)
+    shape = model.agent_config.lookahead.model_copy(update={"closing": (WORDS[0],)})
+    model.agent_config = model.agent_config.model_copy(update={"lookahead": shape})
+    model.link.is_closing[WORDS[0] + 1] = True
+    drafted = 0
+    for request in (ask(seed, "link") for seed in range(4)):
+        engine = engine_for(model, graphs, draft_threshold=0)
+        (episode,) = generate(engine, [request])
+        assert_same_episode(episode, *together(model, plain([request])))
+        forced = sum(thought.exit == "max_steps" for thought in episode.of_type(Thought))  # These share a pass.
+        assert graphs or engine.core.batches_computed == episode.forward_passes - forced
+        drafted += sum(thought.drafted for thought in episode.of_type(Thought))
+    assert drafted > 5
 
 
 def test_requests_with_penalties_or_masks_draft_nothing(shared):
