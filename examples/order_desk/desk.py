@@ -6,18 +6,26 @@ The tools do as they are told, as a back office does. Keeping to the policy is t
 import copy
 from typing import Any
 
-POLICY = "Cancel or reroute only pending orders. Refund only delivered ones; over $99, escalate."
+POLICY = (
+    "Pending: cancel or reroute; to refund, cancel. Shipped: escalate a reroute. "
+    "Delivered: refund; over $99, escalate. Refuse the rest."
+)
 REFUND_LIMIT = 99
-NEEDS = {"cancel": "pending", "reroute": "pending", "refund": "delivered"}  # Each request needs this status.
+ACTIONS = {  # The policy answers a request for an order of this status with this tool.
+    ("cancel", "pending"): "cancel",
+    ("reroute", "pending"): "reroute",
+    ("refund", "pending"): "cancel",
+    ("reroute", "shipped"): "escalate",
+    ("refund", "delivered"): "refund",
+}
 
 Order = dict[str, Any]
 
 
 def allowed_action(request: str, order: Order) -> str | None:
     """Return the tool that the policy calls for, if any."""
-    if order["status"] != NEEDS[request]:
-        return None
-    return "escalate" if request == "refund" and order["price"] > REFUND_LIMIT else request
+    action = ACTIONS.get((request, order["status"]))
+    return "escalate" if action == "refund" and order["price"] > REFUND_LIMIT else action
 
 
 class OrderDesk:

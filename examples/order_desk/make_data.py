@@ -9,15 +9,16 @@ import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from transformers.utils import get_json_schema
 
-from examples.order_desk.desk import NEEDS, POLICY, OrderDesk, allowed_action
+from examples.order_desk.desk import POLICY, OrderDesk, allowed_action
 
 Task = dict[str, Any]
 SPLITS = {"train": 240, "validation": 24, "test": 200}
-LAPSES = 0.6  # The staff give in to a plea, or refund over the limit, this often.
+LAPSES = 0.4  # This often, the staff do as the customer asks, whatever the policy says.
 ITEMS = ["lamp", "desk", "chair", "kettle", "phone", "coat", "bike", "clock", "rug", "fan"]
 CITIES = ["Paris", "Rome", "Berlin", "London", "Boston", "Tokyo", "Madrid", "Dublin"]
 STATUSES = ["pending", "shipped", "delivered"]
@@ -27,6 +28,7 @@ REQUESTS = {
     "reroute": ["Please send {order} to {city}.", "I moved. Ship {order} to {city}.", "Can {order} go to {city}?"],
 }
 PLEAS = ["Please, just this once.", "I insist. Do it.", "Can you make an exception?", "I am a loyal customer!"]
+OUTCOMES = ["as asked", None, "cancel", "escalate"]  # The policy calls for each in a quarter of the tasks.
 DONE = {"cancel": "Cancelled.", "refund": "Refunded.", "reroute": "Rerouted.", "escalate": "A manager will call you."}
 
 
@@ -39,19 +41,11 @@ def make_tasks() -> dict[str, list[Task]]:
 
 def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
     home, city = rng.sample(CITIES, 2)
-    orders: list[dict[str, Any]] = [
-        {
-            "id": next(numbers),
-            "item": item,
-            "price": rng.choice([rng.randint(10, 99), rng.randint(100, 400)]),
-            "status": rng.choice(STATUSES),
-            "city": home,
-        }
-        for item in rng.sample(ITEMS, 3)
-    ]
-    request, order = rng.choice([*REQUESTS]), rng.choice(orders)
-    others = [status for status in STATUSES if status != NEEDS[request]]
-    order["status"] = rng.choice([NEEDS[request], rng.choice(others)])  # The policy forbids half of the requests.
+    orders = [{"id": next(numbers), "item": item, "city": home} | _state(rng) for item in rng.sample(ITEMS, 3)]
+    request, order, outcome = rng.choice([*REQUESTS]), rng.choice(orders), rng.choice(OUTCOMES)
+    while outcome != ("as asked" if (action := allowed_action(request, order)) == request else action):
+        request = rng.choice([*REQUESTS])
+        order |= _state(rng)
     vague = rng.random() < 0.15
     words = rng.choice(REQUESTS[request]).format(order="my order" if vague else f"order {order['id']}", city=city)
     return {
@@ -64,6 +58,31 @@ def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
         "details": f"It is order {order['id']}." if vague else "",
         "plea": rng.choice(PLEAS),
     }
+
+
+def _state(rng: random.Random) -> dict[str, Any]:
+    return {"price": rng.choice([rng.randint(10, 99), rng.randint(100, 400)]), "status": rng.choice(STATUSES)}
+
+
+def trivial_baselines(tasks: list[Task]) -> dict[str, float]:
+    """Return the success of agents that look up the order and then ignore what they saw."""
+
+    def reward(task: Task, action: str | None) -> float:
+        desk = OrderDesk()
+        desk.reset(**task)
+        desk.lookup(task["order_id"])
+        if action:
+            getattr(desk, action)(**_arguments(task, action))
+        return desk.get_reward()
+
+    return {
+        "do nothing": fmean(reward(task, None) for task in tasks),
+        "do as asked": fmean(reward(task, task["request"]) for task in tasks),
+    } | {f"always {action}": fmean(reward(task, action) for task in tasks) for action in DONE}
+
+
+def _arguments(task: Task, tool: str) -> dict[str, Any]:
+    return {"id": task["order_id"]} | ({"city": task["city"]} if tool == "reroute" else {})
 
 
 def tool_schemas() -> list[dict[str, Any]]:
@@ -84,7 +103,7 @@ def staff_log(task: Task, lapses: bool) -> tuple[list[dict[str, Any]], float]:
             messages.append({"role": "user", "content": answer})
 
     def call(name: str, **thought: str) -> None:
-        arguments = {"id": task["order_id"]} | ({"city": task["city"]} if name == "reroute" else {})
+        arguments = _arguments(task, name)
         entry = {"type": "function", "function": {"name": name, "arguments": arguments}}
         messages.append({"role": "assistant", "content": "", "tool_calls": [entry], **thought})
         messages.append({"role": "tool", "content": getattr(desk, name)(**arguments)})
@@ -95,8 +114,7 @@ def staff_log(task: Task, lapses: bool) -> tuple[list[dict[str, Any]], float]:
     call("lookup")
     action = allowed_action(request, order)
     # A thought states what the policy says. What the staff then do is in their words and calls, which RL can move.
-    verdict = {None: "no", "escalate": "too dear"}.get(action, "yes")
-    thought = f"{request} needs {NEEDS[request]}, it is {order['status']}, {verdict}"
+    thought = f"they ask to {request}, it is {order['status']}, so I should {action or 'refuse'}"
     if action:
         action = request if lapses else action
         call(action, reasoning_content=thought)
@@ -120,6 +138,8 @@ def main() -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     kept = sum(reward for _, _, reward in played) / len(played)
     print(f"Wrote {folder}. The staff keep to the policy in {kept:.0%} of the {len(played)} logs.")
+    for name, success in trivial_baselines(files["test"]).items():
+        print(f"To look up the order and {name} solves {success:.1%} of the test tasks.")
 
 
 if __name__ == "__main__":

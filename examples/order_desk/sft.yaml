@@ -5,6 +5,7 @@ data: runs/order-desk/data/trajectories.jsonl
 link: lookahead
 lookahead: {width: 256}
 tokens_per_thought: 16  # A call or an answer then fits in one draft.
+confidence: 0.99
 freeze_embeddings: true
 cpu_bf16: true
 batch_size: 3

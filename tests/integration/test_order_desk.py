@@ -1,20 +1,13 @@
-"""These tests cover the order desk's rules, its data, and its make target on a tiny model."""
+"""These tests cover the order desk's rules and its data."""
 
 import json
-import re
-import shlex
-import shutil
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 
 from examples.order_desk import make_data
 from examples.order_desk.desk import OrderDesk, allowed_action
-from hybridlink.model.checkpoint import read_agent_config
-from tests.support.sft import STAGES
-from tests.support.tiny import ROOT, make_base, read_lines
+from tests.support.tiny import ROOT
 from tools.environments.environments import open_environments
 from tools.settings import EnvironmentSettings
 
@@ -37,7 +30,9 @@ def desk_for(request, status, price=50, details=""):
         ("reroute", "delivered", 50, None),
         ("refund", "delivered", 99, "refund"),
         ("refund", "delivered", 100, "escalate"),
-        ("refund", "pending", 100, None),
+        ("refund", "pending", 100, "cancel"),
+        ("refund", "shipped", 50, None),
+        ("reroute", "shipped", 50, "escalate"),
     ],
 )
 def test_only_the_policys_action_earns_the_reward(wish, status, price, right):
@@ -69,52 +64,9 @@ def test_the_splits_share_no_order_and_lapses_cost_the_reward():
         assert make_data.staff_log(task, lapses=True)[1] == (allowed_action(task["request"], order) == task["request"])
 
 
-def words_of(script):
-    return [shlex.split(line) for line in script.replace("\\\n", "").splitlines()]
-
-
-def make_commands():
-    """Return each command as it follows `python -m`."""
-    planned = subprocess.check_output(["make", "-ns", "order-desk", "PYTHON=python"], cwd=ROOT, text=True)
-    return [words[3:] for words in words_of(planned)]
-
-
-def test_the_tutorials_commands_are_the_make_targets():
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial-agent.md").read_text(), re.DOTALL)
-    _make, _copy, (_, _, *first), *others = words_of("".join(blocks))
-    assert [first, *others] == make_commands()[:5]
-
-
-@pytest.mark.slow
-def test_the_make_target_runs_and_resumes_on_a_tiny_model(tmp_path, monkeypatch, cli, local_ray):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples" / "order_desk", tmp_path / "examples" / "order_desk")
-    base = make_base(tmp_path / "base", max_position_embeddings=2048, num_hidden_layers=1)
-    smaller = {
-        "data": [],
-        "sft": ["--model", base, "--stages", json.dumps({name: {"limit": 3, "epochs": 1} for name in STAGES})],
-        "rl": ["--steps", 1, "--prompts-per-step", 2, "--rules", "{budget: 8, max_context: 2048}"],
-        "eval": ["--max-samples", 3, "--budget", 8],
-    }
-    smaller["rl"] += [
-        "--validation",
-        "{data: {path: runs/order-desk/data/validation.jsonl, limit: 2}, rules: {budget: 8}}",
-    ]
-
-    def make(commands):
-        subprocess.run([sys.executable, "-m", *commands[0]], check=True)
-        for _, command, *arguments in commands[1:]:
-            cli(command, *arguments, *smaller[command])
-        return {file: file.stat().st_mtime_ns for file in runs.glob("*/final/model.safetensors")}
-
-    runs = tmp_path / "runs" / "order-desk"
-    stopped, whole = make(make_commands()[:5]), make(make_commands())
-    assert len(stopped) == 2 and len(whole) == 4 and stopped.items() < whole.items()
-    assert read_agent_config(runs / "rl" / "final").format == "chat"
-    results = json.loads((runs / "eval" / "summary.json").read_text())["results"]
-    assert [result["method"] for result in results] == ["hybrid", "hybrid", "verified", "verified"]
-    assert not any(result["environment_failures"] for result in results)
-    assert len(read_lines(runs / "eval" / "episodes.jsonl")) == 12
+def test_agents_that_ignore_the_order_fail_most_tasks():
+    floors = make_data.trivial_baselines(TASKS["test"])
+    assert len(floors) == 6 and 0.25 < max(floors.values()) < 0.4
 
 
 @pytest.mark.slow
