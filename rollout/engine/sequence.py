@@ -19,6 +19,7 @@ from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, 
 from hybridlink.model.formats import format_of
 from hybridlink.model.layout import lay_out
 from hybridlink.model.renderer import Renderer
+from rollout.engine.call_limits import CallLimits
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.repetition import LoopDetector
 from tools.base import ToolResult
@@ -26,7 +27,6 @@ from tools.base import ToolResult
 _THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
 _TAIL = 16  # This many tokens hold the longest tag, even at one character each.
 _TAG_ENDS = WeakKeyDictionary[Renderer, dict[int, bool]]()  # This caches whether a token has a ">" in it.
-_CAP_NOTICE = "No more calls to this tool are allowed. Answer with what you have."
 
 # The audit's hook takes a team member's name, if any, and a finished span's vectors, and returns their replacement.
 Rewrite = Callable[[str, Tensor], Tensor]
@@ -143,8 +143,7 @@ class Sequence:
         self._vectors: list[Tensor] = []
         self._round: list[int] = []  # These are the text tokens since the last tool result, without anchors.
         self._reply = 0  # The tokens after the think block begin at this index of `_round`.
-        self._calls: Counter[str] = Counter()
-        self._rounds = 1
+        self._call_limits = CallLimits(self.rules)
         self._spent = 0
         self._loops = LoopDetector(self.rules.loop_window)
         if len(self.ids) >= self._context:
@@ -236,6 +235,10 @@ class Sequence:
     def last_step(self) -> list[int]:
         """These are the tokens that the last input stands for, if the model chose it."""
         return self._thought.ids[-self._thought.chunks[-1] :] if self._thought.chunks else self.ids[-1:]
+
+    def follow_up(self, message: str) -> Prompt:
+        """Render the user's message that follows this finished turn."""
+        return self.format.renderer.follow_up(message, self.ids[-1])
 
     def token_counts(self) -> Counter[int]:
         """Count how often each token occurs in this turn's text."""
@@ -385,20 +388,9 @@ class Sequence:
             self._start_calls(calls)
 
     def _start_calls(self, calls: list[markup.Call]) -> None:
-        rules, results = self.rules, list[ToolResult | None]()
-        for call in calls:
-            capped = self._calls.total() >= rules.max_tool_calls
-            capped |= self._calls[call.tool] >= rules.max_calls_per_tool.get(call.tool, rules.max_tool_calls)
-            if capped and rules.at_tool_cap == "end":
-                return self._finish("tool_cap")
-            self._calls[call.tool] += 1
-            refusal = _CAP_NOTICE if capped else call.problem
-            if not refusal and call.tool not in self._tools:
-                refusal = f"There is no such tool. The tools are: {', '.join(self._tools)}."
-            results.append(ToolResult(refusal, "error") if refusal else None)
-        if self._rounds >= rules.max_turns:
-            return self._finish("max_turns")
-        self._rounds += 1
+        results = self._call_limits.admit(calls, self._tools)
+        if isinstance(results, str):
+            return self._finish(results)
         self.mode, self._asked, self._results = Mode.WAITING, calls, results
         self._resume()
 
