@@ -25,7 +25,6 @@ from hybridlink.training.rl.progress import (
     starting_point,
     updates_made,
 )
-from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.run_folder import RunFolder, termination_request
 from hybridlink.training.tracking import Tracker, tracking
 from hybridlink.utils.console import log, progress, run_command
@@ -69,15 +68,15 @@ def train(config: RLConfig, overwrite: bool = False) -> None:
             log.info("%s is finished. Pass more --steps to extend it, or --overwrite to train it again.", run.path)
             return
         checkpoint, start = starting_point(run, config.steps)
-        prompts = PromptStream(config, setup.problems, start.prompts)
+        setup.prompts.draw(start.prompts)  # The finished steps have trained on these.
         staleness = config.rollout.max_staleness
         schedule = Schedule(config.steps, config.prompts_per_step, config.refill, staleness, config.temperature)
-        scorer = Scorer(setup.reward, setup.reward_functions, policy_loss(config))
+        scorer = Scorer(setup.reward, setup.reward_functions, policy_loss(config.learner_settings))
         with (
-            connect(config, setup.folder, setup.agent_config, checkpoint) as cluster,
+            connect(config.cluster_settings, setup.folder, setup.agent_config, checkpoint) as cluster,
             tracking(config, run) as tracker,
             termination_request() as stop,
-            closing(Orchestrator(schedule, prompts, cluster.roll_out, scorer, stop)) as orchestrator,
+            closing(Orchestrator(schedule, setup.prompts, cluster.roll_out, scorer, stop)) as orchestrator,
         ):
             checkpointer = Checkpointer(run, cluster.save, start, config.keep_last, stop)
             _Loop(config, setup, run, cluster, orchestrator, checkpointer, tracker, stop).train()
@@ -221,7 +220,9 @@ def _dry_run(config: RLConfig, gpus: int | None, card: str | None) -> None:
     config, planned = before_sft(config)
     config = _with_fitting_backend(config)
     setup = _prepare(config, weights=False, planned=planned)
-    plan = plan_placement(config, gpus or (0 if config.learners else torch.cuda.device_count()))
+    plan = plan_placement(
+        config.rollout, config.learners, gpus or (0 if config.learners else torch.cuda.device_count())
+    )
     print(f"{sum(map(len, setup.problems)):,} problems; {config.steps * config.prompts_per_step:,} will be drawn")
     print(f"{len(plan.learners)} learners and {len(plan.workers)} rollout workers on {sum(plan.bundles)} devices")
     prompt = longest_prompt(config, setup.agent_config, (problem for own in setup.problems for problem in own))

@@ -38,6 +38,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports its frozen objects as leaks at exit.
+
+
 @pytest.fixture
 def model(tmp_path):
     return make_model(tmp_path / "base")

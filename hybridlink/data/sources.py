@@ -149,12 +149,15 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def check_weights(sources: Sequence[Source]) -> Sequence[Source]:
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("give a weight to every source or to none")
+    return sources
+
+
 def mixture(sources: Sequence[Source], sizes: Sequence[int], seed: str) -> Iterator[tuple[int, int]]:
     """Yield (source, row) indices without end. Each source runs through all its rows before it repeats one."""
-    weights = [source.weight for source in sources if source.weight]
-    if 0 < len(weights) < len(sources):
-        raise InputError("data: give a weight to every source or to none")
-    shares = weights or sizes
+    shares = [source.weight or size for source, size in zip(sources, sizes, strict=True)]
     rng = random.Random(seed)
     queues: list[list[int]] = [[] for _ in sources]
     drawn = [0] * len(sources)

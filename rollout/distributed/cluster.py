@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from hybridlink.episode import Episode
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.resharding import resumable, saved_shards
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.config import ClusterSettings
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.run_folder import step_of
@@ -29,25 +29,28 @@ P = ParamSpec("P")
 
 
 @contextmanager
-def connect(config: RLConfig, folder: Path, agent_config: AgentConfig, resume: Path | None) -> Iterator["Cluster"]:
+def connect(
+    settings: ClusterSettings, folder: Path, agent_config: AgentConfig, resume: Path | None
+) -> Iterator["Cluster"]:
     lost = "a learner or a node was lost; the same command resumes from the last checkpoint"
-    with ray_session(config.ray_address, lost) as gpus:
-        plan = plan_placement(config, gpus)
+    with ray_session(settings.ray_address, lost) as gpus:
+        plan = plan_placement(settings.worker.rollout, settings.learners, gpus)
         with Reservation(plan.bundles, on_gpus=gpus > 0) as reservation:
-            yield Cluster(config, folder, agent_config, resume, plan, reservation)
+            yield Cluster(settings, folder, agent_config, resume, plan, reservation)
 
 
 class Cluster:
     def __init__(
         self,
-        config: RLConfig,
+        settings: ClusterSettings,
         folder: Path,
         agent_config: AgentConfig,
         resume: Path | None,
         plan: PlacementPlan,
         reservation: Reservation,
     ) -> None:
-        self._config, self._folder, self._agent_config = config, folder, agent_config
+        self._settings, self._folder, self._agent_config = settings, folder, agent_config
+        self._rollout = rollout = settings.worker.rollout
         self._plan, self._reservation = plan, reservation
         self._learner_lock = threading.RLock()  # All ranks must get their calls in the same order.
         self._version = step_of(resume) if resume else 0  # The learner's weights have taken this many steps.
@@ -55,21 +58,21 @@ class Cluster:
 
         self._learner_bundles = [reservation.bundles[bundle] for bundle, _ in plan.learners]
         on_gpus = bool(self._learner_bundles[0].place.gpus)
-        sharding = _sharding(config, len(plan.learners), resume)
+        sharding = _sharding(settings.learner.deepspeed, len(plan.learners), resume)
         with resumable(resume, sharding, len(plan.learners)) as (state, sharding):
             self._learners, starts = self._start_learners(sharding, state)
             self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
-            if on_gpus and config.rollout.colocate:  # Workers size their caches by the memory that is left.
+            if on_gpus and rollout.colocate:  # Workers size their caches by the memory that is left.
                 gather(starts)
                 self._make_room()
             gather(starts + [self._start_worker(worker, index) for index, worker in enumerate(self._workers)])
 
-        direct = config.rollout.weight_transport == "direct" or (on_gpus and config.rollout.weight_transport == "auto")
+        direct = rollout.weight_transport == "direct" or (on_gpus and rollout.weight_transport == "auto")
         self._sync = WeightSync(self._learners, self._workers, plan, direct, self._meeting_point)
         self._pool = WorkerPool(self._workers, self._replace_worker)
         log.info(
             "%d learner(s) and %d %s rollout worker(s) on %d node(s); weights go by %s",
-            *(len(self._learners), len(self._workers), config.rollout.backend),
+            *(len(self._learners), len(self._workers), rollout.backend),
             len({bundle.place.node for bundle in reservation.bundles}),
             " and ".join(sorted({route.kind.name for route in self._sync.routes})),
         )
@@ -83,7 +86,7 @@ class Cluster:
 
     def update(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Workers on the learners' GPUs sleep from now until the next `sync_weights`."""
-        if self._config.rollout.colocate:
+        if self._rollout.colocate:
             for call in [worker.call(RolloutWorker.sleep) for worker in self._workers]:
                 with suppress(ActorDied):  # A dead worker is replaced when it is next given prompts.
                     call.get()
@@ -130,7 +133,7 @@ class Cluster:
 
     def _make_room(self) -> None:
         """Empty the learners' CUDA caches, whose memory the workers on the same GPUs need."""
-        if self._config.rollout.colocate:
+        if self._rollout.colocate:
             self._on_learners(LearnerRank.free_memory)
 
     def _meeting_point(self) -> tuple[str, int]:
@@ -140,7 +143,7 @@ class Cluster:
     def _start_learners(
         self, sharding: dict[str, Any] | None, resume: Path | None
     ) -> tuple[list[Actor[LearnerRank]], list[Pending[None]]]:
-        config, reservation, ranks = self._config, self._reservation, len(self._learner_bundles)
+        reservation, ranks = self._reservation, len(self._learner_bundles)
         address, port = self._meeting_point()
         group = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
         group["LOCAL_RANK"] = "0"  # Each rank sees only its own GPU.
@@ -152,7 +155,7 @@ class Cluster:
         folders = [reservation.copy(self._folder, "model", bundle) for bundle in self._learner_bundles]
         states = [resume and reservation.copy(resume, "resume", bundle) for bundle in self._learner_bundles]
         starts = [
-            learner.start(LearnerRank, config, folder, self._agent_config, sharding, state)
+            learner.start(LearnerRank, self._settings.learner, folder, self._agent_config, sharding, state)
             for learner, folder, state in zip(learners, folders, states, strict=True)
         ]
         return learners, starts
@@ -163,7 +166,7 @@ class Cluster:
 
     def _start_worker(self, worker: Actor[RolloutWorker], index: int) -> Pending[None]:
         folder = self._reservation.copy(self._folder, "model", self._reservation.bundles[self._plan.workers[index]])
-        return worker.start(RolloutWorker, self._config.worker_settings, folder, self._agent_config)
+        return worker.start(RolloutWorker, self._settings.worker, folder, self._agent_config)
 
     def _replace_worker(self, index: int) -> None:
         worker = self._spawn_worker(index)
@@ -174,9 +177,9 @@ class Cluster:
             self._replaced_workers += 1
 
 
-def _sharding(config: RLConfig, ranks: int, resume: Path | None) -> dict[str, Any] | None:
+def _sharding(path: Path | None, ranks: int, resume: Path | None) -> dict[str, Any] | None:
     """One learner needs no DeepSpeed, unless it goes on from the state of several."""
-    if not (config.deepspeed or ranks > 1 or (resume and saved_shards(resume))):
+    if not (path or ranks > 1 or (resume and saved_shards(resume))):
         return None
     require_deepspeed()
-    return read_deepspeed_config(config.deepspeed)
+    return read_deepspeed_config(path)

@@ -10,7 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hybridlink.errors import InputError
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.rollout_config import RolloutConfig
 from rollout.distributed.handles import Actor, ActorDied, settle
 from rollout.distributed.node_agent import Bundle, NodeAgent
 
@@ -28,16 +28,16 @@ class PlacementPlan:
     workers: list[int]
 
 
-def plan_placement(config: RLConfig, gpus: int) -> PlacementPlan:
+def plan_placement(rollout: RolloutConfig, learners: int | None, gpus: int) -> PlacementPlan:
     """Without GPUs a "device" is a share of a CPU, and one learner and one worker are the default."""
-    rollout, width = config.rollout, config.rollout.gpus_per_worker
+    width = rollout.gpus_per_worker
     if rollout.colocate:
-        learners = config.learners or max(gpus // width * width, 1)
+        learners = learners or max(gpus // width * width, 1)
         workers = rollout.workers or max(learners // width, 1)
         bundles = [width] * max(workers, -(-learners // width))
         plan = PlacementPlan(bundles, [divmod(rank, width) for rank in range(learners)], list(range(workers)))
     else:
-        learners = config.learners or max(gpus - (rollout.workers * width if rollout.workers else gpus // 2), 1)
+        learners = learners or max(gpus - (rollout.workers * width if rollout.workers else gpus // 2), 1)
         workers = rollout.workers or max((gpus - learners) // width, 1)
         places = [(rank, 0) for rank in range(learners)]
         plan = PlacementPlan([1] * learners + [width] * workers, places, list(range(learners, learners + workers)))

@@ -131,7 +131,7 @@ def _rl(folder: Path, output: Path) -> str:
     values = {"model": str(folder), "data": "unread", "output": output, "minibatches": 1, "lr": 1e-3}
     sampler = load_model(folder).requires_grad_(False)
     assert sampler.agent_config is not None
-    learner = Learner(RLConfig.model_validate(values), folder, sampler.agent_config, None, None)
+    learner = Learner(RLConfig.model_validate(values).learner_settings, folder, sampler.agent_config, None, None)
     for model in (sampler, learner.model):
         _favour_thinking(model)
     rules, gap, latent_steps = Rules.model_validate({"budget": 24, "span": {"min_steps": 2, "max_steps": 4}}), 0.0, 0

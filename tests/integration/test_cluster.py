@@ -14,7 +14,6 @@ import time
 import psutil
 import pytest
 
-from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.cluster import Cluster
 from rollout.distributed.handles import Actor
@@ -121,7 +120,7 @@ def test_cluster_runs_ahead_and_broadcasts_again_after_losing_a_worker(trained, 
     rows = read_lines(tmp_path / "metrics.jsonl")
     assert max(row["max_staleness"] for row in rows) == 2
     assert (rows[-1]["replaced_workers"], sum(row["fallback_routes"] for row in rows)) == (1, 0)
-    firsts = PromptStream(config, prepare(config).problems).draw(21)[::3]
+    firsts = prepare(config).prompts.draw(21)[::3]
     assert [row["id"] for row in read_lines(tmp_path / "samples.jsonl")[::4]] == [first.problem.id for first in firsts]
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed import weight_sync
 from rollout.distributed.cluster import connect
@@ -20,8 +19,8 @@ pytestmark = pytest.mark.slow
 def started(trained, eight):
     config = rl_settings(trained, eight, "unused", lr=1e-3, minibatches=1, rollout={"weight_transport": "direct"})
     setup = prepare(config)
-    with connect(config, setup.folder, setup.agent_config, None) as cluster:
-        yield cluster, PromptStream(config, setup.problems).draw(1), config.temperature
+    with connect(config.cluster_settings, setup.folder, setup.agent_config, None) as cluster:
+        yield cluster, setup.prompts.draw(1), config.temperature
 
 
 def roll_out(cluster, requests, temperature):

@@ -11,7 +11,6 @@ from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.weights import merged_weights, trainable
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.replay import replay
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.learner_rank import LearnerRank
@@ -28,9 +27,9 @@ def build(trained, eight, tmp_path):
     def build(data=eight, **changes):
         config = rl_settings(trained, data, tmp_path, minibatches=1, **changes)
         setup = prepare(config)
-        learner = LearnerRank(config, setup.folder, setup.agent_config, None, None)
+        learner = LearnerRank(config.learner_settings, setup.folder, setup.agent_config, None, None)
         worker = RolloutWorker(config.worker_settings, setup.folder, setup.agent_config)
-        return learner, worker, PromptStream(config, setup.problems).draw(2)
+        return learner, worker, setup.prompts.draw(2)
 
     return build
 
@@ -111,7 +110,8 @@ def test_a_rows_system_message_reaches_the_model(build, tmp_path, chosen, expect
 
 
 def plan(gpus, **changes):
-    return plan_placement(rl_settings("model", "data", "output", **changes), gpus)
+    config = rl_settings("model", "data", "output", **changes)
+    return plan_placement(config.rollout, config.learners, gpus)
 
 
 PAIRS = {"backend": "vllm", "vllm": {"tensor_parallel": 2}}

@@ -12,9 +12,9 @@ from rollout.distributed.worker import RolloutWorker
 class InProcessCluster:
     """This class has `Cluster`'s methods. An episode is finished as soon as it is asked for."""
 
-    def __init__(self, config, folder, agent_config, resume):
-        self.learner = Learner(config, folder, agent_config, None, resume)
-        self.worker = RolloutWorker(config.worker_settings, folder, agent_config)
+    def __init__(self, settings, folder, agent_config, resume):
+        self.learner = Learner(settings.learner, folder, agent_config, None, resume)
+        self.worker = RolloutWorker(settings.worker, folder, agent_config)
         self.update, self.read_thoughts = self.learner.update, self.worker.read_thoughts
         if resume:
             self.worker.engine.policy_version = step_of(resume) - 1

@@ -16,7 +16,7 @@ TEMPERATURE = 1.4
 
 def settings(model="unread", **changes):
     values = {"model": str(model), "data": "unread", "output": "unwritten", "minibatches": 1, "lr": 1e-4}
-    return RLConfig(**values | {"temperature": TEMPERATURE} | changes)
+    return RLConfig(**values | {"temperature": TEMPERATURE} | changes).learner_settings
 
 
 def make_learner(model, resume=None, sharding=None, **changes):

@@ -69,7 +69,9 @@ def estimate_over_peak(folder, stage, changes):
         return Episode([Prompt(ids[:10], ""), Text(ids[10:], "", logprobs=[-1.0] * (LENGTH - 10))])
 
     with LiveBytes() as counter:
-        rank = learner.Learner(config, folder / "model", AgentConfig(), stage and read_deepspeed_config(path), None)
+        rank = learner.Learner(
+            config.learner_settings, folder / "model", AgentConfig(), stage and read_deepspeed_config(path), None
+        )
         for step in (1, 2):  # The first update makes Adam's moments.
             counter.peak = 0
             rank.update([[Sample(episode(), advantage) for advantage in (1, -2, 1)] for _ in range(2)], step)

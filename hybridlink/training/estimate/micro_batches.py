@@ -7,7 +7,7 @@ from hybridlink.model.backbone import attention_shapes
 from hybridlink.model.devices import pick_device
 from hybridlink.training.estimate.memory import Rank
 from hybridlink.training.estimate.sft import last_stage_passes
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.utils.console import log
 
@@ -26,7 +26,7 @@ def fit_sft(config: SFTConfig, ranks: int) -> SFTConfig:
     return config.model_copy(update={"micro_batch_tokens": tokens})
 
 
-def fit_rl(config: RLConfig, ranks: int, sharded: bool) -> RLConfig:
+def fit_rl(config: LearnerSettings, ranks: int, sharded: bool) -> LearnerSettings:
     """Lower the default `micro_batch_tokens` if it would not fit. Every rank calls this.
 
     The whole card counts, since a colocated worker sleeps during updates.

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from hybridlink.episode import Episode, Prompt, Segment, Text, Thought
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.training.batching import upload
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.policy_batch import PolicyBatch
 
 Context = tuple[int, ...]
@@ -28,7 +28,7 @@ class View:
 
 
 class Teacher:
-    def __init__(self, model: HybridModel, config: RLConfig) -> None:
+    def __init__(self, model: HybridModel, config: LearnerSettings) -> None:
         assert config.distillation is not None
         self._model, self._config, self._settings = model, config, config.distillation
         renderer = model.renderer

@@ -25,9 +25,9 @@ from hybridlink.model.weights import make_trainable, weights_to_save
 from hybridlink.training.compiling import compile_model, should_compile
 from hybridlink.training.integrity import STATE
 from hybridlink.training.rl import grpo
-from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.distillation import Teacher
 from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.losses import Tokens, policy_loss
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
 from hybridlink.training.rl.policy_batch import PolicyBatch, plan
@@ -47,7 +47,7 @@ Metrics = dict[str, Tensor]
 class Learner:
     def __init__(
         self,
-        config: RLConfig,
+        config: LearnerSettings,
         folder: Path,
         agent_config: AgentConfig,
         sharding: dict[str, Any] | None,
@@ -210,13 +210,14 @@ class Learner:
     @torch.no_grad()
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:
         """Return HybridSFT's text loss on gold episodes. A lookahead model reads their thoughts a token at a time."""
-        agent_config, validation = self.model.agent_config, self.config.validation
+        agent_config = self.model.agent_config
         assert agent_config is not None
         loss: Loss = TextLoss()
         if not (agent_config.text_only or agent_config.lookahead):
             loss = JointLoss(agent_config.tokens_per_thought, rounds=1)
-            asked = validation and validation.rules.density
-            density = asked or min(agent_config.densities, default=agent_config.tokens_per_thought)
+            density = self.config.heldout_density or min(
+                agent_config.densities, default=agent_config.tokens_per_thought
+            )
             episodes = condense(episodes, self.model.renderer, density)
         total = torch.zeros(1, device=self.model.device)
         for batch in self._plan([Sample(episode, 0) for episode in episodes]):

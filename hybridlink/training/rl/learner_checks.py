@@ -5,10 +5,10 @@ from pathlib import Path
 from hybridlink.errors import InputError
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_renderer, locate
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner_config import LearnerSettings
 
 
-def check_learner(config: RLConfig, folder: Path, agent_config: AgentConfig) -> None:
+def check_learner(config: LearnerSettings, folder: Path, agent_config: AgentConfig) -> None:
     if config.latent_rounds and agent_config.text_only:
         raise InputError("latent_rounds: a text-only agent has no latent steps to train")
     if config.latent_rounds and agent_config.lookahead:

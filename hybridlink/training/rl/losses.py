@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hybridlink.config.generation import Rules
 from hybridlink.episode import Episode, Observation
-from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample, advantages, centred, ratio, surrogate
-from hybridlink.training.rl.loss_config import LossName
+from hybridlink.training.rl.learner_config import LearnerSettings, LossName
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -107,34 +106,34 @@ class PolicyLoss:
         return [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
 
 
-def _token_clip(config: RLConfig, high: float) -> Callable[[Tokens], Objective]:
+def _token_clip(config: LearnerSettings, high: float) -> Callable[[Tokens], Objective]:
     return partial(token_clip, low=config.clip, high=high, dual_clip=config.dual_clip)
 
 
-def grpo(config: RLConfig) -> PolicyLoss:
+def grpo(config: LearnerSettings) -> PolicyLoss:
     return PolicyLoss(_token_clip(config, config.clip), {"token": by_token, "episode": by_episode}[config.grpo.average])
 
 
-def dapo(config: RLConfig) -> PolicyLoss:
+def dapo(config: LearnerSettings) -> PolicyLoss:
     own = config.dapo
     objective = _token_clip(config, own.clip_high)
     return PolicyLoss(objective, overlong_buffer=own.overlong_buffer, mask_truncated=own.mask_truncated)
 
 
-def dr_grpo(config: RLConfig) -> PolicyLoss:
-    return PolicyLoss(_token_clip(config, config.clip), partial(by_budget, budget=config.rules.budget), centred)
+def dr_grpo(config: LearnerSettings) -> PolicyLoss:
+    return PolicyLoss(_token_clip(config, config.clip), partial(by_budget, budget=config.budget), centred)
 
 
-def gspo(config: RLConfig) -> PolicyLoss:
+def gspo(config: LearnerSettings) -> PolicyLoss:
     objective = partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high)
     return PolicyLoss(objective, by_episode, narrow_clip=True)
 
 
-def cispo(config: RLConfig) -> PolicyLoss:
+def cispo(config: LearnerSettings) -> PolicyLoss:
     return PolicyLoss(partial(capped_weight, max_ratio=config.cispo.max_ratio))
 
 
-_LOSSES: dict[LossName, Callable[[RLConfig], PolicyLoss]] = {
+_LOSSES: dict[LossName, Callable[[LearnerSettings], PolicyLoss]] = {
     "grpo": grpo,
     "dapo": dapo,
     "dr_grpo": dr_grpo,
@@ -143,5 +142,5 @@ _LOSSES: dict[LossName, Callable[[RLConfig], PolicyLoss]] = {
 }
 
 
-def policy_loss(config: RLConfig) -> PolicyLoss:
+def policy_loss(config: LearnerSettings) -> PolicyLoss:
     return _LOSSES[config.loss](config)

@@ -16,14 +16,14 @@ from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable
 from hybridlink.training import sharding
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.learner_config import LearnerSettings
 
 _OPTIMIZER, _WEIGHTS, _TAG = "optimizer.pt", "trainable.safetensors", "deepspeed"
 _DAMAGE = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, SafetensorError)
 
 
 class LocalOptimizer:
-    def __init__(self, model: HybridModel, config: RLConfig) -> None:
+    def __init__(self, model: HybridModel, config: LearnerSettings) -> None:
         self._model, self._config = model, config
         self._bf16 = training_dtype(config.cpu_bf16) == torch.bfloat16
         self._adamw = _adamw(model, config)
@@ -58,7 +58,7 @@ class LocalOptimizer:
 
 
 class ShardedOptimizer:
-    def __init__(self, model: HybridModel, config: RLConfig, settings: dict[str, Any]) -> None:
+    def __init__(self, model: HybridModel, config: LearnerSettings, settings: dict[str, Any]) -> None:
         settings = sharding.complete(settings, training_dtype(config.cpu_bf16), config.max_grad_norm, accumulation=1)
         import deepspeed
 
@@ -101,7 +101,7 @@ class ShardedOptimizer:
             raise InputError(f"{folder}: no DeepSpeed state to resume from")
 
 
-def _adamw(model: HybridModel, config: RLConfig) -> torch.optim.AdamW:
+def _adamw(model: HybridModel, config: LearnerSettings) -> torch.optim.AdamW:
     return torch.optim.AdamW(trainable(model).values(), config.lr, weight_decay=config.weight_decay, fused=True)
 
 

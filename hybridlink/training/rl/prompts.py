@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hybridlink.config.generation import Rules
 from hybridlink.data.problems import Problem
 from hybridlink.data.sources import mixture
-from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.rl.rollout_config import TaskSource
 
 
 @dataclass(frozen=True)
@@ -22,20 +22,21 @@ class RolloutRequest:
 
 
 class PromptStream:
-    def __init__(self, config: RLConfig, problems: Sequence[Sequence[Problem]], drawn: int = 0) -> None:
-        self._config, self._problems = config, problems
-        self._order = itertools.islice(mixture(config.data, [*map(len, problems)], f"{config.seed} rl"), drawn, None)
-        self.drawn = drawn
+    """`problems` has a list for each of the `sources`, and `drawn` counts the prompts so far."""
+
+    def __init__(
+        self, sources: Sequence[TaskSource], problems: Sequence[list[Problem]], rules: Rules, group_size: int, seed: int
+    ) -> None:
+        self._sources, self._problems, self._group_size, self._seed = sources, problems, group_size, seed
+        self._rules = [source.rules(rules) for source in sources]
+        self._order = mixture(sources, [*map(len, problems)], f"{seed} rl")
+        self.drawn = 0
 
     def draw(self, count: int) -> list[RolloutRequest]:
-        config = self._config
         requests = []
-        for index, row in itertools.islice(self._order, count):
-            source = config.data[index]
-            first = (config.seed << 40) + self.drawn * config.group_size
-            seeds = range(first, first + config.group_size)
-            requests.append(
-                RolloutRequest(self._problems[index][row], source.scorer, source.rules(config.rules), seeds)
-            )
+        for source, row in itertools.islice(self._order, count):
+            first = (self._seed << 40) + self.drawn * self._group_size
+            problem, seeds = self._problems[source][row], range(first, first + self._group_size)
+            requests.append(RolloutRequest(problem, self._sources[source].scorer, self._rules[source], seeds))
             self.drawn += 1
         return requests

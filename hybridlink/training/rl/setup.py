@@ -33,6 +33,7 @@ class Setup:
     reward_functions: list[HostedFunction]  # These are `reward.functions`, loaded.
     sandbox: str | None
     problems: list[list[Problem]]  # Each source has its list.
+    prompts: PromptStream
     heldout_problems: list[RolloutRequest]
     heldout_episodes: list[Episode]  # These exist if the validation rows are trajectories as well.
 
@@ -44,7 +45,6 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
         read_deepspeed_config(config.deepspeed)
     environments = open_environments(config)  # These only describe their tools. Each worker opens its own.
     problems = [_problems(source, config, environments) for source in config.data]
-    PromptStream(config, problems).draw(1)  # This refuses a faulty mixture.
     folder = locate(config.model, weights)
     start = read_agent_config(folder) or planned
     if start is None:
@@ -53,7 +53,7 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
     supplied = environments.tool_names if environments else set()
     tools = build_tools([name for name in wanted if name not in supplied], config, config.tools is None)
     agent_config = _agent_config(config, start, tools, environments)
-    check_learner(config, folder, agent_config)
+    check_learner(config.learner_settings, folder, agent_config)
     for task in config.data:
         task.rules(config.rules).span.applied_to(agent_config.span)
         agent_config.with_density(None, task.rules(config.rules).density)
@@ -90,7 +90,8 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
             ]
     if environments:
         environments.close()
-    return Setup(folder, agent_config, reward, functions, sandbox_name(tools), problems, requests, episodes)
+    prompts = PromptStream(config.data, problems, config.rules, config.group_size, config.seed)
+    return Setup(folder, agent_config, reward, functions, sandbox_name(tools), problems, prompts, requests, episodes)
 
 
 def _problems(source: Source, config: RLConfig, environments: Environments | None) -> list[Problem]:

@@ -2,11 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from hybridlink.config.generation import Span
 from hybridlink.config.loader import Settings
-from hybridlink.data.sources import Source, as_list
+from hybridlink.data.sources import Source, as_list, check_weights
 from hybridlink.training.config import TrainingConfig
 
 StageName = Literal["format_activation", "hybridlink_activation", "self_conditioned"]
@@ -58,7 +66,7 @@ class LookaheadShape(Settings):
 
 
 class SFTConfig(TrainingConfig):
-    data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1)]
+    data: Annotated[tuple[Source, ...], BeforeValidator(as_list), Field(min_length=1), AfterValidator(check_weights)]
     """The trajectories: one source, or a list to mix."""
     link: Literal["paper", "lookahead"] = "paper"
     """`lookahead` chooses a chunk's tokens and then merges them, and it drafts text. `paper` regresses a vector."""

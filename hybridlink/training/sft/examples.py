@@ -86,7 +86,6 @@ def prepare(config: SFTConfig) -> Data:
     needs_spans = "self_conditioned" in config.schedule() or config.link == "paper"
     if needs_spans and not config.text_only and not any(any(part.span_steps) for part in examples):
         raise InputError("data: no row has a <latent> span to train the link on; add some, or set text_only")
-    next(mixture(config.data, [*map(len, examples)], ""))  # This refuses a faulty mixture.
     heldout = []
     if config.validation:
         source = CachedSource(config.validation.data, config, "validation")

@@ -9,7 +9,6 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
-from hybridlink.training.rl.prompts import PromptStream
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.worker import RolloutWorker
 from tests.support.sft import settings
@@ -45,10 +44,10 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
     config = rl_settings(trained, eight, tmp_path, lr=1e-3, kl=0.1, temperature=1, **changes)
     setup = prepare(config)
     learner, worker = (
-        Learner(config, setup.folder, setup.agent_config, None, None),
+        Learner(config.learner_settings, setup.folder, setup.agent_config, None, None),
         RolloutWorker(config.worker_settings, setup.folder, setup.agent_config),
     )
-    assignments = PromptStream(config, setup.problems).draw(2)
+    assignments = setup.prompts.draw(2)
     model = load_model(trained)
     assert {group[0].output for group in worker.generate(assignments, 0)} <= {gold(model, row).output for row in EIGHT}
     for _ in range(2):
@@ -71,5 +70,5 @@ def test_cpu_bf16_takes_effect_where_the_cpu_has_the_instructions(base, eight, t
     for cpu_bf16, dtype in {True: expected, False: torch.float32}.items():
         config = rl_settings(tmp_path / "sft" / "final", eight, tmp_path / "rl", cpu_bf16=cpu_bf16)
         setup = prepare(config)
-        assert Learner(config, setup.folder, setup.agent_config, None, None).dtype == dtype
+        assert Learner(config.learner_settings, setup.folder, setup.agent_config, None, None).dtype == dtype
         assert RolloutWorker(config.worker_settings, setup.folder, setup.agent_config).model.head.weight.dtype == dtype

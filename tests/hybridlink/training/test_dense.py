@@ -145,7 +145,11 @@ def test_sampled_exits_are_scored_as_they_are_replayed(model):
 def test_rl_can_shorten_spans_through_the_exit_alone(model, eight, tmp_path):
     folder = save(model, tmp_path / "start")
     learner = Learner(
-        rl_settings(folder, eight, tmp_path, lr=1e-2, minibatches=1), folder, model.agent_config, None, None
+        rl_settings(folder, eight, tmp_path, lr=1e-2, minibatches=1).learner_settings,
+        folder,
+        model.agent_config,
+        None,
+        None,
     )
     renderer = learner.model.renderer
     favour(learner.model, {renderer.think: 30, renderer.latent: 30, renderer.end_latent: 28})

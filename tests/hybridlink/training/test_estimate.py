@@ -92,7 +92,7 @@ def test_micro_batches_grow_with_the_card_unless_the_user_has_sized_them(tmp_pat
 
     def sizes(gib, **changes):
         monkeypatch.setattr(micro_batches, "_gpu_memory", lambda: [gib * GIB] * 2)
-        sft, rl = SFTConfig(**values | changes), RLConfig(**values | changes)
+        sft, rl = SFTConfig(**values | changes), RLConfig(**values | changes).learner_settings
         return micro_batches.fit_sft(sft, 1).micro_batch_tokens, micro_batches.fit_rl(rl, 1, False).micro_batch_tokens
 
     small, medium, large = sizes(24), sizes(80), sizes(140)

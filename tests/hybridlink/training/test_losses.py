@@ -146,7 +146,7 @@ def test_each_loss_makes_the_better_episode_likelier(trained, name):
 def test_a_loss_is_picked_by_its_plain_name_and_refuses_the_settings_of_another(tmp_path):
     (path := tmp_path / "rl.yaml").write_text("{model: m, data: d, output: o, loss: dapo, clip: 0.1}")
     config = load_config(RLConfig, path, ["--dapo.clip-high", "0.5"])
-    assert losses.policy_loss(config).objective.keywords == {"low": 0.1, "high": 0.5, "dual_clip": 3}
+    assert losses.policy_loss(config.learner_settings).objective.keywords == {"low": 0.1, "high": 0.5, "dual_clip": 3}
     assert RLConfig(**config.model_dump()) == config
     assert load_config(RLConfig, path, ["--loss", "dr_grpo"]).loss == "dr_grpo"
     for flags, message in [

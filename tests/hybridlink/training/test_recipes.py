@@ -63,7 +63,7 @@ def plan(config, gpus, card="h100"):
     if isinstance(config, SFTConfig):
         updates = [[config.max_length] * config.batch_size] * 100
         return plan_sft(config, dict.fromkeys(config.schedule(), updates), gpus, card)
-    placement = plan_placement(config, gpus)
+    placement = plan_placement(config.rollout, config.learners, gpus)
     return plan_rl(config, len(placement.learners), len(placement.workers), card)
 
 
