@@ -128,6 +128,9 @@ def _parse_task(row: Row, index: int) -> Problem:
 
 
 def _parse_conversation(given: list[Mapping], row: Row, index: int) -> Problem:
+    roles = [message.get("role") for message in given]
+    if "user" in roles and roles[-1] == "assistant" and row.first(*QUESTION_COLUMNS) is None:
+        given = given[: roles.index("user") + 1]  # This is a raw chat log, whose problem is its first request.
     try:
         turns = read_messages(given)
     except InputError as error:

@@ -88,6 +88,8 @@ class SFTConfig(TrainingConfig):
     """This share of the rows is trained with its spans as plain text, so the model learns to choose either way."""
     system_prompt: str | None = None
     """The default is the records' own, or one that describes the tools in the data."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The chat template gets these arguments, such as `{enable_thinking: false}`. Generate with the same ones."""
     span: Span = Span()
     """The checkpoint keeps these bounds for its spans. With `link: lookahead` the default is 1 step or more."""
     max_length: PositiveInt = 16888
@@ -141,6 +143,13 @@ class SFTConfig(TrainingConfig):
         if (self.text_only or self.pause_tokens) and last.epochs and last.rounds > 1:
             control = "text_only" if self.text_only else "pause_tokens"
             raise ValueError(f"with {control} there are no thoughts for `rounds` to train")
+        return self
+
+    @model_validator(mode="after")
+    def _validate_with_the_template_of_training(self) -> Self:
+        if self.validation and self.chat_template_kwargs:
+            rules = self.validation.rules.model_copy(update={"chat_template_kwargs": self.chat_template_kwargs})
+            object.__setattr__(self, "validation", self.validation.model_copy(update={"rules": rules}))
         return self
 
     def trains_link_alone(self, name: StageName) -> bool:

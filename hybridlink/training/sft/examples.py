@@ -79,6 +79,7 @@ def prepare(config: SFTConfig) -> Data:
     surveys = [source.survey() for source in sources]
     folder = locate(config.model, weights=False)
     renderer, context = load_renderer(folder)
+    renderer = renderer.with_kwargs(config.chat_template_kwargs)
     start = read_agent_config(folder)
     recipe = (*(start.recipe if start else ()), config.recipe("sft"))
     agent_config = describe(surveys, config).model_copy(update={"recipe": recipe})

@@ -188,7 +188,13 @@ class CachedSource:
             "tokens",
             self._key,
             _renderer_key(renderer),
-            [agent_config.system_prompt, config.system_prompt, config.text_only, chunk_size],
+            [
+                agent_config.system_prompt,
+                config.system_prompt,
+                config.chat_template_kwargs,
+                config.text_only,
+                chunk_size,
+            ],
             config.text_share and [config.text_share, config.seed],
         ]
         folder, record = _cached(

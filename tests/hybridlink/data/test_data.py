@@ -189,8 +189,6 @@ def test_mixtures_follow_their_weights_and_use_every_row():
     drawn = Counter(itertools.islice(mixture(sources, [2, 10], "seed"), 40))
     assert drawn == {(0, 0): 15, (0, 1): 15} | {(1, row): 1 for row in range(10)}
     assert len(set(itertools.islice(mixture([Source(path="a"), Source(path="b")], [7, 30], "seed"), 37))) == 37
-    with pytest.raises(InputError, match="every source or to none"):
-        next(mixture([sources[0], Source(path="b")], [1, 1], "seed"))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import pytest
 
 from eval.runner.methods import attempt
 from eval.tasks.task import load_task
+from hybridlink.config.loader import load_config
 from hybridlink.data.sources import Source
 from hybridlink.errors import InputError
+from hybridlink.training.rl.config import RLConfig
 from rollout.envs.base import ToolEnvironment
 from rollout.loading import make_engine
 from rollout.options import Generation
@@ -196,3 +198,22 @@ def test_a_damaged_file_is_never_taken_for_one_bad_row(tmp_path):
     for name, message in [("a.jsonl", "line 40001: not text"), ("a.json", "not valid JSON")]:
         with pytest.raises(InputError, match=message):
             Source(path=str(tmp_path / name)).problems()
+
+
+def test_a_raw_chat_log_is_the_problem_of_its_first_request(tmp_path):
+    said = [
+        ("system", "Be brief."),
+        ("user", "Where is W1?"),
+        ("assistant", "Here."),
+        ("user", "Oh."),
+        ("assistant", "Bye."),
+    ]
+    row = {"messages": [{"role": role, "content": content} for role, content in said]}
+    source = Source(path=str(write_rows(tmp_path / "log.jsonl", [row])))
+    for (problem,) in (source.problems_for_functions(), source.problems_for_environment()):
+        assert (problem.system, problem.question, problem.history) == ("Be brief.", "Where is W1?", ())
+
+
+def test_a_mixture_needs_all_weights_or_none():
+    with pytest.raises(InputError, match="data: give a weight to every source or to none"):
+        load_config(RLConfig, None, ["--model=m", "--output=o", "--data=[a, {path: b, weight: 2}]"])

@@ -7,13 +7,13 @@ from hybridlink.data.chunks import condense
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import gold_episode
 from hybridlink.errors import InputError
-from hybridlink.model.checkpoint import load_renderer
+from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.layout import lay_out
 from hybridlink.training.sft import token_cache
 from hybridlink.training.sft.examples import prepare, split_update
 from hybridlink.training.sft.trainer import StageTrainer
 from tests.support.sft import NO_SPAN, STAGES, settings
-from tests.support.tiny import EIGHT, make_base, read_lines, write_rows
+from tests.support.tiny import CHATML, EIGHT, make_base, read_lines, write_rows
 from train_sft import train
 
 ROWS = [*EIGHT, NO_SPAN, {"turns": EIGHT[:2]}, NO_SPAN | {"question": "half \ud83d a pair"}]
@@ -122,3 +122,13 @@ def test_micro_batches_keep_to_the_token_budget_and_change_no_loss(base, tmp_pat
     for key in ("loss", "grad_norm"):
         assert [row[key] for row in packed] == pytest.approx([row[key] for row in whole], rel=1e-3)
     assert all(row["tokens_per_second"] > 0 and row["peak_memory_gib"] > 0 and "mfu" not in row for row in packed)
+
+
+def test_the_chat_template_gets_its_arguments_and_the_cache_tells_them_apart(eight, tmp_path):
+    base = make_base(tmp_path / "base", template="{{ greeting | default('') }}" + CHATML)
+    tokenizer = load_model(base, new_link=True).renderer.tokenizer
+    for kwargs, start in (({}, "<|im_start|>"), ({"greeting": "Hello"}, "Hello<|im_start|>")):
+        (examples,) = prepare(settings(base, eight, tmp_path, chat_template_kwargs=kwargs)).examples
+        assert tokenizer.decode(examples[0].segments[0].ids).startswith(start)
+    validated = settings(base, eight, tmp_path, chat_template_kwargs=kwargs, validation={"data": str(eight)})
+    assert validated.validation.rules.chat_template_kwargs == kwargs
