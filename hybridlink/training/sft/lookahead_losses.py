@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hybridlink import markup
 from hybridlink.episode import Episode, Text
+from hybridlink.model.devices import upload
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.layout import Slot
 from hybridlink.model.renderer import Renderer
-from hybridlink.training.batching import upload
 from hybridlink.training.lookahead import Written, cut, link_loss, token_states, with_chunks, written_tokens
 from hybridlink.training.sft.losses import Terms
 from hybridlink.training.sft.teacher import Lesson, Teacher
@@ -144,7 +144,8 @@ def _drawn(choices: Sequence[Any], example: Example) -> Any:
 
 def _for_each_token(model: HybridModel, episodes: Sequence[Episode], values: Sequence[float]) -> Tensor:
     pairs = zip(episodes, values, strict=True)
-    return upload((value for episode, value in pairs for _ in range(written_tokens(episode))), model.device)
+    each = (value for episode, value in pairs for _ in range(written_tokens(episode)))
+    return upload(each, model.device, torch.float32)
 
 
 def _sharpened(lesson: Lesson) -> Tensor:
