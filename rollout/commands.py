@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from hybridlink.config.flags import parse_with
 from hybridlink.episode import Episode
@@ -17,48 +18,46 @@ from rollout.transcript import transcript
 from tools.settings import EnvironmentSettings
 
 if TYPE_CHECKING:
-    from rollout.agent import Conversation
+    from rollout.agent import Conversation, Row
 
 
-class _ChatOptions(EnvironmentSettings, Generation):
-    pass
+class _Options(EnvironmentSettings, Generation):
+    """Both commands take these options."""
 
 
 def ask(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Answer one question. The reply streams to stdout, and its cost goes to stderr."""
     parser.add_argument("question")
-    parser.add_argument("--model", required=True, help="folder or Hub id")
+    _add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one episode record")
-    args, options = parse_with(Generation, parser, argv)
+    args, options = parse_with(_Options, parser, argv)
     if not args.question.strip():
         parser.error("the question is empty")
     if options.team:
+        if options.environment or args.row:
+            parser.error("a --team takes no --environment and no --row")
         episode = _ask_team(args.model, args.question, options)
         print(json.dumps(episode.record()) if args.json else printable(transcript(episode.record())))
         log.info(cost_line(episode))
-    elif args.json:
-        print(json.dumps(_open(args.model, options).send(args.question).record()))
-    else:
-        _reply(_open(args.model, options), args.question)
+        return
+    with closing(_open(args.model, options, args.row)) as conversation:
+        if args.json:
+            print(json.dumps(conversation.send(args.question).record()))
+        else:
+            _reply(conversation, args.question)
 
 
 def chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Hold a conversation on one KV cache. Each line is a turn; end with Ctrl-D."""
-    parser.add_argument("--model", required=True, help="folder or Hub id")
-    parser.add_argument("--row", type=json.loads, default={}, help="a JSON object for the --environment's `reset`")
-    args, options = parse_with(_ChatOptions, parser, argv, hidden=TeamOptions.model_fields)
-    if not isinstance(args.row, dict):
-        parser.error("--row: expected a JSON object")
-    conversation = _open(args.model, options, args.row)
-    while True:
-        try:
-            message = input("> " if sys.stdin.isatty() else "").strip()
-            if message:
-                _reply(conversation, message)
-        except InputError as error:
-            log.error("error: %s", error)
-        except EOFError:
-            return
+    _add_arguments(parser)
+    args, options = parse_with(_Options, parser, argv, hidden=TeamOptions.model_fields)
+    with closing(_open(args.model, options, args.row)) as conversation, suppress(EOFError):
+        while True:
+            try:
+                if message := input("> " if sys.stdin.isatty() else "").strip():
+                    _reply(conversation, message)
+            except InputError as error:
+                log.error("error: %s", error)
 
 
 def cost_line(episode: Episode) -> str:
@@ -67,12 +66,24 @@ def cost_line(episode: Episode) -> str:
     return f"[{counts} = {episode.forward_passes} forward passes; tool calls: {episode.tool_calls}; end: {episode.end}]"
 
 
-def _open(name: str, options: Generation, row: dict[str, Any] | None = None) -> Conversation:
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="folder or Hub id")
+    parser.add_argument("--row", type=_json_object, default={}, help="a JSON object for the --environment's `reset`")
+
+
+def _json_object(text: str) -> Row:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError("expected a JSON object") from None
+
+
+def _open(name: str, options: _Options, row: Row) -> Conversation:
     from rollout.agent import Agent
     from rollout.loading import open_engine, open_tools
     from tools.environments.environments import open_environments
 
-    environments = open_environments(options) if isinstance(options, EnvironmentSettings) else None
+    environments = open_environments(options)
     engine = open_engine(name, options)
     agent = Agent(engine, open_tools(engine.model, options, environments), options.system_prompt, environments)
     return agent.chat(rules=options.rules, sampling=options.sampling, seed=options.seed, row=row)
