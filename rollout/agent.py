@@ -28,7 +28,15 @@ from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Mode, Sequence
 from rollout.envs.base import ToolEnvironment
 from rollout.envs.problems import FirstRequest, HostedEnvironment, run_problem
-from rollout.episode import Question, make_request, next_turn, run_episode, run_turn, with_readings
+from rollout.episode import (
+    Question,
+    make_request,
+    next_turn,
+    run_episode,
+    run_turn,
+    skip_thinking_if_off,
+    with_readings,
+)
 from rollout.loading import checked_tools, open_engine
 from rollout.options import BackendOptions, Generation
 from tools.environments.base import EnvironmentFailed
@@ -255,7 +263,7 @@ class Conversation:
         request, shown = self._request(self._turns)(message, self._env.schemas(self._engine.model)), 0
         if self._last:
             assert isinstance(message, str)
-            request = next_turn(self._last, message, request)
+            request = skip_thinking_if_off(self._engine.model, next_turn(self._last, message, request))
         sequence = self._engine.add(request, self._env.tools, keep=True, after=self._last)
         if sequence.end == "invalid:prompt_overflow":
             length = len(sequence.ids)

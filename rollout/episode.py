@@ -1,11 +1,12 @@
 """The one loop over tool calls and turns, which RL, evaluation, teams, `Agent` and the server share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from hybridlink.config.generation import Rules, Sampling
 from hybridlink.episode import Episode, Thought
+from hybridlink.markup import THINK
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.formats import format_of
 from hybridlink.model.hybrid import HybridModel
@@ -22,6 +23,18 @@ from tools.environments.base import EnvironmentFailed
 Question = str | Iterable[Mapping[str, Any]]  # A question is a text or a list of OpenAI's messages.
 _CHARACTERS_PER_POSITION = 16  # This is several times what a token holds in any ordinary text.
 _REPLIED = ("eos", "stop")  # A turn that was cut short has no reply to respond to.
+
+
+class Policy(Protocol):
+    """The loop needs this much of an `AsyncEngine`. A remote endpoint has it too, with sequences of its own kind."""
+
+    model: Any
+
+    def add(self, request: Request, tools: Collection[str], keep: bool, after: Any) -> Any: ...
+
+    async def generate(self, sequence: Any, on_step: OnStep | None) -> None: ...
+
+    def drop(self, sequence: Any) -> None: ...
 
 
 def make_request(
@@ -58,13 +71,19 @@ def make_request(
     if start != messages:  # If the starts alone overflow, tokenising the rest would only hold up the batch.
         overflows, text = len(prompt.ids) > 2 * context, question if isinstance(question, str) else prompt.text
         prompt = replace(prompt, text=text) if overflows else render(messages, schemas)
-    return Request(
-        prompt, rules.model_copy(update={"text_only": rules.text_only or agent_config.text_only}), sampling, seed
-    )
+    rules = rules.model_copy(update={"text_only": rules.text_only or agent_config.text_only})
+    return skip_thinking_if_off(model, Request(prompt, rules, sampling, seed))
+
+
+def skip_thinking_if_off(model: HybridModel, request: Request) -> Request:
+    """With `enable_thinking: false`, a checkpoint that has learnt to begin with a think block gets an empty one."""
+    if request.rules.may_think or not model.agent_config or THINK in model.agent_config.untrained_anchors:
+        return request
+    return replace(request, prompt=model.renderer.with_empty_think_block(request.prompt))
 
 
 async def run_episode(
-    engine: AsyncEngine,
+    engine: Policy,
     env: Environment,
     request: Request | Callable[[str], Request],
     max_replies: int = 30,
@@ -89,6 +108,7 @@ async def run_episode(
             if reply == max_replies:
                 episode.end = "max_turns"
             turn = next_turn(sequence, message, replace(turn, seed=sequence.rng.getrandbits(62)))
+            turn = skip_thinking_if_off(engine.model, turn)
         assert sequence is not None
         engine.drop(sequence)
         sequence = None
@@ -100,7 +120,7 @@ async def run_episode(
         env.close()
 
 
-async def run_turn(engine: AsyncEngine, env: Environment, sequence: Sequence, on_step: OnStep | None = None) -> Episode:
+async def run_turn(engine: Policy, env: Environment, sequence: Sequence, on_step: OnStep | None = None) -> Episode:
     """Generate the turn that `engine.add` admitted, answering its tool calls, and return the episode so far."""
     await engine.generate(sequence, on_step)
     while sequence.mode is Mode.WAITING:
@@ -124,7 +144,7 @@ async def run_turn(engine: AsyncEngine, env: Environment, sequence: Sequence, on
 
 def next_turn(last: Sequence, message: str, like: Request) -> Request:
     """Build the request that follows a finished turn with a user's message, with the settings of `like`."""
-    return replace(like, history=(*last.segments,), prompt=last.format.renderer.follow_up(message, last.ids[-1]))
+    return replace(like, history=(*last.segments,), prompt=last.follow_up(message))
 
 
 def with_readings(episode: Episode, reader: ThoughtReader, renderer: Renderer) -> Episode:

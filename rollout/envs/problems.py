@@ -14,10 +14,9 @@ from hybridlink.markup import Call
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.messages import reply_text
 from hybridlink.utils.console import log
-from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Request, Sequence
 from rollout.envs.base import Environment, ToolEnvironment
-from rollout.episode import Question, run_episode
+from rollout.episode import Policy, Question, run_episode
 from tools.base import Schema, ToolResult
 from tools.environments.base import EnvironmentFailed, Session, SessionLost
 from tools.environments.environments import Environments
@@ -124,7 +123,7 @@ class HostedEnvironment(Environment):
 
 
 async def run_problem(
-    engine: AsyncEngine,
+    engine: Policy,
     tools: ToolEnvironment,
     environments: Environments | None,
     problem: Problem,

@@ -9,16 +9,14 @@ from typing import Any
 from llguidance import LLMatcher
 
 from hybridlink.config.generation import Rules
-from hybridlink.episode import Prompt
 from hybridlink.errors import InputError
-from hybridlink.markup import THINK
 from hybridlink.model.formats import format_of
 from hybridlink.model.renderer import Renderer
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Request
 from rollout.envs.base import ToolEnvironment
 from rollout.envs.problems import HostedEnvironment
-from rollout.episode import make_request
+from rollout.episode import make_request, skip_thinking_if_off
 from rollout.options import Generation
 from rollout.server.errors import context_exceeded
 from rollout.server.grammar import Constraint, Grammars
@@ -71,19 +69,14 @@ class Preparer:
         system = [message for message in request.prompt.messages[:1] if message["role"] == "system"]
         return Prepared(request, matcher, [system, self._renderer(request.rules).preamble()])
 
-    def follow_up(self, question: str, last_id: int, rules: Rules) -> Prompt:
-        return self._as_asked(self._renderer(rules).follow_up(question, last_id), rules)
+    def follow_up(self, request: Request, question: str, last_id: int) -> Request:
+        """Replace the request's prompt with a question that follows the token `last_id`."""
+        prompt = self._renderer(request.rules).follow_up(question, last_id)
+        return skip_thinking_if_off(self._model, replace(request, prompt=prompt))
 
     def _renderer(self, rules: Rules) -> Renderer:
         renderer = self._model.renderer
         return renderer.with_kwargs(rules.chat_template_kwargs) if rules.chat_template_kwargs else renderer
-
-    def _as_asked(self, prompt: Prompt, rules: Rules) -> Prompt:
-        """A checkpoint that has learnt to begin with a think block gets an empty one if it may not think."""
-        config = self._model.agent_config
-        if rules.may_think or not config or THINK in config.untrained_anchors:
-            return prompt
-        return self._model.renderer.with_empty_think_block(prompt)
 
     def _fitting(self, chat: Chat, tools: Tools) -> Request:
         try:
@@ -107,7 +100,6 @@ class Preparer:
         request = make_request(self._model, messages, rules, sampling, seed, options.system_prompt, tools)
         return replace(
             request,
-            prompt=self._as_asked(request.prompt, rules),
             uses_tools=not chat.must_not_call,
             stop=(*filter(None, chat.stop),),
             frequency_penalty=chat.frequency_penalty or 0.0,

@@ -113,8 +113,7 @@ class Service:
             if job.answers:
                 request = replace(request, prompt=Prompt([], ""), round=memory.round)
             else:
-                prompt = self._preparer.follow_up(chat.messages[-1].content, memory.last_id, request.rules)
-                request = replace(request, prompt=prompt)
+                request = self._preparer.follow_up(request, chat.messages[-1].content, memory.last_id)
             prepared = replace(prepared, request=replace(request, history=memory.segments))
         choices = [
             asyncio.create_task(self._choice(job, index, prepared.choice(index), None if index else cached))

@@ -4,13 +4,16 @@ import io
 import json
 import shutil
 from collections import Counter
+from contextlib import closing
 
 import psutil
 import pytest
 
 from hybridlink import Agent
+from hybridlink.config.generation import Rules
+from hybridlink.episode import Prompt
 from hybridlink.errors import InputError, RunStopped
-from hybridlink.model.checkpoint import load_model
+from hybridlink.model.checkpoint import load_description, load_model
 from rewards.metrics import FailureWatch
 from rollout.distributed import cluster
 from tests.support import environments as classes
@@ -102,7 +105,7 @@ def test_trls_and_verls_reward_functions_run_unchanged(run, tmp_path):
     assert {name: metrics[f"reward_of_{name}"] for name in expected} == expected and metrics["reward"] == 3 + 19
 
 
-def test_an_environment_works_in_the_agent_and_in_chat(trained, cli, monkeypatch):
+def test_an_environment_works_in_the_agent_in_chat_and_in_ask(trained, cli, monkeypatch):
     agent = Agent.from_pretrained(trained, environment=classes.Talk, environment_limits={"processes": 1})
     first, second = (row["question"] for row in EIGHT[:2])
     episode = agent.run("", row={"opening": first, "script": [second]})
@@ -110,11 +113,27 @@ def test_an_environment_works_in_the_agent_and_in_chat(trained, cli, monkeypatch
     conversation = agent.chat(row={"opening": first[4:]})
     assert conversation.send(first[:4]).answer == "3"
     conversation.close()
-    with pytest.raises(RunStopped, match="the environment failed in python"):
-        agent.chat(row={"fault": "exit"}).send(first)
+    with closing(agent.chat(row={"fault": "exit"})) as broken, pytest.raises(RunStopped, match="failed in python"):
+        broken.send(first)
     monkeypatch.setattr("sys.stdin", io.StringIO(first[:4] + "\n"))
-    said = cli("chat", "--model", trained, "--environment", LEDGER, "--row", json.dumps({"opening": first[4:]}))
-    assert "<result>3</result>" in said
+    options = ["--model", trained, "--environment", LEDGER, "--row"]
+    assert "<result>3</result>" in cli("chat", *options, json.dumps({"opening": first[4:]}))
+    assert "<result>7</result>" in cli("ask", second[:4], *options, json.dumps({"opening": second[4:]}))
+
+
+def test_thinking_that_is_turned_off_stays_off_in_every_turn(trained, cli):
+    agent = Agent.from_pretrained(trained, environment=classes.Talk, environment_limits={"processes": 1})
+    rules = Rules(chat_template_kwargs={"enable_thinking": False}, budget=60)
+    question, tokenizer = EIGHT[0]["question"], load_description(trained)[1]
+    with closing(agent.chat(rules=rules)) as conversation:
+        conversation.send(question)
+        chatted = conversation.send(question)
+    scripted = agent.run(question, rules=rules, row={"script": [question]})
+    for episode in chatted, scripted:
+        prompts = [tokenizer.decode(prompt.ids) for prompt in episode.of_type(Prompt)]
+        assert [prompt.endswith("<think>\n\n</think>\n\n") for prompt in prompts] == [True, True]
+    options = ["--tools", "none", "--budget", 4, "--chat-template-kwargs", "{enable_thinking: false}"]
+    assert "<think>" not in cli("ask", question, "--model", trained, *options)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the shared cases")
