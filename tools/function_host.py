@@ -22,6 +22,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 _MAX_REPLY_CHARS = 1 << 20
 _CONFIG = ConfigDict(coerce_numbers_to_str=True)
+_TRL_AND_VERL = {"prompts", "completions", "completion_ids", "environments", "solution_str"}
 
 
 class _KeywordSchema(GenerateJsonSchema):
@@ -73,6 +74,20 @@ def checked(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     return TypeAdapter(function, config=_CONFIG).validate_python  # type: ignore[arg-type]
 
 
+def _as_reward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide the annotations of a reward function in TRL's or verl's convention, since neither library checks them."""
+    signature = inspect.signature(function)
+    if not signature.parameters.keys() & _TRL_AND_VERL:
+        return function
+
+    def call(**values: Any) -> Any:
+        return function(**values)
+
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    call.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
+    return call
+
+
 def as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
     if len(text) > _MAX_REPLY_CHARS:
@@ -94,20 +109,24 @@ def fault_in(file: str, error: BaseException) -> str:
     return f"{file}{f', line {lines[-1]}' if lines else ''}: {reason}"
 
 
-def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any:
-    """Load an object from a Python file, or from a `.pkl` file in which cloudpickle wrote a dict of objects."""
+@functools.cache
+def _objects(file: str) -> dict[str, Any]:
+    """Run a Python file once, or read a `.pkl` file in which cloudpickle wrote a dict of objects."""
     if file.endswith(".pkl"):
         sys.path.insert(1, os.getcwd())  # A notebook's objects may refer to the modules beside it.
         with open(file, "rb") as stream:
-            objects = pickle.load(stream)
-    else:
-        spec = importlib.util.spec_from_file_location("_hybridlink_plugin", file)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        objects = vars(module)
-    found = objects.get(name)
-    if not (callable(found) if kind == "class" else inspect.isroutine(found) or hasattr(found, "__wrapped__")):
+            return pickle.load(stream)
+    spec = importlib.util.spec_from_file_location("_hybridlink_plugin", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
+
+
+def load_object(file: str, name: str, kind: Literal["function", "class"]) -> Any:
+    """Load an object by name. Any callable but a class counts as a function, as some of TRL's rewards are objects."""
+    found = (objects := _objects(file)).get(name)
+    if not callable(found) or (kind == "function" and inspect.isclass(found)):
         is_kind = inspect.isclass if kind == "class" else inspect.isfunction
         names = ", ".join(key for key, value in objects.items() if is_kind(value))
         raise LookupError(f"no {kind} is called {name!r}; the file has {names or 'none'}")
@@ -126,7 +145,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy and torch values have `tolist`.
 
 
-def _serve(file: str, name: str, patience: int) -> None:
+def _serve(file: str, name: str, patience: int, is_reward: bool) -> None:
     """Answer each line of stdin: a JSON object is a call's arguments, and `null` asks for the tool schema."""
     requests, replies = take_standard_streams()
 
@@ -135,7 +154,8 @@ def _serve(file: str, name: str, patience: int) -> None:
         replies.flush()
 
     try:
-        function = Function(load_object(file, name, "function"))
+        found = load_object(file, name, "function")
+        function = Function(_as_reward(found) if is_reward else found)
         send({"parameters": function.parameters})
     except BaseException as error:
         return send({"error": fault_in(file, error)})
@@ -151,4 +171,4 @@ def _serve(file: str, name: str, patience: int) -> None:
 
 if __name__ == "__main__":
     sys.path.insert(0, sys.argv[3])
-    _serve(sys.argv[1], sys.argv[2], int(sys.argv[4]))
+    _serve(sys.argv[1], sys.argv[2], int(sys.argv[4]), sys.argv[5] == "True")

@@ -26,9 +26,11 @@ _LOAD_SECONDS = 600  # The file may load a model.
 class FunctionWorkers:
     """Workers start as calls need them. If the file does not load, a call raises `ToolUnavailable`."""
 
-    def __init__(self, file: str, name: str, timeout: float, processes: int, path: Path) -> None:
+    def __init__(
+        self, file: str, name: str, timeout: float, processes: int, path: Path, is_reward: bool = False
+    ) -> None:
         """`path` is the folder that the file's imports are looked for in first."""
-        self._pool = Pool(functools.partial(_Worker, file, name, timeout, path), processes)
+        self._pool = Pool(functools.partial(_Worker, file, name, timeout, path, is_reward), processes)
 
     def parameters(self) -> dict[str, Any]:
         """Return the JSON schema of the function's arguments."""
@@ -46,7 +48,7 @@ class FunctionWorkers:
 
 
 class _Worker:
-    def __init__(self, file: str, name: str, timeout: float, path: Path) -> None:
+    def __init__(self, file: str, name: str, timeout: float, path: Path, is_reward: bool) -> None:
         self._file, self._timeout = file, timeout
         self._command = [
             sys.executable,
@@ -57,6 +59,7 @@ class _Worker:
             name,
             str(path),
             str(math.ceil(timeout) + 5),
+            str(is_reward),
         ]
         self._start()
 

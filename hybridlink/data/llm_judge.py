@@ -1,6 +1,6 @@
 """A judge is a language model on any OpenAI-compatible endpoint, which is asked for verdicts."""
 
-import os
+import functools
 from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 from hybridlink.config.loader import Settings
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.utils.console import log
+from hybridlink.utils.endpoints import client_options, without_key
 
 
 class JudgeSettings(Settings):
@@ -37,13 +38,9 @@ class Judge:
             raise InputError("a judge needs both --judge.url and --judge.model")
         self.url, self.model = settings.url, settings.model
         self._takes_temperature = True
-        self._key = os.environ.get(settings.key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{settings.key_env} holds characters that a key cannot have")
-        # Without a key of ours, the client would send OPENAI_API_KEY to whichever host this is.
-        self._client = OpenAI(
-            base_url=self.url, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
-        )
+        self._without_key = functools.partial(without_key, key_env=settings.key_env)
+        options = client_options(self.url, settings.key_env)
+        self._client = OpenAI(**options, timeout=settings.timeout, max_retries=settings.retries)
 
     def __call__(self, prompt: str) -> str:
         """Return the judge's reply without its thinking."""
@@ -74,6 +71,3 @@ class Judge:
                 self._takes_temperature = False
                 log.warning("The judge %s refuses temperature 0, so its verdicts may vary between runs.", self.model)
         return self._client.chat.completions.create(model=self.model, messages=messages)
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "***") if self._key else text

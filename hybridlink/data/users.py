@@ -4,9 +4,10 @@ Environments import this beside their own `tools.py` or `rewards.py`, so it must
 """
 
 import functools
-import os
 from collections.abc import Iterable
 from typing import Any
+
+from hybridlink.utils.endpoints import client_options
 
 END = "###STOP###"
 _ROLE = f"""You play a user who is talking to an agent. Write only the user's next message.
@@ -63,8 +64,7 @@ class SimulatedUser:
 
     def _answer(self, heard: str) -> str | None:
         self._messages.append({"role": "user", "content": heard})
-        # Without a key of ours, the client would send OPENAI_API_KEY to whichever host this is.
-        client = _client(self._url, os.environ.get(self._key_env, "").strip() or "none")
+        client = _client(self._url, self._key_env)
         completion = client.chat.completions.create(messages=self._messages, **self._options)
         if not (said := (completion.choices[0].message.content or "").rpartition("</think>")[2].strip()):
             raise ValueError(f"the simulated user at {self._url} said nothing")
@@ -73,8 +73,8 @@ class SimulatedUser:
 
 
 @functools.cache
-def _client(url: str, key: str) -> Any:
+def _client(url: str, key_env: str) -> Any:
     """All the episodes of a process share one client and its connections."""
     from openai import OpenAI
 
-    return OpenAI(base_url=url, api_key=key)
+    return OpenAI(**client_options(url, key_env))

@@ -71,6 +71,11 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+def _count(mean: float | None) -> str:
+    """A count that an endpoint did not report is None, and its cell stays empty."""
+    return "" if mean is None else f"{mean:.1f}"
+
+
 def _cells(result: Record) -> dict[str, str]:
     low, high = result["ci95"]
     samples, scorer = result.get("samples", 1), result.get("scorer", "")
@@ -86,10 +91,10 @@ def _cells(result: Record) -> dict[str, str]:
         "also": ", ".join(f"{name} {value:.1%}" for name, value in result.get("metrics", {}).items()),
         "pass@k": f"{result['pass_at'][str(samples)]:.1%}" if samples > 1 else "",
         "pass^k": f"{result['pass_hat'][str(samples)]:.1%}" if samples > 1 and "pass_hat" in result else "",
-        "text": f"{result['text_tokens']:.1f}",
-        "latent": f"{result['latent_steps']:.1f}",
-        "passes": f"{result['forward_passes']:.1f}",
-        "KV": f"{kv_positions(result):.1f}",
+        "text": _count(result["text_tokens"]),
+        "latent": _count(result["latent_steps"]),
+        "passes": _count(result["forward_passes"]),
+        "KV": "" if result["latent_steps"] is None else _count(kv_positions(result)),
         "calls": f"{result['tool_calls']:.1f}",
         "cut off": str(result["truncated"]),
         "unparsed": str(result["unparsed"]),

@@ -9,9 +9,9 @@ from tools.workers import FunctionWorkers
 
 
 class HostedFunction:
-    def __init__(self, reference: str, timeout: float, processes: int = 1) -> None:
+    def __init__(self, reference: str, timeout: float, processes: int = 1, is_reward: bool = False) -> None:
         self.file, _, self.name = reference.rpartition(":")
-        self._workers = FunctionWorkers(self.file, self.name, timeout, processes, path=Path(self.file).parent)
+        self._workers = FunctionWorkers(self.file, self.name, timeout, processes, Path(self.file).parent, is_reward)
         self.schema = self._workers.parameters()
 
     def tool_schema(self) -> Schema:
