@@ -6,6 +6,7 @@ pass gives, so these parts compare the cost of the machinery. Each records the t
 """
 
 import functools
+import os
 import random
 from collections.abc import Callable
 
@@ -22,7 +23,7 @@ from hybridlink.model.checkpoint import load_model
 from rollout.engine.sequence import Request
 from rollout.episode import generate
 
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+_NGRAM = {"num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
 def prompts(workload: Workload, shape: Shape, seed: int) -> list[list[int]]:
@@ -67,7 +68,7 @@ def _ours(merges: bool, part: Part) -> None:
 
     _time(part, run, lambda tokens: sum(episode.forward_passes for episode in episodes))
     part.check("follows_the_cycle", all(follows_the_cycle(episode, shape) for episode in episodes))
-    part.check("saves_passes", max(figures["tokens_per_pass"] for figures in part.result["replies"].values()) > 1.1)
+    _check_savings(part)
     learner, some = load_model(part.model("cycle")), episodes[:4]
     with torch.no_grad():
         replayed = learner.replay(learner.lay_out(some), 1).cpu()
@@ -83,7 +84,11 @@ def text(part: Part) -> None:
 
 
 def ngram(part: Part) -> None:
-    llm, run = open_stock(part, "cycle", speculative_config=_NGRAM, disable_log_stats=False)
+    """A GPU gets `ngram_gpu`, because vLLM turns asynchronous scheduling off for `ngram`."""
+    if part.small:  # Triton's interpreter cannot run the V2 model runner's n-gram kernel.
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    speculation = _NGRAM | {"method": "ngram" if part.small else "ngram_gpu"}
+    llm, run = open_stock(part, "cycle", speculative_config=speculation, disable_log_stats=False)
     accepted = [0]
 
     def counted(batch: list[list[int]], tokens: int) -> int:
@@ -92,6 +97,11 @@ def ngram(part: Part) -> None:
         return written
 
     _time(part, counted, lambda tokens: tokens - (accepted[-1] - accepted[-2]))
+    _check_savings(part)
+
+
+def _check_savings(part: Part) -> None:
+    part.check("saves_passes", max(figures["tokens_per_pass"] for figures in part.result["replies"].values()) > 1.1)
 
 
 def _time(part: Part, run: Generate, last_passes: Callable[[int], int]) -> None:

@@ -1,8 +1,8 @@
 """A random model is never right, so this gives its episodes the differing rewards that an update needs."""
 
-import zlib
+import random
 
 
-def checksum(output: str) -> float:
-    """Return a number between 0 and 1."""
-    return zlib.crc32(output.encode()) / 2**32
+def noise() -> float:
+    """A reward cannot see inside a merged thought, so one that read the output would give a whole group one value."""
+    return random.SystemRandom().random()

@@ -147,7 +147,7 @@ def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budge
         "micro_batch_tokens": 2 * scale.micro_batch * scale.length,
         "learners": 1,
         "rules": {"budget": budget, "max_context": scale.length + 1, "loop_window": 0, "span": span},
-        "reward": {"functions": f"{reward.__file__}:{reward.checksum.__name__}"},
+        "reward": {"functions": f"{reward.__file__}:{reward.noise.__name__}"},
         "rollout": {"backend": backend, "engine": engine, "weight_transport": "direct"},
     }
     return RLConfig.model_validate(_settings(part, model, problems(scale, prompts)) | values | more)

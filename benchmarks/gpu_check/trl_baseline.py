@@ -5,7 +5,6 @@ them the fp32 master weights that ours keeps. `SFTTrainer` gets the best of seve
 """
 
 import gc
-import os
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,7 +15,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from benchmarks.gpu_check.generation import VLLM_SHARE
 from benchmarks.gpu_check.part import Part
-from benchmarks.gpu_check.reward import checksum
+from benchmarks.gpu_check.reward import noise
 from benchmarks.gpu_check.training import GROUP, STEPS, problems, trajectories
 from benchmarks.speed.measuring import now
 from hybridlink.model.checkpoint import load_description
@@ -60,14 +59,15 @@ def trl_baseline(part: Part) -> None:
 
 
 def trl_grpo(part: Part) -> None:
-    """Time whole steps of `GRPOTrainer` with colocated vLLM: the weight sync, generation, rewards and the update."""
-    if part.small:  # TRL has no option to keep vLLM from compiling, which takes minutes on a CPU.
-        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    """Time whole steps of `GRPOTrainer` with colocated vLLM: the weight sync, generation, rewards and the update.
+
+    On a CPU it generates with transformers, because vLLM's CPU build packs its weights, and TRL cannot then sync them.
+    """
     scale, folder, clock = part.scale, part.model("cycle"), _Clock()
     rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in problems(scale, scale.batch // GROUP)]
 
     def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-        return [checksum(str(completion)) for completion in completions]
+        return [noise() for _ in completions]
 
     with TemporaryDirectory() as output:
         arguments = trl.GRPOConfig(
@@ -76,9 +76,9 @@ def trl_grpo(part: Part) -> None:
             num_generations=GROUP,
             max_completion_length=scale.reply,
             model_init_kwargs={"dtype": pick_dtype(pick_device())},
-            use_vllm=True,
+            use_vllm=not part.small,
             vllm_mode="colocate",
-            vllm_enable_sleep_mode=not part.small,
+            vllm_enable_sleep_mode=True,
             vllm_gpu_memory_utilization=VLLM_SHARE,
             vllm_max_model_length=scale.context,
             **_arguments(part, scale.batch, 2 * scale.micro_batch),
