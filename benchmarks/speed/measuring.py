@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -30,6 +31,7 @@ class Work:
 class Side:
     seconds: list[float] = field(default_factory=list)
     waited: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)  # These include the set-up, and child processes.
     peak_mib: float = 0  # This is above what the process held when the side began.
     passes: int = 0
     gflop: float | None = None
@@ -43,13 +45,15 @@ def compare(sides: Mapping[str, Callable[[], Work]], repeats: int, same_work: bo
     works: dict[str, Work] = {}
     for repeat in range(repeats):
         for name in reversed([*sides]) if repeat % 2 else sides:
+            used = sum(os.times()[:4])
             works[name], seconds, peak = _measure(sides[name])
             work, side = works[name], results[name]
             side.seconds.append(work.seconds or seconds)
             side.waited.append(work.waited)
+            side.cpu_seconds.append(sum(os.times()[:4]) - used)
             side.peak_mib = max(side.peak_mib, peak / 2**20)
             side.passes, side.gflop, side.gigabytes = work.passes, work.gflop, work.gigabytes
-            log.info("  %s: %.2f s", name, side.seconds[-1])
+            log.info("  %s: %.2f s (%.2f s of processor time)", name, side.seconds[-1], side.cpu_seconds[-1])
     if same_work and len({side.passes for side in results.values()}) > 1:
         raise RuntimeError(f"the sides did different work: { {name: side.passes for name, side in results.items()} }")
     first = works[next(iter(sides))].tokens

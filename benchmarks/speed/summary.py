@@ -17,6 +17,10 @@ _RATIOS = {
     "latent_vs_text_step": ("latent_step", "latent", ["text"]),
     "sft_vs_trl": ("sft", "ours", ["trl_grouped", "trl_unpadded"]),
     "rl_update_vs_one_by_one": ("rl_update", "ours", ["one_by_one"]),
+    **{
+        f"{job}_vs_transformers": ("interfaces", job, [f"{job}_transformers"])
+        for job in (f"{name}_{size}" for name in ("ask", "eval", "serve", "agent") for size in ("small", "large"))
+    },
 }
 
 
