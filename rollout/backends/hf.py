@@ -79,7 +79,8 @@ class HfBackend:
             launched = self._launch(self._plan(ready))
             if self._unread:
                 self._read(self._unread)
-                self._confirm(launched)
+                if launched:
+                    self._confirm(launched)
             self._unread = launched = launched if launched and launched.first_rows else None
         if meanwhile:
             meanwhile()
@@ -119,16 +120,15 @@ class HfBackend:
     def _plan(self, ready: list[Sequence]) -> StepPlan:
         cache, plan = self.cache, StepPlan(self.scheduler.plan(ready))
         caught_up = [own for own, count in plan.work if cache.lengths[own] + count == len(own.ids)]
-        for sequence, row in self._unread.first_rows.items() if self._unread else ():
-            if len(plan.work) == self._settings.max_batch:
-                break
+        for sequence, source in self._unread.first_rows.items() if self._unread else ():
+            length = len(sequence.ids)
             # The scheduler has no work for these, unless it has just evicted them.
-            if cache.lengths.get(sequence) == len(sequence.ids) and sequence.room > 1 and cache.grow(sequence, 1):
-                plan.work.append((sequence, 0))
-                plan.guesses[sequence] = [0 if sequence.mode is Mode.TEXT else -1]
-                plan.carried.append((len(plan.rows), row))
-                plan.rows.append(Row(sequence, len(sequence.ids) + 1, sequence.state(ahead=1)))
-        drafts = self._drafter.propose(filter(cache.can_rewind, caught_up), len(plan.work))
+            if cache.lengths.get(sequence) == length and length + 1 < sequence.max_length and cache.grow(sequence, 1):
+                plan.carried.append(source)
+                plan.rows.append(Row(sequence, length + 1, sequence.state(1)))
+        room = self._settings.max_batch - len(plan.work)
+        del plan.carried[room:], plan.rows[room:]
+        drafts = self._drafter.propose(filter(cache.can_rewind, caught_up), len(plan.work) + len(plan.carried))
         for sequence in caught_up:
             if not sequence.thought_out:
                 plan.rows.append(Row(sequence, len(sequence.ids), sequence.state()))
@@ -137,7 +137,7 @@ class HfBackend:
         return plan
 
     def _launch(self, plan: StepPlan) -> _Launched | None:
-        if not plan.work:
+        if not (plan.work or plan.carried):
             return None
         outputs = self.runner.launch(plan, self._unread.decisions if self._unread else None)
         self.cache.commit(plan.work)
@@ -149,52 +149,41 @@ class HfBackend:
         if outputs is None:
             return None
         hidden, decisions = outputs
-        first_rows: dict[Sequence, int] = {}
-        for index, row in enumerate(plan.rows):
-            first_rows.setdefault(row.sequence, index)
-        thinking = any(row.state.mode is Mode.LATENT for row in plan.rows)
+        first_rows = {row.sequence: index for index, row in enumerate(plan.rows) if not row.draft}
+        thinking = any(row.state.in_span for row in plan.rows)
         download = Download(decisions.table[: len(plan.rows)], decisions.latents[: len(plan.rows) * thinking])
         return _Launched(plan, hidden, decisions, download, first_rows)
 
     def _may_run_ahead(self, launched: _Launched) -> bool:
         """Tell whether the next pass can be planned without this one's tokens, which drafts and penalties need."""
-        sequences = launched.first_rows
-        return (
-            self.runner.has_graphs
-            and len(launched.plan.guesses) == len(launched.plan.carried)
-            and all(map(Sampler.is_plain, sequences))
-            and not self._drafter.eligible(sequences, len(launched.plan.work))
-        )
+        plan = launched.plan
+        may_draft = plan.guesses or self._drafter.eligible(launched.first_rows, len(plan.work) + len(plan.carried))
+        return self.runner.has_graphs and plan.is_plain and not may_draft
 
-    def _confirm(self, launched: _Launched | None) -> None:
+    def _confirm(self, launched: _Launched) -> None:
         """Keep the rows of a pass that ran ahead if their assumptions held, and commit the inputs that it carried."""
-        if launched:
-            plan = launched.plan
-            launched.first_rows = {own: row for own, row in launched.first_rows.items() if plan.rows[row].is_due()}
-            carried = (plan.rows[row].sequence for row, _ in plan.carried)
-            self.cache.commit([(sequence, 1) for sequence in carried if sequence in launched.first_rows])
+        rows, carried = launched.plan.rows, len(launched.plan.carried)
+        launched.first_rows = {own: index for own, index in launched.first_rows.items() if rows[index].is_due()}
+        self.cache.commit([(own, 1) for own, index in launched.first_rows.items() if index < carried])
 
     def _read(self, launched: _Launched) -> None:
         """Wait for the device, and give each sequence its next input, and one more for each accepted drafted step."""
-        (table, latents), rows, sources = launched.download.result(), launched.plan.rows, {}
-        decisions = table.tolist()
+        (table, latents), plan, sources = launched.download.result(), launched.plan, {}
+        decisions, vectors = table.tolist(), torch.unbind_copy(latents)  # A view would keep its whole batch alive.
         for sequence, first in launched.first_rows.items():
-            if not rows[first].is_due():  # The sequence has failed since the launch.
+            row, last, written = plan.rows[first], first, len(sequence.tokens)
+            if sequence.error:  # It has failed since the launch.
                 continue
-            last, written = first, len(sequence.tokens)
-            while True:
-                latent = latents[last].clone() if sequence.mode is Mode.LATENT else None
-                self._sampler.apply(sequence, decisions[last], latent, drafted=last > first)
-                following = rows[last + 1] if last + 1 < len(rows) else None
-                if not (following and following.draft and following.is_due()):
-                    break
-                if following.draft != (*sequence.tokens[written:],):
-                    break
-                last += 1
-            if last > first:
+            self._sampler.apply(row, decisions[first], vectors[first] if row.state.in_span else None)
+            if sequence in plan.guesses:
+                for row in plan.rows[first + 1 : first + 1 + len(plan.guesses[sequence])]:
+                    if not row.is_due() or row.draft != (*sequence.tokens[written:],):
+                        break
+                    last += 1
+                    self._sampler.apply(row, decisions[last], vectors[last] if row.state.in_span else None)
                 self.cache.commit([(sequence, last - first)])
                 self._drafter.record(sequence, last - first)
-            sources[sequence] = last, rows[last].position
+            sources[sequence] = last, plan.rows[last].position
             if sequence.stale and sequence in self.cache.lengths:
                 self.cache.release(sequence)
             sequence.stale = False

@@ -18,7 +18,7 @@ from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.lookahead import LookaheadLink
 from rollout.engine.batch import StepPlan
 from rollout.engine.graphs import DraftGraphs
-from rollout.engine.sampler import Row, Sampler, token_history
+from rollout.engine.sampler import Row, token_history
 from rollout.engine.sequence import Mode, Sequence
 from rollout.engine.transfers import upload
 
@@ -106,7 +106,7 @@ class Drafter:
         """Return those that may draft. Penalties and token masks depend on every earlier token, so they rule it out."""
         if self._threshold_for(batch_size) > 1:
             return []
-        return [own for own in sequences if _has_drafter(own) and Sampler.is_plain(own)]
+        return [own for own in sequences if _has_drafter(own) and own.state().is_plain]
 
     def propose(self, sequences: Iterable[Sequence], batch_size: int) -> dict[Sequence, Draft]:
         """Return the drafts that are worth verifying in a batch of this size."""

@@ -70,7 +70,8 @@ class Engine:
             self.hf.step(self._ready(self.hf), functools.partial(self._step, self.backend))
         else:
             self._step(self._backends[0])
-        for sequence in [sequence for sequence in self.active if sequence.mode is Mode.DONE]:
+        done = Mode.DONE
+        for sequence in [sequence for sequence in self.active if sequence.mode is done]:
             if sequence in self._kept and not sequence.error:
                 self.active.remove(sequence)
             else:

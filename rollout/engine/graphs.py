@@ -15,7 +15,8 @@ from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, STAR
 from rollout.engine.compiled_backbone import compiled_copy
 from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
-from rollout.engine.sampler import IDLE_CONTROLS, Decisions, Sampler
+from rollout.engine.sampler import Decisions, Sampler
+from rollout.engine.states import IDLE_CONTROLS
 
 _COMPILE_AFTER = 2000  # Short jobs end before this many steps, and would not earn back the time of compiling.
 
@@ -56,9 +57,8 @@ class DecodeStep:
     def __call__(self, inputs: StepInputs, candidates: int | None) -> Outputs:
         """`candidates` is that of `sampling.distribution`. With None, the step ends at the hidden states."""
         table = inputs.table
-        index = PageIndex(
-            inputs.pages, table[START].clone(), table[LENGTH].clone()
-        )  # A view's offset would be guarded.
+        # The compiler would guard a view's offset, so these rows are copied.
+        index = PageIndex(inputs.pages, table[START].clone(), table[LENGTH].clone())
         attention = DecodeAttention(self._store, locate(table[SLOT]), index)
         hidden = run_packed(self._backbone, embed(self._model, table[ID], inputs.latents), table[POSITION], attention)
         if candidates is None:
@@ -66,7 +66,7 @@ class DecodeStep:
         sampled, controls = self._batched(hidden[table[LAST]]), self._batched(inputs.controls)
         scores = self._batched(self._score(sampled, controls, candidates))
         history = None if inputs.history is None else self._batched(inputs.history)
-        return hidden, self._think(sampled, scores, controls, history)
+        return hidden, self._think(sampled, scores, controls, history).after(history)
 
     def _batched(self, tensor: Tensor) -> Tensor:
         if self.compiled:

@@ -120,9 +120,9 @@ class PagedKVCache:
         table, length = self.tables[sequence], len(sequence.ids) + guesses
         if length > self.capacity:
             return False
-        if (missing := pages_for(length) - len(table.pages)) <= 0:
+        if length <= len(table.pages) * PAGE_SIZE:
             return True
-        if missing > self.pool.available:
+        if (missing := pages_for(length) - len(table.pages)) > self.pool.available:
             return False
         table.extend([self.pool.take() for _ in range(missing)])
         return True
@@ -141,7 +141,7 @@ class PagedKVCache:
                 continue
             pages = self.tables[sequence].pages
             for position in range(start, start + count):
-                index, offset = divmod(position, PAGE_SIZE)
+                index, offset = position // PAGE_SIZE, position % PAGE_SIZE
                 page, token = pages[index], sequence.ids[position]
                 page.ids.append(token)
                 if token < 0:

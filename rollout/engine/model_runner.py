@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from rollout.engine.graphs import DecodeGraphs, StepInputs, bucket, embed
 from rollout.engine.kv_cache import PagedKVCache
 from rollout.engine.paged_attention import MixedAttention, PageIndex
 from rollout.engine.pages import pages_for
-from rollout.engine.sampler import CHUNK, TOKEN, Decisions, Sampler
+from rollout.engine.sampler import TOKEN, Decisions, Sampler
 from rollout.engine.sequence import Sequence
 from rollout.engine.transfers import upload
 
@@ -58,14 +59,16 @@ class ModelRunner:
         inputs, outputs = self._upload(plan, batch, previous), None
         if graphed:
             assert self.graphs is not None
-            plain = rows and all(Sampler.is_plain(row.sequence) for row in rows)
-            candidates = self._sampler.candidates(rows) if plain else None
+            candidates = max([row.state.candidates for row in rows]) if rows and plan.is_plain else None
             outputs = self.graphs.run(inputs, candidates, lambda: self._eager(batch, inputs))
         hidden, decisions = outputs or (self._eager(batch, inputs), None)
         if not rows:
             return None
         hidden = hidden[inputs.table[LAST, : len(rows)]]
-        return hidden, decisions or self._sampler.decide(rows, hidden, inputs.controls, inputs.history)
+        if decisions is None:
+            decisions = self._sampler.decide(rows, hidden, inputs.controls, inputs.history)
+            decisions = decisions.after(inputs.history if self.has_graphs else None)
+        return hidden, decisions
 
     def sleep(self) -> None:
         self.cache.store.layers.clear()
@@ -84,22 +87,22 @@ class ModelRunner:
         return hidden
 
     def _upload(self, plan: StepPlan, batch: Batch, previous: Decisions | None) -> StepInputs:
-        weight, device = self._model.head.weight, self._model.device
+        weight, device, carried = self._model.head.weight, self._model.device, len(plan.carried)
         table, latents = upload(batch.inputs, device), weight.new_zeros(batch.inputs.shape[1], weight.size(1))
-        controls, history = _sampler_inputs(self._sampler, plan, device)
         if batch.latents:
             places, vectors = zip(*batch.latents, strict=True)
             latents[upload(places, device)] = upload(torch.stack(vectors), device).to(weight.dtype)
-        if plan.carried:
-            assert previous is not None
-            rows, sources = upload(plan.carried, device).T
-            own, decided = table[LAST, rows], previous.table[sources]
-            table[ID, own] = torch.where(table[ID, own] < 0, -1, decided[:, TOKEN].long())
-            latents[own] = previous.latents[sources]
-            if history is not None and decided.size(1) > CHUNK:  # The chunk that was just merged joins the history.
-                chunks = decided[:, CHUNK:].to(history.dtype)
-                columns = (chunks >= 0).sum(1, keepdim=True) + torch.arange(history.size(1), device=device)
-                history[rows] = torch.cat([history[rows], chunks], dim=1).gather(1, columns)
+        history, merges = None, any(row.state.merges for row in plan.rows)
+        if previous and carried:
+            sources = upload(np.array(plan.carried), device)
+            table[ID, :carried].bitwise_or_(previous.table[sources, TOKEN].long())  # A vector's id stays -1.
+            torch.index_select(previous.latents, 0, sources, out=latents[:carried])
+            if merges and previous.history is not None:
+                history = previous.history.index_select(0, sources)
+        if merges and (rest := plan.rows[0 if history is None else carried :]):
+            uploaded = upload(self._sampler.history(rest), device)
+            history = uploaded if history is None else torch.cat([history, uploaded])
+        controls = upload(self._sampler.controls(plan.rows), device)
         return StepInputs(table, latents, upload(batch.pages, device), controls, history)
 
 
@@ -116,10 +119,12 @@ class PerSequenceRunner:
 
     def launch(self, plan: StepPlan, previous: Decisions | None) -> Outputs | None:
         states, lengths = self._forward(plan), self.cache.lengths
-        if not plan.rows:
+        if not (rows := plan.rows):
             return None
-        hidden = torch.stack([states[own][position - 1 - lengths[own]] for own, position, *_ in plan.rows])
-        return hidden, self._sampler.decide(plan.rows, hidden, *_sampler_inputs(self._sampler, plan, hidden.device))
+        hidden = torch.stack([states[row.sequence][row.position - 1 - lengths[row.sequence]] for row in rows])
+        sampler, device = self._sampler, hidden.device
+        history = upload(sampler.history(rows), device) if any(row.state.merges for row in rows) else None
+        return hidden, sampler.decide(rows, hidden, upload(sampler.controls(rows), device), history)
 
     def sleep(self) -> None:
         """Do nothing, as this cache has no tensors but those of its sequences."""
@@ -139,8 +144,3 @@ class PerSequenceRunner:
             )
             self.cache.caches[sequence], states[sequence] = output.past_key_values, output.last_hidden_state[0]
         return states
-
-
-def _sampler_inputs(sampler: Sampler, plan: StepPlan, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    history = sampler.history(plan.rows)
-    return upload(sampler.controls(plan.rows), device), None if history is None else upload(history, device)

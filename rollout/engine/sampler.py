@@ -7,6 +7,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,19 +20,29 @@ from hybridlink.model.hybrid import HybridModel
 from rollout.engine import sampling
 from rollout.engine.logit_processors import process_logits
 from rollout.engine.sampling import Distribution
-from rollout.engine.sequence import Mode, Sequence, State
+from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.states import (
+    CONFIDENCE,
+    GREEDY,
+    IDLE_CONTROLS,
+    LOGIT_MASK,
+    POSITION,
+    SEED,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    State,
+)
 from rollout.engine.transfers import upload
 
-# These are the columns of the controls, in fp64.
-TEMPERATURE, GREEDY, TOP_K, TOP_P, LOGIT_MASK, SEED, POSITION, CONFIDENCE = range(8)
-IDLE_CONTROLS = (1, 1, 0, 1, 0, 0, 0, 1)
 # These are the columns of the table, in fp32. A merged step's tokens take those from CHUNK on, padded with -1.
 TOKEN, LOGPROB, EXIT_LOGPROB, STEP_LOGPROB, EXIT_DRAW, FINITE, CHUNK = range(7)
-_NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
+NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
 
 
-class Row(NamedTuple):
-    """A request for the input at index `position` of a sequence, which is assumed to be in `state` by then."""
+@dataclass(slots=True)
+class Row:
+    """A row asks for the input at index `position` of a sequence, which is assumed to be in `state` by then."""
 
     sequence: Sequence
     position: int
@@ -40,12 +51,21 @@ class Row(NamedTuple):
 
     def is_due(self) -> bool:
         """Tell whether the sequence has reached this row as assumed, so that the row's decision is its next input."""
-        return len(self.sequence.ids) == self.position and self.sequence.state() == self.state
+        return len(self.sequence.ids) == self.position and self.sequence.state() is self.state
 
 
 class Decisions(NamedTuple):
     table: Tensor  # [rows, CHUNK + max_chunk]
     latents: Tensor  # [rows, hidden], in the model's dtype
+    history: Tensor | None = None  # [rows, window]: the token history after a merged step, for a pass that runs ahead
+
+    def after(self, history: Tensor | None) -> "Decisions":
+        """Return these decisions with `history` [rows, window], to which each row's chunk is appended."""
+        if history is None:
+            return self
+        chunks = self.table[:, CHUNK:].to(history.dtype)
+        columns = (chunks >= 0).sum(1, keepdim=True) + torch.arange(history.size(1), device=history.device)
+        return self._replace(history=torch.cat([history, chunks], dim=1).gather(1, columns))
 
 
 class Sampler:
@@ -58,38 +78,20 @@ class Sampler:
         self._directions = None
 
     @staticmethod
-    def is_plain(sequence: Sequence) -> bool:
-        """Tell whether `score` and `think` do all that this sequence's next step needs."""
-        if sequence.samples_token:
-            return not (sequence.request.needs_logits or sequence.request.sampling.repetition_penalty != 1)
-        return not sequence.request.latent_turn and sequence.span.exit_rule != "cosine"
+    def controls(rows: list[Row]) -> np.ndarray:
+        """Return each row's sampling settings, as [rows, controls]."""
+        controls = np.frombuffer(bytearray().join([row.state.controls for row in rows])).reshape(-1, len(IDLE_CONTROLS))
+        controls[:, POSITION] = [row.position for row in rows]
+        return controls
 
-    def controls(self, rows: list[Row]) -> np.ndarray:
-        """Return each row's sampling settings, as [rows, controls]. A greedy row's log-probs are at temperature 1."""
-        values: list[float] = []
-        for sequence, position, state, _ in rows:
-            settings = sequence.request.sampling
-            values.append(sampling.clamp_factor(settings.temperature or 1))
-            if settings.temperature and sequence.samples_token:
-                values += (0, min(settings.top_k, self._vocabulary), settings.top_p)
-            else:
-                values += (1, 0, 1)
-            values += (state.logit_mask, sequence.seed, position, sequence.confidence or 0)
-        return np.array(values, np.float64).reshape(-1, len(IDLE_CONTROLS))
-
-    def candidates(self, rows: list[Row]) -> int:
-        settings = (row.sequence.request.sampling for row in rows if row.sequence.samples_token)
-        return max((sampling.candidates_for(own, self._vocabulary) for own in settings), default=0)
-
-    def history(self, rows: list[Row]) -> np.ndarray | None:
-        """Return the token history [rows, window] of the rows that take a merged step, or None if no row does."""
-        link = self._model.lookahead
-        if not link or not any(row.sequence.is_merging for row in rows):
-            return None
-        histories = [own.tokens[-link.window :] if own.is_merging else array("i") for own, *_ in rows]
-        for history, row in zip(histories, rows, strict=True):
-            history.extend(row.draft)
-        return token_history(histories, link.window)
+    def history(self, rows: list[Row]) -> np.ndarray:
+        """Return the rows' token history [rows, window]. It is empty for a row that takes no merged step."""
+        assert self._model.lookahead is not None
+        window = self._model.lookahead.window
+        texts = [row.sequence.tokens[-window:] if row.state.merges else array("i") for row in rows]
+        for text, row in zip(texts, rows, strict=True):
+            text.extend(row.draft)
+        return token_history(texts, window)
 
     def score(self, hidden: Tensor, controls: Tensor, candidates: int) -> Tensor:
         """Sample a token for every row, in static shapes. Return the table's columns before FINITE."""
@@ -117,10 +119,11 @@ class Sampler:
         sampled, merging = list[int](), list[int]()
         thinking: dict[Callable[[Tensor], Tensor], list[int]] = defaultdict(list)  # The key makes their vectors.
         asking: dict[str, list[int]] = defaultdict(list)  # The key is the exit rule that these rows test.
-        for index, (sequence, _, state, _) in enumerate(rows):
-            if sequence.samples_token:
+        for index, row in enumerate(rows):
+            sequence, state = row.sequence, row.state
+            if state.merges or not state.in_span:
                 sampled.append(index)
-                merging += [index] * sequence.is_merging
+                merging += [index] * state.merges
             else:
                 latent_turn = sequence.request.latent_turn
                 thinking[latent_turn.step if latent_turn else model.think].append(index)
@@ -138,7 +141,8 @@ class Sampler:
             assert history is not None
             own = upload(merging, device)
             used = max(len(rows[index].sequence.tokens) + len(rows[index].draft) for index in merging) + max_chunk
-            table[own], latents[own] = self.think(hidden[own], table[own, :FINITE], controls[own], history[own, -used:])
+            merged = self.think(hidden[own], table[own, :FINITE], controls[own], history[own, -used:])
+            table[own], latents[own] = merged.table, merged.latents
         for step, indices in thinking.items():
             own = upload(indices, device)
             latents[own] = vectors = step(hidden[own]).to(latents.dtype)
@@ -171,16 +175,17 @@ class Sampler:
         right &= (latents - expected.float()).norm(dim=1) <= tolerance * expected.float().norm(dim=1)
         return bool((right | ~odds.log_total.isfinite() | ~expected.isfinite().all(1)).all())
 
-    def apply(self, sequence: Sequence, decision: list[float], latent: Tensor | None, drafted: bool) -> None:
-        """Give a sequence its row of the table, and in a span that row's vector, which the sequence keeps."""
+    def apply(self, row: Row, decision: list[float], latent: Tensor | None) -> None:
+        """Give a row's sequence its row of the table, and in a span that row's vector, which the sequence keeps."""
+        sequence, state = row.sequence, row.state
         if not math.isfinite(decision[LOGPROB]) or (latent is not None and not decision[FINITE]):
-            sequence.fail(RunStopped(_NOT_FINITE))
+            sequence.fail(RunStopped(NOT_FINITE))
         elif latent is None:
-            sequence.append_token(int(decision[TOKEN]), decision[LOGPROB], drafted)
-        elif sequence.is_merging:
-            chunk = [int(token) for token in decision[CHUNK:] if token >= 0]
-            sequence.append_chunk(chunk, decision[LOGPROB], latent, drafted)
-        elif sequence.may_exit and self._exits(sequence, decision):
+            sequence.append_token(int(decision[TOKEN]), decision[LOGPROB], bool(row.draft))
+        elif state.merges:
+            chunk = [int(token) for token in decision[CHUNK:] if token >= 0.0]
+            sequence.append_chunk(chunk, decision[LOGPROB], latent, bool(row.draft))
+        elif state.may_exit and self._exits(sequence, decision):
             sequence.exit_span()
         else:
             sequence.think(latent)
@@ -214,10 +219,12 @@ class Sampler:
 
     def _score_each(self, rows: list[Row], hidden: Tensor, controls: Tensor) -> Tensor:
         logits, sequences = self._model.head.logits(hidden), [row.sequence for row in rows]
-        special = [(index, own) for index, own in enumerate(sequences) if own.samples_token and not self.is_plain(own)]
+        special = [
+            (index, own) for index, own in enumerate(sequences) if own.samples_token and not own.state().is_plain
+        ]
         for index, sequence in special:
             process_logits(logits[index], sequence)
-        odds = self._distribution(logits, controls, self.candidates(rows))
+        odds = self._distribution(logits, controls, max(row.state.candidates for row in rows))
         tokens = odds.argmax()
         if any(sequence.request.sampling.temperature for sequence in sequences):
             tokens = torch.where(controls[:, GREEDY] > 0, tokens, odds.draw(*_counters(controls)))

@@ -1,5 +1,7 @@
 """The scheduler decides which sequences hold KV cache, and what each is fed next."""
 
+import itertools
+
 from hybridlink.errors import InputError
 from rollout.engine.kv_cache import KVCache, Work, share_prefix
 from rollout.engine.sequence import Mode, Sequence
@@ -20,16 +22,16 @@ class Scheduler:
         in another back end), then the youngest. An evicted one is computed again from its ids and latent vectors.
         """
         cache, held = self._cache, self._cache.lengths
-        ready = [sequence for sequence in ready if self._could_fit(sequence)]
-        running = [sequence for sequence in ready if sequence in held][: self._max_batch]
-        grown = 0
-        while grown < len(running):
-            if cache.grow(running[grown]):
-                grown += 1
-            else:
+        behind = [own for own in ready if len(own.ids) != held.get(own) and self._could_fit(own)]
+        if not behind:  # A pass that runs ahead has already fed each sequence's newest input.
+            return []
+        running = [sequence for sequence in ready if sequence in held and not sequence.error][: self._max_batch]
+        for sequence in [sequence for sequence in running if len(sequence.ids) > held[sequence]]:
+            while sequence in held and not cache.grow(sequence):
                 self._evict(self._idle(running) or running.pop())
         prefilling = [sequence for sequence in running if len(sequence.ids) - held[sequence] > 1]
-        for sequence in [sequence for sequence in ready if sequence not in held][: self._max_batch - len(running)]:
+        waiting = (sequence for sequence in ready if sequence not in held and not sequence.error)
+        for sequence in [*itertools.islice(waiting, self._max_batch - len(running))]:
             if self._prefix_is_coming(sequence, prefilling):
                 continue
             if not self._admit(sequence, running):

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,9 +21,9 @@ from hybridlink.model.renderer import Renderer
 from rollout.engine.call_limits import CallLimits
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.repetition import LoopDetector
+from rollout.engine.states import STOPPED, State, StateMaker
 from tools.base import ToolResult
 
-_THINK, _END_THINK, _LATENT, _END_LATENT = (1 << index for index in range(len(markup.ANCHORS)))
 _TAIL = 16  # This many tokens hold the longest tag, even at one character each.
 _TAG_ENDS = WeakKeyDictionary[Renderer, dict[int, bool]]()  # This caches whether a token has a ">" in it.
 
@@ -40,12 +39,8 @@ class Mode(Enum):
     DONE = "done"
 
 
-class State(NamedTuple):
-    """These values, with the sequence's inputs, determine how its next input is chosen."""
-
-    mode: Mode
-    logit_mask: int
-    may_exit: bool
+# Every step tests these for every sequence, and looking up an enum's member takes ten times as long as a global.
+_TEXT, _LATENT = Mode.TEXT, Mode.LATENT
 
 
 @dataclass(frozen=True)
@@ -97,11 +92,19 @@ class Sequence:
         """With a `confidence`, spans are merged thoughts. The `untrained_anchors` are never sampled."""
         self.request, self.rules, self.renderer = request, request.rules, renderer
         self.span, self.confidence, self.draft = span, confidence, draft
-        self._always_masked = sum(1 << markup.ANCHORS.index(anchor) for anchor in {*untrained_anchors})
-        self._text_states = [State(Mode.TEXT, self.text_logit_mask(in_think), False) for in_think in (False, True)]
         self._ends_a_tag = _TAG_ENDS.setdefault(renderer, {})
         self.rng = random.Random(request.seed)
         self.seed = self.rng.getrandbits(52)  # The sampler hashes this with a position. It is exact in fp64.
+        make = StateMaker(request.sampling, self.seed, confidence, renderer.size, request.needs_logits)
+        self.text_states = [make.text(self.rules, in_think, untrained_anchors) for in_think in (False, True)]
+        self._span_states = [
+            make.continuous(may_exit=False, is_plain=False)
+            if request.latent_turn
+            else make.continuous(may_exit, is_plain=span.exit_rule != "cosine")
+            if confidence is None
+            else make.merged(may_exit)
+            for may_exit in (False, True)
+        ]
         self.mode = Mode.LATENT if request.latent_turn else Mode.WAITING if request.round else Mode.TEXT
         # This is true once a latent-only turn has all its steps. It ends when the last is in the KV cache.
         self.thought_out = bool(request.latent_turn and not request.latent_turn.steps)
@@ -144,7 +147,8 @@ class Sequence:
         self._round: list[int] = []  # These are the text tokens since the last tool result, without anchors.
         self._reply = 0  # The tokens after the think block begin at this index of `_round`.
         self._call_limits = CallLimits(self.rules)
-        self._spent = 0
+        self._budget_end = len(self.ids) + self.rules.budget  # At this length of `ids`, the budget is used up.
+        self.max_length = min(self._budget_end, self._context)
         self._loops = LoopDetector(self.rules.loop_window)
         if len(self.ids) >= self._context:
             self._finish("invalid:prompt_overflow")
@@ -152,12 +156,12 @@ class Sequence:
     @property
     def room(self) -> int:
         """The turn may still take this many positions."""
-        return min(self.rules.budget - self._spent, self._context - len(self.ids))
+        return self.max_length - len(self.ids)
 
     @property
     def logit_mask(self) -> int:
         """This bit set names the anchors that may not be sampled next."""
-        return (self.state() if self.is_merging else self._text_states[self.in_think]).logit_mask
+        return self.state().logit_mask
 
     @property
     def may_exit(self) -> bool:
@@ -166,31 +170,20 @@ class Sequence:
     @property
     def is_merging(self) -> bool:
         """Whether the next step is a merged one, which `append_chunk` takes."""
-        return self.mode is Mode.LATENT and self.confidence is not None and not self.request.latent_turn
+        return self.state().merges
 
     @property
     def samples_token(self) -> bool:
         """Whether the next step samples a token under the request's settings."""
-        return self.mode is Mode.TEXT or self.is_merging
-
-    def text_logit_mask(self, in_think: bool) -> int:
-        """Return the logit mask of a text step inside or outside a think block."""
-        logit_mask = _END_LATENT | self._always_masked
-        if self.rules.text_only or not in_think:
-            logit_mask |= _LATENT
-        if not self.rules.may_think:
-            logit_mask |= _THINK
-        if self.rules.think_guard:
-            logit_mask |= _THINK if in_think else _END_THINK
-        return logit_mask
+        return self.mode is _TEXT or self.is_merging
 
     def state(self, ahead: int = 0) -> State:
         """Return the state now, or after `ahead` more steps if none of them is an anchor or ends the mode."""
-        if self.mode is Mode.TEXT:
-            return self._text_states[self.in_think]
-        may_exit = not self.request.latent_turn and len(self._vectors) + ahead >= self.span.min_steps
-        merged_mask = _THINK | _END_THINK | _LATENT | (0 if may_exit else _END_LATENT)
-        return State(self.mode, merged_mask if self.is_merging else 0, may_exit)
+        if self.mode is _TEXT:
+            return self.text_states[self.in_think]
+        if self.mode is _LATENT:
+            return self._span_states[len(self._vectors) + ahead >= self.span.min_steps]
+        return STOPPED
 
     @property
     def stop_tags(self) -> list[str]:
@@ -260,27 +253,29 @@ class Sequence:
 
     def append_token(self, token: int, logprob: float, drafted: bool = False) -> None:
         """Take a text step. A `drafted` token was verified in the pass of the token before it."""
+        text, renderer = self._text, self.renderer
         self._drafted += drafted
-        self._text.ids.append(token)
-        self._text.logprobs.append(logprob)
-        self._text.logit_mask.append(self.logit_mask)
+        text.ids.append(token)
+        text.logprobs.append(logprob)
+        text.logit_mask.append(self.text_states[self.in_think].logit_mask)
         self._take(token)
-        if token in self.renderer.stop_ids:
+        if token in renderer.stop_ids:
             return self._end_round(token)
-        if token in (self.renderer.think, self.renderer.end_think):
-            self.in_think, self._reply = token == self.renderer.think, len(self._round)
-        elif token == self.renderer.latent:
+        if token in (renderer.think, renderer.end_think):
+            self.in_think, self._reply = token == renderer.think, len(self._round)
+        elif token == renderer.latent:
             self._close_text()
+            self._loops.open_span()
             self.mode = Mode.LATENT
         else:
             self._round.append(token)
-            if (thinking := self.renderer.channel_switch(self._round)) is not None:
+            if (thinking := renderer.channel_switch(self._round)) is not None:
                 self.in_think, self._reply = thinking, len(self._round)
         if self._loops.token(token):
             return self._finish("loop")
         if self.request.stop and not self.in_think and self._wrote_a_stop():
             return self._finish("stop")
-        if self._within_limits() and self.mode is Mode.TEXT and self._tools:
+        if self._within_limits() and self._tools and self.mode is _TEXT:
             self._watch_for_tags(token)
 
     def append_chunk(self, chunk: list[int], logprob: float, latent: Tensor, drafted: bool = False) -> None:
@@ -289,20 +284,20 @@ class Sequence:
         If that first token is `</latent>` or a stop token, it ends the span, and the rest and `latent` are ignored.
         """
         self._drafted += drafted
+        thought, logit_mask = self._thought, self.state().logit_mask
         if chunk[0] in self.renderer.stop_ids:
-            logit_mask = self.logit_mask
             self._close_thought("cut")
             self.mode, self._text = Mode.TEXT, Text([chunk[0]], "", [logprob], [logit_mask])
             self._take(chunk[0])
             return self._finish("eos")
-        self._thought.logit_mask.append(self.logit_mask)
-        self.record_choice(logprob)
+        thought.logit_mask.append(logit_mask)
+        thought.logprobs.append(logprob)
         if chunk[0] == self.renderer.end_latent:
             return self.exit_span()
-        self._thought.ids.extend(chunk)
-        self._thought.chunks.append(len(chunk))
-        self.tokens.extend(chunk)
-        self._latent_step(latent, looping=any(map(self._loops.token, chunk)))
+        thought.ids.extend(chunk)
+        thought.chunks.append(len(chunk))
+        self.tokens.fromlist(chunk)
+        self._latent_step(latent, any(map(self._loops.token, chunk)))
 
     def think(self, latent: Tensor) -> None:
         """Take a latent step that has no tokens, as the paper's link and latent-only turns make them."""
@@ -332,7 +327,7 @@ class Sequence:
     def _latent_step(self, latent: Tensor, looping: bool) -> None:
         self._vectors.append(latent)
         self.latents[len(self.ids)] = latent
-        self._take(-1)
+        self.ids.append(-1)
         if looping:
             self._finish("loop")
         elif not self._within_limits():
@@ -355,7 +350,7 @@ class Sequence:
         self.segments += observations
         self.ids += ids
         self.tokens.extend(ids)
-        self._spent += len(ids) * self.rules.count_tool_tokens
+        self._extend_budget(0 if self.rules.count_tool_tokens else len(ids))
         self.mode, self._round, self._reply, self.in_think = Mode.TEXT, [], 0, observations[-1].opens_think
         self._within_limits()
 
@@ -402,20 +397,25 @@ class Sequence:
         start = len(self.ids) - len(self._vectors)
         del self.tokens[len(self.tokens) - len(self._thought.ids) :]
         self._vectors, self._thought, self._drafted = [*latents[: self._context - start - 1]], Thought(), 0
+        self._extend_budget(start + len(self._vectors) - len(self.ids))
         self.ids[start:] = [-1] * len(self._vectors)
         self.latents = {position: latent for position, latent in self.latents.items() if position < start}
         self.latents |= enumerate(self._vectors, start)
 
     def _take(self, token: int) -> None:
         self.ids.append(token)
-        self._spent += 1
-        if token >= 0:
-            self.tokens.append(token)
+        self.tokens.append(token)
+
+    def _extend_budget(self, positions: int) -> None:
+        self._budget_end += positions
+        self.max_length = min(self._budget_end, self._context)
 
     def _within_limits(self) -> bool:
-        if self.room <= 0:
-            self._finish("budget" if self._spent >= self.rules.budget else "context")
-        return self.mode is not Mode.DONE
+        """End the turn if it has no room left."""
+        if len(self.ids) < self.max_length:
+            return True
+        self._finish("budget" if len(self.ids) >= self._budget_end else "context")
+        return False
 
     def _open_text(self) -> list[Text]:
         text = self._text

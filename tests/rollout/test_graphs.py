@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hybridlink.config.generation import Rules, Sampling
 from rollout.engine import graphs, transfers
 from rollout.engine.batch import PADDING
-from rollout.engine.sampler import IDLE_CONTROLS
+from rollout.engine.states import IDLE_CONTROLS
 from rollout.episode import generate, make_request
 from tests.support.engines import engine_for, together
 from tests.support.tiny import assert_same_episode, make_lookahead_model, make_model, restless

@@ -226,7 +226,7 @@ def test_the_loop_detector_needs_a_true_cycle():
         detector = LoopDetector(window=20)
         return next((count for count, token in enumerate(tokens, 1) if detector.token(token)), None)
 
-    assert steps_until_loop([1, 2, 3] * 50) == 23
+    assert all(steps_until_loop([*range(9, 9 + start), *[1, 2, 3] * 50]) == start + 23 for start in range(25))
     assert steps_until_loop([*range(30)] * 9) == 120
     assert (steps_until_loop([*range(128)] * 9), steps_until_loop([*range(129)] * 9)) == (512, None)
     assert steps_until_loop([token for row in range(99) for token in (1, 2, 3, 100 + row)]) is None

@@ -19,7 +19,7 @@ from rollout.engine.sequence import Mode, Sequence
 
 START_KEY = "hybridlink"  # A request's `Start` has this key in its `extra_args`.
 EXIT_RULES: tuple[str, ...] = get_args(ExitRule)
-THINK, END_THINK, LATENT, END_LATENT, IN_SPAN, MAY_EXIT = (1 << bit for bit in range(len(ANCHORS) + 2))
+IN_SPAN, MAY_EXIT = 1 << len(ANCHORS), 2 << len(ANCHORS)  # These bits follow those of a logit mask.
 _MOST_STEPS = 1 << 31
 
 
@@ -104,13 +104,13 @@ def start_of(sequence: Sequence) -> Start:
     request, rules, span = sequence.request, sequence.rules, sequence.span
     sampling, in_span = request.sampling, sequence.mode is Mode.LATENT
     steps = sum(1 for _ in itertools.takewhile(lambda token: token < 0, reversed(sequence.ids)))
-    mask_in_think = sequence.text_logit_mask(True)
+    mask_outside, mask_in_think = (state.logit_mask for state in sequence.text_states)
     integers = Integers(
         position=len(sequence.ids),
         logit_mask=mask_in_think if in_span else sequence.logit_mask,
         steps=steps if in_span else -1,
         mask_in_think=mask_in_think,
-        mask_outside=sequence.text_logit_mask(False),
+        mask_outside=mask_outside,
         min_steps=min(span.min_steps, _MOST_STEPS),
         max_steps=min(span.max_steps, _MOST_STEPS),
         exit_rule=EXIT_RULES.index(span.exit_rule),

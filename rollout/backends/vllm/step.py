@@ -16,20 +16,9 @@ from hybridlink.model.agent_config import Link
 from hybridlink.model.head import complement
 from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.utils.console import log
-from rollout.backends.vllm.protocol import (
-    END_LATENT,
-    END_THINK,
-    EXIT_RULES,
-    IN_SPAN,
-    LATENT,
-    MAY_EXIT,
-    THINK,
-    Integers,
-    Reals,
-    Start,
-    Vocabulary,
-)
+from rollout.backends.vllm.protocol import EXIT_RULES, IN_SPAN, MAY_EXIT, Integers, Reals, Start, Vocabulary
 from rollout.engine import sampling
+from rollout.engine.states import END_LATENT, END_THINK, LATENT, THINK
 from rollout.engine.transfers import upload
 
 Program = Callable[[], tuple[Tensor, ...]]
