@@ -57,7 +57,8 @@ class Text:
     ids: list[int]
     text: str
     logprobs: list[float] = field(default_factory=list)
-    logit_mask: list[int] = field(default_factory=list)  # A token's bit i is set if ANCHORS[i] could not be sampled.
+    # A token's bit i is set if ANCHORS[i] could not be sampled, and the bit after those if no stop token could.
+    logit_mask: list[int] = field(default_factory=list)
     policy_version: int = field(default=0, compare=False)  # In RL, the sampler's weights had taken this many steps.
     drafted: int = field(default=0, compare=False)  # This many of the tokens were accepted drafts, and cost no pass.
 

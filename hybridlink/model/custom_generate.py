@@ -105,9 +105,10 @@ class _Agent:
         may_exit = steps >= span["min_steps"]
         if not isinstance(self.link, LookaheadLink):
             return self.end_latent if may_exit and self.exits(hidden, logits, config) else ()
-        masked = [self.think, self.end_think, self.latent, *[self.end_latent] * (not may_exit)]
+        masked = [self.think, self.end_think, self.latent, *self.settings["stop_ids"]]
+        masked += [self.end_latent] * (not may_exit)
         token = self.sample(positions, logits, masked, config)
-        if token == self.end_latent or token in self.settings["stop_ids"]:
+        if token == self.end_latent:
             return token
         history = self.tensor([[*_tokens(positions), token][-self.link.window :]])
         chunk = self.link.think(self.embed, hidden[None], history, self.tensor([confidence]))[0][0]

@@ -1,12 +1,13 @@
 """The LM head is applied only where a token is wanted."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hybridlink.markup import ANCHORS
 from hybridlink.model.prepacked import linear
 from hybridlink.model.renderer import Renderer
 
@@ -33,23 +34,22 @@ class Head(nn.Module):
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         # Indexing with a list would copy it to the device, and wait for that, at every call.
-        self.anchor_ids: Tensor
-        self.register_buffer(
-            "anchor_ids", torch.tensor(self.anchors, device=self.weight.device).long(), persistent=False
-        )
+        self.maskable: Tensor
+        ids = maskable_ids(renderer.anchors, renderer.stop_ids)
+        self.register_buffer("maskable", torch.tensor(ids, device=self.weight.device).long(), persistent=False)
         self.target_logprobs = target_logprobs  # `compile_model` puts the compiled function here.
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
         products = linear(hidden, self.weight, self.bias)
-        return _logits(products, self._shifts(hidden), self.anchor_ids, self.size, self.scale, self.softcap)
+        return _logits(products, self._shifts(hidden), self.maskable, self.size, self.scale, self.softcap)
 
     def _shifts(self, hidden: Tensor) -> Tensor | None:
         return None if self.anchor_shift is None else F.linear(hidden.float(), self.anchor_shift.float())
 
     def mask_logits(self, logits: Tensor, logit_mask: Tensor) -> Tensor:
-        """Rule out, in place, the anchors that each row's bit set names."""
-        return _masked(logits, logit_mask, self.anchor_ids)
+        """Rule out, in place, the tokens that each row's bit set names."""
+        return masked(logits, logit_mask, self.maskable)
 
     def forward(
         self,
@@ -65,7 +65,7 @@ class Head(nn.Module):
         beforehand what their gradient will be.
         """
         hidden = hidden.to(self.weight.dtype)
-        settings = (self.anchor_ids, self.size, self.scale, self.softcap, temperature)
+        settings = (self.maskable, self.size, self.scale, self.softcap, temperature)
 
         def logprobs(products: Tensor, shifts: Tensor | None, part: slice) -> Tensor:
             return self.target_logprobs(products, shifts, targets[part], logit_mask[part], *settings)
@@ -86,37 +86,43 @@ def target_logprobs(
     shifts: Tensor | None,
     targets: Tensor,
     logit_mask: Tensor,
-    anchors: Tensor,
+    maskable: Tensor,
     size: int,
     scale: float,
     softcap: float | None,
     temperature: float,
 ) -> Tensor:
     """Compute all that follows the head's matrix product, so that it can be compiled as one kernel."""
-    logits = _logits(products, shifts, anchors, size, scale, softcap)
+    logits = _logits(products, shifts, maskable, size, scale, softcap)
     if temperature != 1:
         logits = logits / temperature
-    logits = _masked(logits, logit_mask, anchors)
+    logits = masked(logits, logit_mask, maskable)
     if targets.ndim == 2:
         return logits.log_softmax(-1).gather(1, targets)
     return -F.cross_entropy(logits, targets, reduction="none")
 
 
 def _logits(
-    products: Tensor, shifts: Tensor | None, anchors: Tensor, size: int, scale: float, softcap: float | None
+    products: Tensor, shifts: Tensor | None, maskable: Tensor, size: int, scale: float, softcap: float | None
 ) -> Tensor:
     logits = products[:, :size].float()
     if shifts is not None:
-        logits[:, anchors] += shifts
+        logits[:, maskable[: len(ANCHORS)]] += shifts
     if scale != 1:
         logits = logits * scale
     return torch.tanh(logits / softcap) * softcap if softcap else logits
 
 
-def _masked(logits: Tensor, logit_mask: Tensor, anchors: Tensor) -> Tensor:
-    if len(anchors):
-        bits = 1 << torch.arange(len(anchors), device=logit_mask.device)
-        logits[:, anchors] = logits[:, anchors].masked_fill(logit_mask[:, None] & bits > 0, -torch.inf)
+def maskable_ids(anchors: Sequence[int], stop_ids: Collection[int]) -> list[int]:
+    """List the tokens that a logit mask can name. A model without anchors opens no span, so it needs no mask."""
+    return [*anchors, *sorted(stop_ids)] if min(anchors) >= 0 else []
+
+
+def masked(logits: Tensor, logit_mask: Tensor, maskable: Tensor) -> Tensor:
+    """Apply `logit_mask` [rows] in place. Each anchor has a bit of it, and the stop tokens share the next bit."""
+    if len(maskable):
+        bits = 1 << torch.arange(len(maskable), device=logit_mask.device).clamp(max=len(ANCHORS))
+        logits[:, maskable] = logits[:, maskable].masked_fill(logit_mask[:, None] & bits > 0, -torch.inf)
     return logits
 
 

@@ -230,8 +230,7 @@ class Sampler:
             tokens = torch.where(controls[:, GREEDY] > 0, tokens, odds.draw(*_counters(controls)))
         for index, sequence in special:
             count = sequence.request.top_logprobs
-            # Of the tokens that a merged step can sample, only a stop token becomes text.
-            if count and (sequence.mode is Mode.TEXT or int(tokens[index]) in sequence.renderer.stop_ids):
+            if count and sequence.mode is Mode.TEXT:
                 values, ids = (odds.scaled[index] - odds.log_total[index]).topk(min(count, self._vocabulary))
                 pairs = zip(ids.tolist(), values.tolist(), strict=True)
                 sequence.top_logprobs.append({token: value for token, value in pairs if value > -math.inf})

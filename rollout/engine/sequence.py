@@ -160,7 +160,7 @@ class Sequence:
 
     @property
     def logit_mask(self) -> int:
-        """This bit set names the anchors that may not be sampled next."""
+        """This bit set names the anchors and stop tokens that may not be sampled next."""
         return self.state().logit_mask
 
     @property
@@ -281,16 +281,11 @@ class Sequence:
     def append_chunk(self, chunk: list[int], logprob: float, latent: Tensor, drafted: bool = False) -> None:
         """Take a merged step. The LM head sampled `chunk[0]` with `logprob`, and the link wrote the other tokens.
 
-        If that first token is `</latent>` or a stop token, it ends the span, and the rest and `latent` are ignored.
+        If that first token is `</latent>`, it ends the span, and the rest and `latent` are ignored.
         """
         self._drafted += drafted
-        thought, logit_mask = self._thought, self.state().logit_mask
-        if chunk[0] in self.renderer.stop_ids:
-            self._close_thought("cut")
-            self.mode, self._text = Mode.TEXT, Text([chunk[0]], "", [logprob], [logit_mask])
-            self._take(chunk[0])
-            return self._finish("eos")
-        thought.logit_mask.append(logit_mask)
+        thought = self._thought
+        thought.logit_mask.append(self.state().logit_mask)
         thought.logprobs.append(logprob)
         if chunk[0] == self.renderer.end_latent:
             return self.exit_span()

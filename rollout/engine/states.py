@@ -8,8 +8,8 @@ from hybridlink.config.generation import Rules, Sampling
 from hybridlink.markup import ANCHORS
 from rollout.engine.sampling import candidates_for, clamp_factor
 
-# A logit mask has one of these bits for each anchor that may not be sampled.
-THINK, END_THINK, LATENT, END_LATENT = (1 << index for index in range(len(ANCHORS)))
+# A logit mask has one of these bits for each anchor that may not be sampled. The stop tokens share the last bit.
+THINK, END_THINK, LATENT, END_LATENT, STOP = (1 << index for index in range(len(ANCHORS) + 1))
 # These are the columns of the sampler's controls, in fp64.
 TEMPERATURE, GREEDY, TOP_K, TOP_P, LOGIT_MASK, SEED, POSITION, CONFIDENCE = range(8)
 IDLE_CONTROLS = (1, 1, 0, 1, 0, 0, 0, 1)
@@ -48,7 +48,8 @@ class StateMaker:
         return self._sampling(logit_mask)
 
     def merged(self, may_exit: bool) -> State:
-        return self._sampling(THINK | END_THINK | LATENT | (0 if may_exit else END_LATENT), True, may_exit)
+        """Stop tokens are masked, since a turn that stopped inside a thought would leave its user without an answer."""
+        return self._sampling(THINK | END_THINK | LATENT | STOP | (0 if may_exit else END_LATENT), True, may_exit)
 
     def continuous(self, may_exit: bool, is_plain: bool) -> State:
         """Make the state of a latent step that has no token, in which the LM head is asked only about the exit."""

@@ -103,16 +103,16 @@ def test_a_later_turn_reads_the_merged_tokens_and_shares_their_cache(merging):
     assert_chunks_follow_from_the_link(merging, second.episode())
 
 
-def test_a_stop_token_cuts_the_span_and_ends_the_turn_unless_a_grammar_forbids_it(merging):
+def test_a_turn_cannot_stop_inside_a_thought(merging):
     renderer, stop = merging.renderer, min(merging.renderer.stop_ids)
-    favour(merging, {renderer.latent: 12, stop: 6, renderer.end_latent: -9})
-    stopping = replace(ask(0), top_logprobs=2)
-    allowed = ~torch.isin(torch.arange(renderer.size), torch.tensor([*renderer.stop_ids]))
-    stopped, constrained = finish(engine_for(merging), [stopping, replace(stopping, allowed_tokens=lambda _: allowed)])
-    episode = stopped.episode()
-    assert (episode.segments[-2].exit, episode.segments[-1].ids, episode.end) == ("cut", [stop], "eos")
+    favour(merging, {renderer.latent: 20, stop: 10})
+    (sequence,) = finish(engine_for(merging), [replace(ask(0), top_logprobs=2)])
+    episode = sequence.episode()
+    thoughts = [*episode.of_type(Thought)]
+    assert thoughts and not any(stop in thought.ids for thought in thoughts)
+    assert all(thought.closed for thought in thoughts[:-1]) and (thoughts[-1].closed or episode.end == "budget")
     assert merging.replay(merging.lay_out([episode]), 1).tolist() == pytest.approx(episode.logprobs, abs=2e-4)
-    assert len(stopped.top_logprobs) == episode.sampled_tokens and constrained.end == "budget"
+    assert len(sequence.top_logprobs) == sum(len(text.ids) for text in episode.of_type(Text))
 
 
 def test_a_thought_that_repeats_its_tokens_ends_as_a_loop(merging):

@@ -45,7 +45,7 @@ def advance(
         return False
     if not math.isfinite(logprob):
         raise RunStopped(check.NOT_FINITE)
-    if sequence.request.top_logprobs and (sequence.mode is Mode.TEXT or token in sequence.renderer.stop_ids):
+    if sequence.request.top_logprobs and sequence.mode is Mode.TEXT:
         sequence.top_logprobs.append(report.top_logprobs(sequence.request.top_logprobs))
     if sequence.mode is Mode.TEXT:
         sequence.append_token(token, logprob)

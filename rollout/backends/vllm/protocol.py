@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from hybridlink.config.generation import ExitRule
-from hybridlink.markup import ANCHORS
 from rollout.engine.sampling import candidates_for, clamp_factor
 from rollout.engine.sequence import Mode, Sequence
+from rollout.engine.states import STOP
 
 START_KEY = "hybridlink"  # A request's `Start` has this key in its `extra_args`.
 EXIT_RULES: tuple[str, ...] = get_args(ExitRule)
-IN_SPAN, MAY_EXIT = 1 << len(ANCHORS), 2 << len(ANCHORS)  # These bits follow those of a logit mask.
+IN_SPAN, MAY_EXIT = STOP << 1, STOP << 2  # These bits follow those of a logit mask.
 _MOST_STEPS = 1 << 31
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hybridlink.model.agent_config import Link
-from hybridlink.model.head import complement
+from hybridlink.model.head import complement, maskable_ids, masked
 from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.utils.console import log
 from rollout.backends.vllm.protocol import EXIT_RULES, IN_SPAN, MAY_EXIT, Integers, Reals, Start, Vocabulary
 from rollout.engine import sampling
-from rollout.engine.states import END_LATENT, END_THINK, LATENT, THINK
+from rollout.engine.states import END_LATENT, END_THINK, LATENT, STOP, THINK
 from rollout.engine.transfers import upload
 
 Program = Callable[[], tuple[Tensor, ...]]
@@ -61,8 +61,7 @@ class DeviceStep:
         self._reals = torch.tensor([Reals()] * (slots + 1), dtype=torch.float32, device=self._device)
         self._history = self._integers.new_full((slots + 1, link.window if isinstance(link, LookaheadLink) else 0), -1)
         self._needs = np.zeros((slots + 1, len(_Needs._fields)), dtype=np.int64)
-        self._anchors = self._integers.new_tensor(vocabulary.anchors if min(vocabulary.anchors) >= 0 else [])
-        self._span_enders = self._integers.new_tensor([vocabulary.anchors[-1], *vocabulary.stop_ids])
+        self._maskable = self._integers.new_tensor(maskable_ids(vocabulary.anchors, vocabulary.stop_ids))
         self._bits = 1 << torch.arange(8, device=self._device, dtype=torch.uint8)
         self._last_id = self._integers.new_zeros(())
         self._arrivals: dict[int, Start] = {}
@@ -188,15 +187,15 @@ class DeviceStep:
             if isinstance(self.link, LookaheadLink):
                 history = torch.cat([self._history[slots, 1:], written], dim=1)
                 chunk, vectors = self._merge(self.link, self._embeddings, hidden, history, real.confidence.contiguous())
-                exits, exit_ids = (written == self._span_enders).any(1), ids
+                exits = ids == end_latent
             else:
                 assert self.link is not None
                 chunk, vectors = torch.full_like(written, -1), self.link(hidden)
                 exits, logprobs = self._exit_test(choice, vectors, row, real, needs)
-                exits, exit_ids = exits & may_exit, torch.full_like(ids, end_latent)
+                exits &= may_exit
             at_limit = (row.max_steps > 0) & (row.steps >= row.max_steps)
             thinks = ~in_text & ~at_limit & ~exits & moved
-            ids = torch.where(in_text, ids, exit_ids.masked_fill(at_limit, end_latent))
+            ids = ids.masked_fill(~in_text, end_latent)
             written = torch.where(thinks[:, None], chunk, F.pad(ids[:, None], (0, chunk.size(1) - 1), value=-1))
             steps = torch.where(thinks | (in_text & (ids == latent) & moved), row.steps + 1, -1)
             ids = torch.where(thinks, self._last_id + thinks.cumsum(0), ids)
@@ -217,7 +216,7 @@ class DeviceStep:
         in_text, logit_mask = row.steps < 0, row.logit_mask * (row.steps < 0)
         samples = in_text
         if isinstance(self.link, LookaheadLink):
-            in_span = THINK + END_THINK + LATENT + END_LATENT * (row.steps < row.min_steps)
+            in_span = THINK + END_THINK + LATENT + STOP + END_LATENT * (row.steps < row.min_steps)
             samples, logit_mask = torch.ones_like(in_text), torch.where(in_text, logit_mask, in_span)
         if needs.repetition_penalty:
             assert self._seen is not None
@@ -231,8 +230,7 @@ class DeviceStep:
             assert self._allowed is not None
             forbidden = (self._allowed[slots][..., None] & self._bits == 0).flatten(1)[:, : logits.size(1)]
             logits = logits.masked_fill(forbidden & (samples & (row.constrained > 0))[:, None], -torch.inf)
-        masked = logit_mask[:, None] & self._bits[: len(self._anchors)] > 0
-        logits.index_copy_(1, self._anchors, logits.index_select(1, self._anchors).masked_fill(masked, -torch.inf))
+        masked(logits, logit_mask, self._maskable)
 
         greedy = real.temperature == 0
         settings = real.temperature.masked_fill(greedy, 1), row.top_k * samples, real.top_p.masked_fill(~samples, 1)

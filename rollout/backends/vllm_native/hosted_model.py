@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hybridlink.model.agent_config import AgentConfig, Link
 from hybridlink.model.backbone import context_length
-from hybridlink.model.head import Head
+from hybridlink.model.head import Head, maskable_ids
 from hybridlink.model.hybrid import Embedder, HybridModel
 from hybridlink.model.renderer import Renderer
 
@@ -42,7 +42,7 @@ class _HostedHead(Head):
         self._logits, self.size = logits, renderer.size
         self.weight = nn.Parameter(empty)  # It gives the model its device and dtype.
         self.anchors = list(renderer.anchors) if min(renderer.anchors) >= 0 else []
-        self.anchor_ids = torch.tensor(self.anchors, device=empty.device).long()
+        self.maskable = torch.tensor(maskable_ids(renderer.anchors, renderer.stop_ids), device=empty.device).long()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden.to(self.weight.dtype))[:, : self.size].float()
