@@ -16,7 +16,7 @@ from hybridlink.training.rl.losses import PolicyLoss
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.utils.console import log
-from rewards.plugins import takes_environments
+from rewards.plugins import environment_functions
 from rewards.scorers.registry import score
 from rewards.terms import Reward, reward, with_cost, with_functions
 from tools.base import ToolUnavailable
@@ -67,8 +67,7 @@ class Scorer:
 
     def prepared(self, request: RolloutRequest) -> RolloutRequest:
         """Name, in the request, the reward functions that its worker must run beside the environment's instance."""
-        inside = (function for function in self.functions if takes_environments(function, request.problem.row))
-        return replace(request, environment_functions=tuple(f"{function.file}:{function.name}" for function in inside))
+        return replace(request, environment_functions=environment_functions(self.functions, request.problem.row))
 
     def score(self, request: RolloutRequest, episode: Episode) -> Reward | Unscored:
         """Compute one episode's reward. This may block, and several threads may call it at once."""

@@ -1,9 +1,10 @@
 """A reward function in the user's file gets the values that it names, in our convention, TRL's or verl's."""
 
+import functools
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Protocol
 
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Prompt, Text
@@ -37,10 +38,16 @@ class Attempt:
     row: dict[str, Any]
 
 
+class _Instance(Protocol):
+    """This is the part of `HostedEnvironment` that runs a function in the process of an environment's instance."""
+
+    async def run_reward(self, reference: str, arguments: dict[str, Any], read: Callable[[str], float]) -> float: ...
+
+
 def check_functions(
     functions: Iterable[HostedFunction], columns: Collection[str] = (), has_instances: bool = False
 ) -> None:
-    """Refuse a function that needs a value which it would not get. `has_instances`: all environments are classes."""
+    """Refuse a function that needs a value which it would not get. Of the environments, only classes have instances."""
     seen = set()
     for function in functions:
         if function.name in seen:
@@ -66,6 +73,19 @@ def is_trl(function: HostedFunction, columns: Collection[str]) -> bool:
 
 def takes_environments(function: HostedFunction, columns: Collection[str]) -> bool:
     return "environments" in function.schema["properties"] and "environments" not in columns
+
+
+def environment_functions(functions: Iterable[HostedFunction], columns: Collection[str]) -> tuple[str, ...]:
+    """Name, as FILE.py:NAME, the functions that must run beside the environment's instance."""
+    return tuple(f"{function.file}:{function.name}" for function in functions if takes_environments(function, columns))
+
+
+async def run_beside_instance(references: Iterable[str], problem: Problem, env: _Instance, episode: Episode) -> None:
+    """Run the `environment_functions` at an episode's end, and keep their values in the episode for `evaluate_trl`."""
+    for reference in references:
+        name = reference.rpartition(":")[2]
+        read = functools.partial(trl_reward, name)
+        episode.function_rewards[name] = await env.run_reward(reference, trl_arguments(episode, problem), read)
 
 
 def evaluate(function: HostedFunction, attempt: Attempt) -> float:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eval.reports.audits import FORMAT_VERSION, describe
-from eval.runner.api import folder_or_temporary
+from eval.runner.api import folder_or_temporary, staged_rewards
 from eval.runner.environment import agent_tools, check_environments
-from eval.tasks.task import Task, load_tasks
+from eval.runner.options import RewardOptions
+from eval.tasks.task import Selection, Task, load_tasks
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.staging import Code, Data, Staging
@@ -21,16 +22,15 @@ from hybridlink.utils.files import write_json
 from hybridlink.utils.journal import journal_of
 from hybridlink.utils.results import Record
 from rollout.options import Generation
-from tools.environments.environments import Environments, open_environments
-from tools.settings import EnvironmentSettings
+from tools.environments.environments import open_environments
 
 if TYPE_CHECKING:
+    from eval.runner.in_memory import Runner
     from rollout.engine.async_engine import AsyncEngine
-    from rollout.envs.base import ToolEnvironment
 
 
-class InspectOptions(EnvironmentSettings, Generation):
-    pass
+class InspectOptions(RewardOptions, Generation):
+    """`inspect` and `audit` have these options."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ def audit(
     data: Data | None = None,
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
+    reward_functions: Code | Iterable[Code] = (),
     max_samples: int | None = None,
     control: str | os.PathLike[str] | None = None,
     swap_only: bool = False,
@@ -61,8 +62,8 @@ def audit(
         raise InputError(f"audit: max_samples should be 1 or more (got {max_samples})")
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
-        options = merge(options, staging.tools(tools) | staging.environment(environment))
-        checked = validate(InspectOptions, options, "audit")
+        code = staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
+        checked = validate(InspectOptions, merge(options, code), "audit")
         source = None if data is None else staging.data(data, "data")
         paused = None if control is None else os.fspath(control)
         return run(os.fspath(model), task, source, max_samples, paused, swap_only, folder, checked)
@@ -78,8 +79,7 @@ def run(
     out: Path | None,
     options: InspectOptions,
 ) -> AuditResult:
-    environments = open_environments(options)
-    task = load_problems(task_name, data, max_samples, environments)
+    task = load_problems(task_name, data, max_samples, options)
 
     from eval.interpret.audit import INTERVENTIONS, check_control, run_audit
     from hybridlink.model.checkpoint import locate
@@ -94,33 +94,36 @@ def run(
     with journal_of(
         out and out / "audit.json", [fingerprint(options, folders), settings, problems], keep=True
     ) as journal:
-        engine, tools = load_thinker(model, options, environments)
+        engine, runner = load_thinker(model, task, options)
         names = ("swapped",) if swap_only else INTERVENTIONS
-        found = run_audit(engine, tools, environments, task, options, journal, control, names)
+        found = run_audit(engine, runner, journal, control, names)
         if out:
             checkpoint = os.path.relpath(folders[model].resolve(), out.resolve())
             write_json(out / "audit.json", record | {"checkpoint": checkpoint} | found)
     return AuditResult(found["verdicts"], found["results"], record | found)
 
 
-def load_problems(name: str | None, data: str | None, limit: int | None, environments: Environments | None) -> Task:
-    task, *others = load_tasks([name] if name else [], data, limit, for_environment=environments is not None)
+def load_problems(name: str | None, data: str | None, limit: int | None, options: InspectOptions) -> Task:
+    kinds = {"for_environment": bool(options.environment), "for_rewards": bool(options.reward_functions)}
+    task, *others = load_tasks([name] if name else [], data, limit, None, Selection(), **kinds)
     if others:
         raise InputError(f"--task {name} is a suite; name one benchmark")
-    if environments:
-        check_environments(environments, [task])
     return task
 
 
-def load_thinker(
-    name: str, options: Generation, environments: Environments | None
-) -> tuple[AsyncEngine, ToolEnvironment]:
-    """Load a model that thinks latently, alone or in a team, with its tools."""
+def load_thinker(name: str, task: Task, options: InspectOptions) -> tuple[AsyncEngine, Runner]:
+    """Load a model that thinks latently, alone or in a team, with its tools, environments and reward functions."""
+    from eval.runner.in_memory import Runner
+    from eval.runner.reward_functions import RewardFunctions
     from rollout.loading import checked_tools, open_engine
 
+    if environments := open_environments(options):
+        check_environments(environments, [task], scored=not options.reward_functions)
+    rewards = RewardFunctions(options.reward_functions, [task], environments)
     engine = open_engine(name, options)
     agent_config = engine.model.agent_config
     if not options.team and (not agent_config or agent_config.text_only):
         raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
-    tools = agent_tools(options, agent_config, environments)
-    return engine, checked_tools(engine.model, tools, options.engine.tool_threads, environments)
+    built = agent_tools(options, agent_config, environments)
+    tools = checked_tools(engine.model, built, options.engine.tool_threads, environments)
+    return engine, Runner(task, options, tools, environments, rewards)

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from eval.interpret.chain_lengths import by_length, stated_lengths
 from eval.reports.audits import CONTROL
-from eval.runner.in_memory import Outcome, run_task
+from eval.runner.in_memory import Outcome, Runner
 from eval.statistics import ci95, paired_ci95
-from eval.tasks.task import Task
 from hybridlink.episode import Thought
-from hybridlink.errors import InputError
+from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_description, load_link, locate, read_agent_config
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.paper import HybridLink
@@ -24,10 +23,8 @@ from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.journal import Journal
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Rewrite
-from rollout.envs.base import ToolEnvironment
 from rollout.loading import open_engine
 from rollout.options import Generation
-from tools.environments.environments import Environments
 
 INTERVENTIONS = ("removed", "shuffled", "mean", "noise", "swapped", "nearest", "reading")
 _MARGIN = 0.05  # An intervention does not hurt if its loss of accuracy is surely below this.
@@ -118,47 +115,50 @@ def check_control(name: str, options: Generation) -> None:
 
 def run_audit(
     engine: AsyncEngine,
-    tools: ToolEnvironment,
-    environments: Environments | None,
-    task: Task,
-    options: Generation,
+    runner: Runner,
     journal: Journal,
     control: str | None = None,
     names: Sequence[str] = INTERVENTIONS,
 ) -> dict[str, Any]:
-    """A resumed audit generates the intact episodes again, for their vectors."""
+    """Run the task intact and under each intervention. A resumed audit runs it intact again, for the vectors."""
 
-    def run(label: str, rewrites: Sequence[Rewrite] = (), on: AsyncEngine = engine) -> list[Outcome]:
-        method = "latent_mas" if options.team else "hybrid"
-        return run_task(on, tools, task, method, options, label, rewrites, environments=environments)
-
-    def scores_with(label: str) -> list[float]:
+    def scores_with(label: str) -> list[float | None]:
         if control and label == CONTROL:
             engine.core.sleep()
-            return [outcome.score for outcome in run(label, on=open_engine(control, options))]
+            return _scores(label, runner.run(open_engine(control, runner.options), label))
         name, _, member = label.partition(": ")
         rewrites = [interventions.rewrite(name, index, member or None) for index in range(len(intact))]
-        return [outcome.score for outcome in run(label, rewrites)]
+        return _scores(label, runner.run(engine, label, rewrites))
 
-    lengths, intact = stated_lengths(task), run("intact")
-    interventions = Interventions(engine.model, intact, options.seed)
+    lengths, intact = stated_lengths(runner.task), runner.run(engine, "intact")
+    measured = {"intact": _scores("intact", intact)}
+    interventions = Interventions(engine.model, intact, runner.options.seed)
     merged = any(thought.merged for outcome in intact for thought in outcome.episode.of_type(Thought))
     names = [name for name in names if not (merged and name == "reading")]  # It would give back the same vectors.
     labels = [*names, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
-    scores = {"intact": [outcome.score for outcome in intact]}
-    scores |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
-    results = {name: compare(own, scores["intact"]) for name, own in scores.items()}
+    measured |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
+    floor = min([0.0, *(score for arm in measured.values() for score in arm if score)])  # A failure counts as this.
+    scores = {label: [floor if score is None else score for score in arm] for label, arm in measured.items()}
+    results = {label: compare(arm, scores["intact"]) for label, arm in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
     found = {
         "n": len(intact),
         "with_thoughts": thought,
         "merged": merged,
+        "failures": sum(arm.count(None) for arm in measured.values()),
         "results": results,
         "verdicts": verdicts(results),
     }
     groups = by_length(lengths or [outcome.episode.latent_steps for outcome in intact], scores)
     measure = "steps of the solution" if lengths else "latent steps when intact"
     return found | {"control": control, "by_chain_length": {"measure": measure, "groups": groups}}
+
+
+def _scores(label: str, outcomes: Sequence[Outcome]) -> list[float | None]:
+    """An episode whose environment or reward function broke has no score."""
+    if all(outcome.episode.failure for outcome in outcomes):
+        raise RunStopped(f"{label}: the environment failed in every episode, first in {outcomes[0].episode.failure}")
+    return [None if outcome.episode.failure else outcome.score for outcome in outcomes]
 
 
 def compare(scores: Sequence[float], intact: Sequence[float]) -> dict[str, Any]:
@@ -176,8 +176,8 @@ def verdicts(results: dict[str, dict[str, Any]]) -> dict[str, str]:
     tests = {"used": "swapped", "needed": "removed", "faithful": "reading"}
     tests |= {name.replace("swapped", "used", 1): name for name in results if name.startswith("swapped: ")}
     found = {key: hurts(name) for key, name in (tests | {"beats_pause": CONTROL}).items() if name in results}
-    if results["intact"]["accuracy"] <= _MARGIN:  # There is no accuracy to lose.
-        return dict.fromkeys(found, "unclear")
+    if results["intact"]["accuracy"] <= _MARGIN:  # There may be nothing to lose, so only a loss says something.
+        found = {key: "unclear" if answer == "no" else answer for key, answer in found.items()}
     if "faithful" in found:
         opposite = {"no": "yes", "yes": "no"} if found["used"] == "yes" else {}
         found["faithful"] = opposite.get(found["faithful"], "unclear")

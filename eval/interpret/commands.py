@@ -10,7 +10,6 @@ from hybridlink.config.flags import parse_with
 from hybridlink.data.problems import Problem
 from hybridlink.utils.console import log, positive, printable
 from hybridlink.utils.published import public_name
-from tools.environments.environments import open_environments
 
 
 def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -21,27 +20,24 @@ def inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--html", type=Path, help="write a page in place of the terminal view")
     parser.add_argument("--overwrite", action="store_true", help="let --html replace a file that is no page of ours")
     args, options = parse_with(InspectOptions, parser, argv, hidden=["text_only"])
-    if bool(args.question) == bool(args.task or options.environment):
-        parser.error("give either questions, or --task or --environment")
+    if bool(args.question) == bool(args.task or options.environment or options.reward_functions):
+        parser.error("give either questions, or --task, --environment or --reward-functions")
     if args.html:
         check_page(args.html, args.overwrite)
     asked = Task("questions", "qa", [Problem(str(index), text, ("",)) for index, text in enumerate(args.question)])
-    environments = open_environments(options)
-    task = asked if args.question else load_problems(args.task, args.data, args.max_samples, environments)
-    engine, tools = load_thinker(args.model, options, environments)
+    task = asked if args.question else load_problems(args.task, args.data, args.max_samples, options)
+    engine, runner = load_thinker(args.model, task, options)
 
     from eval.interpret.inspector import lines, view
-    from eval.runner.in_memory import run_task
     from hybridlink.model.reading import ThoughtReader
 
     reader, views = ThoughtReader(engine.model), []
-    method = "latent_mas" if options.team else "hybrid"
-    outcomes = run_task(engine, tools, task, method, options, environments=environments)
+    outcomes = runner.run(engine, "thoughts")
     for outcome in outcomes:
         verdict = "" if task is asked else "right" if outcome.score == 1 else "wrong"
         if outcome.episode.failure or outcome.episode.reward is not None:
             verdict = outcome.episode.failure or f"reward {outcome.score:g}"
-        question = outcome.episode.segments[0].text if environments else outcome.problem.question
+        question = outcome.episode.segments[0].text if options.environment else outcome.problem.question
         views.append(view(question, outcome.episode, verdict, reader, engine.model.renderer))
     views = [shown for shown in views if args.search.lower() in shown.searchable]
     if args.html:

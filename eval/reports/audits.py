@@ -47,6 +47,8 @@ def length_rows(audit: Record) -> list[list[str]]:
 def findings(audit: Record) -> list[str]:
     answers = {key: answer.title() for key, answer in audit["verdicts"].items()}
     lines = [f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
+    if failures := audit.get("failures"):
+        lines += [f"The environment or a reward failed in {failures} episodes, which count as the lowest score or 0."]
     lines += [f"Are the thoughts used? {answers['used']}. (Does another problem's span cost accuracy?)"]
     lines += [f"  {key.removeprefix('used: ')}'s? {answers[key]}." for key in answers if key.startswith("used: ")]
     if "needed" in answers:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from eval.runner.folder import Run, open_folder
-from eval.runner.methods import DRAFT_METHODS, METHODS, check_team
+from eval.runner.methods import DRAFT_METHODS, METHODS, NAMED_DRAFTS, check_team
 from eval.runner.options import EvalOptions
 from eval.tasks.task import Selection, load_tasks
 from hybridlink.config.loader import merge, validate
@@ -108,6 +108,9 @@ class Plan:
         for method in self.methods:
             if method not in METHODS:
                 raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
+        drafts = {NAMED_DRAFTS.get(method, options.draft) for method in self.methods}
+        if drafts and options.draft and options.draft not in drafts:
+            raise InputError(f"--draft {options.draft} would be ignored: --method {self.methods[0]} sets the drafts")
         tasks = load_tasks(
             self.tasks, data, max_samples, instruction, part, bool(options.environment), bool(options.reward_functions)
         )

@@ -57,8 +57,8 @@ class Evaluation:
             require_vllm(options.backend, "--backend")
         self._tasks, self._options, self._folder = tasks, options, folder
         judge = Judge(options.judge) if options.judge != JudgeSettings() else None
-        self._rewards = RewardFunctions(options.reward_functions, tasks) if options.reward_functions else None
-        self._environments, rewarded = open_environments(options), self._rewards is not None
+        self._environments, rewarded = open_environments(options), bool(options.reward_functions)
+        self._rewards = RewardFunctions(options.reward_functions, tasks, self._environments)
         if self._environments:
             check_environments(self._environments, tasks, scored=not rewarded)
             rewarded |= any(description.gives_reward for description in self._environments.descriptions.values())
@@ -81,7 +81,10 @@ class Evaluation:
 
     def _plan(self, name: str, candidates: Sequence[Candidate]) -> _Model:
         options, agent_config = self._options, read_agent_config(locate(name, weights=False))
-        methods = [choose_method(candidate.method, agent_config, name, options.backend) for candidate in candidates]
+        methods = [
+            choose_method(candidate.method, agent_config, name, options.backend, options.draft)
+            for candidate in candidates
+        ]
         if needs_tools := any(uses_tools(method, agent_config, options) for method in methods):
             agent_tools(options, agent_config, self._environments)
         folder, runs = locate(name), []
@@ -164,15 +167,14 @@ class Evaluation:
         Timed episodes follow one on the last problem, which is discarded, so that none of them pays for compilation.
         """
         keys = [*[(len(task.problems) - 1, 0)] * timed, *keys]
-        rest = replace(task, problems=[task.problems[index] for index, _ in keys])
+        rest = replace(self._rewards.prepared(task), problems=[task.problems[index] for index, _ in keys])
         seeds = [self._options.seed + index + (sample << 32) for index, sample in keys]
         last = time.perf_counter()
         for place, episode in worker.attempt(label.method, rest, seeds, label.confidence, timed):
             seconds, last = (now := time.perf_counter()) - last, now
             if place or not timed:
-                if self._rewards:
-                    episode = self._rewards.rewarded(episode, rest.problems[place], task.scorer)
-                    last = time.perf_counter()
+                episode = self._rewards.rewarded(episode, rest.problems[place], task.scorer)
+                last = time.perf_counter()
                 record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
                 record |= rest.problems[place].record_with(episode)
                 record |= {"thoughts": episode.thoughts} if episode.merged_tokens else {}

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eval.runner.methods import attempt, choose_method
+from eval.runner.reward_functions import RewardFunctions
 from eval.tasks.grading import Grader
 from eval.tasks.task import Task
 from hybridlink.config.generation import EngineSettings
 from hybridlink.data.problems import Problem
 from hybridlink.data.toolbox import build_tools
 from hybridlink.episode import Episode
+from hybridlink.errors import RunStopped
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.messages import reply_text
 from hybridlink.training.config import TrainingConfig
@@ -53,28 +55,31 @@ def outcome_of(problem: Problem, episode: Episode, scorer: str) -> Outcome:
     return Outcome(problem, episode, answer, score(answer, problem.answers, scorer))
 
 
-def run_task(
-    engine: AsyncEngine,
-    tools: ToolEnvironment,
-    task: Task,
-    method: str,
-    options: Generation,
-    label: str | None = None,
-    rewrites: Sequence[Rewrite] = (),
-    show_progress: bool = True,
-    environments: Environments | None = None,
-) -> list[Outcome]:
-    """Return an outcome for each problem, in the task's order."""
-    grader = Grader(task, options.python)
-    seeds = range(options.seed, options.seed + len(task.problems))
-    stream = attempt(engine, tools, method, task, seeds, options, rewrites, environments)
-    episodes = dict(iter(progress(f"{task.name} ({label or method})", len(seeds), stream, show=show_progress)))
-    outcomes = []
-    for index, problem in enumerate(task.problems):
-        answer = final_answer(episodes[index], task.scorer)
-        grade = grader(problem, answer, reward=episodes[index].reward)
-        outcomes.append(Outcome(problem, episodes[index], answer, grade.score or 0.0))
-    return outcomes
+@dataclass(frozen=True)
+class Runner:
+    """A runner has what a model's episodes on a task need, apart from the engine."""
+
+    task: Task
+    options: Generation
+    tools: ToolEnvironment
+    environments: Environments | None = None
+    rewards: RewardFunctions | None = None
+
+    def run(self, engine: AsyncEngine, label: str | None = None, rewrites: Sequence[Rewrite] = ()) -> list[Outcome]:
+        """Return an outcome for each problem, in the task's order. With a `label`, a progress bar is shown."""
+        options, task = self.options, self.rewards.prepared(self.task) if self.rewards else self.task
+        method = "latent_mas" if options.team else choose_method(None, engine.model.agent_config, "the model")
+        seeds = range(options.seed, options.seed + len(task.problems))
+        stream = attempt(engine, self.tools, method, task, seeds, options, rewrites, self.environments)
+        episodes = dict(iter(progress(f"{task.name} ({label})", len(seeds), stream, show=bool(label))))
+        grader, outcomes = Grader(task, options.python), []
+        for index, problem in enumerate(task.problems):
+            episode = self.rewards.rewarded(episodes[index], problem, task.scorer) if self.rewards else episodes[index]
+            answer = final_answer(episode, task.scorer)
+            if (score := grader(problem, answer, reward=episode.reward).score) is None:
+                raise RunStopped(f"the sandbox failed on the tests of problem {problem.id}")
+            outcomes.append(Outcome(problem, episode, answer, score))
+        return outcomes
 
 
 def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank: int, ranks: int) -> list[float]:
@@ -85,6 +90,5 @@ def validation_scores(config: TrainingConfig, task: Task, checkpoint: Path, rank
     engine = make_engine(model, EngineSettings(compile=False))  # Compiling would take longer than it saves.
     tools = ToolEnvironment(build_tools(model.agent_config.tools, config))
     share = Task(task.name, task.scorer, task.problems[rank::ranks])
-    method = choose_method(None, model.agent_config, str(checkpoint))
     options = Generation(**dict(config.validation.rules), seed=config.seed)
-    return [outcome.score for outcome in run_task(engine, tools, share, method, options, show_progress=False)]
+    return [outcome.score for outcome in Runner(share, options, tools).run(engine)]

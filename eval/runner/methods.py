@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, repeat, starmap
@@ -28,24 +29,36 @@ if TYPE_CHECKING:
 
 TEAM_METHODS = ("text_mas", "latent_mas")
 DRAFT_METHODS: dict[str, DraftSource] = {"verified": "link", "ngram": "ngram"}
+NAMED_DRAFTS: dict[str, DraftSource] = {"text": "none", **DRAFT_METHODS}  # `--draft` does not change these methods.
 METHODS = ("hybrid", "text", *DRAFT_METHODS, "baseline", "concise", "no_thought", *TEAM_METHODS)
 _BE_CONCISE = "Be concise."
 _ANSWER_AT_ONCE = "Give only the final answer, with no explanation."
 
 
-def choose_method(asked: str | None, agent_config: AgentConfig | None, model: str, backend: str = "hf") -> str:
-    """Return `asked` if the model can run it, or by default the method that the model was trained for."""
+def choose_method(
+    asked: str | None,
+    agent_config: AgentConfig | None,
+    model: str,
+    backend: str = "hf",
+    draft: DraftSource | None = None,
+) -> str:
+    """Return `asked` if the model can run it. The default is what the model was trained for, with that `draft`."""
     natural = "baseline" if agent_config is None else "text" if agent_config.text_only else "hybrid"
     can_draft = bool(agent_config and agent_config.lookahead)
     if asked == "hybrid" and natural != "hybrid":
         raise InputError(f"--method hybrid: {model} has no trained HybridLink; use --method {natural}")
     if asked == "text" and natural == "baseline":
         raise InputError(f"--method text: {model} was not trained as an agent; use --method baseline")
-    if asked == "verified" and not can_draft:
-        raise InputError(f"--method verified: {model} has no lookahead link to draft with; use --method ngram")
-    if asked in DRAFT_METHODS and backend != "hf":
-        raise InputError(f"--method {asked}: speculative decoding needs --backend hf")
-    return asked or ("verified" if natural == "text" and can_draft and backend == "hf" else natural)
+    wanted = NAMED_DRAFTS.get(asked or "", draft)
+    flag, name = ("--method", asked) if asked in NAMED_DRAFTS else ("--draft", draft)
+    if wanted == "link" and not can_draft:
+        raise InputError(f"{flag} {name}: {model} has no lookahead link to draft with; use {flag} ngram")
+    if wanted in ("link", "ngram") and backend != "hf":
+        raise InputError(f"{flag} {name}: speculative decoding needs --backend hf")
+    if asked or natural != "text":
+        return asked or natural
+    wanted = wanted or ("link" if can_draft and backend == "hf" else "none")
+    return next(method for method, source in NAMED_DRAFTS.items() if source == wanted)
 
 
 def check_team(methods: Sequence[str], options: Generation, backend: str) -> None:
@@ -97,6 +110,7 @@ def attempt(
     one_at_a_time: bool = False,
 ) -> Iterator[tuple[int, Episode]]:
     """Run an episode for each of the task's problems and its seed. Yield each with its index as it finishes."""
+    from rewards.plugins import run_beside_instance
     from rollout.envs.problems import run_problem
 
     check_conversations(method, task, environments is not None)
@@ -113,17 +127,18 @@ def attempt(
 
         if team:
             return team.solve(problem.question, task.instruction, seed, rewrite)
-        return run_problem(engine, tools, environments, problem, first_request)
+        on_end = functools.partial(run_beside_instance, task.environment_functions, problem)
+        return run_problem(engine, tools, environments, problem, first_request, on_end)
 
     episodes = starmap(episode, zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False))
     return enumerate(map(engine.run, episodes)) if one_at_a_time else engine.as_completed(episodes)
 
 
 def rules_of(method: str, options: Generation) -> Rules:
-    """Only `hybrid` may think latently, and only it drafts without being asked to."""
+    """Only `hybrid` may think latently, and only it takes the checkpoint's drafts by default."""
     if method == "hybrid":
         return options.rules
-    draft = DRAFT_METHODS.get(method, options.draft or "none")
+    draft = NAMED_DRAFTS.get(method, options.draft or "none")
     return options.rules.model_copy(update={"text_only": True, "confidence": None, "draft": draft})
 
 

@@ -39,6 +39,7 @@ class Task:
     source: str | None = None  # This is the file or the Hub id.
     rubric: Rubric | None = None
     requires: tuple[str, ...] = ()
+    environment_functions: tuple[str, ...] = ()  # These reward functions, each FILE.py:NAME, take `environments`.
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def load_tasks(
     """For an environment or for reward functions, problems keep their rows and need no answer or named task."""
     if not (names := list(names) or (["qa"] if for_rewards and not for_environment else [])):
         if not for_environment:
-            raise InputError("give --task, or --environment")
+            raise InputError("give --task, --environment or --reward-functions")
         return [_environment_task(data, limit, instruction, part)]
     members = list(dict.fromkeys(member for name in names for member in _members(name, data, part.split)))
     if len(members) > 1 and data and not Path(data).is_dir():

@@ -9,7 +9,7 @@ import torch
 from eval.interpret.api import audit as audit_in_python
 from eval.interpret.audit import INTERVENTIONS, Interventions, Place, compare, verdicts
 from eval.interpret.chain_lengths import by_length, stated_lengths
-from eval.runner.in_memory import run_task
+from eval.runner.in_memory import Runner
 from eval.statistics import paired_ci95
 from eval.tasks.task import load_task
 from hybridlink.config.generation import Rules, Sampling
@@ -51,7 +51,7 @@ def test_all_that_follows_a_replaced_span_is_generated_from_the_replacement(mode
 def test_each_intervention_does_what_its_name_says(dense, eight):
     model = load_model(dense)
     task = load_task("math", str(eight), None)
-    intact = run_task(make_engine(model), ToolEnvironment([Adder()]), task, "hybrid", Generation())
+    intact = Runner(task, Generation(), ToolEnvironment([Adder()])).run(make_engine(model))
     spans = [[thought.latents for thought in outcome.episode.of_type(Thought)] for outcome in intact]
     interventions, own = Interventions(model, intact, seed=0), spans[7][0]
     new = {name: interventions.rewrite(name, 7)("", own) for name in INTERVENTIONS}
@@ -83,6 +83,11 @@ def test_verdicts(n, intact, swapped, removed, reading, expected):
     right = {"intact": intact, "swapped": swapped, "removed": removed, "reading": reading}
     scores = {name: [1] * count + [0] * (n - count) for name, count in right.items()}
     assert tuple(verdicts({name: compare(own, scores["intact"]) for name, own in scores.items()}).values()) == expected
+
+
+def test_a_loss_counts_even_if_all_rewards_are_negative():
+    scores = {"intact": [-1, -2] * 20, "swapped": [-5, -4] * 20}
+    assert verdicts({name: compare(arm, scores["intact"]) for name, arm in scores.items()}) == {"used": "yes"}
 
 
 def test_the_paired_interval_is_agresti_and_mins():

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pytest
 
 from eval.reports.comparison import compare_runs
-from eval.runner.api import evaluate as evaluate_in_python
 from eval.runner.folder import Label
 from eval.runner.in_memory import outcome_of
 from eval.runner.methods import attempt
@@ -269,17 +268,20 @@ def test_the_cheap_rivals_change_only_the_end_of_the_prompt(tmp_path, template, 
     assert model.renderer.tokenizer.decode(prompt.ids).endswith(ending) and not prompt.opens_think
 
 
-def test_reward_functions_score_prompts_without_answers_and_one_that_raises_counts_as_a_failure(trained):
-    def ends_right(completions, total, **kwargs):
-        return [
-            1 / (7 - own) if f"{{{own}}}" in reply[0]["content"] else 0
-            for reply, own in zip(completions, total, strict=True)
-        ]
-
-    rows = [{"question": row["question"], "total": int(row["answer"])} for row in EIGHT[:3]]
-    result = evaluate_in_python(trained, data=rows, reward_functions=ends_right, budget=80, python={"sandbox": "monty"})
-    assert [record["score"] for record in result.episodes] == [0.25, 0, 1]
-    assert (result.accuracy, result.summary["environment_failures"]) == (pytest.approx(1.25 / 3), 1)
+def test_an_explicit_draft_is_used_and_labelled_or_else_refused(cli, lookahead, trained, eight, tmp_path):
+    options = ["--data", eight, "--budget", 80, "--max-samples", 2, "--tools", "none"]
+    drafter = lookahead.parent / "stages" / "hybridlink_activation"
+    summary, *_ = evaluate(cli, tmp_path / "a", "--model", f"{drafter},{lookahead}", "--draft", "none", *options)
+    assert [(row["method"], row["forward_passes"] == row["kv_positions"]) for row in summary["results"]] == [
+        ("text", True),
+        ("hybrid", True),
+    ]
+    both = ["--model", lookahead, "--draft", "link", *options, "--method"]
+    text, hybrid = evaluate(cli, tmp_path / "b", *both, "text,hybrid")[0]["results"]
+    assert text["forward_passes"] == text["kv_positions"] and hybrid["forward_passes"] < hybrid["kv_positions"]
+    assert "--draft link would be ignored" in cli("eval", "--task", "math", *both, "text", ok=False)
+    error = cli("eval", "--task", "math", "--model", f"{lookahead},{trained}", "--draft", "link", *options, ok=False)
+    assert "use --draft ngram" in error
 
 
 def test_columns_can_be_mapped(cli, trained, tmp_path):
