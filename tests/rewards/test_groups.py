@@ -37,10 +37,14 @@ def result(status):
     return Observation([1], "<result>no route to host</result>", "python", status)
 
 
+def prompt_stream(config):
+    return PromptStream(config.data, PROBLEMS, config.rules, config.group_size, config.seed)
+
+
 def group(*episodes, reward=()):
     config = settings(reward)
-    (request,) = PromptStream(config, PROBLEMS).draw(1)
-    scorer = Scorer(config.reward, (), policy_loss(config))
+    (request,) = prompt_stream(config).draw(1)
+    scorer = Scorer(config.reward, (), policy_loss(config.learner_settings))
     return scorer.group(request, [(episode, scorer.score(request, episode)) for episode in episodes])
 
 
@@ -122,9 +126,10 @@ class Workers:
 def queue(request):
     def queue(config, roll_out, drawn=0, stop=None):
         functions = [HostedFunction(term.function, term.timeout, term.processes) for term in config.reward.functions]
-        scorer = Scorer(config.reward, functions, policy_loss(config))
+        scorer = Scorer(config.reward, functions, policy_loss(config.learner_settings))
         schedule = Schedule(config.steps, config.prompts_per_step, config.refill, config.rollout.max_staleness, 1)
-        prompts = PromptStream(config, PROBLEMS, drawn)
+        prompts = prompt_stream(config)
+        prompts.draw(drawn)
         orchestrator = Orchestrator(schedule, prompts, roll_out, scorer, stop or threading.Event())
         request.addfinalizer(orchestrator.close)
         return orchestrator
