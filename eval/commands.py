@@ -24,7 +24,9 @@ from rollout.transcript import transcript
 
 def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Measure accuracy and cost. Models, tasks and methods each take a list with commas, or several flags."""
-    parser.add_argument("--model", required=True, action="extend", type=_names, help="folders or Hub ids")
+    parser.add_argument(
+        "--model", required=True, action="extend", type=_names, help="folders, Hub ids or endpoints, as URL#NAME"
+    )
     named = {"benchmarks": [GENERATED, *BENCHMARKS], "suites": [*SUITES, LOCAL], "scorers, with --data": SCORER_TASKS}
     known = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in named.items())
     parser.add_argument("--task", action="extend", type=_names, help=known)

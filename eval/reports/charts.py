@@ -86,14 +86,19 @@ def trade_off(results: list[Record]) -> Draw:
     def draw(axes: Any) -> None:
         dials: dict[tuple[str, str], list[tuple[float, float]]] = {}
         for number, result in enumerate(results):
-            point, errors = (result["forward_passes"], result["accuracy"]), _errors([result], "accuracy", "ci95")
             label = result["label"].replace("_", " _", result["label"].startswith("_"))  # A legend hides `_names`.
-            axes.errorbar(*point, errors, fmt=_MARKERS[number // 10 % len(_MARKERS)], capsize=3, label=label)
+            if result["forward_passes"] is None:  # An endpoint's accuracy is a line, since its passes are unknown.
+                axes.axhline(result["accuracy"], color=f"C{number}", linestyle="--", linewidth=1, label=label)
+                continue
+            point, errors = (result["forward_passes"], result["accuracy"]), _errors([result], "accuracy", "ci95")
+            axes.errorbar(
+                *point, errors, color=f"C{number}", fmt=_MARKERS[number // 10 % len(_MARKERS)], capsize=3, label=label
+            )
             if result["density"] or result.get("confidence") is not None:
                 dials.setdefault((result["model"], result["method"]), []).append(point)
         for points in dials.values():
             axes.plot(*zip(*sorted(points), strict=True), color="grey", linewidth=1, zorder=0)
-        most = max(row["forward_passes"] for row in results)
+        most = max(row["forward_passes"] or 0 for row in results)
         axes.set(xlabel="forward passes per problem", xlim=(0, 1.1 * most or 1), ylabel="accuracy")
         axes.set_ylim(
             min(0, *(row["accuracy"] for row in results)) - 0.03, max(1, *(row["accuracy"] for row in results)) + 0.03

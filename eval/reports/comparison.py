@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from eval.runner.folder import Label
-from eval.runner.summary import counted_scores
+from eval.runner.summary import counted_scores, mean_count
 from eval.statistics import paired_ci95
 from hybridlink.errors import InputError
-from hybridlink.utils.results import Record, kv_positions, markdown_table, variant
+from hybridlink.utils.results import Record, markdown_table, variant
 
 Problems = dict[str, list[Record]]  # This maps each problem to the records of its samples.
+_COST_CHANGES = {"forward_passes_change": "forward_passes", "kv_positions_change": "kv_positions"}
 
 
 def compare_runs(runs: Iterable[tuple[Label, Mapping[Any, Record]]]) -> list[Record]:
@@ -43,7 +44,7 @@ def comparison_rows(comparisons: Sequence[Record]) -> list[list[str]]:
             pair["task"],
             *(f"{run['model']} ({variant(run)})" for run in (pair, pair["against"])),
             *(str(pair["n"]), change_in_points(pair), str(pair["better"]), str(pair["worse"])),
-            *(f"{pair[key]:+.1f}" for key in ("forward_passes_change", "kv_positions_change")),
+            *("" if pair[key] is None else f"{pair[key]:+.1f}" for key in _COST_CHANGES),
         ]
         for pair in comparisons
     ]
@@ -54,8 +55,9 @@ def in_words(pair: Record) -> str:
     low, high = pair["change_ci95"]
     outcome = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly higher or lower than"
     own, other = (f"{run['model']} ({variant(run)})" for run in (pair, pair["against"]))
-    passes = f"{abs(pair['forward_passes_change']):.1f} {'more' if pair['forward_passes_change'] > 0 else 'fewer'}"
-    return f"On {pair['task']}, {own} scores {outcome} {other}, in {passes} forward passes a problem."
+    passes = pair["forward_passes_change"]
+    cost = f", in {abs(passes):.1f} {'more' if passes > 0 else 'fewer'} forward passes a problem" if passes else ""
+    return f"On {pair['task']}, {own} scores {outcome} {other}{cost}."
 
 
 def change_in_points(pair: Record) -> str:
@@ -67,21 +69,21 @@ def _by_problem(records: Sequence[Record]) -> Problems:
     problems = defaultdict(list)
     for record, score in zip(records, counted_scores(records), strict=True):
         key = json.dumps([record["id"], record["question"], record["answer"]])
-        problems[key].append(record | {"score": score, "kv_positions": kv_positions(record)})
+        problems[key].append(record | {"score": score})
     return problems
 
 
 def _difference(own: list[list[Record]], theirs: list[list[Record]]) -> Record:
-    def means(key: str) -> list[list[float]]:
-        return [[fmean(record[key] for record in samples) for samples in run] for run in (own, theirs)]
+    def cost_change(name: str) -> float | None:
+        after, before = ([mean_count(samples, name) for samples in run] for run in (own, theirs))
+        return None if None in after + before else (sum(filter(None, after)) - sum(filter(None, before))) / len(own)
 
-    scores, others = means("score")
-    costs = {key: means(key) for key in ("forward_passes", "kv_positions")}
+    scores, others = ([fmean(record["score"] for record in samples) for samples in run] for run in (own, theirs))
     return {
         "n": len(scores),
         "change": fmean(scores) - fmean(others),
         "change_ci95": paired_ci95(scores, others),
         "better": sum(score > other for score, other in zip(scores, others, strict=True)),
         "worse": sum(score < other for score, other in zip(scores, others, strict=True)),
-        **{f"{key}_change": fmean(after) - fmean(before) for key, (after, before) in costs.items()},
+        **{key: cost_change(name) for key, name in _COST_CHANGES.items()},
     }

@@ -83,7 +83,7 @@ def write_report(
     audits: list[Record] = [
         read_audit(path) | {"folder": own} for own in folders if (path := own / "audit.json").exists()
     ]
-    names = _Names(renames, [record["model"] for record in (*results, *audits)])
+    names = _Names(renames, [*results, *audits])
     _name_results(results, names)
     for audit in audits:
         name = names.get(f"{audit['model']} (hybrid)", audit["model"], folders[audit["folder"]])
@@ -140,12 +140,14 @@ def write_report(
 class _Names:
     """These are the user's `OLD=NEW` pairs, in which either side may hold a `=`, and the models' public names."""
 
-    def __init__(self, pairs: Sequence[str], models: Sequence[str]) -> None:
+    def __init__(self, pairs: Sequence[str], records: Sequence[Record]) -> None:
         self._pairs, self._known = pairs, dict[str, None]()
         self.public: dict[str, str] = {}
         seen: Counter[str] = Counter()
-        for model in dict.fromkeys(models):
-            seen[name := public_name(model)] += 1
+        for model, shown in {
+            record["model"]: record.get("served_model", record["model"]) for record in records
+        }.items():
+            seen[name := public_name(shown)] += 1
             self.public[model] = name if seen[name] == 1 else f"{name} #{seen[name]}"
 
     def get(self, *keys: str) -> str | None:

@@ -2,21 +2,24 @@
 
 import html
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from eval.runner.folder import Run, open_folder
-from eval.runner.methods import DRAFT_METHODS, METHODS, NAMED_DRAFTS, check_team
-from eval.runner.options import EvalOptions
+from eval.runner.methods import DRAFT_METHODS, ENDPOINT, METHODS, NAMED_DRAFTS, check_team
+from eval.runner.options import EndpointSettings, EvalOptions
 from eval.tasks.task import Selection, load_tasks
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.staging import Code, Data, Staging
 from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.utils.results import Record, result_rows, results_table
+from tools.settings import URL_PREFIXES
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,13 @@ class EvalResult:
 
     accuracy: float  # With an environment, this is the mean reward.
     ci95: tuple[float, float]
-    forward_passes: float
+    forward_passes: float | None  # An endpoint may not report this count, or `kv_positions`.
     seconds: float
     summary: Record = field(repr=False)  # This is the result's entry in summary.json.
     episodes: list[Record] = field(repr=False)  # These are the result's lines of episodes.jsonl.
 
     @property
-    def kv_positions(self) -> float:
+    def kv_positions(self) -> float | None:
         return self.summary["kv_positions"]
 
     def __str__(self) -> str:
@@ -111,6 +114,11 @@ class Plan:
         drafts = {NAMED_DRAFTS.get(method, options.draft) for method in self.methods}
         if drafts and options.draft and options.draft not in drafts:
             raise InputError(f"--draft {options.draft} would be ignored: --method {self.methods[0]} sets the drafts")
+        urls = [model for model in self.models if model.lower().startswith(URL_PREFIXES)]
+        local = [model for model in self.models if model not in urls]
+        _check_endpoints(urls, options.endpoint)
+        if not local and self.methods:
+            raise InputError("--method does not apply to an endpoint, which runs as it is served")
         tasks = load_tasks(
             self.tasks, data, max_samples, instruction, part, bool(options.environment), bool(options.reward_functions)
         )
@@ -120,15 +128,37 @@ class Plan:
         from eval.runner.evaluation import Candidate, Evaluation  # It loads torch, which faulty options need not await.
         from rollout.backends.load import fit_backend
 
-        options = fit_backend(options, self.models, needs_hf=bool({*self.methods} & {*DRAFT_METHODS, "latent_mas"}))
+        options = fit_backend(
+            options, local, needs_hf=not local or bool({*self.methods} & {*DRAFT_METHODS, "latent_mas"})
+        )
         check_team(self.methods, options, options.backend)
-        if options.backend != "hf" and not options.workers and (from_python or len(self.models) > 1):
+        if options.backend != "hf" and not options.workers and (from_python or len(local) > 1):
             options = options.model_copy(update={"workers": 1})  # vLLM keeps its memory until its process ends.
         settings = options.model_dump(mode="json") | vars(part) | {"data": data, "max_samples": max_samples}
         methods: list[str | None] = [*self.methods] or [None]
-        candidates = [Candidate(model, method, options.confidence) for model in self.models for method in methods]
+        candidates = [
+            Candidate(model, method, options.confidence)
+            for model in self.models
+            for method in ([ENDPOINT] if model in urls else methods)
+        ]
         with open_folder(out, settings, overwrite) as folder:
             return [*Evaluation(candidates, tasks, options, folder).results()]
+
+
+def _check_endpoints(urls: list[str], settings: EndpointSettings) -> None:
+    """A URL is stored with its results, so it may hold no secret. A key goes to one host only."""
+    if settings != EndpointSettings() and not urls:
+        raise InputError("the --endpoint options need a --model that is a URL")
+    if any(re.search(r"[@?\s]", url.partition("#")[0]) for url in urls):
+        raise InputError("--model: a URL takes no user, password or query; name a key's variable in --endpoint.key-env")
+    try:
+        hosts = {(parts.scheme, parts.hostname, parts.port) for parts in map(urlsplit, urls)}
+    except ValueError as error:
+        raise InputError(f"--model: not a URL ({error})") from None
+    if settings.key_env and len(hosts) > 1:
+        raise InputError("--endpoint.key-env would send one key to several hosts; add each to --out by its own command")
+    if settings.key_env and not os.environ.get(settings.key_env, "").strip():  # The value may be the key itself.
+        raise InputError("--endpoint.key-env: no variable of that name is set; give the name, and not the key")
 
 
 def staged_rewards(staging: Staging, functions: Code | Iterable[Code]) -> dict[str, list[str]]:

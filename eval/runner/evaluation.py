@@ -5,15 +5,15 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
+from eval.runner.endpoint_turn import reported_costs
 from eval.runner.environment import agent_tools, check_environments
 from eval.runner.folder import Folder, Label, Run
 from eval.runner.in_memory import final_answer
-from eval.runner.methods import as_chat_model, check_conversations, choose_method
+from eval.runner.methods import ENDPOINT, as_chat_model, check_conversations, choose_method
 from eval.runner.options import EvalOptions
 from eval.runner.reward_functions import RewardFunctions
 from eval.runner.summary import summarise, tool_failed
@@ -30,6 +30,8 @@ from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
 from tools.environments.environments import open_environments
 
+_LOCAL_COUNTS = {"completion_ids", "text_tokens", "latent_steps", "forward_passes", "kv_positions"}
+
 
 class Candidate(NamedTuple):
     """A model and one way to run it. None stands for what the checkpoint was trained for."""
@@ -41,9 +43,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class _Model:
-    folder: Path
+    start: Callable[[], AbstractContextManager[AnyWorker]]
     runs: list[tuple[Task, Run]]
-    needs_tools: bool
 
 
 class Evaluation:
@@ -80,6 +81,8 @@ class Evaluation:
             yield from self._evaluate(model)
 
     def _plan(self, name: str, candidates: Sequence[Candidate]) -> _Model:
+        if candidates[0].method == ENDPOINT:
+            return self._plan_endpoint(name)
         options, agent_config = self._options, read_agent_config(locate(name, weights=False))
         methods = [
             choose_method(candidate.method, agent_config, name, options.backend, options.draft)
@@ -106,7 +109,21 @@ class Evaluation:
                     "checkpoint": os.path.relpath(folder.resolve(), self._folder.path.resolve()),
                 }
                 runs.append((task, run))
-        return _Model(folder, runs, needs_tools)
+        return _Model(functools.partial(start_worker, folder, options, needs_tools, self._environments), runs)
+
+    def _plan_endpoint(self, url: str) -> _Model:
+        from eval.runner.endpoint import Endpoint
+
+        agent_tools(self._options, None, self._environments)
+        for function in self._rewards.functions:
+            if counts := sorted(_LOCAL_COUNTS & function.schema["properties"].keys()):
+                raise InputError(f"the reward {function.name} asks for {counts[0]!r}, which an endpoint does not give")
+        runs = [(task, self._folder.run(Label(url, task.name, ENDPOINT))) for task in self._tasks]
+        for task, run in runs:
+            self._folder.require_same(run, {"instruction": task.instruction, "body": self._options.endpoint.body})
+            self._check_episodes(run, task)
+            run.how["data"] = task.source
+        return _Model(lambda: closing(Endpoint(url, self._options, self._environments)), runs)
 
     def _check_episodes(self, run: Run, task: Task) -> None:
         for (index, sample), record in run.episodes.items():
@@ -123,8 +140,7 @@ class Evaluation:
             @functools.cache
             def worker() -> AnyWorker:
                 """A model is loaded only once there is work for it."""
-                start = start_worker(model.folder, self._options, model.needs_tools, self._environments)
-                return stack.enter_context(start)
+                return stack.enter_context(model.start())
 
             for task, run in model.runs:
                 self._generate(run, task, worker)
@@ -146,7 +162,7 @@ class Evaluation:
         if not missing:
             return
         self._folder.require_same(run, worker().describe(run.label.method, task))
-        devices = (options.workers or 1) * options.devices_per_worker
+        devices = 0 if run.label.method == ENDPOINT else (options.workers or 1) * options.vllm.tensor_parallel
         try:
             with progress(f"{task.name} ({run.label.variant})", len(wanted), done=len(done)) as bar:
                 for timed in (True, False):
@@ -178,6 +194,7 @@ class Evaluation:
                 record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
                 record |= rest.problems[place].record_with(episode)
                 record |= {"thoughts": episode.thoughts} if episode.merged_tokens else {}
+                record |= reported_costs(episode) if label.method == ENDPOINT else {}
                 yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds
 
     def _grade(self, run: Run, task: Task) -> None:
@@ -206,7 +223,7 @@ class Evaluation:
             "seconds": round(sum(timed) or run.seconds, 3),
             "timed": len(timed),
             "device_seconds": round(run.device_seconds, 3),
-            "cost": None if price is None else run.device_seconds / 3600 * price,
+            "cost": None if price is None or run.label.method == ENDPOINT else run.device_seconds / 3600 * price,
         }
         grader = self._graders[task.name]
         scorer = {"scorer": grader.name, "fallback": grader.is_fallback}

@@ -18,7 +18,7 @@ from hybridlink.utils.results import FORMAT_VERSION, Record, read_results, resul
 EPISODES, SUMMARY, PAGE, PROGRESS = "episodes.jsonl", "summary.json", "results.md", "progress.json"
 # These settings change no episode, or their effect on each run is checked separately.
 _FREE_KEYS = {"engine", "device", "dtype", "vllm", "workers", "ray_address", "price", "judge", "retry_failed"}
-_FREE_KEYS |= {"data", "config", "split", "columns", "samples", "max_samples", "confidence", "backend"}
+_FREE_KEYS |= {"data", "config", "split", "columns", "samples", "max_samples", "confidence", "backend", "endpoint"}
 _NOTE_SECONDS = 2  # A kill loses no episode, and at most this much of the time that was counted for them.
 
 

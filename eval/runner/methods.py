@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from rollout.engine.async_engine import AsyncEngine
     from rollout.engine.sequence import Request, Rewrite
     from rollout.envs.base import ToolEnvironment
+    from rollout.envs.problems import FirstRequest
+    from rollout.episode import Policy
     from rollout.options import Generation
     from rollout.teams.team import Team
     from tools.environments.environments import Environments
@@ -31,6 +33,7 @@ TEAM_METHODS = ("text_mas", "latent_mas")
 DRAFT_METHODS: dict[str, DraftSource] = {"verified": "link", "ngram": "ngram"}
 NAMED_DRAFTS: dict[str, DraftSource] = {"text": "none", **DRAFT_METHODS}  # `--draft` does not change these methods.
 METHODS = ("hybrid", "text", *DRAFT_METHODS, "baseline", "concise", "no_thought", *TEAM_METHODS)
+ENDPOINT = "endpoint"  # This is the one method of a model that is given as a URL.
 _BE_CONCISE = "Be concise."
 _ANSWER_AT_ONCE = "Give only the final answer, with no explanation."
 
@@ -110,28 +113,43 @@ def attempt(
     one_at_a_time: bool = False,
 ) -> Iterator[tuple[int, Episode]]:
     """Run an episode for each of the task's problems and its seed. Yield each with its index as it finishes."""
-    from rewards.plugins import run_beside_instance
-    from rollout.envs.problems import run_problem
-
     check_conversations(method, task, environments is not None)
     team = _team(engine, tools, method, options) if method in TEAM_METHODS else None
-    offered = tool_schemas(tools.tools.values()) if engine.model.agent_config is None else []
 
     def episode(problem: Problem, seed: int, rewrite: Rewrite | None) -> Coroutine[Any, Any, Episode]:
         def first_request(prompt: Any, schemas: Any) -> Request:
-            own = {schema["function"]["name"] for schema in schemas or ()}
-            shown = [schema for schema in offered if schema["function"]["name"] not in own]
-            schemas = [*shown, *(schemas or ())] if shown else schemas
             request = _first_request(engine.model, method, task, options, problem, seed, prompt, schemas)
             return replace(request, rewrite=rewrite)
 
         if team:
             return team.solve(problem.question, task.instruction, seed, rewrite)
-        on_end = functools.partial(run_beside_instance, task.environment_functions, problem)
-        return run_problem(engine, tools, environments, problem, first_request, on_end)
+        return solve(engine, tools, environments, task, problem, first_request)
 
     episodes = starmap(episode, zip(task.problems, seeds, chain(rewrites, repeat(None)), strict=False))
     return enumerate(map(engine.run, episodes)) if one_at_a_time else engine.as_completed(episodes)
+
+
+async def solve(
+    policy: Policy,
+    tools: ToolEnvironment,
+    environments: Environments | None,
+    task: Task,
+    problem: Problem,
+    first_request: FirstRequest,
+) -> Episode:
+    """Run a problem's episode. A model that was not trained as an agent is shown the schemas of all `tools`."""
+    from rewards.plugins import run_beside_instance
+    from rollout.envs.problems import run_problem
+
+    offered = tool_schemas(tools.tools.values()) if policy.model.agent_config is None else []
+
+    def with_tools(prompt: Any, schemas: Any) -> Request:
+        own = {schema["function"]["name"] for schema in schemas or ()}
+        shown = [schema for schema in offered if schema["function"]["name"] not in own]
+        return first_request(prompt, [*shown, *(schemas or ())] if shown else schemas)
+
+    on_end = functools.partial(run_beside_instance, task.environment_functions, problem)
+    return await run_problem(policy, tools, environments, problem, with_tools, on_end)
 
 
 def rules_of(method: str, options: Generation) -> Rules:
@@ -159,14 +177,14 @@ def _first_request(
     lines.append(_ANSWER_AT_ONCE * (method == "no_thought" and not thinks))
     system = problem.system_prompt(options.system_prompt)
     system = (system or "") if plain else system
-    prompt = _with_instruction(prompt, "\n".join(filter(None, lines)))
+    prompt = with_instruction(prompt, "\n".join(filter(None, lines)))
     request = make_request(model, prompt, rules_of(method, options), options.sampling, seed, system, tools)
     if method == "no_thought" and thinks:
         return replace(request, prompt=model.renderer.with_empty_think_block(request.prompt))
     return request
 
 
-def _with_instruction(prompt: str | list[Message], instruction: str) -> str | list[Message]:
+def with_instruction(prompt: str | list[Message], instruction: str) -> str | list[Message]:
     """Add a line to the user's last message. `make_request` joins neighbouring messages of one role."""
     if not instruction:
         return prompt

@@ -1,12 +1,21 @@
 """`hybridlink eval` has these options beyond those of generation."""
 
 import argparse
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from eval.tasks.grading import CODE_SECONDS
 from hybridlink.config.flags import parse_with
+from hybridlink.config.loader import Settings
 from hybridlink.data.llm_judge import JudgeSettings
 from hybridlink.data.sources import as_list
 from hybridlink.training.rl.reward_config import RewardFunction
@@ -17,6 +26,19 @@ from tools.settings import EnvironmentSettings
 class RewardOptions(EnvironmentSettings):
     reward_functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
     """The weighted sum of these functions is the score. Each is FILE.py:NAME, as in RL's `reward.functions`."""
+
+
+class EndpointSettings(Settings):
+    key_env: str | None = None
+    """The environment variable that holds the endpoint's key. Without it, no key is sent."""
+    concurrency: PositiveInt = 8
+    """This many episodes run at once."""
+    timeout: PositiveFloat = 600.0
+    """One reply may take this many seconds."""
+    retries: NonNegativeInt = 5
+    """A request is tried this many more times after a time-out, a rate limit or a server error."""
+    body: dict[str, Any] = Field(default_factory=dict)
+    """These fields are added to each request, and a null removes one: `{reasoning_effort: low, temperature: null}`."""
 
 
 class EvalOptions(RewardOptions, BackendOptions, Generation):
@@ -37,6 +59,8 @@ class EvalOptions(RewardOptions, BackendOptions, Generation):
     """Processor seconds for a program's tests."""
     judge: JudgeSettings = JudgeSettings()
     """The LLM judge, for the tasks that need one."""
+    endpoint: EndpointSettings = EndpointSettings()
+    """These settings apply to a `--model` that is a URL."""
     price: NonNegativeFloat | None = None
     """The price of one device for an hour, for the estimate of cost."""
 
@@ -55,10 +79,6 @@ class EvalOptions(RewardOptions, BackendOptions, Generation):
         if self.samples > 1 and not self.temperature:
             return "--samples needs a --temperature above 0, or all samples of a problem would be the same"
         return None
-
-    @property
-    def devices_per_worker(self) -> int:
-        return self.vllm.tensor_parallel
 
 
 def parse_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, EvalOptions]:

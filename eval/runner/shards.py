@@ -22,7 +22,7 @@ def start_shards(folder: Path, options: EvalOptions, with_tools: bool) -> Iterat
         Worker,
         folder,
         options.workers or 1,
-        options.devices_per_worker,
+        options.vllm.tensor_parallel,
         on_cpu=options.device == "cpu",
         address=options.ray_address,
         lost="a worker or its node was lost; with --out, the same command resumes",

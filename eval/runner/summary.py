@@ -1,13 +1,13 @@
 """This module reduces the records of a run's episodes to its result."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from eval.statistics import ci95, pass_at, pass_hat
 from hybridlink.utils.results import Record, kv_positions
 
-_COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls")
+_COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls", "kv_positions", "merged_tokens")
 
 
 def counted_scores(records: Sequence[Record]) -> list[float]:
@@ -15,6 +15,12 @@ def counted_scores(records: Sequence[Record]) -> list[float]:
     scores = [None if "environment_failure" in record else record["score"] for record in records]
     lowest = min([0.0, *filter(None, scores)])
     return [lowest if score is None else score for score in scores]
+
+
+def mean_count(records: Iterable[Record], name: str) -> float | None:
+    """Return the mean of a count, or None if an endpoint did not report it for every episode."""
+    counts = [_count(record, name) for record in records]
+    return None if None in counts else fmean(count or 0 for count in counts)
 
 
 def summarise(records: Sequence[Record]) -> Record:
@@ -27,6 +33,7 @@ def summarise(records: Sequence[Record]) -> Record:
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     passed = [sum(score >= 1 for score in scores) for scores in problems]
     metrics = sorted({name for record in records for name in record.get("metrics", ())})
+    remote = "prompt_tokens" in records[0]  # Only an endpoint's episodes have that count.
     return {
         "n": len(problems),
         "samples": samples,
@@ -41,17 +48,21 @@ def summarise(records: Sequence[Record]) -> Record:
         "tool_failures": sum(_has_call(record, "failed") for record in records),
         "environment_failures": sum("environment_failure" in record for record in records),
         "unscored": sum(record["score"] is None for record in records),
-        **{count: fmean(record[count] for record in records) for count in _COUNTS},
-        "kv_positions": fmean(map(kv_positions, records)),
-        "merged_tokens": fmean(record.get("merged_tokens", 0) for record in records),
-        "thought_latently": fmean(record["latent_steps"] > 0 for record in records),
-        "thought_and_acted": fmean(map(_thought_and_acted, records)),
+        **{name: mean_count(records, name) for name in _COUNTS},
+        **({"prompt_tokens": mean_count(records, "prompt_tokens")} if remote else {}),
+        "thought_latently": None if remote else fmean(record["latent_steps"] > 0 for record in records),
+        "thought_and_acted": None if remote else fmean(map(_thought_and_acted, records)),
     }
 
 
 def tool_failed(record: Record) -> bool:
     """Say whether a tool or the environment broke in this episode."""
     return _has_call(record, "failed") or "environment_failure" in record
+
+
+def _count(record: Record, name: str) -> float | None:
+    """Not every stored record has `kv_positions` and `merged_tokens`."""
+    return kv_positions(record) if name == "kv_positions" and name not in record else record.get(name, 0)
 
 
 def _truncated(record: Record) -> bool:
