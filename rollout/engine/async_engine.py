@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar, cast
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -46,7 +46,6 @@ class AsyncEngine(EventLoop):
         self.core, self.model, self.settings = core, core.model, core.settings
         self.policy_version = 0  # In RL, this counts the steps that the weights have been trained for.
         self._waiting: dict[Sequence, tuple[asyncio.Future[None], OnStep | None]] = {}
-        self._kept: WeakSet[Sequence] = WeakSet()
         self._versions: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()  # Each segment has an entry.
         self._paused = self._scheduled = False
         self._vllm = cast(_Vllm | None, core.backend)
@@ -71,10 +70,7 @@ class AsyncEngine(EventLoop):
         self, request: Request, tools: Collection[str] = (), keep: bool = False, after: Sequence | None = None
     ) -> Sequence:
         """Admit a turn that stops at calls of `tools`. With `keep`, its KV cache stays for a turn `after` it."""
-        sequence = self.core.add(request, tools, keep, after)
-        if keep:
-            self._kept.add(sequence)
-        return sequence
+        return self.core.add(request, tools, keep, after)
 
     async def generate(self, sequence: Sequence, on_step: OnStep | None = None) -> None:
         """Decode until the sequence waits for a tool or ends. It is dropped if it fails or the caller is cancelled.
@@ -98,7 +94,7 @@ class AsyncEngine(EventLoop):
             self._waiting.pop(sequence, None)
         if sequence.mode is Mode.DONE:
             self._stamp_versions(sequence)
-            if sequence not in self._kept and sequence in self.core.active:  # A tool's result ended it.
+            if sequence not in self.core.kept and sequence in self.core.active:  # A tool's result ended it.
                 self.drop(sequence)
 
     def drop(self, sequence: Sequence) -> None:

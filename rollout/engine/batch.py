@@ -5,10 +5,10 @@ from array import array
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from rollout.engine.kv_cache import PagedKVCache, Work
-from rollout.engine.paged_attention import Gathered
+from rollout.engine.paged_attention import Gathered, MixedAttention, PageIndex
 from rollout.engine.pages import PAGE_SIZE
 from rollout.engine.sampler import Row
 from rollout.engine.sequence import Sequence
@@ -28,7 +28,7 @@ class StepPlan:
 
     work: Work
     guesses: dict[Sequence, list[int]] = field(default_factory=dict)
-    vectors: dict[Sequence, torch.Tensor] = field(default_factory=dict)  # [guesses, hidden]: a draft of merged steps
+    vectors: dict[Sequence, Tensor] = field(default_factory=dict)  # [guesses, hidden]: a draft of merged steps
     rows: list[Row] = field(default_factory=list)
     carried: list[int] = field(default_factory=list)  # The first rows' inputs come from these of the previous pass.
 
@@ -47,7 +47,7 @@ class Batch:
     def __init__(self, cache: PagedKVCache, plan: StepPlan, few: int, padded_to: int = 0) -> None:
         feeds = [(sequence, count + len(plan.guesses.get(sequence, ()))) for sequence, count in plan.work]
         self._cache, self._long = cache, [feed for feed in feeds if feed[1] > few]
-        self.latents: list[tuple[int, torch.Tensor]] = []  # Each vector goes to this place in the batch.
+        self.latents: list[tuple[int, Tensor]] = []  # Each vector goes to this place in the batch.
         columns: list[int] = []
         pages, shifts, place = array("i", [0]), {}, len(plan.carried)
         for row in plan.rows[:place]:  # The id is a placeholder: -1 for a vector, and 0 for a token.
@@ -75,9 +75,11 @@ class Batch:
         self.pages = np.frombuffer(pages, np.int32)
         self.positions, self.decode_queries = place, place - sum(count for _, count in self._long)
 
-    def prefill(self, device: torch.device) -> Gathered | None:
-        if not self._long:
-            return None
-        lengths = [self._cache.lengths[sequence] + count for sequence, count in self._long]
-        tables = [self._cache.tables[sequence].numbers.tolist() for sequence, _ in self._long]
-        return Gathered([count for _, count in self._long], lengths, tables, device)
+    def attention(self, table: Tensor, pages: Tensor) -> MixedAttention:
+        """Plan an eager pass's attention, given the device's copies of `inputs` and `pages`."""
+        cache, queries = self._cache, self.decode_queries
+        lengths = [cache.lengths[sequence] + count for sequence, count in self._long]
+        tables = [cache.tables[sequence].numbers.tolist() for sequence, _ in self._long]
+        prefill = Gathered([count for _, count in self._long], lengths, tables, table.device) if tables else None
+        index = PageIndex(pages, table[START, :queries], table[LENGTH, :queries])
+        return MixedAttention(cache.store, table[SLOT, : self.positions], index, prefill)

@@ -38,6 +38,19 @@ def compiled_copy(backbone: Any) -> Any:
     return twin
 
 
+def compile_for_any_batch(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile a function whose tensors all have a row for each sequence, once for all batch sizes."""
+    compiled = torch.compile(function, **options)
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
+
+
 class _FusedProjection(nn.Module):
     """One of several projections of one input. The first to be called computes all, and keeps the others' outputs."""
 

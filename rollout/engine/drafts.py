@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridlink.model.devices import training_dtype
+from hybridlink.model.devices import training_dtype, upload
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.lookahead import LookaheadLink
 from rollout.engine.batch import StepPlan
 from rollout.engine.graphs import DraftGraphs
 from rollout.engine.sampler import Row, token_history
 from rollout.engine.sequence import Mode, Sequence
-from rollout.engine.transfers import upload
 
 _NGRAM_TOKENS = 7  # An n-gram draft is at most this long.
 _LONGEST_MATCH = 8

@@ -20,7 +20,7 @@ class Engine:
         self.model, self.settings, self.hf, self.backend = model, settings, hf, backend
         self._backends: list[Backend] = [*filter(None, (hf, backend))]
         self.active: list[Sequence] = []  # The oldest comes first.
-        self._kept: set[Sequence] = set()  # The KV cache of these outlasts their turn.
+        self.kept: set[Sequence] = set()  # The KV cache of these outlasts their turn.
 
     @property
     def positions_computed(self) -> int:
@@ -61,7 +61,7 @@ class Engine:
             self.drop(after)
         if sequence.mode is not Mode.DONE:
             self.active.append(sequence)
-            self._kept.update([sequence] * keep)
+            self.kept.update([sequence] * keep)
         return sequence
 
     def advance(self) -> None:
@@ -72,7 +72,7 @@ class Engine:
             self._step(self._backends[0])
         done = Mode.DONE
         for sequence in [sequence for sequence in self.active if sequence.mode is done]:
-            if sequence in self._kept and not sequence.error:
+            if sequence in self.kept and not sequence.error:
                 self.active.remove(sequence)
             else:
                 self.drop(sequence)
@@ -95,7 +95,7 @@ class Engine:
     def drop(self, sequence: Sequence) -> None:
         """Stop a sequence if it is running, and free its KV cache."""
         self.active = [other for other in self.active if other is not sequence]
-        self._kept.discard(sequence)
+        self.kept.discard(sequence)
         for backend in self._backends:
             backend.cancel(sequence)
 

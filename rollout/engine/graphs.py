@@ -12,7 +12,7 @@ from hybridlink.model.devices import close, passes_check, tolerance
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START
-from rollout.engine.compiled_backbone import compiled_copy
+from rollout.engine.compiled_backbone import compile_for_any_batch, compiled_copy
 from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
 from rollout.engine.sampler import Decisions, Sampler
@@ -51,8 +51,8 @@ class DecodeStep:
         self._model, self._store, self.compiled = model, store, compiled
         self._backbone = compiled_copy(model.backbone) if compiled else model.backbone
         # These two are compiled apart, so that another kind of sampling does not compile the link again.
-        self._score = torch.compile(sampler.score, fullgraph=True) if compiled else sampler.score
-        self._think = torch.compile(sampler.think, fullgraph=True) if compiled else sampler.think
+        self._score = compile_for_any_batch(sampler.score, fullgraph=True) if compiled else sampler.score
+        self._think = compile_for_any_batch(sampler.think, fullgraph=True) if compiled else sampler.think
 
     def __call__(self, inputs: StepInputs, candidates: int | None) -> Outputs:
         """`candidates` is that of `sampling.distribution`. With None, the step ends at the hidden states."""
@@ -63,15 +63,9 @@ class DecodeStep:
         hidden = run_packed(self._backbone, embed(self._model, table[ID], inputs.latents), table[POSITION], attention)
         if candidates is None:
             return hidden, None
-        sampled, controls = self._batched(hidden[table[LAST]]), self._batched(inputs.controls)
-        scores = self._batched(self._score(sampled, controls, candidates))
-        history = None if inputs.history is None else self._batched(inputs.history)
+        sampled, controls, history = hidden[table[LAST]], inputs.controls, inputs.history
+        scores = self._score(sampled, controls, candidates)
         return hidden, self._think(sampled, scores, controls, history).after(history)
-
-    def _batched(self, tensor: Tensor) -> Tensor:
-        if self.compiled:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return tensor
 
 
 class _Graph:

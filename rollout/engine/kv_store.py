@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hybridlink.errors import InputError
+from hybridlink.model.devices import upload
 from rollout.engine.pages import PAGE_SIZE
-from rollout.engine.transfers import upload
 
 KeysValues = tuple[Tensor, Tensor]
 Places = tuple[Tensor, Tensor]  # These are the page of each slot, and its offset in that page.

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from hybridlink.errors import InputError
+from hybridlink.model.devices import upload
 from rollout.engine.sampling import clamp_factor
 from rollout.engine.sequence import Sequence
-from rollout.engine.transfers import upload
 
 
 def process_logits(logits: Tensor, sequence: Sequence) -> None:
@@ -20,7 +20,7 @@ def process_logits(logits: Tensor, sequence: Sequence) -> None:
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
     if (request.frequency_penalty or request.presence_penalty) and (counts := sequence.token_counts()):
         penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
-        logits[upload(list(counts), device)] -= upload(penalties, device).float()
+        logits[upload(list(counts), device)] -= upload(penalties, device)
     if (allowed := allowed_tokens(sequence)) is not None:
         logits.masked_fill_(~upload(allowed, device), -torch.inf)
 

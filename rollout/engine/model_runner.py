@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from hybridlink.config.generation import EngineSettings
+from hybridlink.model.devices import upload
 from hybridlink.model.flash import flash_works
 from hybridlink.model.hybrid import HybridModel
-from rollout.engine.batch import ID, LAST, LENGTH, POSITION, SLOT, START, Batch, StepPlan
+from rollout.engine.batch import ID, LAST, POSITION, Batch, StepPlan
 from rollout.engine.graphs import DecodeGraphs, StepInputs, bucket, embed
 from rollout.engine.kv_cache import PagedKVCache
-from rollout.engine.paged_attention import MixedAttention, PageIndex
 from rollout.engine.pages import pages_for
 from rollout.engine.sampler import TOKEN, Decisions, Sampler
 from rollout.engine.sequence import Sequence
-from rollout.engine.transfers import upload
 
 _FEW = 8  # Up to this many positions of one sequence cost less as decode queries than as a prefill.
 _GRAPH_PREFILL = 256  # A graph takes this many positions beside a full batch, such as drafts or a tool's result.
@@ -77,8 +76,7 @@ class ModelRunner:
 
     def _eager(self, batch: Batch, inputs: StepInputs) -> Tensor:
         table, latents = inputs.table[:, : batch.positions], inputs.latents[: batch.positions]
-        index = PageIndex(inputs.pages, table[START, : batch.decode_queries], table[LENGTH, : batch.decode_queries])
-        attention = MixedAttention(self.cache.store, table[SLOT], index, batch.prefill(latents.device))
+        attention = batch.attention(table, inputs.pages)
         hidden = self._model.run(embed(self._model, table[ID], latents), table[POSITION], attention)
         if attention.gathered_decode:
             self._gathers = True

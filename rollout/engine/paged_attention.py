@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from hybridlink.model.attention import Kernel, Packed
-from hybridlink.model.devices import close, passes_check
+from hybridlink.model.devices import close, passes_check, upload
 from rollout.engine.kv_store import CPU_KEY_ORDER, CPU_VALUE_ORDER, KVStore, Places, locate
 from rollout.engine.pages import PAGE_SIZE, pages_for
-from rollout.engine.transfers import upload
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hybridlink.errors import RunStopped
+from hybridlink.model.devices import upload
 from hybridlink.model.head import complement
 from hybridlink.model.hybrid import HybridModel
 from rollout.engine import sampling
@@ -33,7 +34,6 @@ from rollout.engine.states import (
     TOP_P,
     State,
 )
-from rollout.engine.transfers import upload
 
 # These are the columns of the table, in fp32. A merged step's tokens take those from CHUNK on, padded with -1.
 TOKEN, LOGPROB, EXIT_LOGPROB, STEP_LOGPROB, EXIT_DRAW, FINITE, CHUNK = range(7)

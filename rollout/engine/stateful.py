@@ -7,21 +7,21 @@ new turn goes on from. An evicted sequence loses both, and is computed again.
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hybridlink.errors import InputError
 from hybridlink.model.backbone import cache_obstacle, run_packed
+from hybridlink.model.devices import upload
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.long_rope import short_context
 from hybridlink.model.recurrent import MixerBatches, State, cache_of, initial_state, is_recurrent
-from rollout.engine.batch import StepPlan
+from rollout.engine.batch import ID, POSITION, Batch, StepPlan
 from rollout.engine.kv_cache import PagedKVCache, PageTable, Work
 from rollout.engine.kv_store import KVSlice
 from rollout.engine.model_runner import PerSequenceRunner
-from rollout.engine.paged_attention import Gathered, MixedAttention, PageIndex
 from rollout.engine.sequence import Sequence
-from rollout.engine.transfers import upload
 
 _CPU_STATE_BYTES = 2 << 30
 
@@ -139,23 +139,16 @@ class StatefulRunner(PerSequenceRunner):
 
     def _forward(self, plan: StepPlan) -> dict[Sequence, Tensor]:
         model, cache = self._model, self.cache
-        work, layer_arguments = self._arrange(plan.work)
-        ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        latents = []
-        for sequence, count in work:
-            fed = range(cache.lengths[sequence], cache.lengths[sequence] + count)
-            ids += sequence.ids[fed.start : fed.stop]
-            positions += [~position for position in fed] if sequence in cache.long else fed
-            slots += cache.tables[sequence].slots(fed.start, fed.stop)
-            latents += [sequence.latents[position] for position in fed if position in sequence.latents]
-        inputs = upload([ids, positions, slots], model.device)  # [3, positions]
-        embeddings = model.embed(inputs[0], torch.stack(latents) if latents else None)
+        plan.work, layer_arguments = self._arrange(plan.work)
+        batch, (sequences, counts) = Batch(cache, plan, few=1), zip(*plan.work, strict=True)
+        is_long = np.repeat([sequence in cache.long for sequence in sequences], counts)
+        batch.inputs[POSITION, is_long] ^= -1  # A position's complement asks LongRoPE for its long frequencies.
+        table, pages = upload(batch.inputs, model.device), upload(batch.pages, model.device)
+        latents = torch.stack([vector for _, vector in batch.latents]) if batch.latents else None
         cache.flush_copies()
-        hidden = run_packed(model.backbone, embeddings, inputs[1], self._attention(work, inputs[2]), **layer_arguments)
-        states = hidden.split([count for _, count in work])
-        return {sequence: own for (sequence, _), own in zip(work, states, strict=True)}
+        embeddings, attention = model.embed(table[ID], latents), batch.attention(table, pages)
+        hidden = run_packed(model.backbone, embeddings, table[POSITION], attention, **layer_arguments)
+        return dict(zip(sequences, hidden.split(counts), strict=True))
 
     def _arrange(self, work: Work) -> tuple[Work, dict[str, MixerBatches]]:
         """Order the work by length, decode first. Sequences of one length go through a recurrent layer together."""
@@ -171,15 +164,3 @@ class StatefulRunner(PerSequenceRunner):
             caches.append(decode_cache if count == 1 else states.prefill_batch(sequences))
             start += count * len(sequences)
         return work, {"seq_idx": MixerBatches(batches, self._model.device, caches)}
-
-    def _attention(self, work: Work, slots: Tensor) -> MixedAttention:
-        counts = [count for _, count in work]
-        lengths = [self.cache.lengths[sequence] + count for sequence, count in work]
-        tables = [self.cache.tables[sequence].numbers.tolist() for sequence, _ in work]
-        decoding, device = counts.count(1), slots.device
-        pages = torch.tensor([*itertools.chain(*tables[:decoding])], dtype=torch.int32)
-        starts = [*itertools.accumulate(map(len, tables[:decoding]), initial=0)][:decoding]
-        bounds = torch.tensor([starts, lengths[:decoding]], dtype=torch.long).to(device, non_blocking=True)
-        index = PageIndex(pages.to(device, non_blocking=True), bounds[0], bounds[1])
-        prefill = Gathered(counts[decoding:], lengths[decoding:], tables[decoding:], device) if counts[-1] > 1 else None
-        return MixedAttention(self.cache.store, slots, index, prefill)

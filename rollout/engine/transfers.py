@@ -1,23 +1,11 @@
-"""These copies between the host and the device make neither wait for the other."""
+"""A download copies tensors from the device without making the host wait for them."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
 
 
-def upload(values: Tensor | np.ndarray | Sequence[object], device: torch.device) -> Tensor:
-    """Copy values to `device`. They go through pinned memory, as a copy from pageable memory may block."""
-    tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
-    if tensor.numel():  # numpy copies on this thread, where torch would wake its thread pool.
-        staged.view(-1).view(torch.uint8).numpy()[:] = tensor.contiguous().view(-1).view(torch.uint8).numpy()
-    return staged.to(device, non_blocking=device.type == "cuda")
-
-
 class Download:
-    """A copy of tensors to the host, which starts at once and is awaited later."""
+    """The copy starts at once, and `result` waits for it."""
 
     def __init__(self, *tensors: Tensor) -> None:
         device = tensors[0].device

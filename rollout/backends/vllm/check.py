@@ -11,8 +11,8 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.links.paper import HybridLink
 from rollout.backends.vllm.core import Core
 from rollout.backends.vllm.protocol import Integers, Reals, Report, Start, Vocabulary
+from rollout.engine.sampler import NOT_FINITE
 
-NOT_FINITE = "the model's output is not finite; its weights are damaged, or its training diverged"
 _TOKENS = list(range(5, 13))
 _STEPS = 3
 _SAME = 0.02  # Two log-probs from passes of the same shape may differ by this much.

@@ -24,6 +24,7 @@ from rollout.backends.vllm.latent_ids import LatentIds
 from rollout.backends.vllm.launch import Launch
 from rollout.backends.vllm.protocol import Report, Vocabulary, start_of, state_of
 from rollout.engine.logit_processors import allowed_tokens
+from rollout.engine.sampler import NOT_FINITE
 from rollout.engine.sequence import Mode, Sequence
 
 _SPARE_LATENTS = 1 << 15  # This many vectors may outlive their sequences, for a later turn's prefix cache hits.
@@ -44,7 +45,7 @@ def advance(
     if report.assumed != state_of(sequence):
         return False
     if not math.isfinite(logprob):
-        raise RunStopped(check.NOT_FINITE)
+        raise RunStopped(NOT_FINITE)
     if sequence.request.top_logprobs and sequence.mode is Mode.TEXT:
         sequence.top_logprobs.append(report.top_logprobs(sequence.request.top_logprobs))
     if sequence.mode is Mode.TEXT:

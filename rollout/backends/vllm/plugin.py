@@ -13,9 +13,9 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 
 from hybridlink.model.checkpoint import LINK_FILE
+from hybridlink.model.devices import upload
 from hybridlink.model.span_rows import SpanRows
 from rollout.backends.vllm.runner import LatentState
-from rollout.engine.transfers import upload
 
 
 class LatentTable:

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hybridlink.model.agent_config import Link
+from hybridlink.model.devices import upload
 from hybridlink.model.head import complement, maskable_ids, masked
 from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.utils.console import log
 from rollout.backends.vllm.protocol import EXIT_RULES, IN_SPAN, MAY_EXIT, Integers, Reals, Start, Vocabulary
 from rollout.engine import sampling
+from rollout.engine.compiled_backbone import compile_for_any_batch
 from rollout.engine.states import END_LATENT, END_THINK, LATENT, STOP, THINK
-from rollout.engine.transfers import upload
 
 Program = Callable[[], tuple[Tensor, ...]]
 _COSINE, _SAMPLED = map(EXIT_RULES.index, ("cosine", "sampled"))
@@ -71,8 +72,8 @@ class DeviceStep:
 
     def compile(self, fuses: bool) -> None:
         """Choose whether `torch.compile` fuses plain sampling and the lookahead link, which have the most kernels."""
-        self._sample: Callable[..., Any] = _compiled(_sample) if fuses else _sample
-        self._merge: Callable[..., Any] = _compiled(_merge) if fuses else _merge
+        self._sample: Callable[..., Any] = compile_for_any_batch(_sample) if fuses else _sample
+        self._merge: Callable[..., Any] = compile_for_any_batch(_merge) if fuses else _merge
 
     def free(self) -> None:
         """Drop the graphs and the large tables. No request may be running."""
@@ -301,19 +302,6 @@ def _merge(
     link: LookaheadLink, embeddings: Tensor, hidden: Tensor, history: Tensor, confidence: Tensor
 ) -> tuple[Tensor, Tensor]:
     return link.think(functools.partial(F.embedding, weight=embeddings), hidden, history, confidence)
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Fuse a function's kernels. Its tensors' first dimension is dynamic, so one compilation serves all buckets."""
-    compiled = torch.compile(function)
-
-    def call(*arguments: Any) -> Any:
-        for argument in arguments:
-            if isinstance(argument, Tensor):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
-        return compiled(*arguments)
-
-    return call
 
 
 def _bucket(count: int) -> int:
