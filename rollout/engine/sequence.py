@@ -1,9 +1,6 @@
 """A `Sequence` is one turn being generated, and applies the mode rules. A back end supplies its tokens and vectors."""
 
-import itertools
 import random
-from array import array
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -14,12 +11,12 @@ from torch import Tensor
 
 from hybridlink import markup
 from hybridlink.config.generation import DraftSource, Rules, Sampling, Span
-from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment, Text, Thought
+from hybridlink.episode import EndReason, Episode, ExitReason, Prompt, Segment
 from hybridlink.model.formats import format_of
-from hybridlink.model.layout import lay_out
 from hybridlink.model.renderer import Renderer
 from rollout.engine.call_limits import CallLimits
 from rollout.engine.kv_store import KVSlice
+from rollout.engine.recording import Recording
 from rollout.engine.repetition import LoopDetector
 from rollout.engine.states import STOPPED, State, StateMaker
 from tools.base import ToolResult
@@ -77,7 +74,7 @@ class Request:
         return bool(self.frequency_penalty or self.presence_penalty or self.top_logprobs or self.allowed_tokens)
 
 
-class Sequence:
+class Sequence(Recording):
     def __init__(
         self,
         request: Request,
@@ -90,21 +87,14 @@ class Sequence:
         untrained_anchors: Collection[str] = (),
     ) -> None:
         """With a `confidence`, spans are merged thoughts. The `untrained_anchors` are never sampled."""
-        self.request, self.rules, self.renderer = request, request.rules, renderer
+        self.request, self.rules = request, request.rules
         self.span, self.confidence, self.draft = span, confidence, draft
         self._ends_a_tag = _TAG_ENDS.setdefault(renderer, {})
         self.rng = random.Random(request.seed)
         self.seed = self.rng.getrandbits(52)  # The sampler hashes this with a position. It is exact in fp64.
         make = StateMaker(request.sampling, self.seed, confidence, renderer.size, request.needs_logits)
         self.text_states = [make.text(self.rules, in_think, untrained_anchors) for in_think in (False, True)]
-        self._span_states = [
-            make.continuous(may_exit=False, is_plain=False)
-            if request.latent_turn
-            else make.continuous(may_exit, is_plain=span.exit_rule != "cosine")
-            if confidence is None
-            else make.merged(may_exit)
-            for may_exit in (False, True)
-        ]
+        self._span_states = [make.span(span, may_exit, bool(request.latent_turn)) for may_exit in (False, True)]
         self.mode = Mode.LATENT if request.latent_turn else Mode.WAITING if request.round else Mode.TEXT
         # This is true once a latent-only turn has all its steps. It ends when the last is in the KV cache.
         self.thought_out = bool(request.latent_turn and not request.latent_turn.steps)
@@ -122,28 +112,9 @@ class Sequence:
         first = next(Episode([*request.history, request.prompt]).of_type(Prompt))  # It sets the format of all turns.
         self.format, self._schemas = format_of(renderer, first.format, self.rules.chat_template_kwargs), first.tools
         prompt = request.prompt if request.prompt is first else replace(request.prompt, format=first.format)
-        self.segments: list[Segment] = [*request.history, prompt]  # Only complete segments are here.
+        super().__init__([*request.history, prompt], renderer, inherited)
 
-        # `ids` has one entry for each KV position. -1 stands for the vector that `latents` holds at that position, or
-        # for a position of the request's past. `tokens` is the same text with merged thoughts spelled out.
-        layout = lay_out([Episode(self.segments)], renderer.end_latent)
-        self.ids: list[int] = [-1] * inherited + layout.ids.tolist()
-        positions = ((layout.ids < 0).nonzero().flatten() + inherited).tolist()
-        self.latents: dict[int, Tensor] = (
-            {} if layout.latents is None else dict(zip(positions, layout.latents, strict=True))
-        )
-
-        self.tokens = array("i")
-        for segment in self.segments:
-            self.tokens.extend(segment.ids)
-            if isinstance(segment, Thought) and segment.closed:
-                self.tokens.append(renderer.end_latent)
-
-        self._turn = len(self.segments)
         self.in_think = request.prompt.opens_think
-        self._text, self._drafted = Text([], ""), 0  # `_drafted` counts the open text's or span's accepted drafts.
-        self._thought = Thought()  # This is the open span, but for its vectors.
-        self._vectors: list[Tensor] = []
         self._round: list[int] = []  # These are the text tokens since the last tool result, without anchors.
         self._reply = 0  # The tokens after the think block begin at this index of `_round`.
         self._call_limits = CallLimits(self.rules)
@@ -186,12 +157,6 @@ class Sequence:
         return STOPPED
 
     @property
-    def stop_tags(self) -> list[str]:
-        """Each of these strings ends a text segment."""
-        tags = [f"</{tag}>" for tag in self.format.call_tags] if self._tools else []
-        return [*tags, markup.RESULT] if tags and self.rules.result_guard else tags
-
-    @property
     def call_openers(self) -> list[str]:
         """A call begins with one of these strings."""
         return self.format.openers if self._tools else []
@@ -209,34 +174,15 @@ class Sequence:
     def round(self) -> Round:
         return (*zip(self._asked, self._results, strict=True),)
 
-    @property
-    def open_text(self) -> Text:
-        """These tokens follow the last complete segment, and are not yet decoded."""
-        return self._text
-
-    @property
-    def open_ids(self) -> list[int]:
-        return self._text.ids
-
     def episode(self) -> Episode:
         """Return what has been generated so far, or raise the error of a sequence that failed."""
         if self.error:
             raise self.error
-        return Episode([*self.segments, *self._open_text()], self.end)
-
-    @property
-    def last_step(self) -> list[int]:
-        """These are the tokens that the last input stands for, if the model chose it."""
-        return self._thought.ids[-self._thought.chunks[-1] :] if self._thought.chunks else self.ids[-1:]
+        return Episode([*self.segments, *self._decoded_text()], self.end)
 
     def follow_up(self, message: str) -> Prompt:
         """Render the user's message that follows this finished turn."""
         return self.format.renderer.follow_up(message, self.ids[-1])
-
-    def token_counts(self) -> Counter[int]:
-        """Count how often each token occurs in this turn's text."""
-        texts = [*(part for part in self.segments[self._turn :] if isinstance(part, Text)), self._text]
-        return Counter(itertools.chain.from_iterable(text.ids for text in texts))
 
     def fail(self, error: Exception) -> None:
         """End this sequence alone. Whoever asks for its episode gets the error."""
@@ -253,7 +199,7 @@ class Sequence:
 
     def append_token(self, token: int, logprob: float, drafted: bool = False) -> None:
         """Take a text step. A `drafted` token was verified in the pass of the token before it."""
-        text, renderer = self._text, self.renderer
+        text, renderer = self.open_text, self.renderer
         self._drafted += drafted
         text.ids.append(token)
         text.logprobs.append(logprob)
@@ -302,10 +248,6 @@ class Sequence:
         """End a latent-only turn."""
         self._close_thought("handed_on")
         self.mode, self.end = Mode.DONE, "handed_on"
-
-    def record_choice(self, logprob: float) -> None:
-        """Record the log-prob of a sampled choice in a span, before the step or the exit that follows it."""
-        self._thought.logprobs.append(logprob)
 
     def exit_span(self, reason: ExitReason = "anchor") -> None:
         self._rewrite_span()
@@ -360,7 +302,9 @@ class Sequence:
         if not self._ends_a_tag[token]:
             return
         tail = self.renderer.decode(self._round[-_TAIL:])
-        tag = min((tag for tag in self.stop_tags if tag in tail), key=tail.index, default=None)
+        tags = [f"</{tag}>" for tag in self.format.call_tags]
+        tags += [markup.RESULT] if tags and self.rules.result_guard else []
+        tag = min((tag for tag in tags if tag in tail), key=tail.index, default=None)
         if tag == markup.RESULT:
             self._finish("invalid:fabricated_result")
         elif tag:
@@ -385,21 +329,11 @@ class Sequence:
         self._resume()
 
     def _rewrite_span(self) -> None:
-        """Replace the span's vectors by the audit's. Its tokens go too, or the link could copy from them later."""
-        if not (self.request.rewrite and self._vectors):
-            return
-        latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._vectors)), True
-        start = len(self.ids) - len(self._vectors)
-        del self.tokens[len(self.tokens) - len(self._thought.ids) :]
-        self._vectors, self._thought, self._drafted = [*latents[: self._context - start - 1]], Thought(), 0
-        self._extend_budget(start + len(self._vectors) - len(self.ids))
-        self.ids[start:] = [-1] * len(self._vectors)
-        self.latents = {position: latent for position, latent in self.latents.items() if position < start}
-        self.latents |= enumerate(self._vectors, start)
-
-    def _take(self, token: int) -> None:
-        self.ids.append(token)
-        self.tokens.append(token)
+        """Replace the span's vectors by the audit's, as far as they fit the context."""
+        if self.request.rewrite and (steps := len(self._vectors)):
+            latents, self.stale = self.request.rewrite(self.request.prompt.agent, torch.stack(self._vectors)), True
+            self._replace_span(latents[: self._context - (len(self.ids) - steps) - 1])
+            self._extend_budget(len(self._vectors) - steps)
 
     def _extend_budget(self, positions: int) -> None:
         self._budget_end += positions
@@ -411,22 +345,6 @@ class Sequence:
             return True
         self._finish("budget" if len(self.ids) >= self._budget_end else "context")
         return False
-
-    def _open_text(self) -> list[Text]:
-        text = self._text
-        if not text.ids:
-            return []
-        decoded = self.renderer.decode(text.ids)
-        return [Text([*text.ids], decoded, [*text.logprobs], [*text.logit_mask], drafted=self._drafted)]
-
-    def _close_text(self) -> None:
-        self.segments += self._open_text()
-        self._text, self._drafted = Text([], ""), 0
-
-    def _close_thought(self, reason: ExitReason) -> None:
-        latents = torch.stack(self._vectors) if self._vectors else None
-        self.segments.append(replace(self._thought, latents=latents, exit=reason, drafted=self._drafted))
-        self._vectors, self._thought, self._drafted = [], Thought(), 0
 
     def _finish(self, reason: EndReason) -> None:
         if self.mode is Mode.LATENT:

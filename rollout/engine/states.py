@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from hybridlink.config.generation import Rules, Sampling
+from hybridlink.config.generation import Rules, Sampling, Span
 from hybridlink.markup import ANCHORS
 from rollout.engine.sampling import candidates_for, clamp_factor
 
@@ -31,6 +31,8 @@ STOPPED = State()  # A sequence that waits or has ended takes no step.
 
 @dataclass(frozen=True)
 class StateMaker:
+    """All the states of one sequence share these settings."""
+
     sampling: Sampling
     seed: int
     confidence: float | None
@@ -47,13 +49,13 @@ class StateMaker:
             logit_mask |= THINK if in_think else END_THINK
         return self._sampling(logit_mask)
 
-    def merged(self, may_exit: bool) -> State:
-        """Stop tokens are masked, since a turn that stopped inside a thought would leave its user without an answer."""
-        return self._sampling(THINK | END_THINK | LATENT | STOP | (0 if may_exit else END_LATENT), True, may_exit)
-
-    def continuous(self, may_exit: bool, is_plain: bool) -> State:
-        """Make the state of a latent step that has no token, in which the LM head is asked only about the exit."""
-        return State(0, True, may_exit, is_plain=is_plain, controls=self._controls(0, greedy=True))
+    def span(self, span: Span, may_exit: bool, latent_only: bool) -> State:
+        """Make the state of a latent step. A turn that is `latent_only` has its own vectors, and never exits."""
+        if self.confidence is not None and not latent_only:
+            # A turn that stopped inside a thought would leave its user without an answer.
+            return self._sampling(THINK | END_THINK | LATENT | STOP | (0 if may_exit else END_LATENT), True, may_exit)
+        is_plain, controls = not latent_only and span.exit_rule != "cosine", self._controls(0, greedy=True)
+        return State(in_span=True, may_exit=may_exit and not latent_only, is_plain=is_plain, controls=controls)
 
     def _sampling(self, logit_mask: int, merges: bool = False, may_exit: bool = False) -> State:
         sampling = self.sampling
