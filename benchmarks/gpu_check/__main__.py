@@ -125,9 +125,7 @@ def _log(part: Part) -> Path:
 def _environment(part: Part) -> dict[str, str]:
     """This sets nothing that our code needs in a real run on a GPU, or the check would hide that."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-    defaults |= {
-        "VLLM_USE_FLASHINFER_SAMPLER": "0"
-    }  # Stock vLLM would need nvcc for it, and no part uses top-k or top-p.
+    defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # Stock vLLM would need nvcc for it, and no part uses top-k or top-p.
     defaults |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     defaults |= {"OMP_NUM_THREADS": "1"} if part.small else {}
     environment = defaults | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}

@@ -24,7 +24,7 @@ from rollout.engine.transfers import Download
 
 @dataclass
 class _Launched:
-    """A forward pass that has been launched, and whose decisions the host has not yet read."""
+    """This forward pass has been launched, and the host has not yet read its decisions."""
 
     plan: StepPlan
     hidden: Tensor  # [rows, hidden]

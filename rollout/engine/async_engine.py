@@ -1,4 +1,4 @@
-"""The engine behind `await`: many coroutines share one continuously batched `Engine`."""
+"""Many coroutines await one continuously batched `Engine` through this class."""
 
 import asyncio
 import functools

@@ -52,7 +52,7 @@ def compile_for_any_batch(function: Callable[..., Any], **options: Any) -> Calla
 
 
 class _FusedProjection(nn.Module):
-    """One of several projections of one input. The first to be called computes all, and keeps the others' outputs."""
+    """Several of these project one input. The first to be called computes all, and keeps the others' outputs."""
 
     def __init__(
         self, name: str, sizes: dict[str, int], weight: Tensor, bias: Tensor | None, kept: dict[str, Tensor]

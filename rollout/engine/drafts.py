@@ -71,7 +71,7 @@ class Draft:
 
 @dataclass
 class _Record:
-    """How many of a sequence's drafted steps were accepted, and how many the estimates promised."""
+    """A record counts a sequence's accepted drafted steps, and those that the estimates promised."""
 
     accepted: float = _PRIOR
     expected: float = _PRIOR

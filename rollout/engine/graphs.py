@@ -69,7 +69,7 @@ class DecodeStep:
 
 
 class _Graph:
-    """A function of static buffers, which is captured as a CUDA graph if there is a pool for it."""
+    """This runs a function of static buffers, and captures it as a CUDA graph if there is a pool for it."""
 
     def __init__(self, run: Callable[[], Any], buffers: tuple[Tensor | None, ...], pool: Any) -> None:
         self._buffers, self._replay = buffers, _recorded(run, *pool) if pool else run

@@ -70,7 +70,7 @@ class Request:
 
     @property
     def needs_logits(self) -> bool:
-        """Whether the host has to change or read the logits at every token."""
+        """Tell whether the host has to change or read the logits at every token."""
         return bool(self.frequency_penalty or self.presence_penalty or self.top_logprobs or self.allowed_tokens)
 
 
@@ -140,12 +140,12 @@ class Sequence(Recording):
 
     @property
     def is_merging(self) -> bool:
-        """Whether the next step is a merged one, which `append_chunk` takes."""
+        """Tell whether the next step is a merged one, which `append_chunk` takes."""
         return self.state().merges
 
     @property
     def samples_token(self) -> bool:
-        """Whether the next step samples a token under the request's settings."""
+        """Tell whether the next step samples a token under the request's settings."""
         return self.mode is _TEXT or self.is_merging
 
     def state(self, ahead: int = 0) -> State:

@@ -1,4 +1,4 @@
-"""Batched generation for models whose cache cannot be rolled back: those with recurrent layers, or with LongRoPE.
+"""This runner batches models whose cache cannot be rolled back: those with recurrent layers, or with LongRoPE.
 
 Attention layers use the paged KV cache as usual. Beside it, each sequence has a recurrent state, which a tool call or a
 new turn goes on from. An evicted sequence loses both, and is computed again.
