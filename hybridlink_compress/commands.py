@@ -64,7 +64,7 @@ def distill(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace --out; its samples are kept and used again")
     parser.add_argument("--task", default="math", help="a scorer or a benchmark, as in `eval` (default: math)")
     parser.add_argument("--limit", type=positive, help="the first N problems only")
-    parser.add_argument("--instruction", help="what is added to each question (default: to box the answer)")
+    parser.add_argument("--instruction", help="added to each question (default: to box the answer, or for chats none)")
     _add_selection(parser)
     args, options = parse_with(DistillOptions, parser, argv, hidden=UNUSED_KEYS)
     if options.samples > 1 and not options.temperature:
@@ -72,8 +72,10 @@ def distill(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.out.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz"):
         parser.error(f"--out: expected the name of a JSONL file, got {str(args.out)!r}")
     part = training_part(args.task, args.file, _selection(args))
-    task = load_task(args.task, args.file, args.limit, args.instruction, part)
-    if talks := [problem.id for problem in task.problems if problem.history]:
+    uses = bool(options.environment), bool(options.reward_functions)
+    instruction = "" if args.instruction is None and options.runs_user_code else args.instruction
+    task = load_task(args.task, args.file, args.limit, instruction, part, *uses)
+    if not options.runs_user_code and (talks := [problem.id for problem in task.problems if problem.history]):
         raise InputError(f"{args.file}: problem {talks[0]} has earlier turns; only single questions are distilled")
     check_files([args.out], args.overwrite, inputs=[task.source])
 

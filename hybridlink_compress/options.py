@@ -20,7 +20,7 @@ Confidences = Annotated[
 ]
 
 
-class _Options(BackendOptions, Generation):
+class _Options(RewardOptions, BackendOptions, Generation):
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         if unused := sorted(self.model_fields_set & {*UNUSED_KEYS}):
@@ -42,11 +42,21 @@ class DistillOptions(_Options):
     temperature: NonNegativeFloat = 0.7
     """The logits are divided by this before a token is sampled; 0 is greedy."""
 
+    @model_validator(mode="after")
+    def _chats_are_not_labelled(self) -> Self:
+        if self.runs_user_code and (unused := sorted(self.model_fields_set & {"share", "span"})):
+            raise ValueError(f"{unused[0]} has no effect with an environment or reward functions")
+        return self
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.environment or self.reward_functions)
+
     def for_sampling(self) -> EvalOptions:
         return self._for_eval(span={})
 
 
-class CompressOptions(RewardOptions, _Options):
+class CompressOptions(_Options):
     limit: PositiveInt | None = None
     """Sample replies to only this many of the training prompts."""
     samples: PositiveInt = 1

@@ -57,7 +57,9 @@ def sample(
 def flaw_of(episode: Episode) -> str | None:
     """Say why an episode cannot be trained on, if it cannot."""
     results = list(episode.of_type(Observation))
-    if episode.failure or any(result.status == "failed" for result in results):
+    if episode.failure:
+        return "with a broken environment or reward"
+    if any(result.status == "failed" for result in results):
         return "with a broken tool"
     if episode.end != "eos":
         return "cut off"

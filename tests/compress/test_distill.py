@@ -50,6 +50,37 @@ def test_the_right_episodes_become_trajectories_and_no_sample_is_lost(cli, comma
     assert data.agent_config.tools == ("python",) and all(data.examples[0][row].latent_steps for row in (0, 1))
 
 
+OWN_CODE = """
+class Sums:
+    def reset(self, **row):
+        self.calls = 0
+
+    def python(self, code: str) -> str:
+        'runs Python code and returns what it prints'
+        self.calls += 1
+        return "3"
+
+def called(environments, **kwargs):
+    return [float(env.calls) for env in environments]
+"""
+
+
+def test_an_environments_rewarded_episodes_become_chat_trajectories(cli, chat_model, tmp_path):
+    (code := tmp_path / "mine.py").write_text(OWN_CODE)
+    problems = write_rows(tmp_path / "problems.jsonl", [{"prompt": row["question"]} for row in PROBLEMS])
+    own = ["--environment", f"{code}:Sums", "--reward-functions", f"{code}:called", "--environment-limits.processes=1"]
+    options = ["--samples=1", "--temperature=0", "--budget=150"]
+    cli("data", "distill", problems, "--model", chat_model, *own, *options, "--out", out := tmp_path / "o.jsonl")
+    (row,) = read_lines(out)
+    (turn,) = row["turns"]
+    assert (row["format"], turn["question"], row["tools"][0]["function"]["name"]) == ("chat", "1 plus 2", "python")
+    assert turn["rounds"][0] == {
+        "assistant": "<think><latent>Plan: add.</latent></think> Run it.",
+        "tool_calls": [{"name": "python", "arguments": {"code": "print(1+2)"}, "result": "3"}],
+    }
+    assert prepare(settings(chat_model, out, tmp_path / "run")).examples[0][0].latent_steps
+
+
 def written(model, *pieces, end="eos"):
     """Build an episode of texts, each of which comes with the log-prob of all its tokens."""
     ids = [(token, logprob) for text, logprob in pieces for token in model.renderer.encode(text)]
