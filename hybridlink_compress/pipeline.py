@@ -46,6 +46,7 @@ from tools.settings import ToolSettings
 FORMAT_VERSION = 1
 MARKER, TRAJECTORIES = "compress.json", "trajectories.jsonl"
 _OWN = ("final", "sft", "eval", "held-out", TRAJECTORIES, "report.html")
+_FIXED_SFT = {"model", "data", "output", "link", "system_prompt", "text_only", "chat_template_kwargs"}
 _DEFAULT_SFT = {
     "link": "lookahead",
     "lora": {"rank": 128, "alpha": 128},
@@ -68,11 +69,12 @@ class Compression:
             check_format_version(read_json(out / MARKER).get("format_version"), FORMAT_VERSION, out / MARKER)
         if any(Path(model).resolve().is_relative_to((out / name).resolve()) for name in _OWN):
             raise InputError(f"--out {out} would replace the model {model}; choose another folder")
-        if fixed := sorted(sft.keys() & {"model", "data", "output", "link", "system_prompt", "text_only"}):
+        if fixed := sorted(sft.keys() & _FIXED_SFT):
             raise InputError(f"sft: `compress` sets {fixed[0]} itself")
         own = {"model": model, "data": str(out / TRAJECTORIES), "output": out / "sft", "seed": abs(options.seed)}
-        tools = options.model_dump(mode="json", include={*ToolSettings.model_fields}, exclude_defaults=True)
-        self._sft = merge(_DEFAULT_SFT | own | tools, sft)
+        shared = {*ToolSettings.model_fields, "chat_template_kwargs"}
+        own |= options.model_dump(mode="json", include=shared, exclude_defaults=True)
+        self._sft = merge(_DEFAULT_SFT | own, sft)
         training = validate(SFTConfig, self._sft, "sft")
         self._cpu_bf16 = training.cpu_bf16
         if "hybridlink_activation" not in training.schedule():
@@ -92,7 +94,8 @@ class Compression:
             check_environments(self._environments, self._splits, scored=False)
             self._rewarded |= all(own.gives_reward for own in self._environments.descriptions.values())
         agent_tools(options, agent_config, self._environments)
-        RewardFunctions(options.reward_functions, self._splits)
+        for task in self._splits.validation, self._splits.test:  # A separate test may have other columns.
+            RewardFunctions(options.reward_functions, [task], self._environments)
 
     def run(self) -> tuple[list[Record], Record]:
         """Return the results of the test, and the verdict."""
@@ -132,13 +135,13 @@ class Compression:
             options = options.model_copy(update={"dtype": "bfloat16"})
 
         def keep(_: Problem, episode: Episode) -> Record:
-            return training_sample(episode, renderer, task.scorer)
+            return training_sample(episode, renderer, task.scorer, options.may_think)
 
         samples = sample(folder, task, options, keep, path, self._environments)
         counts = Counter(record.get("flaw", "kept") for record in samples)
         report = f"{len(samples)} replies: " + ", ".join(f"{count} {what}" for what, count in counts.most_common())
         if 2 * counts["kept"] < len(samples):
-            advice = "raise --budget" if counts.most_common(1)[0][0] == "cut off" else "check the tools"
+            advice = "raise --budget" if counts.most_common(1)[0][0] == "cut off" else "check the tools and environment"
             raise InputError(f"most replies cannot be trained on; {advice}. {report}")
         kept = [record for record in samples if "row" in record]
         write_jsonl(path, (record["row"] for record in kept))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hybridlink.data.io.rows import make_row
 from hybridlink.data.trajectories import FORMAT_VERSION, parse_trajectory
@@ -20,8 +20,15 @@ _GAP = re.compile(r"(?:(?<=[.!?])(?<!^\d\.)(?<!^\d\d\.)\s+|(?<=\S)[ \t]*\n\s*|(?
 _SPAN = re.compile(f"{LATENT}(.*?){END_LATENT}", re.DOTALL)
 
 
-def training_sample(episode: Episode, renderer: Renderer, scorer: str) -> Record:
-    """Return the episode's `row` with its counts of `tokens` and of `reasoning` tokens, or else its `flaw`."""
+def training_sample(episode: Episode, renderer: Renderer, scorer: str, may_think: bool = True) -> Record:
+    """Return the episode's `row` with its counts of `tokens` and of `reasoning` tokens, or else its `flaw`.
+
+    A model whose thinking is turned off could never open a span, so its row gets none.
+    """
+
+    def mark(words: str, before_call: bool) -> str:
+        return with_span(words, renderer, "qa" if before_call else scorer) if may_think else words
+
     if flaw := flaw_of(episode):
         return {"flaw": flaw}
     first = next(episode.of_type(Prompt))
@@ -31,7 +38,7 @@ def training_sample(episode: Episode, renderer: Renderer, scorer: str) -> Record
     for number, turn in enumerate(episode.turns()):
         if number:
             turns.append({"question": turn.segments[0].text, "rounds": []})
-        turns[-1]["rounds"] += _own_rounds(turn, renderer, scorer)
+        turns[-1]["rounds"] += _own_rounds(turn, mark)
     row = {"format_version": FORMAT_VERSION, "format": "chat", **system, "tools": list(first.tools), "turns": turns}
     if any(anchor in segment.text for segment in episode.segments[1:] for anchor in (LATENT, END_LATENT)):
         return {"flaw": "malformed"}
@@ -72,7 +79,7 @@ def _answer_start(reply: str, renderer: Renderer, scorer: str) -> int:
     return 0
 
 
-def _own_rounds(turn: Episode, renderer: Renderer, scorer: str) -> Iterator[Record]:
+def _own_rounds(turn: Episode, mark: Callable[[str, bool], str]) -> Iterator[Record]:
     opens_think = next(turn.of_type(Prompt)).opens_think
     groups = [[*group] for _, group in itertools.groupby(turn.segments[1:], lambda part: isinstance(part, Observation))]
     for written, answered in itertools.zip_longest(groups[::2], groups[1::2], fillvalue=list[Segment]()):
@@ -80,7 +87,7 @@ def _own_rounds(turn: Episode, renderer: Renderer, scorer: str) -> Iterator[Reco
         results = list(Episode(answered).of_type(Observation))
         calls = [(result.call, result) for result in results if result.call]
         if not calls:
-            yield {"assistant": _opened(with_span(words, renderer, scorer), opens_think)}
+            yield {"assistant": _opened(mark(words, False), opens_think)}
             continue
         # Calls are stored as data. The template writes them again, with its own separator after any words.
         start = words.find(calls[0][0].opening, max(words.rfind(END_THINK), 0))
@@ -90,7 +97,7 @@ def _own_rounds(turn: Episode, renderer: Renderer, scorer: str) -> Iterator[Reco
             {"name": call.tool, "arguments": call.arguments, "result": unwrap_result(result.text)}
             for call, result in calls
         ]
-        yield {"assistant": _opened(with_span(words, renderer, "qa"), opens_think), "tool_calls": entries}
+        yield {"assistant": _opened(mark(words, True), opens_think), "tool_calls": entries}
         opens_think = results[-1].opens_think
 
 

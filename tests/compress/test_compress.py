@@ -10,14 +10,17 @@ import sys
 import pytest
 
 import hybridlink
+from hybridlink.config.loader import load_config
 from hybridlink.data.io.rows import make_row
 from hybridlink.data.toolbox import build_tools
 from hybridlink.data.trajectories import gold_episode, parse_trajectory
 from hybridlink.episode import Episode
-from hybridlink.model.checkpoint import load_model, read_agent_config
+from hybridlink.model.checkpoint import load_model, load_renderer, read_agent_config
 from hybridlink.model.formats import format_of
 from hybridlink.model.messages import read_messages
 from hybridlink.model.schemas import tool_schemas
+from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.sft.examples import prepare
 from hybridlink_compress.api import compress
 from hybridlink_compress.options import CompressOptions
 from hybridlink_compress.prompts import Prompts
@@ -109,6 +112,23 @@ def test_a_thinking_model_keeps_its_template_and_its_reply(base, tmp_path):
     assert baseline["accuracy"] == verified["identical"] == 1 and hybrid["kv_positions"] < baseline["kv_positions"]
     episode = hybridlink.Agent.from_pretrained(done).run(NUMBERS[3]["question"])
     assert (episode.segments[0].ids, episode.thoughts, episode.answer) == (prompts[3], [f"{REASONING}\n"], "Done. So 3")
+
+
+def test_raw_logs_are_prompts_and_template_arguments_reach_the_training(reasoner, tmp_path):
+    """The model goes on as it was taught only under the template's arguments, and then may not think."""
+    folder = shutil.copytree(reasoner, tmp_path / "model")
+    template = folder / "chat_template.jinja"
+    template.write_text("{% if enable_thinking is not false %}Think it over first. {% endif %}" + template.read_text())
+    asked = [{"role": "user", "content": row["question"]} for row in NUMBERS[:8]]
+    logs = [{"messages": [question, {"role": "assistant", "content": "No idea."}]} for question in asked]
+    sft = TINY_SFT | {"stages": {"hybridlink_activation": {"epochs": 1}}}
+    options = {"chat_template_kwargs": {"enable_thinking": False}, "sample_temperature": 0, "budget": 40, "timed": 1}
+    done = compress(folder, logs, tmp_path / "out", sft=sft, **options)
+    trajectories = read_lines(tmp_path / "out" / "trajectories.jsonl")
+    assert {row["turns"][0]["rounds"][0]["assistant"][:-1] for row in trajectories} == {f"{REASONING} So "}
+    assert [result["method"] for result in done.results] == METHODS
+    trained = prepare(load_config(SFTConfig, tmp_path / "out" / "sft" / "config.yaml", [])).examples[0][0]
+    assert load_renderer(folder)[0].decode(trained.segments[0].ids).startswith("<|im_start|>user")
 
 
 class Parrot:
