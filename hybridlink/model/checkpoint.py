@@ -149,6 +149,7 @@ def save_model(model: HybridModel, weights: dict[str, Tensor], folder: Path, sha
     config = copy.deepcopy(model.config)
     config.dtype = next(iter(rest.values())).dtype
     config.tie_word_embeddings = model.tied
+    config.use_cache = True  # transformers' trainer turns this off.
     config.architectures = [type(model.backbone).__name__]
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -14,7 +14,6 @@ from hybridlink.utils.console import log
 from hybridlink.utils.digests import measured_on
 from hybridlink.utils.files import write_text
 from hybridlink.utils.outputs import check_folder, own_files, replacing_own
-from hybridlink.utils.published import public_settings
 from hybridlink.utils.results import read_results
 
 if TYPE_CHECKING:
@@ -100,10 +99,9 @@ def write_export(
     """Write the folder, and return its card. `changes` replace fields of the agent config."""
     from hybridlink.model.call_syntax import syntax_of
     from hybridlink.model.card import Card
-    from hybridlink.model.chat_template import with_system_prompt
     from hybridlink.model.checkpoint import LINK_FILE, PROFILE_FILE, load_model, locate, read_agent_config, save_model
-    from hybridlink.model.standalone import hide_span_tokens, write_generate
-    from hybridlink.model.weights import plain_parameters
+    from hybridlink.model.standalone import make_plain, write_generate
+    from hybridlink.model.weights import LINK_PREFIX, plain_parameters
 
     folder = locate(name)
     agent_config = read_agent_config(folder)
@@ -120,20 +118,14 @@ def write_export(
             f"--results {results} has no result for this checkpoint{' in text' * text_only}; evaluate {name} first"
         )
     model = load_model(folder, "cpu", dtype="auto")
-    recipe = tuple(map(public_settings, agent_config.recipe))
-    model.agent_config = agent_config = agent_config.model_copy(update=changes | {"recipe": recipe})
-    tokenizer = model.renderer.tokenizer
+    model.agent_config = agent_config = agent_config.model_copy(update=changes)
     syntax = syntax_of(model.renderer) if agent_config.format == "chat" else None
     card = Card(agent_config, rows, syntax, question, text_only)
     with replacing_own(out, OWN_FILES) as partial:
         if not text_only:
             write_generate(model, partial / "custom_generate")
-        if syntax:
-            tokenizer.response_template = syntax.full_response_template()
-        tokenizer.chat_template = with_system_prompt(
-            model.renderer, agent_config.system_prompt, bool(syntax and not syntax.own), agent_config.densities
-        )
-        weights = hide_span_tokens(model) | {key: value.data for key, value in plain_parameters(model).items()}
+        weights = {LINK_PREFIX + key: value for key, value in make_plain(model).tensors().items()}
+        weights |= {key: value.data for key, value in plain_parameters(model).items()}
         save_model(model, weights, partial, shard_size)
         if text_only:
             (partial / LINK_FILE).unlink()

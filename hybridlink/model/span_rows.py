@@ -1,9 +1,10 @@
 """An export that is loaded as a plain model must never open a latent span, which nothing could run.
 
-vLLM and llama.cpp ignore `suppress_tokens`, so this is settled in the weights. The LM head's rows for `<latent>` and
-`</latent>` become the mean of all rows. Their logit is then the mean logit, which is never the largest, and their
-probability is below one over the vocabulary's size. The true rows are stored with the link, and whatever loads the
-link puts them back. Exports ship this file, so it imports only torch and safetensors.
+vLLM and llama.cpp ignore `suppress_tokens`, so this is also settled in the weights. The LM head's rows for `<latent>`,
+`</latent>` and any untrained anchor become the mean of the other rows. Their logit is then the mean logit, which is
+never the largest, and at any temperature their probability is at most one over the vocabulary's size. The true rows
+are stored with the link, and whatever loads the link puts them back. Exports ship this file, so it imports only torch
+and safetensors.
 """
 
 from pathlib import Path
@@ -17,15 +18,16 @@ PREFIX = "span_rows."  # The tensors' names in the link's file start with this.
 
 
 class SpanRows(NamedTuple):
-    ids: Tensor  # [2]
-    rows: Tensor  # [2, hidden]
+    ids: Tensor  # [anchors]
+    rows: Tensor  # [anchors, hidden]
     stand_in: Tensor  # [hidden]
 
     @classmethod
     def hide(cls, head: Tensor, ids: list[int], vocabulary: int) -> "SpanRows":
         """Replace the rows `ids` of `head` [rows, hidden], of which the first `vocabulary` are tokens."""
         head, index = head.data, torch.tensor(ids)
-        hidden = cls(index, head[index], head[:vocabulary].mean(0, dtype=torch.float32).to(head.dtype))
+        total = head[:vocabulary].sum(0, dtype=torch.float32) - head[index].sum(0, dtype=torch.float32)
+        hidden = cls(index, head[index], (total / (vocabulary - len(ids))).to(head.dtype))
         head[index] = hidden.stand_in
         return hidden
 

@@ -4,22 +4,44 @@ import importlib.util
 import re
 from pathlib import Path
 
-from torch import Tensor
+from torch import nn
+from transformers import AddedToken
 
 from hybridlink import markup
+from hybridlink.model.call_syntax import syntax_of
+from hybridlink.model.chat_template import with_system_prompt
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.span_rows import SpanRows
-from hybridlink.model.weights import LINK_PREFIX
 from hybridlink.utils.files import write_json
 
 _OUR_IMPORT = re.compile(r"^from (hybridlink[\w.]*\.(\w+)) import", re.MULTILINE)
 
 
-def hide_span_tokens(model: HybridModel) -> dict[str, Tensor]:
-    """Change the LM head so that it never opens a span. Return the further weights that `save_model` must store."""
-    renderer = model.renderer
-    rows = SpanRows.hide(model.head.weight, [renderer.latent, renderer.end_latent], renderer.size)
-    return {LINK_PREFIX + name: tensor for name, tensor in rows.tensors().items()}
+def make_plain(model: HybridModel) -> SpanRows:
+    """Change `model` so that a runtime that knows nothing of HybridLink gives our text mode. Return the true rows."""
+    renderer, tokenizer, agent_config = model.renderer, model.renderer.tokenizer, model.agent_config
+    assert agent_config is not None
+    hidden = sorted({renderer.latent, renderer.end_latent, *_untrained(model)})
+    if model.tied and {*hidden} & {*renderer.prompt("", agent_config.system_prompt).ids}:
+        # The prompt needs the input embeddings of these tokens, which would change with the LM head's rows.
+        model.head.weight = model.backbone.get_output_embeddings().weight = nn.Parameter(model.head.weight.clone())
+        model.tied = False
+    model.generation_config.suppress_tokens = hidden
+    model.generation_config.eos_token_id = sorted(renderer.stop_ids)
+    if not renderer.channel:  # Servers drop special tokens from a reply, which would leave the reasoning unmarked.
+        tokenizer.add_tokens([AddedToken(tag, special=False, normalized=False) for tag in markup.ANCHORS[:2]])
+    syntax = syntax_of(renderer) if agent_config.format == "chat" else None
+    if syntax:
+        tokenizer.response_template = syntax.full_response_template()
+    tokenizer.chat_template = with_system_prompt(
+        renderer, agent_config.system_prompt, bool(syntax and not syntax.own), agent_config.densities
+    )
+    return SpanRows.hide(model.head.weight, hidden, renderer.size)
+
+
+def _untrained(model: HybridModel) -> list[int]:
+    assert model.agent_config is not None
+    return [model.renderer.anchors[markup.ANCHORS.index(name)] for name in model.agent_config.untrained_anchors]
 
 
 def write_generate(model: HybridModel, folder: Path) -> None:
@@ -29,7 +51,7 @@ def write_generate(model: HybridModel, folder: Path) -> None:
     tags = [*(f"</{tag}>" for tag in markup.CALL_TAGS), markup.RESULT]
     settings = {
         "anchors": renderer.anchors,
-        "never_sampled": [renderer.anchors[markup.ANCHORS.index(name)] for name in agent_config.untrained_anchors],
+        "never_sampled": _untrained(model),
         "vocabulary": renderer.size,
         "context": model.max_context,
         "stop_ids": sorted(renderer.stop_ids),
