@@ -1,6 +1,7 @@
 """A checkpoint is an ordinary Hugging Face model folder, plus `hybridlink.safetensors` and `hybridlink.json`."""
 
 import copy
+import functools
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -61,8 +62,17 @@ def locate(name: str | Path, weights: bool = True) -> Path:
             raise InputError(f"model {name}: no such folder, and the Hub does not give it ({reason})") from None
     for folder in (path, path / "final"):
         if (folder / "config.json").is_file():
+            if folder != path:
+                _say_which(path)
             return folder
     raise InputError(f"model {name}: no config.json there; name a model folder, such as RUN/final")
+
+
+@functools.cache
+def _say_which(run: Path) -> None:
+    """Say once which of a run's checkpoints its folder stands for."""
+    other = f" The best on validation is {run / 'best'}." if (run / "best").is_dir() else ""
+    log.info("%s is a run, so its last checkpoint is used: %s.%s", run, run / "final", other)
 
 
 def read_agent_config(folder: Path) -> AgentConfig | None:
