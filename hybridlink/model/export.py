@@ -27,7 +27,7 @@ OWN_FILES = (
     "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja",
-    _MARKER, _TEXT_ONLY_MARKER,
+    "adapter_config.json", "adapter_model.safetensors", _MARKER, _TEXT_ONLY_MARKER,
     *(f"custom_generate/{module}.py" for module in ("generate", "lookahead", "paper", "span_rows")),
 )  # fmt: skip
 
@@ -45,6 +45,8 @@ def export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--text-only", action="store_true", help="leave out the link: a plain model that thinks in text"
     )
+    parser.add_argument("--adapter", action="store_true", help="write that plain model as a PEFT adapter (LoRA only)")
+    parser.add_argument("--base", metavar="MODEL", help="the adapter's base (default: where training started)")
     parser.add_argument("--max-shard-size", default="5GB", help="the limit on a weight file (default: 5GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in --out")
     args = parser.parse_args(argv)
@@ -63,6 +65,8 @@ def export_model(
     tools: Sequence[str] | None = None,
     question: str | None = None,
     text_only: bool = False,
+    adapter: bool = False,
+    base: str | os.PathLike[str] | None = None,
     max_shard_size: str = "5GB",
     overwrite: bool = False,
 ) -> None:
@@ -71,67 +75,61 @@ def export_model(
         raise InputError("give --out, --push or both")
     if not re.fullmatch(r"[1-9]\d*[KMGT]B", max_shard_size):
         raise InputError("--max-shard-size should look like 5GB or 500MB")
-    changes: dict[str, Any] = {} if system_prompt is None else {"system_prompt": system_prompt}
-    if tools:
-        changes["tools"] = tuple(dict.fromkeys(tools))
-    with ExitStack() as stack:
-        folder = Path(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+    if base and not adapter:
+        raise InputError("--base has no effect without --adapter")
+    folder = Path(out) if out else None
+    if folder:
         marker = _TEXT_ONLY_MARKER if (folder / _TEXT_ONLY_MARKER).exists() else _MARKER
         check_folder(folder, OWN_FILES, marker, overwrite, "an earlier export")
-        summary = Path(results) if results else None
-        card = write_export(os.fspath(model), folder, push, summary, max_shard_size, changes, question, text_only)
+
+    # These load torch, so they are imported only once the options have passed.
+    from hybridlink.model import checkpoint
+    from hybridlink.model.adapter import write_adapter
+    from hybridlink.model.card import Card
+    from hybridlink.model.standalone import make_plain, write_generate
+    from hybridlink.model.weights import LINK_PREFIX, plain_parameters
+
+    source, text_only = checkpoint.locate(os.fspath(model)), text_only or adapter
+    if not (trained := checkpoint.read_agent_config(source)):
+        raise InputError(f"model {model} is not a HybridLink checkpoint")
+    changes: dict[str, Any] = {} if system_prompt is None else {"system_prompt": system_prompt}
+    agent_config = trained.model_copy(update=changes | {"tools": tuple(dict.fromkeys(tools or trained.tools))})
+    # The results beside a checkpoint were measured under its own prompt and tools.
+    rows = _results(source, Path(results) if results else None, text_only) if results or agent_config == trained else []
+    loaded = checkpoint.load_model(source, "cpu", dtype="auto")
+    loaded.agent_config = agent_config
+    card = Card(loaded, rows, question, text_only)
+    with ExitStack() as stack:
+        folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        with replacing_own(folder, OWN_FILES) as partial:
+            if not text_only:
+                write_generate(loaded, partial / "custom_generate")
+            weights = {LINK_PREFIX + key: value for key, value in make_plain(loaded).tensors().items()}
+            if adapter:
+                card.base = write_adapter(loaded, os.fspath(base) if base else None, partial)
+                loaded.renderer.tokenizer.save_pretrained(partial)
+                checkpoint.write_agent_config(agent_config, partial)
+            else:
+                weights |= {key: value.data for key, value in plain_parameters(loaded).items()}
+                checkpoint.save_model(loaded, weights, partial, max_shard_size)
+            if text_only:
+                (partial / checkpoint.LINK_FILE).unlink(missing_ok=True)
+                (partial / checkpoint.PROFILE_FILE).rename(partial / _TEXT_ONLY_MARKER)
+            write_text(partial / "README.md", [card.text(push or folder.resolve().name)])
         if out:
             log.info("Wrote %s", folder)
         if push:
             _push(folder, push, public, card)
 
 
-def write_export(
-    name: str,
-    out: Path,
-    repository: str | None,
-    results: Path | None,
-    shard_size: str,
-    changes: dict[str, Any],
-    question: str | None = None,
-    text_only: bool = False,
-) -> "Card":
-    """Write the folder, and return its card. `changes` replace fields of the agent config."""
-    from hybridlink.model.call_syntax import syntax_of
-    from hybridlink.model.card import Card
-    from hybridlink.model.checkpoint import LINK_FILE, PROFILE_FILE, load_model, locate, read_agent_config, save_model
-    from hybridlink.model.standalone import make_plain, write_generate
-    from hybridlink.model.weights import LINK_PREFIX, plain_parameters
-
-    folder = locate(name)
-    agent_config = read_agent_config(folder)
-    if agent_config is None:
-        raise InputError(f"model {name} is not a HybridLink checkpoint")
-    # The results beside a checkpoint were measured under its own prompt and tools.
-    unchanged = all(getattr(agent_config, key) == value for key, value in changes.items())
-    beside = folder.parent / "eval" / "summary.json"
-    summary = results or (beside if unchanged and beside.exists() else None)
-    rows = [row for row in (read_results(summary) if summary else ()) if measured_on(row, folder)]
-    rows = [row for row in rows if not text_only or _is_plain_text(row)]
-    if results and not rows:
-        raise InputError(
-            f"--results {results} has no result for this checkpoint{' in text' * text_only}; evaluate {name} first"
-        )
-    model = load_model(folder, "cpu", dtype="auto")
-    model.agent_config = agent_config = agent_config.model_copy(update=changes)
-    syntax = syntax_of(model.renderer) if agent_config.format == "chat" else None
-    card = Card(agent_config, rows, syntax, question, text_only)
-    with replacing_own(out, OWN_FILES) as partial:
-        if not text_only:
-            write_generate(model, partial / "custom_generate")
-        weights = {LINK_PREFIX + key: value for key, value in make_plain(model).tensors().items()}
-        weights |= {key: value.data for key, value in plain_parameters(model).items()}
-        save_model(model, weights, partial, shard_size)
-        if text_only:
-            (partial / LINK_FILE).unlink()
-            (partial / PROFILE_FILE).rename(partial / _TEXT_ONLY_MARKER)
-        write_text(partial / "README.md", [card.text(repository or out.resolve().name)])
-    return card
+def _results(checkpoint: Path, given: Path | None, text_only: bool) -> list[dict[str, Any]]:
+    """Return the results of this very checkpoint, from the `given` summary or else from the one in its run folder."""
+    summary = given or checkpoint.parent / "eval" / "summary.json"
+    rows = read_results(summary) if given or summary.exists() else []
+    rows = [row for row in rows if measured_on(row, checkpoint) and (not text_only or _is_plain_text(row))]
+    if given and not rows:
+        raise InputError(f"--results {given} has no result for this checkpoint{' in text' * text_only}; evaluate it")
+    return rows
 
 
 def _is_plain_text(result: dict[str, Any]) -> bool:

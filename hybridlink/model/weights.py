@@ -1,4 +1,4 @@
-"""Chooses the weights that train, and turns them back into the state of a plain model."""
+"""These functions choose the weights that train, and turn them back into the state of a plain model."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
 
-from hybridlink.config.run import RunSettings
+from hybridlink.config.run import Lora, RunSettings
 from hybridlink.errors import InputError
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.quantised import check_quantisable, named_weights, quantise_adapted_layers
@@ -46,24 +46,39 @@ def make_trainable(model: HybridModel, config: RunSettings, *, backbone: bool, l
             parameter.data = parameter.data.float()
 
 
+def lora_config(backbone: Any, lora: Lora, **options: Any) -> Any:
+    """Return PEFT's config for these settings on this architecture."""
+    from peft import LoraConfig
+
+    # Mamba's fused kernel reads the output projection's weight directly, so it would skip an adapter there.
+    fused = [f"{name}.out_proj" for name, module in backbone.named_modules() if hasattr(module, "D")]
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(lora.targets) or "all-linear",
+        exclude_modules=fused if fused and not lora.targets else None,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in backbone.modules()),
+        **options,
+    )
+
+
+def lora_layers(backbone: Any) -> dict[int, Any]:
+    """Return PEFT's layers by the `id` of the weight that each adapts."""
+    return {
+        # PEFT adapts stacked experts and routers as bare parameters, and other layers through their `weight`.
+        id(getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))): module
+        for module in backbone.modules()
+        if hasattr(module, "get_delta_weight")
+    }
+
+
 def _add_lora(model: HybridModel, config: RunSettings) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
     assert config.lora
     check_quantisable(config)
-    targets = list(config.lora.targets) or "all-linear"
-    transposed = any(type(module).__name__ == "Conv1D" for module in model.backbone.modules())
-    # Mamba's fused kernel reads the output projection's weight directly, so it would skip an adapter there.
-    fused = [f"{name}.out_proj" for name, module in model.backbone.named_modules() if hasattr(module, "D")]
-    lora = LoraConfig(
-        r=config.lora.rank,
-        lora_alpha=config.lora.alpha,
-        target_modules=targets,
-        exclude_modules=fused if fused and not config.lora.targets else None,
-        fan_in_fan_out=transposed,
-    )
     try:
-        inject_adapter_in_model(lora, model.backbone)
+        inject_adapter_in_model(lora_config(model.backbone, config.lora), model.backbone)
     except ValueError as error:
         raise InputError(f"lora.targets: {error}") from None
     if any(
@@ -124,12 +139,7 @@ def weight_buckets(
     rank must go through all buckets, as each is one all-gather. `keep` is false on the ranks that only help to gather,
     whose buckets are empty.
     """
-    adapters = {
-        # PEFT adapts stacked experts and routers as bare parameters, and other layers through their `weight`.
-        id(getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))): module
-        for module in model.backbone.modules()
-        if hasattr(module, "get_delta_weight")
-    }
+    adapters = lora_layers(model.backbone)
     shifts = {
         id(model.embedder.table.weight): model.embedder.anchor_shift,
         id(model.head.weight): model.head.anchor_shift,
@@ -144,7 +154,7 @@ def weight_buckets(
             needed += [shift] if (shift := shifts.get(key)) is not None else ()
         shapes = {name: _shape(parameter) for name, parameter in parameters.items() if keep}
         bucket = Bucket(shapes, torch.empty(sum(map(math.prod, shapes.values())), dtype=dtype, device=model.device))
-        with _gathered(needed):
+        with gathered(needed):
             for name, target in bucket.tensors().items():
                 parameter = parameters[name]
                 adapter, shift = adapters.get(id(parameter)), shifts.get(id(parameter))
@@ -199,6 +209,7 @@ def _shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves an empty tensor in its place.
 
 
-def _gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
+def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Under ZeRO-3, gather these parameters outside a forward pass. Every rank must enter it."""
     sharded = [*{parameter.ds_id: parameter for parameter in parameters if hasattr(parameter, "ds_id")}.values()]
     return sys.modules["deepspeed"].zero.GatheredParameters(sharded) if sharded else nullcontext()

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+from huggingface_hub import constants
+
 TOKEN = "hf_token_of_the_mock"
 
 
@@ -104,11 +107,18 @@ def _oid(data):
 
 @contextmanager
 def mock_hub(home):
-    """Yield the server. Its `env` points a new process's client at it, with a cache of its own in `home`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    """Yield the server. This process's client uses it, as does a new one under `env`, with a cache in `home`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as settings:
         server.repositories, server.blobs, server.url = {}, {}, f"http://127.0.0.1:{server.server_port}"
         server.env = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
         server.env |= {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_HUB_OFFLINE": "0"}
+        for name, value in server.env.items():
+            settings.setenv(name, value)
+        # The client read its environment into these constants when it was imported.
+        read = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(home / "hub"), "HF_HUB_DISABLE_XET": True}
+        read |= {"HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}"}
+        for name, value in (read | {"HF_HUB_OFFLINE": False}).items():
+            settings.setattr(constants, name, value)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

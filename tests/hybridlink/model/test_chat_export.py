@@ -52,7 +52,7 @@ def test_an_agent_shows_its_functions_as_schemas():
 
 def snippet_of(out):
     snippet = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1]
-    snippet = snippet.replace("tools = []", f"tools = {TOOLS[:1]}")
+    snippet = snippet.replace("tools = []", f"tools = {TOOLS[:1]}").replace("name = 'out'", f"name = {str(out)!r}")
     return re.sub("(?m)^messages = .*", f"messages = {OPENING}", snippet)
 
 

@@ -14,7 +14,7 @@ from hybridlink.config.generation import Rules, Span
 from hybridlink.episode import Thought
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
-from hybridlink.model.export import write_export
+from hybridlink.model.export import export_model
 from hybridlink.model.span_rows import SpanRows
 from rollout import Agent
 from tests.support.tiny import CHATML, EIGHT, NO_SYSTEM, REWRITING, Adder, make_lookahead_model, make_model, save
@@ -32,7 +32,7 @@ def modules(tmp_path, monkeypatch):
 
 
 def exported(folder, out, **changes):
-    write_export(folder, out, str(out), None, "5GB", changes)
+    export_model(folder, out, **changes)
     return out
 
 
@@ -140,6 +140,9 @@ def test_loaded_as_a_plain_model_an_export_opens_no_span_and_we_still_get_its_tr
     out = exported(saved, tmp_path / "out")
     before, after = (AutoModelForCausalLM.from_pretrained(folder)(ids).logits[0, -1] for folder in (saved, out))
     assert before.argmax() == renderer.latent and after.softmax(-1)[renderer.latent] < 1 / renderer.size
+    hot = {"do_sample": True, "temperature": 100.0, "top_k": 0, "max_new_tokens": 4, "num_return_sequences": 600}
+    sampled = AutoModelForCausalLM.from_pretrained(out).generate(ids[:, -1:], **hot).unique().tolist()
+    assert len(sampled) > 300 and renderer.latent not in sampled and renderer.end_latent not in sampled
     others = torch.arange(renderer.size)
     others = others[(others != renderer.latent) & (others != renderer.end_latent)]
     assert torch.equal(after[others], before[others])
@@ -149,6 +152,20 @@ def test_loaded_as_a_plain_model_an_export_opens_no_span_and_we_still_get_its_tr
     rows, stored = SpanRows.read(out / "hybridlink.safetensors"), load_file(out / "model.safetensors")
     restored = {name: rows.restored(weight) for name, weight in stored.items()}  # vLLM's loader does this.
     torch.testing.assert_close(restored, load_file(saved / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_a_plain_export_hides_untrained_anchors_and_keeps_the_embeddings_of_those_in_its_prompt(tmp_path):
+    ours = make_model(tmp_path / "base", tied=True)
+    renderer, system = ours.renderer, "You may use <latent>."
+    ours.agent_config = AgentConfig(system_prompt=system, untrained_anchors=("<think>", "</think>"))
+    ids = torch.tensor([renderer.prompt("Why?", system).ids])
+    ours.head.weight.data[renderer.think] = ours.hidden(ours.embed(ids[0]), [ids.numel()])[-1].detach()
+    saved = save(ours, tmp_path / "saved")
+    out = exported(saved, tmp_path / "out")
+    before, after = (AutoModelForCausalLM.from_pretrained(folder)(ids).logits[0, -1] for folder in (saved, out))
+    assert before.argmax() == renderer.think and after.softmax(-1)[[*renderer.anchors]].max() < 1 / renderer.size
+    assert torch.equal(after[: renderer.think], before[: renderer.think])
+    assert torch.equal(load_model(out).head.weight, ours.head.weight)
 
 
 def test_an_export_at_a_pinned_revision_takes_its_link_from_that_revision(trained, model, tmp_path, monkeypatch):
@@ -189,8 +206,8 @@ def test_its_code_runs_only_if_trusted_and_serves_pipelines_and_sampling(trained
 
 @pytest.mark.slow
 def test_the_cards_snippet_runs_without_hybridlink(trained, tmp_path):
-    card = (exported(trained, tmp_path / "out") / "README.md").read_text()
-    snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("What is 37 * 43?", EIGHT[0]["question"])
+    card = (exported(trained, tmp_path / "out", question=EIGHT[0]["question"]) / "README.md").read_text()
+    snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
     done = run_alone(snippet + "print(tokenizer.decode(ids[0, start:]).count('<latent>') - 2)", "3\n", tmp_path)
     episode = Agent.from_pretrained(trained, tools=[Adder()]).run(EIGHT[0]["question"])
     expected = f"<python>print(1+2)</python> gives: {episode.output}<|im_end|>\n{episode.latent_steps}\n"

@@ -19,7 +19,7 @@ from hybridlink.training.rl.config import RLConfig
 from hybridlink.utils.outputs import own_files
 from rollout import Agent
 from tests.support.mock_hub import Repository, mock_hub
-from tests.support.tiny import EIGHT, gold, hybridlink, make_lookahead_model, make_model, save
+from tests.support.tiny import EIGHT, gold, make_lookahead_model, make_model, save
 
 
 def logits(model):
@@ -72,6 +72,7 @@ def test_the_card_has_the_recipe_the_limits_and_only_these_weights_results(cli, 
     card = ModelCard.load(tmp_path / "agent" / "README.md")
     assert card.data.library_name == "transformers" and card.text.count("| agent ") == 1 and "100.0%" in card.text
     assert all(part in card.text for part in ("llama.cpp", "cannot think latently", "self_conditioned", "Agent.from"))
+    assert "`hybrid` thinks latently" in card.text and "<(python)>" in card.text and "tools=[...]" not in card.text
     stored = card.text + (tmp_path / "agent" / "hybridlink.json").read_text()
     assert str(tmp_path.parent) not in stored
     edited = shutil.copytree(trained, tmp_path / "edited") / "hybridlink.json"
@@ -113,7 +114,7 @@ def test_the_card_describes_a_lookahead_agent_and_its_own_task(cli, tmp_path):
     cli("export", "--model", save(model, tmp_path / "saved"), "--out", tmp_path / "out", "--question", "Top city?")
     card = (tmp_path / "out" / "README.md").read_text()
     assert all(part in card for part in ("up to 4 tokens", "0.3", "You write SQL.", "run_sql: Runs a query."))
-    assert "Top city?" in card and "37 * 43" not in card and f"tools = {[schema]}" in card
+    assert "Top city?" in card and f"tools = {[schema]}" in card and "--tool-call-parser hermes" in card
 
 
 def test_a_text_only_export_is_a_plain_model_whose_snippet_writes_our_text_mode(cli, trained, tmp_path, capsys):
@@ -149,31 +150,30 @@ def test_an_export_replaces_nothing_unasked(cli, trained, base, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_push_is_private_and_loads_back_by_its_hub_id_with_equal_logits(trained, model, tmp_path):
+def test_a_push_is_private_and_loads_back_by_its_hub_id_with_equal_logits(cli, trained, model, tmp_path):
     with mock_hub(tmp_path / "home") as hub:
         # The first push leaves one weight file, which transformers would prefer to the shards of the second.
-        hybridlink("export", "--model", save(model, tmp_path / "earlier"), "--push", "me/agent", env=hub.env)
+        cli("export", "--model", save(model, tmp_path / "earlier"), "--push", "me/agent")
         (out := tmp_path / "out").mkdir()
         (out / ".env").write_text("KEY=1")
-        hybridlink("export", "--model", trained, "--out", out, "--push=agent", "--max-shard-size=200KB", env=hub.env)
+        cli("export", "--model", trained, "--out", out, "--push=agent", "--max-shard-size=200KB")
         pushed = hub.repositories["me/agent"]
         assert pushed.private and "model.safetensors" not in pushed.files and b"me/agent" in pushed.files["README.md"]
         assert ".env" not in pushed.files and "custom_generate/generate.py" in pushed.files
-        answer = hybridlink("ask", "--model", "me/agent", "--json", EIGHT[0]["question"], env=hub.env)
-        assert json.loads(answer.stdout)["output"] == gold(load_model(trained), EIGHT[0]).output
-        downloaded = tmp_path / "home" / "hub" / "models--me--agent" / "snapshots" / pushed.commit
-        assert torch.equal(logits(load_model(downloaded)), logits(load_model(trained)))
+        answer = cli("ask", "--model", "me/agent", "--json", EIGHT[0]["question"])
+        assert json.loads(answer)["output"] == gold(load_model(trained), EIGHT[0]).output
+        assert torch.equal(logits(load_model("me/agent")), logits(load_model(trained)))
 
 
 @pytest.mark.slow
-def test_a_refused_push_says_why_and_keeps_the_folder(trained, tmp_path):
-    with mock_hub(tmp_path / "home") as hub:
+def test_a_refused_push_says_why_and_keeps_the_folder(cli, trained, tmp_path):
+    with mock_hub(tmp_path / "home") as hub, pytest.MonkeyPatch.context() as environment:
         public = hub.repositories["me/open"] = Repository(private=False)
         command = ["export", "--model", trained, "--push", "me/open"]
-        assert "is public; pass --public" in hybridlink(*command, env=hub.env, ok=False).stderr
+        assert "is public; pass --public" in cli(*command, ok=False)
         private = hub.repositories["me/closed"] = Repository(private=True)
-        assert "is private" in hybridlink(*command[:-1], "me/closed", "--public", env=hub.env, ok=False).stderr
-        error = hybridlink(*command, "--out", tmp_path / "out", env=hub.env | {"HF_TOKEN": "expired"}, ok=False).stderr
-        assert "hf auth login" in error and "Traceback" not in error
+        assert "is private" in cli(*command[:-1], "me/closed", "--public", ok=False)
+        assert "the Hub does not give it" in cli("ask", "--model", "me/none", "Q", ok=False)
+        environment.setenv("HF_TOKEN", "expired")
+        assert "hf auth login" in cli(*command, "--out", tmp_path / "out", ok=False)
         assert not public.files and not private.files and (tmp_path / "out" / "README.md").exists()
-        assert "the Hub does not give it" in hybridlink("ask", "--model", "me/none", "Q", env=hub.env, ok=False).stderr
