@@ -34,6 +34,7 @@ _INTO_FIRST_TURN = """\
 {%- endif %}
 """
 # This preamble writes Hermes' syntax into plain messages. A tool's signature takes a third of its schema's tokens.
+# It skips a null tool, with which llama.cpp probes a template, and the line break that vLLM leaves before a call.
 _TOOL_CALLS = """\
 {%- macro hybridlink_type(schema) %}
     {%- if schema is not mapping or schema.keys() | reject('in', ['type', 'enum', 'title', 'description']) | list %}
@@ -46,7 +47,7 @@ _TOOL_CALLS = """\
 {%- endmacro %}
 {%- macro hybridlink_tools() %}
     {{- 'Call tools as <tool_call>{"name": ..., "arguments": {...}}</tool_call>:' }}
-    {%- for tool in tools %}
+    {%- for tool in tools if tool %}
         {%- set function = tool.get('function', tool) %}
         {%- set schema = function.get('parameters') or {} %}
         {{- '\\n' ~ function['name'] ~ '(' }}
@@ -67,6 +68,8 @@ _TOOL_CALLS = """\
     {%- if message['role'] == 'tool' %}
         {%- set content = content | string | replace('<tool_', '&lt;tool_') | replace('</tool_', '&lt;/tool_') %}
         {%- set content = '<tool_response>' ~ content ~ '</tool_response>' %}
+    {%- elif message.get('tool_calls') and content[-1:] == '\\n' %}
+        {%- set content = content[:-1] %}
     {%- endif %}
     {%- set hybridlink.parts = hybridlink.parts + ([content] if content else []) %}
     {%- for call in message.get('tool_calls') or [] %}
