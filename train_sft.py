@@ -31,11 +31,7 @@ def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     config = load_config(SFTConfig, args.config, flags)
     if args.dry_run:
         return _dry_run(config, args.gpus or launch.local_processes(args) * args.nnodes, args.card)
-    if config.deepspeed:  # Otherwise every rank would report it, under the launcher's traceback.
-        from hybridlink.training.sharding import require_deepspeed
-
-        require_deepspeed()
-    launch.relaunch_if_needed(args, argv, sharded=config.deepspeed is not None)
+    launch.relaunch_if_needed(args, argv, config)
     with launch.process_group() as (rank, ranks):
         train(config, args.overwrite, rank, ranks)
 
@@ -51,6 +47,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     from hybridlink.training.sft.examples import prepare
     from hybridlink.training.sft.stages import TEACHER, run_stage
     from hybridlink.training.sft.trainer import Job
+    from hybridlink.training.sharding import choose_deepspeed
 
     with launch.rank_zero_first(rank):  # Rank 0 fills the cache, which the others map.
         data = prepare(config)
@@ -71,7 +68,8 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)
             return
-        job = Job(fit_sft(config, ranks), run, generate, terminate, ranks, tracker)
+        deepspeed = config.deepspeed and choose_deepspeed(config.deepspeed, ranks, run.path / "checkpoints")
+        job = Job(fit_sft(config, ranks, deepspeed), run, generate, terminate, ranks, tracker, rank, deepspeed)
         *earlier, last = config.schedule()
         results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}
         start = config.model

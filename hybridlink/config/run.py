@@ -37,7 +37,8 @@ class RunSettings(Settings):
     cpu_bf16: bool = False
     """Train in mixed precision, as on a GPU, if the CPU has bf16 instructions (AVX512-BF16 or AMX)."""
     deepspeed: Path | None = None
-    """A DeepSpeed config, which shards the optimizer (ZeRO-2) or the weights too (ZeRO-3)."""
+    """A DeepSpeed config, which shards the optimizer (ZeRO-2) or the weights too (ZeRO-3). One rank uses it only to
+    offload."""
     max_grad_norm: PositiveFloat = 1.0
     """The norm to which gradients are clipped."""
     weight_decay: NonNegativeFloat = 0.0

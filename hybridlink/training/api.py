@@ -58,7 +58,7 @@ def train_sft(
         values, staging = _values(config, model, data, output, validation, settings, writes=rank == 0)
         checked = validate(SFTConfig, values, "train_sft")
         nproc = nproc or max(1, torch.cuda.device_count())
-        if "LOCAL_RANK" not in os.environ and (nproc > 1 or checked.deepspeed):
+        if launch.needs_launcher(checked, nproc):
             _launch(checked, staging.folder / "sft.yaml", nproc, overwrite)
         else:
             launch.barrier()

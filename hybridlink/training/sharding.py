@@ -1,4 +1,4 @@
-"""These functions read and complete the DeepSpeed config of either trainer."""
+"""These functions choose, read and complete the DeepSpeed config of either trainer."""
 
 import importlib.util
 import os
@@ -30,39 +30,38 @@ def read_deepspeed_config(path: Path | None) -> dict[str, Any]:
     return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, **config}
 
 
-def shards_weights(path: Path | None) -> bool:
-    """Tell whether a run's `deepspeed` config is ZeRO-3."""
-    return path is not None and read_deepspeed_config(path).get("zero_optimization", {}).get("stage") == 3
+def choose_deepspeed(path: Path | None, ranks: int, saved: Path | None = None) -> dict[str, Any] | None:
+    """Return the config at `path`, or None for one rank without offloading, to which DeepSpeed would only add work.
 
-
-def for_ranks(zero: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Turn ZeRO-2 on one rank into ZeRO-1, which stores the same state.
-
-    One rank has no gradients to share, and ZeRO-2 would still copy and reduce all of them after every micro-batch.
+    Such a rank still takes DeepSpeed to go on from a state that DeepSpeed wrote in the folder `saved`.
     """
-    offloads = zero.get("offload_optimizer", {}).get("device", "none") != "none"
-    return zero | {"stage": 1} if ranks == 1 and zero.get("stage") == 2 and not offloads else zero
+    config = read_deepspeed_config(path)
+    needed = ranks > 1 or offloads(config, "optimizer") or offloads(config, "param") or saved_by_deepspeed(saved)
+    return config if needed else None
 
 
-def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float, accumulation: int) -> dict[str, Any]:
+def zero_stage(config: dict[str, Any] | None) -> int:
+    return (config or {}).get("zero_optimization", {}).get("stage", 0)
+
+
+def offloads(config: dict[str, Any] | None, what: str) -> bool:
+    return (config or {}).get("zero_optimization", {}).get(f"offload_{what}", {}).get("device", "none") != "none"
+
+
+def saved_by_deepspeed(folder: Path | None) -> bool:
+    return folder is not None and any(folder.rglob("*_model_states.pt"))
+
+
+def complete(config: dict[str, Any], dtype: torch.dtype, max_grad_norm: float) -> dict[str, Any]:
     """Return the config as DeepSpeed takes it. Call this in the training process, whose environment it prepares."""
     require_deepspeed()
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     # DeepSpeed builds its extensions with the ninja that came with it, also in an environment that is not activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     return config | {
-        "zero_optimization": for_ranks(config.get("zero_optimization", {}), ranks),
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": accumulation,
+        "gradient_accumulation_steps": 1,
         "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
     }
-
-
-def separate_step_counts(adamw: torch.optim.Optimizer) -> None:
-    """ZeRO-3 loads a universal checkpoint with one `step` tensor for all sub-groups, which each would then advance."""
-    for state in adamw.state.values():
-        if isinstance(state.get("step"), torch.Tensor):
-            state["step"] = state["step"].clone()

@@ -9,12 +9,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hybridlink.episode import Episode
 from hybridlink.model.agent_config import AgentConfig
-from hybridlink.training.resharding import resumable, saved_shards
+from hybridlink.training.resharding import resumable
 from hybridlink.training.rl.config import ClusterSettings
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.run_folder import step_of
-from hybridlink.training.sharding import read_deepspeed_config, require_deepspeed
+from hybridlink.training.sharding import choose_deepspeed, require_deepspeed
 from hybridlink.utils.console import log
 from rollout.distributed.handles import Actor, ActorDied, Pending, gather, put
 from rollout.distributed.learner_rank import LearnerRank
@@ -58,7 +58,9 @@ class Cluster:
 
         self._learner_bundles = [reservation.bundles[bundle] for bundle, _ in plan.learners]
         on_gpus = bool(self._learner_bundles[0].place.gpus)
-        sharding = _sharding(settings.learner.deepspeed, len(plan.learners), resume)
+        sharding = choose_deepspeed(settings.learner.deepspeed, len(plan.learners), resume)
+        if sharding:
+            require_deepspeed()
         with resumable(resume, sharding, len(plan.learners)) as (state, sharding):
             self._learners, starts = self._start_learners(sharding, state)
             self._workers = [self._spawn_worker(index) for index in range(len(plan.workers))]
@@ -175,11 +177,3 @@ class Cluster:
             self._workers[index] = worker
             self._sync.to_newcomer(index, self._version)
             self._replaced_workers += 1
-
-
-def _sharding(path: Path | None, ranks: int, resume: Path | None) -> dict[str, Any] | None:
-    """One learner needs no DeepSpeed, unless it goes on from the state of several."""
-    if not (path or ranks > 1 or (resume and saved_shards(resume))):
-        return None
-    require_deepspeed()
-    return read_deepspeed_config(path)

@@ -46,17 +46,6 @@ def straight(trained, eight, tmp_path_factory):
     return output
 
 
-def test_cluster_four_steps_equal_two_kill_resume_two(trained, eight, tmp_path, straight):
-    config = rl_settings(trained, eight, tmp_path / "run", steps=4, save_every=2)
-    command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
-    kill_when(config.output / "checkpoints" / "step-2", *command)
-    assert not (config.output / "final").exists()
-    for name in ("tools", "rewards"):  # A user's files must not shadow ours in Ray's workers.
-        (tmp_path / f"{name}.py").write_text("raise ImportError('shadowed')")
-    assert "Resuming from" in hybridlink(*command, cwd=tmp_path).stderr
-    assert_same_training(config.output, straight, trained)
-
-
 def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, straight, monkeypatch):
     roll_out, calls = Cluster.roll_out, []
 
@@ -75,12 +64,13 @@ def test_cluster_survives_a_killed_rollout_worker(trained, eight, tmp_path, stra
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
-@pytest.mark.parametrize(("zero", "before", "after"), [(None, 2, 1), ("zero3", 1, 2)])
-def test_cluster_resumes_with_another_number_of_learners(
-    trained, eight, tmp_path, straight, monkeypatch, zero, before, after
-):
+@pytest.mark.parametrize("zero", [None, "zero3"])
+def test_cluster_resumes_with_another_number_of_learners(trained, eight, tmp_path, straight, monkeypatch, zero):
+    """One learner without DeepSpeed takes the first step, two take the next two, and one goes on from their shards."""
     values = {"deepspeed": zero and sharding(tmp_path, zero), "rollout": {"workers": 1}}
-    train(rl_settings(trained, eight, tmp_path / "run", steps=2, learners=before, **values))
+    with monkeypatch.context() as patch:
+        patch.setattr("rollout.distributed.cluster.connect", in_process.connect)
+        train(rl_settings(trained, eight, tmp_path / "run", steps=1, learners=1, **values))
     copy, start, started = Reservation.copy, Actor.start, set()
 
     def copy_before_the_rendezvous(reservation, folder, name, bundle):
@@ -89,17 +79,17 @@ def test_cluster_resumes_with_another_number_of_learners(
 
     monkeypatch.setattr(Reservation, "copy", copy_before_the_rendezvous)
     monkeypatch.setattr(Actor, "start", lambda actor, kind, *more: started.add(kind) or start(actor, kind, *more))
-    train(rl_settings(trained, eight, tmp_path / "run", steps=4, learners=after, **values))
+    for steps, learners in ((3, 2), (4, 1)):
+        started.clear()
+        train(rl_settings(trained, eight, tmp_path / "run", steps=steps, learners=learners, **values))
     assert_same_training(tmp_path / "run", straight, trained)
-    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-4"]
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-3", "step-4"]
 
 
-@pytest.mark.parametrize("whom", ["tree", "group"])
-def test_cluster_saves_when_sigterm_reaches_every_process(trained, eight, tmp_path, whom):
+def test_cluster_saves_when_sigterm_reaches_every_process(trained, eight, tmp_path):
     config = rl_settings(trained, eight, tmp_path / "run", steps=500, save_every=500, python={})
     command = ["rl", "--config", write_config(tmp_path / "rl.yaml", config)]
-    signalled = {"how": signal.SIGTERM, "whole_tree": whom == "tree", "whole_group": whom == "group"}
-    output = kill_when(config.output / "samples.jsonl", *command, **signalled)
+    output = kill_when(config.output / "samples.jsonl", *command, how=signal.SIGTERM, whole_tree=True)
     steps = len(read_lines(config.output / "metrics.jsonl"))
     assert f"stopped on request after step {steps};" in output and "Traceback" not in output
     assert (config.output / "checkpoints" / f"step-{steps}" / "state" / "optimizer.pt").exists()

@@ -14,8 +14,10 @@ import train_rl
 import train_sft
 from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
+from tests.support import in_process
+from tests.support.forks import sft_on_ranks
 from tests.support.ranks import LORA, sft_settings, sharding
-from tests.support.sft import STAGES
+from tests.support.sft import STAGES, terminated
 from tests.support.tiny import (
     EIGHT,
     ROOT,
@@ -48,7 +50,7 @@ def test_deepspeed_sft_matches_one_process(trained, eight, tmp_path, name, lora)
     train_sft.train(sft_settings(trained, eight, tmp_path, "one", lora=lora, micro_batch_size=3))
     zero = name and sharding(tmp_path, name)
     config = sft_settings(trained, eight, tmp_path, "two", lora=lora, deepspeed=zero, gradient_checkpointing=True)
-    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    sft_on_ranks(config, 2)
     assert_same_training(tmp_path / "two", tmp_path / "one", trained)
     models = [load_model(tmp_path / run, "cpu") for run in ("one", "two")]
     layout = models[0].lay_out([gold(models[0], EIGHT[0])])
@@ -64,7 +66,7 @@ def test_deepspeed_lookahead_sft_matches_one_process(lookahead, eight, tmp_path,
     more = {"link": "lookahead", "tokens_per_thought": 4, "text_share": 0.3, "lora": lora, "stages": stages}
     train_sft.train(sft_settings(lookahead, eight, tmp_path, "one", **more))
     config = sft_settings(lookahead, eight, tmp_path, "two", deepspeed=name and sharding(tmp_path, name), **more)
-    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    sft_on_ranks(config, 2)
     assert_same_training(tmp_path / "two", tmp_path / "one", lookahead)
 
 
@@ -73,7 +75,7 @@ def test_zero3_ranks_stay_in_step_on_a_model_without_packed_attention(eight, tmp
     base, more = make_base(tmp_path / "base", "bloom", spare_rows=4), {"micro_batch_size": 2, "validation": None}
     train_sft.train(sft_settings(base, eight, tmp_path, "one", **more))
     config = sft_settings(base, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero3"), **more)
-    hybridlink("sft", "--config", write_config(tmp_path / "two.yaml", config), "--nproc", 2)
+    sft_on_ranks(config, 2)
     assert_same_training(tmp_path / "two", tmp_path / "one", base)
 
 
@@ -95,6 +97,16 @@ def test_deepspeed_sft_resumes_after_sigterm_and_after_kill_on_other_ranks(train
     assert not [*checkpoints.iterdir()]
 
 
+@pytest.mark.parametrize(("name", "lora"), [("zero3", LORA), ("zero2", None)], ids=["zero3-lora", "zero2-full"])
+def test_sft_that_began_on_one_rank_without_deepspeed_goes_on_with_two(trained, eight, tmp_path, name, lora):
+    train_sft.train(sft_settings(trained, eight, tmp_path, "one", epochs=2, lora=lora))
+    config = sft_settings(trained, eight, tmp_path, "two", epochs=2, lora=lora, deepspeed=sharding(tmp_path, name))
+    terminated(config, "self_conditioned", 2)
+    assert (config.output / "checkpoints/self_conditioned-2/state/optimizer.pt").exists()
+    assert "Resuming from" in sft_on_ranks(config, 2)
+    assert_same_training(config.output, tmp_path / "one", trained)
+
+
 def test_deepspeed_sft_on_two_nodes_through_make(trained, eight, tmp_path):
     train_sft.train(sft_settings(trained, eight, tmp_path, "one"))
     config = sft_settings(trained, eight, tmp_path, "two", deepspeed=sharding(tmp_path, "zero2"))
@@ -109,33 +121,17 @@ def test_deepspeed_sft_on_two_nodes_through_make(trained, eight, tmp_path):
 
 def rl_case(trained, eight, output, **changes):
     # Three episodes in an update, one to a pass: one rank has two, the other one and a filler.
-    sizes = {"prompts_per_step": 4, "group_size": 3, "minibatches": 4, "micro_batch_tokens": 1}
+    sizes = {"prompts_per_step": 4, "group_size": 3, "minibatches": 4, "micro_batch_tokens": 1, "lora": LORA, "kl": 0.1}
     return rl_settings(
         trained, eight, output, validation={"data": str(eight), "rules": {"budget": 80}}, **sizes | changes
     )
 
 
-@pytest.fixture(scope="module")
-def one_learner(trained, eight, tmp_path_factory, local_ray):
-    runs = {}
-
-    def run(lora):
-        if bool(lora) not in runs:
-            runs[bool(lora)] = tmp_path_factory.mktemp("one")
-            train_rl.train(rl_case(trained, eight, runs[bool(lora)], lora=lora, kl=0.1 * bool(lora)))
-        return runs[bool(lora)]
-
-    return run
-
-
-@pytest.mark.parametrize(("name", "lora"), CASES, ids=IDS)
-def test_deepspeed_rl_matches_one_process(trained, eight, tmp_path, one_learner, name, lora):
-    more = {
-        "deepspeed": sharding(tmp_path, name),
-        "learners": 2,
-        "gradient_checkpointing": True,
-        "rollout": {"workers": 1},
-    }
-    train_rl.train(rl_case(trained, eight, tmp_path / "two", lora=lora, kl=0.1 * bool(lora), **more))
+def test_deepspeed_rl_matches_one_process(trained, eight, tmp_path, monkeypatch):
+    """The weight sync gathers ZeRO-3's offloaded shards. test_sharded_learner.py compares the other configs."""
+    more = {"deepspeed": sharding(tmp_path, "zero3-offload"), "learners": 2, "rollout": {"workers": 1}}
+    train_rl.train(rl_case(trained, eight, tmp_path / "two", gradient_checkpointing=True, **more))
     assert all(row["updates"] for row in read_lines(tmp_path / "two" / "metrics.jsonl") if row["step"])
-    assert_same_training(tmp_path / "two", one_learner(lora), trained)
+    monkeypatch.setattr("rollout.distributed.cluster.connect", in_process.connect)
+    train_rl.train(rl_case(trained, eight, tmp_path / "one"))
+    assert_same_training(tmp_path / "two", tmp_path / "one", trained)

@@ -20,7 +20,7 @@ from hybridlink.episode import Episode, Prompt, Text
 from hybridlink.model import attention, head
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.estimate import memory
-from hybridlink.training.estimate.rl import plan_rl
+from hybridlink.training.estimate import rl as estimate
 from hybridlink.training.rl import learner, optimizer
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.grpo import Sample
@@ -68,14 +68,14 @@ def estimate_over_peak(folder, stage, changes):
         ids = random.choices(SHAPE.word_ids, k=LENGTH)
         return Episode([Prompt(ids[:10], ""), Text(ids[10:], "", logprobs=[-1.0] * (LENGTH - 10))])
 
+    sharding = stage and read_deepspeed_config(path)
     with LiveBytes() as counter:
-        rank = learner.Learner(
-            config.learner_settings, folder / "model", AgentConfig(), stage and read_deepspeed_config(path), None
-        )
+        rank = learner.Learner(config.learner_settings, folder / "model", AgentConfig(), sharding, None)
         for step in (1, 2):  # The first update makes Adam's moments.
             counter.peak = 0
             rank.update([[Sample(episode(), advantage) for advantage in (1, -2, 1)] for _ in range(2)], step)
-    return plan_rl(config, 1, 1).update_tensors / counter.peak
+    estimate.choose_deepspeed = lambda *_: sharding  # One rank under DeepSpeed stands in for each of several.
+    return estimate.plan_rl(config, 1, 1).update_tensors / counter.peak
 
 
 if __name__ == "__main__":

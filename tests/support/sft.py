@@ -1,11 +1,18 @@
 """These helpers set up small SFT runs, and compute losses with their gradients."""
 
+import os
+import signal
+
+import pytest
 import torch
 
+from hybridlink.errors import RunStopped
 from hybridlink.model.weights import trainable
 from hybridlink.training.sft.config import SFTConfig
+from hybridlink.training.sft.trainer import StageTrainer
 from hybridlink.training.throughput import METRICS
 from tests.support.tiny import read_lines
+from train_sft import train
 
 STAGES = ("format_activation", "hybridlink_activation", "self_conditioned")
 NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
@@ -28,3 +35,18 @@ def total(loss, model, episodes):
 
 def gradients(value, model):
     return torch.autograd.grad(value, list(trainable(model).values()), materialize_grads=True)
+
+
+def terminated(config, stage, step):
+    """Train until a SIGTERM arrives in that update."""
+    run = StageTrainer.training_step
+
+    def signalling(self, *arguments):
+        if (self.stage, self.state.global_step + 1) == (stage, step):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return run(self, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunStopped, match="stopped on request") as stop:
+        patch.setattr(StageTrainer, "training_step", signalling)
+        train(config)
+    return str(stop.value)

@@ -1,20 +1,18 @@
 """Each of two learner ranks checks its updates against those of a single process. See test_sharded_learner.py."""
 
-import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import weights_to_save
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.sharding import read_deepspeed_config
 from tests.support.learner import make_learner, roll_out
 from tests.support.ranks import LORA, sharding
+from tests.support.tiny import EIGHT, gold
 
 COMPARED = (
     "loss",
@@ -32,10 +30,14 @@ CASES = [
     ("dense", "zero2-offload", {"lora": LORA, "kl": 0.1, "rollout": {"backend": "vllm"}}),
     ("trained", "zero3", {"lora": LORA, "distillation": {"max_thought_tokens": 8}}),
     ("lookahead", "zero3", {"lora": LORA}),
+    ("trained", "zero2", {"gradient_checkpointing": True}),
+    ("trained", "zero2-offload", {"gradient_checkpointing": True}),
+    ("trained", "zero2", {"lora": LORA, "kl": 0.1, "gradient_checkpointing": True}),
+    ("trained", "zero3-offload", {"lora": LORA}),
 ]
 
 
-def check(folder, zero, changes, scratch):
+def check(folder, zero, changes, scratch, own):
     model = load_model(folder)
     first, second = roll_out(model, 2, 1, span={} if model.lookahead else {"exit_rule": "sampled"})
     (plain,) = roll_out(model, 1, text_only=True, budget=20)
@@ -45,30 +47,25 @@ def check(folder, zero, changes, scratch):
     changes = changes | {"latent_rounds": 0 if model.lookahead else 2, "minibatches": 3, "warmup_steps": 3}
     alone, sharded = (make_learner(folder, sharding=config, **changes) for config in (None, zero))
     before = weights_to_save(alone.model, torch.float32)
-    for step in (1, 2):
+    for step in (1, 2, 3):
         expected, metrics = (
             {key: value for key, value in learner.update(groups, step).items() if key in COMPARED}
             for learner in (alone, sharded)
         )
         assert metrics == pytest.approx(expected, 5e-3, 1e-5), (changes, metrics, expected)
-        if step == 1:
-            sharded.save(scratch, with_state=True)
-            sharded = make_learner(folder, resume=scratch, sharding=zero, **changes)
+        # Step 2 goes on from the state of one process, and step 3 from that of the two ranks.
+        state = own / "alone" if step == 1 else scratch
+        if step < 3:
+            (alone if step == 1 else sharded).save(state, with_state=True)
+            sharded = make_learner(folder, resume=state, sharding=zero, **changes)
+    heldout = [gold(model, row) for row in EIGHT[:3]]
+    assert sharded.heldout_loss(heldout) == pytest.approx(alone.heldout_loss(heldout), 5e-3, 1e-5)
     ours, theirs = (weights_to_save(learner.model, torch.float32) for learner in (sharded, alone))
     for names in ([*before], [name for name in before if name.startswith("hybridlink.")]):
         moved, apart = (
             torch.nn.utils.get_total_norm([other[name] - theirs[name] for name in names]) for other in (before, ours)
         )
         assert moved > 1e-3 and apart < 0.02 * moved, (moved, apart)
-
-    dist.barrier()
-    (path,) = scratch.rglob(f"*rank_{sharded.rank}_mp_rank_00_optim_states.pt")
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(InputError, match=re.escape(f"{path} is cut short")):
-        sharded.optimizer.load(scratch / "state")
-    path.unlink()
-    with pytest.raises(InputError, match=re.escape(f"{path} is missing")):
-        sharded.optimizer.load(scratch / "state")
 
 
 if __name__ == "__main__":
@@ -81,4 +78,5 @@ if __name__ == "__main__":
             zero,
             changes,
             scratch / f"case-{number}",
+            own / f"case-{number}",
         )

@@ -266,11 +266,11 @@ def left_over(processes, patience=30):
     return left
 
 
-def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, whole_group=False, env=None):
+def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, env=None):
     """Run the command until `path` appears, then signal it. Check that none of its processes is left."""
     with tempfile.TemporaryFile("w+") as log:
-        env, group = os.environ | (env or {}), 0 if whole_group else None
-        process = psutil.Popen(command_line(*arguments), stdout=log, stderr=log, env=env, process_group=group)
+        env = os.environ | (env or {})
+        process = psutil.Popen(command_line(*arguments), stdout=log, stderr=log, env=env)
         children, deadline = set(), time.monotonic() + 600
         try:
             while not path.exists() and process.poll() is None and time.monotonic() < deadline:
@@ -281,8 +281,6 @@ def kill_when(path, *arguments, how=signal.SIGKILL, whole_tree=False, whole_grou
                 for target in [*(children if whole_tree else ()), process]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         target.send_signal(how)
-                if whole_group:
-                    os.killpg(process.pid, how)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()
             process.wait(300)

@@ -11,7 +11,7 @@ from hybridlink.config.run import RunSettings
 from hybridlink.model.backbone import attention_shapes
 from hybridlink.model.checkpoint import load_description, locate
 from hybridlink.model.head import GPU_CHUNK_LOGITS
-from hybridlink.training.sharding import for_ranks, read_deepspeed_config
+from hybridlink.training.sharding import offloads, zero_stage
 
 GIB = 2**30
 Parts = dict[str, float]  # Each part of the memory has its size in bytes.
@@ -65,12 +65,11 @@ class Rank:
     backbone: Any
     config: RunSettings
     ranks: int
-    zero: dict[str, Any] | None  # This is DeepSpeed's `zero_optimization`.
+    deepspeed: dict[str, Any] | None
 
     @classmethod
-    def of(cls, config: RunSettings, ranks: int, sharded: bool) -> "Rank":
-        zero = read_deepspeed_config(config.deepspeed).get("zero_optimization", {})
-        return cls(skeleton(config.model), config, ranks, for_ranks(zero, ranks) if sharded else None)
+    def of(cls, config: RunSettings, ranks: int, deepspeed: dict[str, Any] | None) -> "Rank":
+        return cls(skeleton(config.model), config, ranks, deepspeed)
 
     @property
     def parameters(self) -> int:
@@ -85,7 +84,7 @@ class Rank:
 
     def state(self) -> Parts:
         """Return what stays on the GPU between updates."""
-        if self.zero is None:
+        if self.deepspeed is None:
             return {
                 "weights": 2 * self.parameters - self._saved_by_nf4 + 2 * self.trained,
                 "optimizer": 8 * self.trained,
@@ -102,7 +101,7 @@ class Rank:
         The LM head runs at `scored` of the `positions`, by default at all of them.
         """
         shape, config = self.backbone.config.get_text_config(), self.config
-        mixed = self.zero is None and not config.lora
+        mixed = self.deepspeed is None and not config.lora
         layer, depth = saved_per_position(self.backbone, config, mixed), _depth(self.backbone)
         stream = (4 if mixed else 2) * shape.hidden_size
         kept = (passes * depth - 1) * (stream if config.gradient_checkpointing else layer)
@@ -115,26 +114,26 @@ class Rank:
         head = 16 * min(GPU_CHUNK_LOGITS, (scored or positions) * vocabulary)
         head += 2 * table * (not (config.lora or config.freeze_embeddings))
         parts = self.state() | {"activations": activations, "LM head": head}
-        if self.zero is None:  # DDP keeps a second copy of the gradients in its buckets.
+        if self.deepspeed is None:  # DDP keeps a second copy of the gradients in its buckets.
             return parts | {
                 "gradients": 4 * self.trained * min(self.ranks, 2),
                 "weights cast to bf16": 2 * self.trained,
             }
-        gathered = min(self.zero.get("stage3_max_live_parameters", 1e9) + table, self.parameters) * (self._stage == 3)
+        gathered = min(self._size("stage3_max_live_parameters", 1e9) + table, self.parameters) * (self._stage == 3)
         # ZeRO-2 holds this micro-batch's gradients beside the sum of the earlier ones.
         copies = 1 if self._stage < 2 else 0 if self.offloads("optimizer") else 2 if self._stage == 2 else 1
         return parts | {
             "gradients": 2 * copies * self._share(self.trained, stage=2),
-            "ZeRO's buffers": 2 * (gathered + 2 * min(self.zero.get("reduce_bucket_size", 5e8), self.trained)),
+            "ZeRO's buffers": 2 * (gathered + 2 * min(self._size("reduce_bucket_size", 5e8), self.trained)),
         }
 
     def step(self) -> Parts:
         """Return the memory in the optimizer's step, where DeepSpeed copies, flattens and widens the gradients."""
-        if self.zero is None:
+        if self.deepspeed is None:
             return self.state() | {"gradients": 4 * self.trained * min(self.ranks, 2)}
         mine = self._optimized_here
         if self._stage == 3:  # ZeRO-3 steps one sub-group at a time.
-            return self.state() | {"gradients": 2 * mine + 6 * min(mine, self.zero.get("sub_group_size", 1e9))}
+            return self.state() | {"gradients": 2 * mine + 6 * min(mine, self._size("sub_group_size", 1e9))}
         return self.state() | {"gradients": 2 * self._share(self.trained, stage=2) * bool(mine) + 8 * mine}
 
     def offloaded(self) -> float:
@@ -144,10 +143,13 @@ class Rank:
 
     def checkpoint(self) -> float:
         """Return a checkpoint's bytes: the model, fp32 weights and moments, and below ZeRO-3 DeepSpeed's bf16 copy."""
-        return 2 * self.parameters + (14 if self.zero is not None and self._stage < 3 else 12) * self.trained
+        return 2 * self.parameters + (14 if self.deepspeed is not None and self._stage < 3 else 12) * self.trained
 
     def offloads(self, what: str) -> bool:
-        return (self.zero or {}).get(f"offload_{what}", {}).get("device", "none") != "none"
+        return offloads(self.deepspeed, what)
+
+    def _size(self, key: str, default: float) -> float:
+        return (self.deepspeed or {}).get("zero_optimization", {}).get(key, default)
 
     @property
     def _saved_by_nf4(self) -> float:
@@ -158,7 +160,7 @@ class Rank:
 
     @property
     def _stage(self) -> int:
-        return (self.zero or {}).get("stage", 0)
+        return zero_stage(self.deepspeed)
 
     @property
     def _optimized_here(self) -> float:

@@ -1,5 +1,7 @@
 """Sizes the micro-batches to the GPU, where the user has not."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -15,25 +17,25 @@ _SIZES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)  # A larger pas
 _USABLE_SHARE = 0.75  # The rest is for the allocator's cached blocks, and for the estimate's error.
 
 
-def fit_sft(config: SFTConfig, ranks: int) -> SFTConfig:
+def fit_sft(config: SFTConfig, ranks: int, deepspeed: dict[str, Any] | None = None) -> SFTConfig:
     """Pack as many tokens into a pass as the free memory allows. Every rank calls this."""
     if config.micro_batch_size or config.micro_batch_tokens or not (memory := _gpu_memory()):
         return config
-    rank = Rank.of(config, ranks, sharded=config.deepspeed is not None)
+    rank = Rank.of(config, ranks, deepspeed)
     if not (_is_estimated_well(rank) and (tokens := fitting_tokens(rank, last_stage_passes(config), memory[0]))):
         return config
     log.info("micro_batch_tokens is %d, to fit this GPU.", tokens)
     return config.model_copy(update={"micro_batch_tokens": tokens})
 
 
-def fit_rl(config: LearnerSettings, ranks: int, sharded: bool) -> LearnerSettings:
+def fit_rl(config: LearnerSettings, ranks: int, deepspeed: dict[str, Any] | None) -> LearnerSettings:
     """Lower the default `micro_batch_tokens` if it would not fit. Every rank calls this.
 
     The whole card counts, since a colocated worker sleeps during updates.
     """
     if "micro_batch_tokens" in config.model_fields_set or not (memory := _gpu_memory()):
         return config
-    rank = Rank.of(config, ranks, sharded)
+    rank = Rank.of(config, ranks, deepspeed)
     frozen = 2 * rank.parameters * (bool(config.kl) + bool(config.distillation))
     tokens = fitting_tokens(rank, 1 + config.latent_rounds, memory[1] - frozen) or _SIZES[-1]
     if tokens == _SIZES[0]:

@@ -24,6 +24,7 @@ from hybridlink.training.estimate.plan import (
     with_overheads,
 )
 from hybridlink.training.rl.config import RLConfig
+from hybridlink.training.sharding import choose_deepspeed
 from hybridlink.training.throughput import Card, FlopCounter
 from hybridlink.utils.console import log
 from hybridlink.utils.installation import RECIPES
@@ -78,7 +79,7 @@ def plan_rl(
 ) -> Plan:
     """With `prompt`, from `longest_prompt`, an episode is at most that and its budget, and may not fill the context."""
     card = choose_card(card_name)
-    rank, rollout = Rank.of(config, learners, sharded=config.deepspeed is not None or learners > 1), config.rollout
+    rank, rollout = Rank.of(config, learners, choose_deepspeed(config.deepspeed, learners)), config.rollout
     weights, width = 2 * rank.parameters, rollout.gpus_per_worker
     context = min(config.rules.max_context or math.inf, context_length(rank.backbone.config))
     budget = max(source.rules(config.rules).budget for source in config.data)
@@ -91,7 +92,7 @@ def plan_rl(
     asleep = {"sleeping worker": _ASLEEP * rollout.colocate}
     longest_update = math.ceil(episodes / config.minibatches / learners) * context
     positions = int(min(max(config.micro_batch_tokens, context), longest_update))
-    processes, nccl = 1 + rollout.colocate * (1 + (width > 1)), rank.zero is not None
+    processes, nccl = 1 + rollout.colocate * (1 + (width > 1)), rank.deepspeed is not None
     resident = rank.state() | frozen if rollout.colocate else {}
     worker, cached, faults = _worker(config, rank, card, int(context), sum(resident.values()))
     # The learner empties torch's cache before each rollout, and a worker's memory does not come and go.

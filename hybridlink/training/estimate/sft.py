@@ -17,6 +17,7 @@ from hybridlink.training.estimate.plan import (
 )
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
+from hybridlink.training.sharding import choose_deepspeed
 from hybridlink.training.throughput import FlopCounter
 
 Lengths = Sequence[int]  # These are the lengths of an update's examples.
@@ -32,8 +33,15 @@ def plan_sft(
     config: SFTConfig, stages: Mapping[StageName, Sequence[Lengths]], gpus: int, card_name: str | None = None
 ) -> Plan:
     """`stages` has the updates of each stage."""
-    rank, card = Rank.of(config, gpus, sharded=config.deepspeed is not None), choose_card(card_name)
-    counter, weights, nccl = FlopCounter.of_backbone(rank.backbone), 2 * rank.parameters, gpus > 1 or bool(rank.zero)
+    rank, card = (
+        Rank.of(config, gpus, config.deepspeed and choose_deepspeed(config.deepspeed, gpus)),
+        choose_card(card_name),
+    )
+    counter, weights, nccl = (
+        FlopCounter.of_backbone(rank.backbone),
+        2 * rank.parameters,
+        gpus > 1 or bool(rank.deepspeed),
+    )
     seconds, loads = 0.0, []
     for name, updates in stages.items():
         passes = last_stage_passes(config) if name == "self_conditioned" else 1

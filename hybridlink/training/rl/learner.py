@@ -35,7 +35,7 @@ from hybridlink.training.rl.readability import read_chunks, readability_loss, re
 from hybridlink.training.rl.replay import following_loss, replay
 from hybridlink.training.rounds import round_lengths
 from hybridlink.training.sft.losses import JointLoss, Loss, TextLoss
-from hybridlink.training.sharding import shards_weights
+from hybridlink.training.sharding import zero_stage
 from hybridlink.training.throughput import FlopCounter, Throughput
 from hybridlink.utils.files import writing_tensors
 
@@ -72,13 +72,14 @@ class Learner:
             self.model.paper_link.reader.requires_grad_(False)
         rehearse_checkpoint(self.model)
         if should_compile(config.compile, self.model.device):
-            compile_model(self.model, shards_weights(config.deepspeed))
+            compile_model(self.model, zero_stage(sharding) == 3)
+        state = resume and resume / STATE
         self.optimizer = (
-            ShardedOptimizer(self.model, config, sharding) if sharding else LocalOptimizer(self.model, config)
+            ShardedOptimizer(self.model, config, sharding, state)
+            if sharding
+            else LocalOptimizer(self.model, config, state)
         )
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if sharding else (0, 1)
-        if resume:
-            self.optimizer.load(resume / STATE)
         # Dropout stays off, as it is in the sampler; checkpointing works only in layers that are in training mode.
         self.model.eval()
         for module in self.model.modules():

@@ -1,14 +1,11 @@
 """The learner's fused AdamW runs in one process, or is sharded by DeepSpeed."""
 
-import pickle
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from hybridlink.errors import InputError
@@ -16,17 +13,20 @@ from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import load_trainable, save_trainable, trainable
 from hybridlink.training import sharding
+from hybridlink.training.resharding import shard_state
 from hybridlink.training.rl.learner_config import LearnerSettings
 
-_OPTIMIZER, _WEIGHTS, _TAG = "optimizer.pt", "trainable.safetensors", "deepspeed"
-_DAMAGE = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, SafetensorError)
+_OPTIMIZER, _TAG = "optimizer.pt", "deepspeed"
 
 
 class LocalOptimizer:
-    def __init__(self, model: HybridModel, config: LearnerSettings) -> None:
+    def __init__(self, model: HybridModel, config: LearnerSettings, state: Path | None) -> None:
         self._model, self._config = model, config
         self._bf16 = training_dtype(config.cpu_bf16) == torch.bfloat16
         self._adamw = _adamw(model, config)
+        if state:
+            load_trainable(model, state)
+            self._adamw.load_state_dict(torch.load(state / _OPTIMIZER, "cpu", weights_only=True))
 
     def forward(self, *arguments: Any) -> Any:
         with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
@@ -50,22 +50,24 @@ class LocalOptimizer:
         save_trainable(self._model, folder)
         torch.save(self._adamw.state_dict(), folder / _OPTIMIZER)
 
-    def load(self, folder: Path) -> None:
-        with _resuming_from(folder / _WEIGHTS):
-            load_trainable(self._model, folder)
-        with _resuming_from(folder / _OPTIMIZER):
-            self._adamw.load_state_dict(torch.load(folder / _OPTIMIZER, "cpu", weights_only=True))
-
 
 class ShardedOptimizer:
-    def __init__(self, model: HybridModel, config: LearnerSettings, settings: dict[str, Any]) -> None:
-        settings = sharding.complete(settings, training_dtype(config.cpu_bf16), config.max_grad_norm, accumulation=1)
+    def __init__(
+        self, model: HybridModel, config: LearnerSettings, settings: dict[str, Any], state: Path | None
+    ) -> None:
+        settings = sharding.complete(settings, training_dtype(config.cpu_bf16), config.max_grad_norm)
         import deepspeed
 
         # The number of forward passes in an update varies, so each `step` says where one ends.
         settings["managed_gradient_accumulation"] = False
         self._adamw = _adamw(model, config)
+        if state and not sharding.saved_by_deepspeed(state):
+            load_trainable(model, state)
         self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=settings)[0]
+        if state and not sharding.saved_by_deepspeed(state):
+            shard_state(self._engine, state, [*trainable(model).values()])
+        elif state and self._engine.load_checkpoint(str(state), tag=_TAG, load_module_strict=False)[0] is None:
+            raise InputError(f"{state}: no DeepSpeed state to resume from")
 
     def forward(self, *arguments: Any) -> Any:
         return self._engine(*arguments)
@@ -87,19 +89,6 @@ class ShardedOptimizer:
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=True)
 
-    def load(self, folder: Path) -> None:
-        # DeepSpeed's errors name no file, so this rank's two are tried first.
-        engine = self._engine
-        own = f"zero_pp_rank_{engine.global_rank}_"
-        names = [f"{own * engine.zero_optimization_partition_weights()}mp_rank_00_model_states.pt"]
-        if engine.zero_optimization():
-            names.append(f"{'bf16_' * engine.bfloat16_enabled()}{own}mp_rank_00_optim_states.pt")
-        for name in () if engine.load_universal_checkpoint() else names:
-            with _resuming_from(folder / _TAG / name):
-                zipfile.ZipFile(folder / _TAG / name).close()
-        if engine.load_checkpoint(str(folder), tag=_TAG, load_module_strict=False)[0] is None:
-            raise InputError(f"{folder}: no DeepSpeed state to resume from")
-
 
 def _adamw(model: HybridModel, config: LearnerSettings) -> torch.optim.AdamW:
     return torch.optim.AdamW(trainable(model).values(), config.lr, weight_decay=config.weight_decay, fused=True)
@@ -108,19 +97,3 @@ def _adamw(model: HybridModel, config: LearnerSettings) -> torch.optim.AdamW:
 def _set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr
-
-
-@contextmanager
-def _resuming_from(path: Path) -> Iterator[None]:
-    advice = "Restore it, or delete its checkpoint to resume from the one before"
-    if not path.exists():
-        raise InputError(f"{path} is missing. {advice}")
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except KeyError as error:
-        raise InputError(f"{path} lacks {error}: it was saved by a run that trains other weights") from None
-    except _DAMAGE as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"{path} is cut short or damaged ({reason}). {advice}") from None

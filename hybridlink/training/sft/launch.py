@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from hybridlink.errors import InputError
+from hybridlink.training.sft.config import SFTConfig
 from hybridlink.utils.console import positive
 
 _SAVE_SECONDS = "600"  # After SIGTERM, torchrun gives the ranks this long to save.
@@ -29,10 +30,19 @@ def local_processes(args: argparse.Namespace) -> int:
     return args.nproc or max(1, torch.cuda.device_count())
 
 
-def relaunch_if_needed(args: argparse.Namespace, argv: list[str], sharded: bool) -> None:
-    """Replace this process with torchrun, unless a launcher has started it. DeepSpeed needs one even for one rank."""
+def needs_launcher(config: SFTConfig, ranks: int) -> bool:
+    """Several ranks need torchrun, and so does DeepSpeed on one, unless a launcher has started this process."""
+    from hybridlink.training.sharding import choose_deepspeed, require_deepspeed
+
+    if sharded := bool(config.deepspeed and choose_deepspeed(config.deepspeed, ranks, config.output / "checkpoints")):
+        require_deepspeed()  # Otherwise every rank would report it, under the launcher's traceback.
+    return "LOCAL_RANK" not in os.environ and (ranks > 1 or sharded)
+
+
+def relaunch_if_needed(args: argparse.Namespace, argv: list[str], config: SFTConfig) -> None:
+    """Replace this process with torchrun."""
     processes = local_processes(args)
-    if "LOCAL_RANK" in os.environ or (processes * args.nnodes == 1 and not sharded):
+    if not needs_launcher(config, processes * args.nnodes):
         return
     if not 0 <= args.node_rank < args.nnodes:
         raise InputError(f"--node-rank should be from 0 to {args.nnodes - 1}")

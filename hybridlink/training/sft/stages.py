@@ -1,7 +1,8 @@
 """This module runs one stage: it chooses what trains and with which loss, and from where the stage resumes."""
 
 import itertools
-import shutil
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,16 +13,16 @@ from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import make_trainable
 from hybridlink.training.compiling import compile_model, should_compile
 from hybridlink.training.integrity import STATE
-from hybridlink.training.resharding import load_universal, needs_resharding, to_universal, universal_folder
+from hybridlink.training.resharding import resumable
 from hybridlink.training.run_folder import step_of
 from hybridlink.training.sft import launch
-from hybridlink.training.sft.config import SFTConfig, StageName
+from hybridlink.training.sft.config import StageName
 from hybridlink.training.sft.examples import Data, plan_updates
 from hybridlink.training.sft.lookahead_losses import DraftLoss, MergeLoss
 from hybridlink.training.sft.losses import JointLoss, LinkLoss, Loss, PauseLoss, TextLoss
 from hybridlink.training.sft.teacher import Teacher
 from hybridlink.training.sft.trainer import Job, StageTrainer
-from hybridlink.training.sharding import read_deepspeed_config, shards_weights
+from hybridlink.training.sharding import zero_stage
 from hybridlink.utils.console import log
 
 TEACHER = "teacher"  # This folder of a run's `stages/` holds the frozen backbone's results until the run ends.
@@ -39,35 +40,32 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
     if config.link == "lookahead" and name != "format_activation":
         loss = _lookahead_loss(model, name, data, job, is_new=model.link is not old_link)
     else:
-        loss = _loss(name, data, config, model.head.weight.size(1))
-    _choose_trainable(model, name, config)
-    latest = next(reversed(run.checkpoints(name)), None)
-    deepspeed = read_deepspeed_config(config.deepspeed) if config.deepspeed else None
-    state = latest
-    if latest and needs_resharding(latest, deepspeed, job.ranks):
-        assert deepspeed is not None
-        with launch.rank_zero_first(torch.distributed.get_rank()):
-            state = universal_folder(latest) if torch.distributed.get_rank() else to_universal(latest)
-        deepspeed = load_universal(deepspeed)
+        loss = _loss(name, data, job, model.head.weight.size(1))
+    _choose_trainable(model, name, job)
     rehearse_checkpoint(model)
     if should_compile(config.compile, model.device):
-        compile_model(model, shards_weights(config.deepspeed))
+        compile_model(model, zero_stage(job.deepspeed) == 3)
 
-    updates = plan_updates(data.examples, config, name)
-    trainer = StageTrainer(model, loss, updates, [*itertools.chain(*data.heldout)], name, job, deepspeed)
-    if trainer.is_world_process_zero():
-        run.rewind(step_of(latest) if latest else 0, name)
-    if latest:
-        log.info("Resuming from %s", latest)
-        validated = {row["step"] for row in run.read("metrics.jsonl") if row["stage"] == name and "eval_loss" in row}
-        trainer.args.eval_on_start = trainer.validates_at(step_of(latest)) and step_of(latest) not in validated
-    trainer.train(resume_from_checkpoint=str(state / STATE) if state else None)
-    if state and state != latest and trainer.is_world_process_zero():
-        shutil.rmtree(state)
+    updates, heldout = plan_updates(data.examples, config, name), [*itertools.chain(*data.heldout)]
+    latest = next(reversed(run.checkpoints(name)), None)
+    with ExitStack() as stack:
+        with launch.rank_zero_first(job.rank):
+            state, deepspeed = stack.enter_context(resumable(latest, job.deepspeed, job.ranks))
+        trainer = StageTrainer(model, loss, updates, heldout, name, replace(job, deepspeed=deepspeed))
+        done = step_of(latest) if latest else 0
+        if job.rank == 0:
+            run.rewind(done, name)
+        if latest:
+            log.info("Resuming from %s", latest)
+            validated = {
+                row["step"] for row in run.read("metrics.jsonl") if row["stage"] == name and "eval_loss" in row
+            }
+            trainer.args.eval_on_start = trainer.validates_at(done) and done not in validated
+        trainer.train(resume_from_checkpoint=str(state / STATE) if state else None)
     if trainer.stopped:
         raise RunStopped(f"stopped on request in {name}, step {trainer.state.global_step}; the same command resumes")
     trainer.save_result(result)
-    if trainer.is_world_process_zero():
+    if job.rank == 0:
         run.prune(0, name)
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.destroy()
@@ -85,10 +83,11 @@ def _freeze_other_modalities(model: HybridModel) -> None:
             parameter.requires_grad_(False)
 
 
-def _choose_trainable(model: HybridModel, name: StageName, config: SFTConfig) -> None:
+def _choose_trainable(model: HybridModel, name: StageName, job: Job) -> None:
+    config = job.config
     link = name != "format_activation" and not (config.text_only and config.link == "paper")
     backbone = not config.trains_link_alone(name)
-    make_trainable(model, config, backbone=backbone, link=link, sharded=config.deepspeed is not None)
+    make_trainable(model, config, backbone=backbone, link=link, sharded=job.deepspeed is not None)
     _freeze_other_modalities(model)
     if model.lookahead:
         model.lookahead.train_parts(drafter=link, merger=link and backbone)
@@ -97,7 +96,8 @@ def _choose_trainable(model: HybridModel, name: StageName, config: SFTConfig) ->
         model.paper_link.train_as_pause(start)
 
 
-def _loss(name: StageName, data: Data, config: SFTConfig, hidden_size: int) -> Loss:
+def _loss(name: StageName, data: Data, job: Job, hidden_size: int) -> Loss:
+    config = job.config
     if name == "format_activation" or config.text_only:
         return TextLoss()
     if config.pause_tokens:
@@ -108,7 +108,7 @@ def _loss(name: StageName, data: Data, config: SFTConfig, hidden_size: int) -> L
     limit, rows = config.schedule()[name].limit, sum(map(len, data.examples))
     steps = sum(sum(map(sum, part.span_steps)) for part in data.examples) * min(1, (limit or rows) / rows)
     # Sharded ranks must all run the backbone or all skip it, so they remember nothing.
-    return LinkLoss(remember=config.deepspeed is None and steps * hidden_size < _REMEMBERED_VALUES)
+    return LinkLoss(remember=job.deepspeed is None and steps * hidden_size < _REMEMBERED_VALUES)
 
 
 def _lookahead_loss(model: HybridModel, name: StageName, data: Data, job: Job, is_new: bool) -> Loss:

@@ -1,6 +1,8 @@
 """This module trains one stage of HybridSFT on TRL's `SFTTrainer`."""
 
+import copy
 import functools
+import itertools
 import math
 import shutil
 import threading
@@ -25,6 +27,7 @@ from hybridlink.model.weights import load_trainable, save_trainable, trainable, 
 from hybridlink.training import sharding
 from hybridlink.training.batching import MicroBatch, fill
 from hybridlink.training.integrity import STATE, seal
+from hybridlink.training.resharding import shard_state
 from hybridlink.training.run_folder import RunFolder
 from hybridlink.training.sft.config import SFTConfig, StageName
 from hybridlink.training.sft.examples import split_update
@@ -48,6 +51,8 @@ class Job:
     terminate: threading.Event
     ranks: int
     tracker: Tracker | None = None
+    rank: int = 0
+    deepspeed: dict[str, Any] | None = None
 
 
 class _Arguments(trl.SFTConfig):
@@ -70,15 +75,13 @@ class StageTrainer(trl.SFTTrainer):
         heldout: Sequence[Episode],
         name: StageName,
         job: Job,
-        deepspeed: dict[str, Any] | None = None,
     ) -> None:
-        """`deepspeed` takes the place of the config's file."""
         self.job, self.stage, self.loss, self.heldout = job, name, loss, heldout
         self.dtype = training_dtype(job.config.cpu_bf16)
         self.updates, self.batch_size = updates, len(updates[0])
         super().__init__(
             model=model,
-            args=self._arguments(model.device, deepspeed),
+            args=self._arguments(model.device),
             train_dataset=Dataset.from_dict({"update": [row // job.ranks for row in range(len(updates) * job.ranks)]}),
             data_collator=lambda rows: rows[0],
             processing_class=model.renderer.tokenizer,
@@ -90,10 +93,8 @@ class StageTrainer(trl.SFTTrainer):
         self.stopped = False  # The run was asked to stop, and has a checkpoint to resume from.
         self.tokens, self.flops = 0, 0.0  # Both count the current update, and the FLOPs only this rank's part.
 
-    def _arguments(self, device: torch.device, deepspeed: dict[str, Any] | None) -> Any:
-        config = self.job.config
-        if config.deepspeed and not deepspeed:
-            deepspeed = sharding.read_deepspeed_config(config.deepspeed)
+    def _arguments(self, device: torch.device) -> Any:
+        config, deepspeed = self.job.config, self.job.deepspeed
         return _Arguments(
             output_dir=str(self.job.run.path / "logs" / self.stage),
             num_train_epochs=1,
@@ -108,7 +109,7 @@ class StageTrainer(trl.SFTTrainer):
             use_cpu=device.type == "cpu",
             ddp_backend="gloo" if device.type == "cpu" and self.job.ranks > 1 else None,
             ddp_find_unused_parameters=False,
-            deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm, 1),
+            deepspeed=deepspeed and sharding.complete(deepspeed, self.dtype, config.max_grad_norm),
             gradient_checkpointing=False,  # It is set on the backbone already.
             dataset_kwargs={"skip_prepare_dataset": True},
             remove_unused_columns=False,
@@ -122,19 +123,18 @@ class StageTrainer(trl.SFTTrainer):
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:  # type: ignore[has-type]
-            config = self.job.config
-            stage = config.schedule()[self.stage]
-            link_lr = dict(stage).get("link_lr") or stage.lr
-            groups: dict[float, list[Tensor]] = {}
-            for name, parameter in trainable(self.model).items():
-                groups.setdefault(link_lr if name.startswith("link.") else stage.lr, []).append(parameter)
-            self.optimizer = torch.optim.AdamW(
-                [{"params": parameters, "lr": lr} for lr, parameters in groups.items()],
-                betas=(0.9, 0.95),
-                weight_decay=config.weight_decay,
-                fused=True,
-            )
+            groups = [{"params": parameters, "lr": lr} for lr, parameters in self._parameters_by_lr().items()]
+            decay = self.job.config.weight_decay
+            self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=decay, fused=True)
         return self.optimizer
+
+    def _parameters_by_lr(self) -> dict[float, list[torch.nn.Parameter]]:
+        stage = self.job.config.schedule()[self.stage]
+        link_lr = dict(stage).get("link_lr") or stage.lr
+        groups: dict[float, list[torch.nn.Parameter]] = {}
+        for name, parameter in trainable(self.model).items():
+            groups.setdefault(link_lr if name.startswith("link.") else stage.lr, []).append(parameter)
+        return groups
 
     def training_step(self, model: Any, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
         self.throughput.start()
@@ -253,14 +253,24 @@ class StageTrainer(trl.SFTTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         load_trainable(self.model, Path(resume_from_checkpoint))
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if self.is_deepspeed_enabled and self.model_wrapped.load_universal_checkpoint():
-            # ZeRO-3's loader gives every group the first one's learning rate.
-            adamw = self.model_wrapped.basic_optimizer
-            for group, lr in zip(adamw.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
-                group["lr"] = lr
-            sharding.separate_step_counts(adamw)
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        """Under DeepSpeed, this also resumes the state of another number of ranks, or one saved without DeepSpeed."""
+        if not (resume_from_checkpoint and self.is_deepspeed_enabled):
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if sharding.saved_by_deepspeed(state := Path(resume_from_checkpoint)):
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        else:
+            load_trainable(self.model, state)
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+            shard_state(self.model_wrapped, state, [*itertools.chain(*self._parameters_by_lr().values())])
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)  # Under DeepSpeed it loads only the scheduler.
+        # ZeRO-3's universal loader gives all groups the first one's learning rate, and one `step` tensor to share.
+        adamw = self.model_wrapped.basic_optimizer
+        for group, lr in zip(adamw.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+            group["lr"] = lr
+        for moments in filter(None, adamw.state.values()):
+            moments["step"] = copy.deepcopy(moments["step"])
+        return prepared
 
     def save_result(self, path: Path) -> None:
         self._write(path)

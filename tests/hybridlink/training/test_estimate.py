@@ -56,7 +56,7 @@ def test_the_activations_are_what_autograd_keeps(tmp_path, monkeypatch, family, 
     if not checkpointing:
         saved = saved_per_position(skeleton(config.model), config, mixed=kind == "autocast")
         assert LAYERS * saved == pytest.approx(held, rel=0.1)
-    assert Rank.of(config, 1, sharded).backward(1)["activations"] == pytest.approx(peak, rel=0.15)
+    assert Rank.of(config, 1, {} if sharded else None).backward(1)["activations"] == pytest.approx(peak, rel=0.15)
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_micro_batches_grow_with_the_card_unless_the_user_has_sized_them(tmp_pat
     def sizes(gib, **changes):
         monkeypatch.setattr(micro_batches, "_gpu_memory", lambda: [gib * GIB] * 2)
         sft, rl = SFTConfig(**values | changes), RLConfig(**values | changes).learner_settings
-        return micro_batches.fit_sft(sft, 1).micro_batch_tokens, micro_batches.fit_rl(rl, 1, False).micro_batch_tokens
+        return micro_batches.fit_sft(sft, 1).micro_batch_tokens, micro_batches.fit_rl(rl, 1, None).micro_batch_tokens
 
     small, medium, large = sizes(24), sizes(80), sizes(140)
     assert small[0] is None and 1024 <= medium[0] < large[0] and small[1] < medium[1] < large[1]

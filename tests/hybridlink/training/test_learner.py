@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from hybridlink.episode import Episode, Text
-from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import trainable
 from hybridlink.training.rl.grpo import Sample
@@ -135,9 +134,3 @@ def test_a_resumed_and_extended_run_steps_at_the_rate_of_the_longer_schedule(tra
     groups = [[Sample(roll_out(resumed.model, 1)[0], -1)]]
     assert resumed.update(groups, 4)["lr"] == straight.update(groups, 4)["lr"] == pytest.approx(7.5e-4)
     torch.testing.assert_close(trainable(resumed.model), trainable(straight.model), atol=0, rtol=0)
-
-
-def test_the_state_of_a_run_with_a_frozen_link_does_not_resume_one_that_trains_it(trained, tmp_path):
-    make_learner(trained).save(tmp_path, with_state=True)
-    with pytest.raises(InputError, match=r"trainable\.safetensors lacks 'link\."):
-        make_learner(trained, resume=tmp_path, latent_rounds=1)

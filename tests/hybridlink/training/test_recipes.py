@@ -80,7 +80,7 @@ def test_the_estimate_counts_bytes_per_parameter(trained, tmp_path):
     on_gpu_and_host = {"zero2": (2 + 12 / 8, 0), "zero3": (16 / 8, 0), "zero2-offload": (2, 18 / 8)}
     for zero, per_parameter in (on_gpu_and_host | {"zero3-offload": (0, 20 / 8)}).items():
         config = recipe("sft/qwen3-8b", "--model", model, "--deepspeed", f"configs/deepspeed/{zero}.json")
-        rank = Rank.of(config, 8, sharded=True)
+        rank = Rank.of(config, 8, read_deepspeed_config(config.deepspeed))
         assert (sum(rank.state().values()) / parameters, rank.offloaded() / parameters) == per_parameter
 
 

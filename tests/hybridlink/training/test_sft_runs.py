@@ -16,7 +16,7 @@ from hybridlink.model.weights import trainable
 from hybridlink.training import compiling
 from hybridlink.training.sft import launch, trainer
 from hybridlink.training.sft.trainer import StageTrainer
-from tests.support.sft import STAGES, seeded_metrics, settings
+from tests.support.sft import STAGES, seeded_metrics, settings, terminated
 from tests.support.tiny import (
     FAMILIES,
     assert_same_weights,
@@ -27,21 +27,6 @@ from tests.support.tiny import (
 from train_sft import train
 
 FIRST_ONLY = {STAGES[0]: {"epochs": 2, "lr": 1e-3}, STAGES[1]: {"epochs": 0}, STAGES[2]: {"epochs": 0}}
-
-
-def terminated(config, stage, step):
-    """Train until a SIGTERM arrives in that update."""
-    run = StageTrainer.training_step
-
-    def signalling(self, *arguments):
-        if (self.stage, self.state.global_step + 1) == (stage, step):
-            os.kill(os.getpid(), signal.SIGTERM)
-        return run(self, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunStopped, match="stopped on request") as stop:
-        patch.setattr(StageTrainer, "training_step", signalling)
-        train(config)
-    return str(stop.value)
 
 
 @pytest.fixture(scope="module")
