@@ -1,6 +1,5 @@
 """Each long command, killed at random moments, ends with what an unbroken run gives. `KILLS=20` kills more often."""
 
-import multiprocessing
 import os
 import random
 import shutil
@@ -11,18 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hybridlink.cli import main
 from hybridlink.training.sft.config import SFTConfig
+from tests.support.forks import fork
 from tests.support.sft import STAGES
 from tests.support.tiny import assert_same_training, left_over, rl_settings, sum_row, write_config, write_rows
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("KILLS", 2))
-# Commands start from a process that has imported these, so that most kills meet work and not an import.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["hybridlink.training.sft.stages", "eval.runner.evaluation", "transformers.models.qwen3.modeling_qwen3"]
-)
 
 
 @dataclass
@@ -92,21 +86,6 @@ def export(trained, eight, folder):
     return Job(["export", "--model", trained, "--out", "out", "--overwrite"], ".out.partial", "**/*")
 
 
-def start(job, folder):
-    folder.mkdir(exist_ok=True)
-    process = FORKS.Process(target=run_in, args=(folder, [*map(str, job.command)]))
-    process.start()
-    return process
-
-
-def run_in(folder, words):
-    os.chdir(folder)
-    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    main(words)
-
-
 def wait_for_work(job, folder, process):
     def stamp():
         try:
@@ -145,7 +124,7 @@ def kill(process):
 @pytest.mark.parametrize("make", [sft, lookahead_sft, rl, evaluation, audit, generate, convert, annotate, export])
 def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make, trained, eight, tmp_path):
     job, rng = make(trained, eight, tmp_path), random.Random(0)
-    process, began = start(job, tmp_path / "whole"), time.monotonic()
+    process, began = fork(job.command, tmp_path / "whole"), time.monotonic()
     wait_for_work(job, tmp_path / "whole", process)
     to_start = time.monotonic() - began
     process.join(600)
@@ -155,7 +134,7 @@ def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make
 
     folder, kills, children = tmp_path / "killed", 0, []
     while kills < KILLS:
-        process = start(job, folder)
+        process = fork(job.command, folder)
         if rng.random() < 0.25:
             process.join(rng.uniform(0, to_start))
         else:
@@ -167,5 +146,5 @@ def test_a_command_that_is_killed_again_and_again_loses_and_doubles_nothing(make
         else:  # The command got to its end first.
             finish(job, folder, process, unbroken)
             shutil.rmtree(folder)
-    finish(job, folder, start(job, folder), unbroken)
+    finish(job, folder, fork(job.command, folder), unbroken)
     assert not left_over(children, 150)  # Ray's agents take a minute, if it had not finished starting.

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from rollout import Agent, Rules
-from tests.support.tiny import ROOT, hybridlink, read_lines
+from tests.support import in_process
+from tests.support.tiny import ROOT, read_lines
 from tests.support.write_samples import EVAL, SEARCH, STOPPED_RL, STOPPED_SFT, TASK
 
 
@@ -66,12 +67,13 @@ def test_a_stored_index_answers(samples, cli):
     assert "[Nile]" in cli(*SEARCH)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", [STOPPED_SFT, STOPPED_RL], ids=["sft", "rl"])
-def test_a_stored_run_that_was_stopped_resumes(samples, command):
+def test_a_stored_run_that_was_stopped_resumes(samples, command, cli, logged, monkeypatch):
+    monkeypatch.setattr("rollout.distributed.cluster.connect", in_process.connect)
     run = samples / command[command.index("--output") + 1]
     before = read_lines(run / "metrics.jsonl")
-    assert "Resuming from" in hybridlink(*command).stderr
+    cli(*command)
+    assert "Resuming from" in logged.text
     after = read_lines(run / "metrics.jsonl")
     assert (run / "final").is_dir() and after[: len(before)] == before
     assert len({(row.get("stage"), row["step"]) for row in after}) == len(after) > len(before)
