@@ -12,9 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from hybridlink.config.flags import list_keys
-from hybridlink.config.loader import load_config, training_arguments
-from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
+from hybridlink.config.flags import parse_training
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.rl.losses import policy_loss
 from hybridlink.training.rl.progress import (
@@ -44,12 +42,7 @@ if TYPE_CHECKING:  # These need torch, and `--help` and a faulty config should b
 
 def rl(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Improve a HybridSFT checkpoint with GRPO. The same command resumes a run, and more --steps extend it."""
-    training_arguments(parser)
-    add_machine_arguments(parser)
-    list_keys(parser, RLConfig)
-    args, flags = parser.parse_known_args(argv)
-    check_machine_arguments(args)
-    config = load_config(RLConfig, args.config, flags)
+    args, config = parse_training(RLConfig, parser, argv)
     if args.dry_run:
         return _dry_run(config, args.gpus, args.card)
     train(config, args.overwrite)

@@ -9,10 +9,8 @@ import sys
 from contextlib import nullcontext
 
 from eval.tasks.task import Task
-from hybridlink.config.flags import list_keys
-from hybridlink.config.loader import load_config, training_arguments
+from hybridlink.config.flags import parse_training
 from hybridlink.data.toolbox import build_tools, sandbox_name
-from hybridlink.training.estimate.options import add_machine_arguments, check_machine_arguments
 from hybridlink.training.run_folder import RunFolder, termination_request
 from hybridlink.training.sft import launch
 from hybridlink.training.sft.config import SFTConfig
@@ -22,13 +20,8 @@ from hybridlink.utils.console import log, run_command
 
 def sft(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Teach a model to think in latent space and act in text. The same command resumes a run that was stopped."""
-    training_arguments(parser)
-    list_keys(parser, SFTConfig)
-    add_machine_arguments(parser)
     launch.add_launch_arguments(parser)
-    args, flags = parser.parse_known_args(argv)
-    check_machine_arguments(args)
-    config = load_config(SFTConfig, args.config, flags)
+    args, config = parse_training(SFTConfig, parser, argv)
     if args.dry_run:
         return _dry_run(config, args.gpus or launch.local_processes(args) * args.nnodes, args.card)
     launch.relaunch_if_needed(args, argv, config)

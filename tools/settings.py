@@ -85,6 +85,15 @@ class _Settings(BaseModel):
     )
 
 
+class Shorthand(_Settings):
+    """A config may give such a section as a string, which is the value of its first key."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _first_key(cls, value: Any) -> Any:
+        return {next(iter(cls.model_fields)): value} if isinstance(value, str) else value
+
+
 class PythonSettings(_Settings):
     sandbox: Literal["auto", "bubblewrap", "monty"] = "auto"
     """Where code runs. `auto` is bubblewrap where that works, and else Monty."""
@@ -150,7 +159,7 @@ class SearchSettings(_Settings):
         return self
 
 
-class McpServer(_Settings):
+class McpServer(Shorthand):
     command: Annotated[Command, Field(min_length=1)]
     """What starts the server: a list of words, or a line. No shell reads it."""
     cwd: LocalPath = Field(default_factory=Path.cwd)
@@ -159,11 +168,6 @@ class McpServer(_Settings):
     """Names of the environment variables to pass on to the server."""
     processes: PositiveInt = 1
     """Copies of the server in each worker. Each has one call at a time."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_command(cls, value: Any) -> Any:
-        return {"command": value} if isinstance(value, str) else value
 
     @model_validator(mode="before")
     @classmethod

@@ -82,25 +82,10 @@ def convert(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         help="the share of rows that may be malformed; they are dropped and counted (default: %(default)s)",
     )
     args, tools = parse_with(ToolSettings, parser, argv, hidden=["plugins"])
-    job.convert(
-        args.file,
-        args.out,
-        layout=args.layout,
-        format=args.format,
-        holdout=args.holdout,
-        seed=args.seed,
-        limit=args.limit,
-        config=args.config,
-        split=args.split,
-        columns=parse_pairs(",".join(args.columns), "--columns"),
-        decimals=args.decimals,
-        tool_names=parse_pairs(",".join(args.tool_names), "--tool-names"),
-        keep_unsupported=args.keep_unsupported,
-        max_unusable=args.max_unusable,
-        overwrite=args.overwrite,
-        python=tools.python,
-        search=tools.search,
-    )
+    options = {key: value for key, value in vars(args).items() if "." not in key}  # The dotted ones are in `tools`.
+    options["columns"] = parse_pairs(",".join(args.columns), "--columns")
+    options["tool_names"] = parse_pairs(",".join(args.tool_names), "--tool-names")
+    job.convert(options.pop("file"), **options, python=tools.python, search=tools.search)
 
 
 class _Labelling(Settings):

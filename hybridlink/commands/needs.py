@@ -5,8 +5,7 @@ import importlib.util
 import shutil
 import sys
 
-from hybridlink.config.loader import load_config, training_arguments
-from hybridlink.training.estimate.options import add_machine_arguments
+from hybridlink.config.flags import parse_training
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.launch import add_launch_arguments
@@ -29,13 +28,10 @@ def packages(config: SFTConfig | RLConfig, has_gpus: bool) -> list[str]:
 
 
 def _missing(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("stage", choices=["sft", "rl"])
-    training_arguments(parser)
+    """The first argument is `sft` or `rl`, and the others are that command's."""
     add_launch_arguments(parser)
-    add_machine_arguments(parser)
-    args, flags = parser.parse_known_args(argv)
-    config = (
-        load_config(SFTConfig, args.config, flags) if args.stage == "sft" else load_config(RLConfig, args.config, flags)
+    args, config = (
+        parse_training(SFTConfig, parser, argv[1:]) if argv[0] == "sft" else parse_training(RLConfig, parser, argv[1:])
     )
     wanted = [] if args.dry_run else packages(config, has_gpus=shutil.which("nvidia-smi") is not None)
     print(*(name for name in wanted if not importlib.util.find_spec(name)))

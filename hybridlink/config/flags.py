@@ -4,12 +4,15 @@ import argparse
 import json
 import textwrap
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from hybridlink.config.loader import M, is_list, load_config, nested_schema
+from hybridlink.errors import InputError
+from hybridlink.utils.console import positive
 
 
 def keys_of(schema: type[BaseModel], prefix: str = "", lists: bool = True) -> Iterator[tuple[str, FieldInfo]]:
@@ -20,13 +23,14 @@ def keys_of(schema: type[BaseModel], prefix: str = "", lists: bool = True) -> It
             yield from keys_of(nested, f"{prefix}{name}.{'N.' * is_list(field)}", lists)
 
 
-def is_section(field: FieldInfo) -> bool:
-    return isinstance(field.default, BaseModel)
-
-
 def shown_default(field: FieldInfo) -> str:
     """Return a default as it would be typed, or nothing if there is none or the description explains it."""
-    if field.is_required() or field.default_factory or is_section(field) or field.default in (None, ()):
+    if (
+        field.is_required()
+        or field.default_factory
+        or isinstance(field.default, BaseModel)
+        or field.default in (None, ())
+    ):
         return ""
     return field.default if isinstance(field.default, str) else json.dumps(to_jsonable_python(field.default))
 
@@ -61,12 +65,23 @@ def parse_with(
     return args, load_config(schema, None, [f"--{key}={value}" for key in keys for value in getattr(args, key) or ()])
 
 
-def list_keys(parser: argparse.ArgumentParser, schema: type[BaseModel]) -> None:
-    """End `--help` with the keys of a config. `load_config` reads them as flags."""
+def parse_training(schema: type[M], parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, M]:
+    """Add the options that `sft` and `rl` share, and parse. Every other flag is a key of the config."""
+    parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
+    parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check config and data, and estimate memory, disk and hours"
+    )
+    parser.add_argument("--gpus", type=positive, help="with --dry-run: plan for so many GPUs, over all nodes")
+    parser.add_argument("--card", help="with --dry-run: plan for this GPU, such as h100 (default: this machine's)")
     lines = ["keys of the config, each also an option, such as --model NAME or --data.0.path FILE:"]
     for key, field in keys_of(schema):
         lines += [f"  {key}", textwrap.indent(textwrap.fill(_help(field), 110), " " * 6)]
     parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, "\n".join(lines)
+    args, flags = parser.parse_known_args(argv)
+    if (args.gpus or args.card) and not args.dry_run:
+        raise InputError("--gpus and --card only describe a machine to --dry-run; a real run takes the visible GPUs")
+    return args, load_config(schema, args.config, flags)
 
 
 def _help(field: FieldInfo) -> str:

@@ -1,6 +1,5 @@
 """The loader reads typed settings from a YAML file and `--dotted.key value` flags."""
 
-import argparse
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -136,15 +135,6 @@ def nested_schema(field: FieldInfo) -> type[BaseModel] | None:
 
 def is_list(field: FieldInfo) -> bool:
     return any(typing.get_origin(kind) is tuple for kind in _parts(field))
-
-
-def training_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the options that `sft` and `rl` share."""
-    parser.add_argument("--config", type=Path, help="a YAML file, or a shipped recipe such as configs/sft/demo.yaml")
-    parser.add_argument("--overwrite", action="store_true", help="discard the run that is in the output folder")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check config and data, and estimate memory, disk and hours"
-    )
 
 
 def _pasting_fault(error: yaml.MarkedYAMLError) -> str | None:

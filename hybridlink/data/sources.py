@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from hybridlink.config.loader import Settings
 from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert.chats import MESSAGE_COLUMNS, in_chat_format
 from hybridlink.data.generator import explained, generate
@@ -21,7 +20,7 @@ from hybridlink.data.worked import Solution, run_solutions
 from hybridlink.errors import InputError
 from hybridlink.utils.console import log
 from tools.sandbox.python import PythonTool
-from tools.settings import PythonSettings
+from tools.settings import PythonSettings, Shorthand
 
 GENERATED = "generated"
 SEEDS = "seeds"  # These rows hold only a `seed`, for an environment that makes its own tasks.
@@ -31,7 +30,7 @@ ScorerKind = Literal["math", "choice", "qa"]
 T = TypeVar("T")
 
 
-class Source(Settings):
+class Source(Shorthand):
     path: str
     """A file, an `hf://` path, a Hub data set's id, `generated`, or for an environment `seeds`."""
     config: str | None = None
@@ -54,11 +53,6 @@ class Source(Settings):
     """The scorer of the answers to its problems."""
     max_unusable: float = Field(default=MAX_UNUSABLE, ge=0, lt=1)
     """The share of rows that may be unusable. They are dropped and counted, and more of them stop the run."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     def problems(self) -> list[Problem]:
         if self.path == GENERATED:

@@ -1,12 +1,12 @@
 """These settings define HybridRL's reward."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import as_list
-from tools.settings import FunctionReference, Seconds, ToolNames
+from tools.settings import FunctionReference, Seconds, Shorthand, ToolNames
 
 
 class Cost(Settings):
@@ -18,7 +18,7 @@ class Cost(Settings):
     """What a tool call costs, in KV positions."""
 
 
-class RewardFunction(Settings):
+class RewardFunction(Shorthand):
     function: FunctionReference
     """FILE.py:NAME."""
     weight: float = 1.0
@@ -27,11 +27,6 @@ class RewardFunction(Settings):
     """A call may take this many seconds."""
     processes: PositiveInt = 4
     """Calls that may run at once, each in a process that has loaded the file."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_reference(cls, value: Any) -> Any:
-        return {"function": value} if isinstance(value, str) else value
 
 
 class RewardConfig(Settings):

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from hybridlink.config.generation import Span
-from hybridlink.config.loader import Settings
+from hybridlink.config.loader import Settings, merge
 from hybridlink.data.sources import Source, as_list, check_weights
 from hybridlink.training.config import TrainingConfig
 
@@ -115,7 +115,7 @@ class SFTConfig(TrainingConfig):
             "self_conditioned": {"lr": 5e-5 if values.get("lora") is None else 8e-4, "link_lr": 3e-4},
         }
         span = {"min_steps": 1, "max_steps": 0}
-        return _over({"tokens_per_thought": 8, "link_loss_weight": 0.2, "span": span, "stages": stages}, values)
+        return merge({"tokens_per_thought": 8, "link_loss_weight": 0.2, "span": span, "stages": stages}, values)
 
     @model_validator(mode="after")
     def _something_to_do(self) -> Self:
@@ -133,7 +133,9 @@ class SFTConfig(TrainingConfig):
             "stages.self_conditioned.rounds": self.stages.self_conditioned.rounds > 1,
             "span.exit_rule": self.span.exit_rule != Span().exit_rule,
         }
-        lookahead_only = {key: getattr(self, key) != SFTConfig.model_fields[key].default for key in _LOOKAHEAD_KEYS}
+        lookahead_only = {
+            key: getattr(self, key) != SFTConfig.model_fields[key].default for key in ("lookahead", "confidence")
+        }
         for key, is_set in (paper_only if self.link == "lookahead" else lookahead_only).items():
             if is_set:
                 raise ValueError(f"{key} has no effect with `link: {self.link}`")
@@ -164,13 +166,3 @@ class SFTConfig(TrainingConfig):
         return {
             name: stage for name, stage in stages.items() if stage.epochs and not (self.text_only and name == needless)
         }
-
-
-_LOOKAHEAD_KEYS = ("lookahead", "confidence")
-
-
-def _over(defaults: Any, given: Any) -> Any:
-    """Lay the given settings over nested defaults."""
-    if not (isinstance(defaults, dict) and isinstance(given, dict)):
-        return given
-    return defaults | {key: _over(defaults.get(key), value) for key, value in given.items()}
