@@ -1,11 +1,8 @@
 """This module shares one update's sequences among ranks and forward passes."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
-
-import torch
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -21,11 +18,6 @@ def fill(items: Sequence[T], lengths: Sequence[int], passes: Sequence[list[int]]
     """Turn one rank's indices into micro-batches. A pass without work gets the shortest item."""
     shortest = items[lengths.index(min(lengths))]
     return [MicroBatch([items[index] for index in part] or [shortest], float(bool(part))) for part in passes]
-
-
-def upload(values: Iterable[float], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Copy values to the device without making the host wait for the work that it has queued."""
-    return torch.tensor(list(values), dtype=dtype).to(device, non_blocking=True)
 
 
 def balance(lengths: Sequence[int], parts: int) -> list[list[int]]:

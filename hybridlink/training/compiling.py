@@ -8,27 +8,29 @@ from torch import nn
 from transformers import AttentionInterface, GradientCheckpointingLayer
 
 from hybridlink.model.attention import IMPLEMENTATION
+from hybridlink.model.devices import close, passes_check
 from hybridlink.model.head import target_logprobs
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.quantised import Nf4Linear
 from hybridlink.model.recurrent import find_mixers
-from hybridlink.utils.console import log
 
 _UNTRACED_ATTENTION = f"{IMPLEMENTATION}_untraced"
 
 
-def should_compile(asked: bool | None, device: torch.device) -> bool:
-    return device.type == "cuda" if asked is None else asked
-
-
-def compile_model(model: HybridModel, sharded_weights: bool = False) -> None:
-    """Compile the model in place, if torch's compiler works here.
+def compile_model(model: HybridModel, asked: bool | None = True, sharded_weights: bool = False) -> None:
+    """Compile the model in place if that is `asked` for, by default on a GPU, and if torch's compiler works here.
 
     A layer with experts or a recurrent part has shapes that depend on the data, so only its norms and dense MLPs are
     compiled. Under QLoRA and ZeRO-3 only the norms are, as other code fetches each linear layer's weights.
     """
-    if fault := _compiler_fault(model.device):
-        log.warning("compile: torch.compile does not work here, so training runs without it (%s)", fault)
+    if not (model.device.type == "cuda" if asked is None else asked):
+        return
+    values = torch.linspace(1, 2, 8, device=model.device)[None]  # Inductor needs a C compiler, and on a GPU Triton too.
+    if not passes_check(
+        "torch.compile",
+        "training runs without it",
+        lambda: close(torch.compile(lambda x: x.sin())(values), values.sin()),
+    ):
         return
     torch.compiler.reset()  # The graphs of an earlier stage would count towards the limit on recompiling.
     whole_layers = model.config.get_text_config()._attn_implementation == IMPLEMENTATION and not sharded_weights
@@ -54,13 +56,3 @@ def _is_dense(layer: nn.Module) -> bool:
     return not find_mixers(layer) and not any(
         "experts" in name or isinstance(module, Nf4Linear) for name, module in layer.named_modules()
     )
-
-
-def _compiler_fault(device: torch.device) -> str | None:
-    """Return why a small kernel does not compile. Inductor needs a C compiler, and on a GPU Triton too."""
-    values = torch.linspace(-1, 1, 8, device=device)
-    try:
-        torch.testing.assert_close(torch.compile(lambda x: x.sin() * x)(values), values.sin() * values)
-    except Exception as error:  # The compiler's failures share no base class.
-        return " ".join(str(error).split())[:200]
-    return None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hybridlink.model.devices import upload
 from hybridlink.model.hybrid import HybridModel
-from hybridlink.training.batching import upload
 
 MSE_WEIGHT = 0.2
 

@@ -6,8 +6,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from importlib import metadata
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ from hybridlink.utils.files import (
     write_jsonl,
     write_text,
 )
+from hybridlink.utils.installation import installed_version
 from hybridlink.utils.outputs import own_files, remove_own
 
 FORMAT_VERSION = 1
@@ -69,10 +69,8 @@ class RunFolder:
             raise InputError(f"--overwrite would delete the model to train, {config.model}; choose another output")
         inputs = run_fingerprint(config, sandbox)
         remove_own(self.path, _WEIGHTS + _RECORDS)
-        versions = {"python": platform.python_version()}
-        for package in _PACKAGES:
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
+        versions = {name: version for name in _PACKAGES if (version := installed_version(name))}
+        versions["python"] = platform.python_version()
         record = {"format_version": FORMAT_VERSION, "kind": kind, "sandbox": sandbox, "versions": versions}
         write_json(self.path / "run.json", record | {"fingerprint": inputs})
         self._write_config(config)

@@ -10,10 +10,7 @@ import torch
 from torch import nn
 
 from hybridlink.model.backbone import attention_shapes
-from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.quantised import named_weights
-
-METRICS = ("tokens_per_second", "mfu", "peak_memory_gib")  # These differ between two runs of one seed.
 
 
 @dataclass(frozen=True)
@@ -67,11 +64,7 @@ class FlopCounter:
     per_logit_row: float
 
     @classmethod
-    def of(cls, model: HybridModel) -> "FlopCounter":
-        return cls.of_backbone(model.backbone)
-
-    @classmethod
-    def of_backbone(cls, backbone: Any) -> "FlopCounter":
+    def of(cls, backbone: Any) -> "FlopCounter":
         """`backbone` is a causal LM of transformers. It may be on the meta device, or sharded by ZeRO-3."""
         config = backbone.config.get_text_config()
         table = backbone.get_input_embeddings().weight
@@ -113,13 +106,9 @@ class Throughput:
         """`tokens` and `flops` count all ranks, and the memory is this rank's. Only a known card has an `mfu`."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+            peak = torch.cuda.max_memory_allocated(self._device)
+        else:
+            peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         seconds = time.perf_counter() - self._started
-        metrics = {"tokens_per_second": tokens / seconds, "peak_memory_gib": peak_memory_gib(self._device)}
+        metrics = {"tokens_per_second": tokens / seconds, "peak_memory_gib": peak / 2**30}
         return metrics | ({"mfu": flops / (seconds * self._ranks * self._card.flops)} if self._card else {})
-
-
-def peak_memory_gib(device: torch.device) -> float:
-    """Return the peak of torch's tensors on a GPU since the last reset, or on a CPU that of the resident set."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -95,6 +95,7 @@ class Cluster:
         with self._learner_lock:
             metrics = self._on_learners(LearnerRank.update, put(groups).as_argument(), step)
             self._version = step
+        self._make_room()
         return metrics
 
     def heldout_loss(self, episodes: Sequence[Episode]) -> float:

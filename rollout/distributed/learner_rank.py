@@ -45,4 +45,4 @@ class LearnerRank(Learner, Endpoint):
         """Give back what torch has cached, the buckets that were shared included, for a worker on the same GPU."""
         if self.model.device.type == "cuda":
             torch.cuda.ipc_collect()
-        self.release_memory()
+        torch.cuda.empty_cache()

@@ -10,11 +10,11 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.weights import trainable
 from hybridlink.training.sft.config import SFTConfig
 from hybridlink.training.sft.trainer import StageTrainer
-from hybridlink.training.throughput import METRICS
 from tests.support.tiny import read_lines
 from train_sft import train
 
 STAGES = ("format_activation", "hybridlink_activation", "self_conditioned")
+METRICS = ("tokens_per_second", "mfu", "peak_memory_gib")  # These differ between two runs of one seed.
 NO_SPAN = {"question": "Q", "rounds": [{"assistant": "7"}]}
 
 

@@ -113,7 +113,7 @@ def plan_rl(
     steps = episodes / workers * passes / batch + passes
     read = steps * weights + episodes / workers * passes * (length - passes / 2) * position
     rolling_out = read / (width * _BANDWIDTH_SHARE * card.bandwidth)
-    flops = episodes * FlopCounter.of_backbone(rank.backbone).forward([int(length)], int(passes))
+    flops = episodes * FlopCounter.of(rank.backbone).forward([int(length)], int(passes))
     replays = config.learner_settings.off_policy + bool(config.kl) + bool(config.distillation)
     updating = training_seconds(rank, card, flops * (1 + config.latent_rounds), learners)
     updating += replays * flops / (learners * MFU * card.flops)

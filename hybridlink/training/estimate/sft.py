@@ -38,7 +38,7 @@ def plan_sft(
         choose_card(card_name),
     )
     counter, weights, nccl = (
-        FlopCounter.of_backbone(rank.backbone),
+        FlopCounter.of(rank.backbone),
         2 * rank.parameters,
         gpus > 1 or bool(rank.deepspeed),
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hybridlink.episode import Episode, Prompt, Segment, Text, Thought
+from hybridlink.model.devices import upload
 from hybridlink.model.hybrid import HybridModel
-from hybridlink.training.batching import upload
 from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.policy_batch import PolicyBatch
 

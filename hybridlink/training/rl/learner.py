@@ -22,7 +22,8 @@ from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import make_trainable, weights_to_save
-from hybridlink.training.compiling import compile_model, should_compile
+from hybridlink.training.batching import fill, micro_batches
+from hybridlink.training.compiling import compile_model
 from hybridlink.training.integrity import STATE
 from hybridlink.training.rl import grpo
 from hybridlink.training.rl.distillation import Teacher
@@ -30,7 +31,7 @@ from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.losses import Tokens, policy_loss
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
-from hybridlink.training.rl.policy_batch import PolicyBatch, plan
+from hybridlink.training.rl.policy_batch import PolicyBatch
 from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
 from hybridlink.training.rl.replay import following_loss, replay
 from hybridlink.training.rounds import round_lengths
@@ -62,7 +63,7 @@ class Learner:
         self.model.agent_config = agent_config
         self.reference = load_model(folder, dtype=self.dtype).requires_grad_(False) if config.kl else None
         self.teacher = self._load_teacher(folder)
-        self._flops = FlopCounter.of(self.model)
+        self._flops = FlopCounter.of(self.model.backbone)
         self._readability = config.readability if config.latent_rounds else 0.0
         trains_link = config.latent_rounds > 0 or self.model.lookahead is not None
         make_trainable(self.model, config, backbone=True, link=trains_link, sharded=sharding is not None)
@@ -71,8 +72,7 @@ class Learner:
         elif self.model.paper_link.reader and not self._readability:
             self.model.paper_link.reader.requires_grad_(False)
         rehearse_checkpoint(self.model)
-        if should_compile(config.compile, self.model.device):
-            compile_model(self.model, zero_stage(sharding) == 3)
+        compile_model(self.model, config.compile, zero_stage(sharding) == 3)
         state = resume and resume / STATE
         self.optimizer = (
             ShardedOptimizer(self.model, config, sharding, state)
@@ -84,7 +84,7 @@ class Learner:
         self.model.eval()
         for module in self.model.modules():
             module.training = config.gradient_checkpointing and isinstance(module, GradientCheckpointingLayer)
-        self.release_memory()  # The whole model was on the device before it was sharded.
+        torch.cuda.empty_cache()  # The whole model was on the device before it was sharded.
 
     def _load_teacher(self, folder: Path) -> Teacher | None:
         if self.config.distillation is None:
@@ -116,11 +116,14 @@ class Learner:
             episodes = [sample.episode for samples in chosen for sample in samples]
             metrics |= _means(updates)
             metrics |= throughput.measure(sum(episode.length for episode in episodes), self._count_flops(episodes))
-        self.release_memory()
         return metrics | {"lr": lr, "updates": len(updates)}
 
     def _plan(self, samples: Sequence[Sample]) -> list[PolicyBatch]:
-        return plan(samples, self.rank, self.ranks, self.config.micro_batch_tokens, self.model.device)
+        """Return this rank's micro-batches. Every rank gets as many."""
+        if not (lengths := [sample.episode.length for sample in samples]):
+            return []
+        passes = micro_batches(lengths, self.ranks, self.config.micro_batch_tokens)[self.rank]
+        return [PolicyBatch(batch, self.model.device) for batch in fill(samples, lengths, passes)]
 
     @torch.no_grad()
     def _prepare(self, batches: list[PolicyBatch], samples: Sequence[Sample]) -> dict[str, float]:
@@ -223,12 +226,7 @@ class Learner:
         total = torch.zeros(1, device=self.model.device)
         for batch in self._plan([Sample(episode, 0) for episode in episodes]):
             total += batch.weight * self.optimizer.forward(loss, batch.episodes).text
-        self.release_memory()
         return float(self._over_ranks(total)) / float(loss.counts(episodes).text)
-
-    def release_memory(self) -> None:
-        """Hand torch's cached blocks back to the GPU, which a rollout worker may share."""
-        torch.cuda.empty_cache()
 
     def save(self, folder: Path, with_state: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -239,7 +237,6 @@ class Learner:
             (folder / STATE).mkdir(exist_ok=True)
             with writing_tensors(folder):
                 self.optimizer.save(folder / STATE)
-        self.release_memory()
 
     def _over_ranks(self, values: Tensor) -> Tensor:
         if self.ranks > 1:

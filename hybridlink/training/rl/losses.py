@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hybridlink.config.generation import Rules
 from hybridlink.episode import Episode, Observation
 from hybridlink.training.rl.grpo import Sample, advantages, centred, ratio, surrogate
-from hybridlink.training.rl.learner_config import LearnerSettings, LossName
+from hybridlink.training.rl.learner_config import LearnerSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
     """Each tensor has the shape [tokens], for all that was sampled in a micro-batch."""
 
     logprobs: Tensor
-    old: Tensor  # These are from before the step's first update.
+    old_logprobs: Tensor  # These are from before the step's first update.
     advantage: Tensor
     episode: Tensor  # Each token has the index of its episode.
 
@@ -35,7 +35,7 @@ class Objective(NamedTuple):
 
 
 def token_clip(tokens: Tokens, low: float, high: float, dual_clip: float) -> Objective:
-    return _clip(ratio(tokens.logprobs, tokens.old), tokens.advantage, low, high, dual_clip)
+    return _clip(ratio(tokens.logprobs, tokens.old_logprobs), tokens.advantage, low, high, dual_clip)
 
 
 def episode_clip(tokens: Tokens, low: float, high: float) -> Objective:
@@ -43,14 +43,14 @@ def episode_clip(tokens: Tokens, low: float, high: float) -> Objective:
 
     The gradient stays with each token (GSPO-token), so that a teacher can give them advantages of their own.
     """
-    change = (tokens.logprobs - tokens.old).detach()
+    change = (tokens.logprobs - tokens.old_logprobs).detach()
     mean = change.scatter_reduce(0, tokens.episode, change, "mean", include_self=False)[tokens.episode]
     return _clip(ratio(tokens.logprobs, tokens.logprobs.detach() - mean), tokens.advantage, low, high, None)
 
 
 def capped_weight(tokens: Tokens, max_ratio: float) -> Objective:
     """In CISPO, the ratio only weights the gradient, so a token past the cap still teaches."""
-    ratios = ratio(tokens.logprobs, tokens.old).detach()
+    ratios = ratio(tokens.logprobs, tokens.old_logprobs).detach()
     value = ratios.clamp(max=max_ratio) * tokens.advantage * tokens.logprobs
     return Objective(value, (ratios > max_ratio) & (tokens.advantage > 0))
 
@@ -106,41 +106,18 @@ class PolicyLoss:
         return [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
 
 
-def _token_clip(config: LearnerSettings, high: float) -> Callable[[Tokens], Objective]:
-    return partial(token_clip, low=config.clip, high=high, dual_clip=config.dual_clip)
-
-
-def grpo(config: LearnerSettings) -> PolicyLoss:
-    return PolicyLoss(_token_clip(config, config.clip), {"token": by_token, "episode": by_episode}[config.grpo.average])
-
-
-def dapo(config: LearnerSettings) -> PolicyLoss:
-    own = config.dapo
-    objective = _token_clip(config, own.clip_high)
-    return PolicyLoss(objective, overlong_buffer=own.overlong_buffer, mask_truncated=own.mask_truncated)
-
-
-def dr_grpo(config: LearnerSettings) -> PolicyLoss:
-    return PolicyLoss(_token_clip(config, config.clip), partial(by_budget, budget=config.budget), centred)
-
-
-def gspo(config: LearnerSettings) -> PolicyLoss:
-    objective = partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high)
-    return PolicyLoss(objective, by_episode, narrow_clip=True)
-
-
-def cispo(config: LearnerSettings) -> PolicyLoss:
-    return PolicyLoss(partial(capped_weight, max_ratio=config.cispo.max_ratio))
-
-
-_LOSSES: dict[LossName, Callable[[LearnerSettings], PolicyLoss]] = {
-    "grpo": grpo,
-    "dapo": dapo,
-    "dr_grpo": dr_grpo,
-    "gspo": gspo,
-    "cispo": cispo,
-}
-
-
 def policy_loss(config: LearnerSettings) -> PolicyLoss:
-    return _LOSSES[config.loss](config)
+    ppo = partial(token_clip, low=config.clip, high=config.clip, dual_clip=config.dual_clip)
+    match config.loss:
+        case "grpo":
+            return PolicyLoss(ppo, by_token if config.grpo.average == "token" else by_episode)
+        case "dapo":
+            objective, dapo = partial(ppo, high=config.dapo.clip_high), config.dapo
+            return PolicyLoss(objective, overlong_buffer=dapo.overlong_buffer, mask_truncated=dapo.mask_truncated)
+        case "dr_grpo":
+            return PolicyLoss(ppo, partial(by_budget, budget=config.budget), centred)
+        case "gspo":
+            objective = partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high)
+            return PolicyLoss(objective, by_episode, narrow_clip=True)
+        case "cispo":
+            return PolicyLoss(partial(capped_weight, max_ratio=config.cispo.max_ratio))

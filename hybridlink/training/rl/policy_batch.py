@@ -1,10 +1,9 @@
 """A policy batch is a learner rank's micro-batch of samples, with the tensors that the policy loss needs."""
 
-from collections.abc import Sequence
-
 import torch
 
-from hybridlink.training.batching import MicroBatch, fill, micro_batches, upload
+from hybridlink.model.devices import upload
+from hybridlink.training.batching import MicroBatch
 from hybridlink.training.rl.grpo import Sample
 
 
@@ -15,19 +14,10 @@ class PolicyBatch:
         samples, self.weight = batch
         self.episodes = [sample.episode for sample in samples]
         logprobs = [episode.logprobs for episode in self.episodes]
-        self.rollout_logprobs = upload((value for values in logprobs for value in values), device)
+        self.rollout_logprobs = upload((value for values in logprobs for value in values), device, torch.float32)
         # Off policy, the learner replaces these with its own log-probs before the step's first update.
         self.old_logprobs = self.rollout_logprobs
         self.episode_index = upload((row for row, values in enumerate(logprobs) for _ in values), device, torch.long)
-        self.advantages = upload((sample.advantage for sample in samples), device)[self.episode_index]
-        self.token_weights = upload((sample.weight for sample in samples), device)[self.episode_index]
+        self.advantages = upload((sample.advantage for sample in samples), device, torch.float32)[self.episode_index]
+        self.token_weights = upload((sample.weight for sample in samples), device, torch.float32)[self.episode_index]
         self.readings: list[list[int]] | None = None  # The readability term keeps each latent step near its reading.
-
-
-def plan(samples: Sequence[Sample], rank: int, ranks: int, max_tokens: int, device: torch.device) -> list[PolicyBatch]:
-    """Return this rank's micro-batches. Every rank gets as many."""
-    if not samples:
-        return []
-    lengths = [sample.episode.length for sample in samples]
-    batches = fill(samples, lengths, micro_batches(lengths, ranks, max_tokens)[rank])
-    return [PolicyBatch(batch, device) for batch in batches]

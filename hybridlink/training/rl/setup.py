@@ -15,7 +15,7 @@ from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_renderer, locate, read_agent_config
 from hybridlink.model.schemas import as_trained, schemas_to_store, tool_schemas
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.learner_checks import check_learner
+from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.prompts import PromptStream, RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.training.sharding import read_deepspeed_config
@@ -131,3 +131,24 @@ def _agent_config(
         "recipe": (*agent_config.recipe, config.recipe("rl")),
     }
     return agent_config.model_copy(update={key: value for key, value in changes.items() if value is not None})
+
+
+def check_learner(config: LearnerSettings, folder: Path, agent_config: AgentConfig) -> None:
+    """Check what the learner's settings ask of the student and the teacher."""
+    if config.latent_rounds and agent_config.text_only:
+        raise InputError("latent_rounds: a text-only agent has no latent steps to train")
+    if config.latent_rounds and agent_config.lookahead:
+        raise InputError("latent_rounds: this is for the paper's link; rewards train merged thoughts without it")
+    if config.distillation is None:
+        return
+    if config.distillation.teacher is None:
+        if agent_config.text_only:
+            raise InputError("distillation.teacher: name one, since a text-only agent would be its own teacher")
+        return
+    teacher = locate(config.distillation.teacher, weights=False)
+    ours, theirs = (load_renderer(model)[0].tokenizer.get_vocab() for model in (folder, teacher))
+    if ours != theirs:
+        raise InputError(
+            f"distillation.teacher: {config.distillation.teacher} has another vocabulary than {config.model}, "
+            "so it cannot score the student's tokens"
+        )

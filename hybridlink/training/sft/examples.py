@@ -141,7 +141,9 @@ def describe(surveys: Sequence[Survey], config: SFTConfig) -> AgentConfig:
         raise InputError("data: it has trajectories of both formats; convert all of it with one --format")
     system = config.system_prompt
     if system is None:
-        system = sum((survey.system_prompts for survey in surveys), Counter[str | None]()).most_common(1)[0][0]
+        system = sum((Counter(dict(survey.system_prompts)) for survey in surveys), Counter[str | None]()).most_common(
+            1
+        )[0][0]
     if system is None and form == "paper":
         system = markup.default_system_prompt(describe_tools(tools, config), latent=not config.text_only)
     return AgentConfig(

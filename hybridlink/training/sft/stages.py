@@ -11,7 +11,7 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import make_trainable
-from hybridlink.training.compiling import compile_model, should_compile
+from hybridlink.training.compiling import compile_model
 from hybridlink.training.integrity import STATE
 from hybridlink.training.resharding import resumable
 from hybridlink.training.run_folder import step_of
@@ -43,8 +43,7 @@ def run_stage(model: HybridModel, name: StageName, data: Data, job: Job, result:
         loss = _loss(name, data, job, model.head.weight.size(1))
     _choose_trainable(model, name, job)
     rehearse_checkpoint(model)
-    if should_compile(config.compile, model.device):
-        compile_model(model, zero_stage(job.deepspeed) == 3)
+    compile_model(model, config.compile, zero_stage(job.deepspeed) == 3)
 
     updates, heldout = plan_updates(data.examples, config, name), [*itertools.chain(*data.heldout)]
     latest = next(reversed(run.checkpoints(name)), None)

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import logging
-import os
 import random
 import shutil
 from collections import Counter
@@ -20,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features, List, Value
 from filelock import FileLock
+from pydantic import BaseModel
 
 from hybridlink.data.chunks import condense
 from hybridlink.data.fingerprint import data_digest
@@ -36,6 +35,7 @@ from hybridlink.utils.console import log
 from hybridlink.utils.digests import package_digest, value_digest
 from hybridlink.utils.files import new_folder, read_json, write_json
 from tools.base import PLAIN_TOOLS, Schema
+from tools.sandbox.cores import usable_cores
 
 _ROWS_PER_PROCESS = 2000  # Fewer rows do not pay for starting a process.
 _MOST_PROCESSES = 32
@@ -135,14 +135,13 @@ class Examples(Sequence[Example]):
         return counts
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(BaseModel):
     """These properties of a source decide how the trained model is run."""
 
     tools: set[str]
-    system_prompts: Counter[str | None]
+    system_prompts: list[tuple[str | None, int]]  # Each prompt has the number of its rows.
     formats: set[FormatName]
-    schemas: Sequence[Schema]
+    schemas: tuple[Schema, ...]
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory]) -> "Survey":
@@ -150,8 +149,12 @@ class Survey:
         tools = {step.call.tool for row in trajectories for step in row.rounds() if step.call}
         built_in = tool_schemas(PLAIN_TOOLS)
         tools |= {schema["function"]["name"] for row in trajectories for schema in row.schemas if schema in built_in}
-        prompts, formats = Counter(row.system for row in trajectories), {row.format_name for row in trajectories}
-        return cls(tools, prompts, formats, schemas_to_store(schema for row in trajectories for schema in row.schemas))
+        return cls(
+            tools=tools,
+            system_prompts=[*Counter(row.system for row in trajectories).items()],
+            formats={row.format_name for row in trajectories},
+            schemas=schemas_to_store(schema for row in trajectories for schema in row.schemas),
+        )
 
 
 class CachedSource:
@@ -164,20 +167,13 @@ class CachedSource:
 
     def survey(self) -> Survey:
         def build(folder: Path) -> dict[str, Any]:
-            survey = Survey.of(self._trajectories)
-            found = {
-                "tools": [*survey.tools],
-                "prompts": [*survey.system_prompts.items()],
-                "formats": [*survey.formats],
-                "schemas": survey.schemas,
-            }
-            return found | {"warnings": self._warnings}
+            return {"survey": Survey.of(self._trajectories).model_dump(mode="json"), "warnings": self._warnings}
 
         _, record = _cached(["survey", self._key], build)
         for warning in record["warnings"]:
             if warning not in self._warnings:  # A restart reports the dropped rows too.
                 log.warning("%s", warning)
-        return Survey({*record["tools"]}, Counter(dict(record["prompts"])), {*record["formats"]}, record["schemas"])
+        return Survey(**record["survey"])
 
     def examples(self, renderer: Renderer, agent_config: AgentConfig, context: int) -> Examples:
         """Rows that cannot be trained on are dropped and counted."""
@@ -222,7 +218,7 @@ class CachedSource:
             "trajectory": [json.dumps(row.model_dump()) for row in whole],
             "text_only": [config.text_only or index in as_text for index in range(len(whole))],
         }
-        processes = min(len(whole) // _ROWS_PER_PROCESS, _cores(), _MOST_PROCESSES)
+        processes = min(len(whole) // _ROWS_PER_PROCESS, len(usable_cores()), _MOST_PROCESSES)
         if whole:
             # The processes map a file. Each would be sent its own copy of a table in memory.
             Dataset.from_dict(rows).save_to_disk(folder / "rows")
@@ -277,13 +273,9 @@ def _tokenised(
     }
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     """Return the folder of `key` and the record that `build` gave on filling it. A damaged folder is built again."""
-    name = value_digest(key)[:32]
+    name = value_digest(key)
     folder = Path(datasets.config.HF_DATASETS_CACHE, "hybridlink", name)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -296,11 +288,8 @@ def _cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, di
 def _whole_record(folder: Path) -> dict[str, Any] | None:
     try:
         record = read_json(folder / "record.json")
-        return (
-            record
-            if all((folder / name).stat().st_size == size for name, size in record.get("files", {}).items())
-            else None
-        )
+        sizes = record.get("files", {})
+        return record if all((folder / name).stat().st_size == size for name, size in sizes.items()) else None
     except (InputError, OSError):
         return None
 
@@ -308,10 +297,9 @@ def _whole_record(folder: Path) -> dict[str, Any] | None:
 def _renderer_key(renderer: Renderer) -> list[Any]:
     tokenizer = renderer.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = backend.to_str() if backend else json.dumps(sorted(tokenizer.get_vocab().items()))
-    digest = hashlib.sha256(rules.encode()).hexdigest()
+    rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     return [
-        digest,
+        rules,
         tokenizer.chat_template,
         tokenizer.special_tokens_map,
         sorted(renderer.stop_ids),

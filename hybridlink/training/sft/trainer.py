@@ -89,7 +89,7 @@ class StageTrainer(trl.SFTTrainer):
         )
         self.remove_callback(PrinterCallback)
         self.terms = torch.zeros(len(Terms._fields), device=model.device)  # These are this rank's, of this update.
-        self.counter, self.throughput = FlopCounter.of(model), Throughput(model.device, job.ranks)
+        self.counter, self.throughput = FlopCounter.of(model.backbone), Throughput(model.device, job.ranks)
         self.stopped = False  # The run was asked to stop, and has a checkpoint to resume from.
         self.tokens, self.flops = 0, 0.0  # Both count the current update, and the FLOPs only this rank's part.
 

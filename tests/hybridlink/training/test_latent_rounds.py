@@ -13,9 +13,9 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import trainable
 from hybridlink.training.rl.grpo import Sample, kl_estimate
-from hybridlink.training.rl.learner_checks import check_learner
 from hybridlink.training.rl.readability import read_chunks
 from hybridlink.training.rl.replay import replay
+from hybridlink.training.rl.setup import check_learner
 from tests.support.learner import TEMPERATURE, disturb, gradient_of_update, make_learner, roll_out, settings
 
 

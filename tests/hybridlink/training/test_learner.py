@@ -12,7 +12,7 @@ from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import trainable
 from hybridlink.training.rl.grpo import Sample
 from tests.support.learner import make_learner, roll_out, settings
-from tests.support.tiny import EIGHT, gold, save
+from tests.support.tiny import save
 
 
 @pytest.fixture(scope="module")
@@ -90,19 +90,6 @@ def test_the_updates_of_a_step_are_read_back_once(trained, episodes, monkeypatch
         recorded(torch.Tensor, name)
     learner.update([[Sample(episode, 1)] for episode in episodes])
     assert events == ["tolist", *["backward"] * 4, "tolist"]  # The host reads the gap, and then the metrics.
-
-
-def test_torchs_cache_is_emptied_after_all_that_fills_it(trained, episodes, tmp_path, monkeypatch):
-    emptied = []
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
-    learner = make_learner(trained)
-    assert len(emptied) == 1
-    learner.update([[Sample(episodes[0], 1)]])
-    assert len(emptied) == 2
-    learner.heldout_loss([gold(learner.model, EIGHT[0])])
-    assert len(emptied) == 3
-    learner.save(tmp_path, with_state=False)
-    assert len(emptied) == 4
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hybridlink.model.checkpoint import load_model, read_agent_config
 from hybridlink.model.layout import Slot
 from hybridlink.training.lookahead import Written, cut, token_states, with_chunks
 from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.learner_checks import check_learner
+from hybridlink.training.rl.setup import check_learner
 from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.lookahead_losses import MERGE_CONFIDENCES, DraftLoss, MergeLoss, divergence
