@@ -1,6 +1,5 @@
 """A node agent reads and writes the disk of a node that shares none with the driver."""
 
-import os
 import secrets
 import shutil
 import socket
@@ -11,6 +10,7 @@ from pathlib import Path
 import ray
 
 from rollout.distributed.handles import Actor
+from tools.sandbox.cores import usable_cores
 
 _CHUNK = 64 << 20
 
@@ -28,7 +28,9 @@ class Place:
     scratch: Path
 
 
-class Disk:
+class NodeAgent:
+    """An agent holds one bundle's GPUs for the processes placed beside it. The driver uses one for its own disk."""
+
     def listing(self, folder: Path) -> Listing:
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return {str(path.relative_to(folder)): (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
@@ -49,14 +51,10 @@ class Disk:
     def remove(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
-
-class NodeAgent(Disk):
-    """The agent holds one bundle's GPUs for the processes placed beside it."""
-
     def describe(self) -> Place:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         node, gpus = ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
-        return Place(node, ray.util.get_node_ip_address(), gpus, cores, Path(tempfile.mkdtemp(prefix="hybridlink-")))
+        scratch = Path(tempfile.mkdtemp(prefix="hybridlink-"))
+        return Place(node, ray.util.get_node_ip_address(), gpus, len(usable_cores()), scratch)
 
     def free_port(self) -> int:
         with socket.socket() as probe:
@@ -78,12 +76,12 @@ class Bundle:
     def receive(self, folder: Path, name: str) -> Path:
         """Return a path at which this node can read the driver's `folder`, copying it if need be."""
         folder, copy = folder.absolute(), self.place.scratch / name
-        files = Disk().listing(folder)
-        if self.agent.call(Disk.listing, folder).get() == files:
+        files = NodeAgent().listing(folder)
+        if self.agent.call(NodeAgent.listing, folder).get() == files:
             return folder
         for file, (size, _) in files.items():
             for offset in range(0, max(size, 1), _CHUNK):
-                self.agent.call(Disk.write, copy / file, offset, Disk().read(folder / file, offset)).get()
+                self.agent.call(NodeAgent.write, copy / file, offset, NodeAgent().read(folder / file, offset)).get()
         return copy
 
     def shares(self, folder: Path) -> bool:
@@ -91,13 +89,13 @@ class Bundle:
         marker = folder.absolute() / f".{secrets.token_hex(8)}"
         marker.touch()
         try:
-            return self.agent.call(Disk.exists, marker).get()
+            return self.agent.call(NodeAgent.exists, marker).get()
         finally:
             marker.unlink()
 
     def fetch(self, source: Path, target: Path) -> None:
         """Move the files of this node's `source` into the driver's `target`."""
-        for file, (size, _) in self.agent.call(Disk.listing, source).get().items():
+        for file, (size, _) in self.agent.call(NodeAgent.listing, source).get().items():
             for offset in range(0, max(size, 1), _CHUNK):
-                Disk().write(target / file, offset, self.agent.call(Disk.read, source / file, offset).get())
-        self.agent.call(Disk.remove, source).get()
+                NodeAgent().write(target / file, offset, self.agent.call(NodeAgent.read, source / file, offset).get())
+        self.agent.call(NodeAgent.remove, source).get()

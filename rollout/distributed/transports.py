@@ -4,7 +4,6 @@ Each end holds its own copy of a transport. What `send` returns travels through 
 """
 
 import functools
-import os
 import pickle
 import socket
 import threading
@@ -17,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from accelerate.utils import patch_environment
 from torch import Tensor
 
 from hybridlink.model.hybrid import HybridModel
@@ -97,7 +97,12 @@ class Broadcast(Transport):
             # Left to itself, the store would listen on every interface.
             server = socket.create_server((self.address, self.port)).detach() if rank == 0 else None
             store = dist.TCPStore(self.address, self.port, self.size, rank == 0, _PATIENCE, master_listen_fd=server)
-            self._group = (_nccl_group if device.type == "cuda" else _gloo_group)(store, rank, self.size)
+            if device.type == "cuda":
+                # By default NCCL's watchdog ends a process whose peer has died. This group only raises.
+                with patch_environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
+                    self._group: Any = dist.ProcessGroupNCCL(store, rank, self.size, dist.ProcessGroupNCCL.Options())
+            else:
+                self._group = dist.ProcessGroupGloo(store, rank, self.size, _PATIENCE)
             self._start(torch.zeros(1, device=device)).wait(_PATIENCE)
             opened.set_result(None)
         except Exception as error:
@@ -123,21 +128,6 @@ class Broadcast(Transport):
 
     def _start(self, data: Tensor) -> Any:
         return self._group.broadcast([data.view(torch.uint8)], dist.BroadcastOptions())
-
-
-def _gloo_group(store: dist.Store, rank: int, size: int) -> Any:
-    return dist.ProcessGroupGloo(store, rank, size, _PATIENCE)
-
-
-def _nccl_group(store: dist.Store, rank: int, size: int) -> Any:
-    """By default NCCL's watchdog ends a process whose peer has died. This group only raises."""
-    key = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before, os.environ[key] = os.environ.get(key), "0"
-    try:
-        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
-    finally:
-        del os.environ[key]
-        os.environ.update({key: before} if before else {})
 
 
 class Endpoint:

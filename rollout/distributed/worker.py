@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hybridlink.config.generation import Sampling
 from hybridlink.data.toolbox import build_tools
@@ -80,12 +79,6 @@ class RolloutWorker(Endpoint):
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    def generate(self, requests: Sequence[RolloutRequest], temperature: float) -> list[list[Episode]]:
-        """Generate whole groups for a synchronous caller in the same process."""
-        jobs = (Job(request, seed, temperature) for request in requests for seed in request.seeds)
-        episodes = iter(self.engine.gather(map(self._episode, jobs)))
-        return [[next(episodes) for _ in request.seeds] for request in requests]
-
     async def _episode(self, job: Job) -> Episode:
         problem, sampling = job.request.problem, Sampling(temperature=job.temperature)
         system = problem.system_prompt(self._system_prompt)
@@ -124,9 +117,3 @@ class RolloutWorker(Endpoint):
 
     def finish_sync(self, version: int) -> None:
         self.engine.resume(version)
-
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Do a whole sync for a caller in the same process. The names are those of `merged_weights`."""
-        self.engine.pause()
-        self.engine.load_weights(dict(weights))
-        self.engine.resume(self.engine.policy_version + 1)

@@ -17,7 +17,8 @@ from rollout.distributed.learner_rank import LearnerRank
 from rollout.distributed.placement import PlacementPlan, plan_placement
 from rollout.distributed.transports import Broadcast, Ipc, ObjectStore
 from rollout.distributed.weight_sync import Route, plan_routes
-from rollout.distributed.worker import Job, RolloutWorker
+from rollout.distributed.worker import Job
+from tests.support.in_process import LocalWorker
 from tests.support.learner import disturb
 from tests.support.tiny import EIGHT, assert_same_episode, rl_settings, write_rows
 
@@ -28,7 +29,7 @@ def build(trained, eight, tmp_path):
         config = rl_settings(trained, data, tmp_path, minibatches=1, **changes)
         setup = prepare(config)
         learner = LearnerRank(config.learner_settings, setup.folder, setup.agent_config, None, None)
-        worker = RolloutWorker(config.worker_settings, setup.folder, setup.agent_config)
+        worker = LocalWorker(config.worker_settings, setup.folder, setup.agent_config)
         return learner, worker, setup.prompts.draw(2)
 
     return build

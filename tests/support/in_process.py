@@ -6,7 +6,21 @@ import contextlib
 from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.learner import Learner
 from hybridlink.training.run_folder import step_of
-from rollout.distributed.worker import RolloutWorker
+from rollout.distributed.worker import Job, RolloutWorker
+
+
+class LocalWorker(RolloutWorker):
+    """This worker has blocking methods, for a caller in the same process."""
+
+    def generate(self, requests, temperature):
+        jobs = (Job(request, seed, temperature) for request in requests for seed in request.seeds)
+        episodes = iter(self.engine.gather(map(self._episode, jobs)))
+        return [[next(episodes) for _ in request.seeds] for request in requests]
+
+    def load_weights(self, weights):
+        self.start_sync()
+        self.engine.load_weights(dict(weights))
+        self.finish_sync(self.engine.policy_version + 1)
 
 
 class InProcessCluster:
@@ -14,7 +28,7 @@ class InProcessCluster:
 
     def __init__(self, settings, folder, agent_config, resume):
         self.learner = Learner(settings.learner, folder, agent_config, None, resume)
-        self.worker = RolloutWorker(settings.worker, folder, agent_config)
+        self.worker = LocalWorker(settings.worker, folder, agent_config)
         self.update, self.read_thoughts = self.learner.update, self.worker.read_thoughts
         if resume:
             self.worker.engine.policy_version = step_of(resume) - 1

@@ -10,7 +10,7 @@ from hybridlink.model.weights import merged_weights
 from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
 from hybridlink.training.rl.setup import prepare
-from rollout.distributed.worker import RolloutWorker
+from tests.support.in_process import LocalWorker
 from tests.support.sft import settings
 from tests.support.tiny import EIGHT, final_weights, gold, read_lines, rl_settings
 from train_sft import train
@@ -45,7 +45,7 @@ def test_rl_in_bf16_keeps_sampler_and_learner_together(trained, eight, tmp_path,
     setup = prepare(config)
     learner, worker = (
         Learner(config.learner_settings, setup.folder, setup.agent_config, None, None),
-        RolloutWorker(config.worker_settings, setup.folder, setup.agent_config),
+        LocalWorker(config.worker_settings, setup.folder, setup.agent_config),
     )
     assignments = setup.prompts.draw(2)
     model = load_model(trained)
@@ -71,4 +71,4 @@ def test_cpu_bf16_takes_effect_where_the_cpu_has_the_instructions(base, eight, t
         config = rl_settings(tmp_path / "sft" / "final", eight, tmp_path / "rl", cpu_bf16=cpu_bf16)
         setup = prepare(config)
         assert Learner(config.learner_settings, setup.folder, setup.agent_config, None, None).dtype == dtype
-        assert RolloutWorker(config.worker_settings, setup.folder, setup.agent_config).model.head.weight.dtype == dtype
+        assert LocalWorker(config.worker_settings, setup.folder, setup.agent_config).model.head.weight.dtype == dtype
