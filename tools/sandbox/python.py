@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from typing import Protocol
 
 from tools.base import ToolResult, ToolUnavailable
 from tools.locks import lock_folder
@@ -13,12 +12,6 @@ from tools.sandbox.process import Bubblewrap, CommandSandbox
 from tools.settings import PythonSettings
 
 log = logging.getLogger("hybridlink.tools")
-
-
-class Sandbox(Protocol):
-    name: str
-
-    def run(self, code: str) -> ToolResult: ...
 
 
 class PythonTool:
@@ -37,7 +30,7 @@ class PythonTool:
 
 
 @functools.cache
-def _working_sandbox(settings: PythonSettings) -> Sandbox:
+def _working_sandbox(settings: PythonSettings) -> Bubblewrap | CommandSandbox | MontySandbox:
     kind = CommandSandbox if settings.command else MontySandbox if settings.sandbox == "monty" else Bubblewrap
     patient = settings.model_copy(update={"timeout": max(settings.timeout, 60)})
     probe = kind(patient).run("6 * 7")
