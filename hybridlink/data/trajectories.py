@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
@@ -155,12 +155,9 @@ class ChatTurn(Turn):
 
 
 class Trajectory(_Record):
+    format_name: ClassVar[markup.FormatName] = "paper"
     system: str | None = None
     turns: list[Turn] = Field(min_length=1)
-
-    @property
-    def format_name(self) -> markup.FormatName:
-        return "paper"
 
     @property
     def schemas(self) -> list[Schema]:
@@ -176,29 +173,21 @@ class Trajectory(_Record):
     def record(self) -> dict[str, Any]:
         """Return the JSON record. A single turn is written in the paper's schema, and several go under `turns`."""
         values = self.model_dump(exclude_none=True)
-        if len(self.turns) == 1:
+        if len(self.turns) == 1 and self.turns[0].question:
             values |= values.pop("turns")[0]
-        return {"format_version": 1, **values}
+        header = {"format_version": FORMAT_VERSION, "format": "chat"} if "format" in values else {"format_version": 1}
+        return header | values
 
 
 class ChatTrajectory(Trajectory):
+    format_name = "chat"
     format: Literal["chat"] = "chat"
     tools: Annotated[list[Schema], BeforeValidator(read_schemas)] = Field(default_factory=list)
     turns: list[ChatTurn] = Field(min_length=1)  # type: ignore[assignment]
 
     @property
-    def format_name(self) -> markup.FormatName:
-        return self.format
-
-    @property
     def schemas(self) -> list[Schema]:
         return self.tools
-
-    def record(self) -> dict[str, Any]:
-        values = self.model_dump(exclude_none=True)
-        if len(self.turns) == 1 and self.turns[0].question:
-            values |= values.pop("turns")[0]
-        return {"format_version": FORMAT_VERSION, "format": values.pop("format"), **values}
 
 
 def load_trajectory(dumped: dict[str, Any]) -> Trajectory:

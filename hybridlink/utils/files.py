@@ -45,16 +45,21 @@ def discard(folder: Path) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    partial = partial_name(path)
+def scratch_folder(partial: Path) -> Iterator[Path]:
+    """Yield `partial` as an empty folder, and remove what is left of it afterwards."""
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        with naming(path):
-            yield partial
-        publish(partial, path)
+        yield partial
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    with scratch_folder(partial_name(path)) as partial, naming(path):
+        yield partial
+        publish(partial, path)
 
 
 @contextmanager

@@ -4,13 +4,12 @@ A file that the user names with --out is replaced only under --overwrite. In a f
 as glob patterns, and everything else there is the user's.
 """
 
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hybridlink.errors import InputError
-from hybridlink.utils.files import discard, naming, publish
+from hybridlink.utils.files import discard, naming, publish, scratch_folder
 
 
 def check_files(outputs: Iterable[Path | None], overwrite: bool, inputs: Iterable[str | Path | None] = ()) -> None:
@@ -51,17 +50,13 @@ def remove_own(folder: Path, patterns: Iterable[str]) -> None:
 @contextmanager
 def replacing_own(folder: Path, patterns: Iterable[str]) -> Iterator[Path]:
     """Yield an empty folder to fill. Its files then take the place of those in `folder` that match `patterns`."""
-    partial = folder / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     try:
-        with naming(folder):
+        with scratch_folder(folder / ".partial") as partial, naming(folder):
             yield partial
-        remove_own(folder, patterns)
-        for path in sorted(path for path in partial.rglob("*") if path.is_file()):
-            (target := folder / path.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
-            publish(path, target)
+            remove_own(folder, patterns)
+            for path in sorted(path for path in partial.rglob("*") if path.is_file()):
+                (target := folder / path.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
+                publish(path, target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        if not any(folder.iterdir()):
+        if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()

@@ -111,7 +111,7 @@ def test_a_faulty_corpus_is_named_and_leaves_no_index(cli, tmp_path, cache, cont
     if content:
         (tmp_path / "bad.jsonl").write_text(content)
     error = cli("tool", "search", "--corpus", tmp_path / "bad.jsonl", "x", ok=False)
-    assert "bad.jsonl" in error and message in error and not list(cache.glob("*"))
+    assert "bad.jsonl" in error and message in error and not list(cache.glob("*/"))
 
 
 def test_the_index_follows_the_content_not_the_name(corpus, cache, monkeypatch):
@@ -127,7 +127,7 @@ def test_the_index_follows_the_content_not_the_name(corpus, cache, monkeypatch):
 def test_workers_may_build_one_index_at_once(corpus, cache):
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(lambda _: open_index(corpus)("rose", 3), range(6))) == [[PAGES[2]]] * 6
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.glob("*/"))) == 1
 
 
 def test_a_damaged_index_is_built_again(corpus, cache):

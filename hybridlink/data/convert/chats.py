@@ -7,8 +7,7 @@ from typing import Any
 from hybridlink import markup
 from hybridlink.data.conversion import Record, Unusable
 from hybridlink.data.convert.inline import read_reply, tagged_results
-from hybridlink.data.convert.message import Message, Role, json_calls
-from hybridlink.data.convert.parts import plain_text, read_content
+from hybridlink.data.convert.message import Message, Role, json_calls, plain_text, read_content
 from hybridlink.data.convert.rounds import chat_turns, turns_of
 from hybridlink.data.convert.toolace import bracketed_calls
 from hybridlink.data.io.rows import Row, unpack
@@ -99,7 +98,8 @@ def record_of(
     system = _system(row, instructions)
     trajectory = Trajectory(turns=turns)
     tools = {step.call.tool: f"calls {step.call.tool}" for step in trajectory.rounds() if step.call}
-    if (described := _described_tools(row, tool_names)) or system:
+    described = {tool["name"]: markup.schema_description(**tool) for tool in _functions(row, tool_names)}
+    if described or system:
         format_rules = markup.default_system_prompt((tools | described).items(), latent=True)
         trajectory = Trajectory(system=f"{system}\n\n{format_rules}".strip(), turns=turns)
     return _with_gold(row, index, trajectory)
@@ -154,15 +154,6 @@ def _reply(text: str, is_call: bool) -> list[Message]:
 def _results(message: Message) -> list[Message]:
     """Some layouts give results in tags, and in the user's name."""
     return [replace(message, role="tool", text=result) for result in tagged_results(message.text)] or [message]
-
-
-def _described_tools(row: Row, tool_names: Mapping[str, str]) -> dict[str, str]:
-    return {
-        function["name"]: markup.schema_description(
-            function["name"], function.get("description"), function.get("parameters")
-        )
-        for function in _functions(row, tool_names)
-    }
 
 
 def _functions(row: Row, tool_names: Mapping[str, str]) -> Iterator[dict[str, Any]]:

@@ -1,11 +1,14 @@
-"""Hermes, ARPO, Search-R1 and ReTool write calls and results as tags in a message's text, which this module reads."""
+"""This module reads the reasoning, calls and results that stand as tags in a message's text.
+
+Hermes, ARPO, Search-R1 and ReTool write calls so, and OpenThoughts and others have their own markers for reasoning.
+"""
 
 import itertools
 import re
 from collections.abc import Iterator
 
+from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert.message import Call, Message, json_calls
-from hybridlink.data.convert.thoughts import split_thought, with_think_tags
 from hybridlink.data.io.rows import unpack
 from hybridlink.markup import END_THINK, THINK
 
@@ -18,6 +21,14 @@ _WHOLE_RESULT = re.compile(rf"\s*<({'|'.join(_RESULT_TAGS)})>(.*?)</\1>(?=\s*(?:
 _CALL_GOES_ON = re.compile(r"\s*(?:\Z|<(?:python|search)>)")
 _FENCED = re.compile(r"```(?:py|python3?)?[ \t]*\n(.*?)\s*```", re.DOTALL)
 _END_TOKEN = re.compile(r"<\|(?:im_end|endoftext|eot_id)\|>\s*\Z")
+MARKERS = {
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<reasoning>": "</reasoning>",
+    "[THINK]": "[/THINK]",
+}
+_SOLUTION = re.compile(r"<\|(?:begin|end)_of_solution\|>")
 
 
 def read_reply(reply: str) -> Iterator[Message]:
@@ -77,3 +88,21 @@ def _json_body(text: str, opening: re.Match[str]) -> tuple[str, int] | None:
         if not isinstance(unpack(body := text[opening.end() : ending.start()]), str):
             return body, ending.end()
     return None
+
+
+def with_think_tags(reply: str) -> str:
+    """Replace a marker that opens the reply with think tags. Elsewhere, a marker may be what the reply is about."""
+    for opening, closing in MARKERS.items():
+        if reply.lstrip().startswith(opening):
+            reply = reply.replace(opening, THINK).replace(closing, END_THINK)
+    return _SOLUTION.sub("", reply)
+
+
+def split_thought(prose: str, before_call: bool) -> tuple[str, str]:
+    """Split prose into the reasoning and the text after it. A think block may stay open across a call."""
+    thought, closed, text = prose.rpartition(END_THINK)
+    if THINK in text and before_call:
+        thought, text = prose, ""
+    elif THINK in text and not closed:
+        raise Unusable("a think block is never closed")
+    return re.sub(r"</?think>", "", thought).strip(), text.strip()

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from hybridlink.data.conversion import Converter, Record, Unusable, in_order
 from hybridlink.data.convert import arithmetic, chats
-from hybridlink.data.convert.alpaca import from_alpaca, is_solution, read_alpaca
 from hybridlink.data.convert.multihop import from_multihop
-from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_solution
+from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_alpaca, from_solution, is_solution, read_alpaca
 from hybridlink.data.io.rows import BadRow, Row
 from hybridlink.data.toolbox import build_tools
 from hybridlink.data.trajectories import is_trajectory
 from hybridlink.errors import InputError
 from hybridlink.markup import FormatName
 from hybridlink.utils.console import log
-from tools.base import Tool
 from tools.settings import ToolSettings
 
+LAYOUTS = ("mawps", "gsm8k", "multihop", "messages", "sharegpt", "alpaca", "solution")
+_READERS = {"messages": chats.read_chat, "sharegpt": chats.read_chat, "alpaca": read_alpaca}
 _FIRST_ROWS = 64  # This many rows decide the format.
 
 
@@ -31,9 +31,6 @@ class Options:
     tool_names: Mapping[str, str]
     keep_unsupported: bool
 
-    def tool(self, name: str) -> Tool:
-        return build_tools([name], self.tools)[0]
-
 
 class Dropped(NamedTuple):
     reason: str
@@ -41,28 +38,17 @@ class Dropped(NamedTuple):
     malformed: bool = False  # If it is set, `reason` is the whole error, with its place.
 
 
-def _renaming(convert: Callable[..., Record]) -> Callable[[Options], Converter]:
-    return lambda options: functools.partial(convert, tool_names=options.tool_names)
-
-
-LAYOUTS: dict[str, Callable[[Options], Converter]] = {
-    "mawps": lambda options: functools.partial(arithmetic.from_mawps, python=options.tool("python")),
-    "gsm8k": lambda options: functools.partial(arithmetic.from_gsm8k, python=options.tool("python")),
-    "multihop": lambda options: functools.partial(
-        from_multihop, search=options.tool("search"), keep_unsupported=options.keep_unsupported
-    ),
-    "messages": _renaming(chats.from_chat),
-    "sharegpt": _renaming(chats.from_chat),
-    "alpaca": _renaming(from_alpaca),
-    "solution": _renaming(from_solution),
-}
-
-
-_READERS = {"messages": chats.read_chat, "sharegpt": chats.read_chat, "alpaca": read_alpaca}
-_BY_FORMAT = {
-    "paper": LAYOUTS,
-    "chat": {name: _renaming(functools.partial(chats.in_chat_format, read=read)) for name, read in _READERS.items()},
-}
+def _converter(layout: str, options: Options, form: FormatName) -> Converter:
+    if form == "chat":
+        return functools.partial(chats.in_chat_format, tool_names=options.tool_names, read=_READERS[layout])
+    if layout in ("mawps", "gsm8k"):
+        (python,) = build_tools(["python"], options.tools)
+        return functools.partial(arithmetic.from_mawps if layout == "mawps" else arithmetic.from_gsm8k, python=python)
+    if layout == "multihop":
+        (search,) = build_tools(["search"], options.tools)
+        return functools.partial(from_multihop, search=search, keep_unsupported=options.keep_unsupported)
+    convert = {"alpaca": from_alpaca, "solution": from_solution}.get(layout, chats.from_chat)
+    return functools.partial(convert, tool_names=options.tool_names)
 
 
 def detect_format(rows: Iterator[Row | BadRow], layout: str | None) -> tuple[FormatName, Iterator[Row | BadRow]]:
@@ -104,15 +90,14 @@ def convert_rows(
     rows: Iterable[tuple[int, Row | BadRow]], layout: str | None, options: Options, form: FormatName = "paper"
 ) -> Iterator[Record | Dropped]:
     """Convert rows on several threads. Each row comes with its number in the file."""
-    layouts = _BY_FORMAT[form]
-    converter = functools.cache(lambda name: layouts[name](options))  # Only the tools that a row needs are started.
+    converter = functools.cache(lambda name: _converter(name, options, form))  # A tool starts only if a row needs it.
 
     def prepare(index: int, row: Row | BadRow) -> Callable[[], Record | Dropped]:
         try:
             if isinstance(row, BadRow):
                 raise row
             name = layout or detect_layout(row)
-            if name not in layouts:
+            if form == "chat" and name not in _READERS:
                 raise InputError(f"{row.where}: --format {form} is written from messages, and this is a {name} row")
         except InputError as error:
             return functools.partial(Dropped, str(error), "", malformed=True)

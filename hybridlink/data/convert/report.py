@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from hybridlink import markup
 from hybridlink.data.conversion import Record
+from hybridlink.data.convert.inline import MARKERS
 from hybridlink.data.convert.layouts import Dropped
 from hybridlink.data.convert.multihop import EVIDENCE
-from hybridlink.data.convert.thoughts import MARKERS
 from hybridlink.data.io.rows import Row
 from hybridlink.data.trajectories import Trajectory, parse_trajectory
 from hybridlink.errors import InputError
