@@ -19,12 +19,12 @@ from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import Bucket, Shapes
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.rl.rollout_config import WorkerSettings
-from rewards.plugins import trl_arguments, trl_reward
+from rewards.plugins import run_beside_instance
 from rollout.backends.load import load_backend
 from rollout.distributed.transports import Endpoint
 from rollout.engine.sequence import Request
 from rollout.envs.base import ToolEnvironment
-from rollout.envs.problems import HostedEnvironment, run_problem
+from rollout.envs.problems import run_problem
 from rollout.episode import make_request, with_readings
 from rollout.loading import make_engine
 from tools.environments.environments import open_environments
@@ -86,15 +86,8 @@ class RolloutWorker(Endpoint):
         def first_request(prompt: Any, tools: Any) -> Request:
             return make_request(self.model, prompt, job.request.rules, sampling, job.seed, system, tools)
 
-        async def run_reward_functions(env: HostedEnvironment, episode: Episode) -> None:
-            for reference in job.request.environment_functions:
-                name = reference.rpartition(":")[2]
-                read = functools.partial(trl_reward, name)
-                episode.function_rewards[name] = await env.run_reward(reference, trl_arguments(episode, problem), read)
-
-        return await run_problem(
-            self.engine, self.tools, self._environments, problem, first_request, run_reward_functions
-        )
+        on_end = functools.partial(run_beside_instance, job.request.environment_functions, problem)
+        return await run_problem(self.engine, self.tools, self._environments, problem, first_request, on_end)
 
     def read_thoughts(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Decode the episodes' thoughts for the run's samples. A GPU with no room for that leaves them unread."""
