@@ -11,7 +11,7 @@ from hybridlink.episode import Episode
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.training.resharding import resumable
 from hybridlink.training.rl.config import ClusterSettings
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.run_folder import step_of
 from hybridlink.training.sharding import choose_deepspeed, require_deepspeed

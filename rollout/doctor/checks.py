@@ -20,8 +20,8 @@ from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.weights import merged_weights, plain_parameters
 from hybridlink.training.api import train_sft
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.losses import Sample
 from rollout.doctor.tiny_copy import write_tiny_copy
 from rollout.episode import generate, make_request
 from rollout.loading import make_engine

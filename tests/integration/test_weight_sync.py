@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed import weight_sync
 from rollout.distributed.cluster import connect

@@ -10,7 +10,7 @@ import torch
 from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.weights import merged_weights, trainable
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.rl.replay import replay
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.learner_rank import LearnerRank

@@ -23,7 +23,7 @@ from hybridlink.training.estimate import memory
 from hybridlink.training.estimate import rl as estimate
 from hybridlink.training.rl import learner, optimizer
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.sharding import read_deepspeed_config
 
 # Weights, activations and logits have about the shares that they have in a large model.

@@ -8,7 +8,7 @@ import torch
 
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import weights_to_save
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.sharding import read_deepspeed_config
 from tests.support.learner import make_learner, roll_out
 from tests.support.ranks import LORA, sharding

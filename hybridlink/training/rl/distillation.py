@@ -12,7 +12,7 @@ from hybridlink.episode import Episode, Prompt, Segment, Text, Thought
 from hybridlink.model.devices import upload
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.training.rl.learner_config import LearnerSettings
-from hybridlink.training.rl.policy_batch import PolicyBatch
+from hybridlink.training.rl.replay import PolicyBatch
 
 Context = tuple[int, ...]
 Thoughts = dict[Context, list[int] | None]  # The teacher's thought after a context is None if it did not finish.

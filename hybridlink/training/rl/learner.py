@@ -21,19 +21,16 @@ from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import training_dtype
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.rehearsal import rehearse_checkpoint
-from hybridlink.model.weights import make_trainable, weights_to_save
+from hybridlink.model.weights import gathered, make_trainable, weights_to_save
 from hybridlink.training.batching import fill, micro_batches
 from hybridlink.training.compiling import compile_model
 from hybridlink.training.integrity import STATE
-from hybridlink.training.rl import grpo
 from hybridlink.training.rl.distillation import Teacher
-from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner_config import LearnerSettings
-from hybridlink.training.rl.losses import Tokens, policy_loss
+from hybridlink.training.rl.losses import Sample, Tokens, importance_weights, kl_estimate, policy_loss
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
-from hybridlink.training.rl.policy_batch import PolicyBatch
 from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
-from hybridlink.training.rl.replay import following_loss, replay
+from hybridlink.training.rl.replay import PolicyBatch, following_loss, replay
 from hybridlink.training.rounds import round_lengths
 from hybridlink.training.sft.losses import JointLoss, Loss, TextLoss
 from hybridlink.training.sharding import zero_stage
@@ -139,7 +136,7 @@ class Learner:
         elif probes := self._plan(samples[:_GAP_EPISODES]):
             metrics["logprob_gap"] = self._gap([(batch, self._logprobs(batch, rounds=0)) for batch in probes])
         if self._readability and batches:
-            with self.optimizer.gathered(reading_parameters(self.model)):
+            with gathered(reading_parameters(self.model)):
                 for batch in batches:
                     batch.readings = read_chunks(self.model, batch.episodes)
         if self.teacher and batches:
@@ -179,9 +176,9 @@ class Learner:
         if self.reference:
             with torch.no_grad():
                 reference = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds).logprobs
-            kl = grpo.kl_estimate(logprobs, reference)
+            kl = kl_estimate(logprobs, reference)
         # Both terms are means over what the sampler drew, so both are corrected for its distribution.
-        importance = grpo.importance_weights(batch.old_logprobs, batch.rollout_logprobs, config.importance_cap)
+        importance = importance_weights(batch.old_logprobs, batch.rollout_logprobs, config.importance_cap)
         metrics = {
             "loss": batch.weight * (batch.token_weights * importance * (config.kl * kl - objective)).sum() / tokens,
             "kl": batch.weight * kl.sum() / tokens,

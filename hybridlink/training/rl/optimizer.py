@@ -1,12 +1,10 @@
 """The learner's fused AdamW runs in one process, or is sharded by DeepSpeed."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hybridlink.errors import InputError
 from hybridlink.model.devices import training_dtype
@@ -43,9 +41,6 @@ class LocalOptimizer:
         self._adamw.zero_grad()
         return norm
 
-    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def save(self, folder: Path) -> None:
         save_trainable(self._model, folder)
         torch.save(self._adamw.state_dict(), folder / _OPTIMIZER)
@@ -79,12 +74,6 @@ class ShardedOptimizer:
         _set_lr(self._adamw, lr)
         self._engine.step()
         return torch.as_tensor(self._engine.get_global_grad_norm(), device=self._engine.device)
-
-    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
-        """Under ZeRO-3, gather these parameters outside a forward pass. Every rank must enter it."""
-        import deepspeed
-
-        return deepspeed.zero.GatheredParameters(parameters)
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=True)

@@ -7,8 +7,8 @@ import torch
 
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import merged_weights
-from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.rl.setup import prepare
 from tests.support.in_process import LocalWorker
 from tests.support.sft import settings

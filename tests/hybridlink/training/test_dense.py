@@ -15,8 +15,8 @@ from hybridlink.model.checkpoint import load_model, load_renderer
 from hybridlink.model.links.paper import offset_signs
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.training.paper_link import link_error
-from hybridlink.training.rl.grpo import Sample
 from hybridlink.training.rl.learner import Learner
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.losses import JointLoss
 from rollout import Agent

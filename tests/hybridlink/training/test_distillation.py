@@ -9,8 +9,8 @@ from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
 from hybridlink.training.batching import MicroBatch
 from hybridlink.training.rl.distillation import Teacher
-from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.policy_batch import PolicyBatch
+from hybridlink.training.rl.losses import Sample
+from hybridlink.training.rl.replay import PolicyBatch
 from hybridlink.training.rl.setup import check_learner
 from hybridlink.training.sft.losses import TextLoss
 from tests.support.learner import make_learner, roll_out, settings

@@ -12,26 +12,26 @@ from hybridlink.episode import Episode, Text
 from hybridlink.errors import RunStopped
 from hybridlink.model.weights import trainable, weights_to_save
 from hybridlink.training.batching import micro_batches
-from hybridlink.training.rl import grpo
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl import losses
+from hybridlink.training.rl.losses import Sample
 from tests.support.learner import make_learner, roll_out
 from tests.support.tiny import files_limited_to
 
 
 def test_advantages():
-    assert grpo.advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
-    assert grpo.advantages([0.2] * 8) == [0] * 8 and grpo.advantages([0.1] * 3) == [0] * 3
-    assert grpo.advantages([1.0]) == [0]
+    assert losses.advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+    assert losses.advantages([0.2] * 8) == [0] * 8 and losses.advantages([0.1] * 3) == [0] * 3
+    assert losses.advantages([1.0]) == [0]
 
 
 def test_the_objective_equals_hand_computed_values():
     ratios = torch.tensor([1.0, 1.5, 0.5, 0.5, 2.0, 9.0])
-    objective = grpo.surrogate(ratios, torch.tensor([2.0, 2, 2, -2, -2, -2]), 0.2, 0.2, 3.0)
+    objective = losses.surrogate(ratios, torch.tensor([2.0, 2, 2, -2, -2, -2]), 0.2, 0.2, 3.0)
     assert objective.tolist() == pytest.approx([2, 2.4, 1, -1.6, -4, -6])
-    assert grpo.importance_weights(ratios.log(), torch.zeros(6), 1.8).tolist() == pytest.approx(
+    assert losses.importance_weights(ratios.log(), torch.zeros(6), 1.8).tolist() == pytest.approx(
         [1, 1.5, 0.5, 0.5, 1.8, 1.8]
     )
-    assert grpo.kl_estimate(torch.tensor([-1.0, -2]), torch.tensor([-1.0, -1])).tolist() == pytest.approx(
+    assert losses.kl_estimate(torch.tensor([-1.0, -2]), torch.tensor([-1.0, -1])).tolist() == pytest.approx(
         [0, math.e - 2]
     )
 

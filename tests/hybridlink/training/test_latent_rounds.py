@@ -12,7 +12,7 @@ from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import trainable
-from hybridlink.training.rl.grpo import Sample, kl_estimate
+from hybridlink.training.rl.losses import Sample, kl_estimate
 from hybridlink.training.rl.readability import read_chunks
 from hybridlink.training.rl.replay import replay
 from hybridlink.training.rl.setup import check_learner

@@ -10,7 +10,7 @@ import torch
 from hybridlink.episode import Episode, Text
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import trainable
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from tests.support.learner import make_learner, roll_out, settings
 from tests.support.tiny import save
 

@@ -12,7 +12,7 @@ from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import load_model, read_agent_config
 from hybridlink.model.layout import Slot
 from hybridlink.training.lookahead import Written, cut, token_states, with_chunks
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from hybridlink.training.rl.setup import check_learner
 from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare

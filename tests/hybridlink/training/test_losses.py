@@ -15,7 +15,7 @@ from hybridlink.errors import InputError
 from hybridlink.model.checkpoint import load_model
 from hybridlink.training.rl import losses
 from hybridlink.training.rl.config import RLConfig
-from hybridlink.training.rl.grpo import Sample
+from hybridlink.training.rl.losses import Sample
 from tests.support.learner import make_learner, roll_out, settings
 
 LENGTHS, ADVANTAGES, BUDGET = [9, 3, 12, 6, 7, 5], [1.3, -0.4, -1.1, 0.8, 0.0, 0.5], 20
