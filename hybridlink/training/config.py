@@ -34,7 +34,22 @@ class TrainingConfig(RunSettings, ToolSettings):
         """Return the settings that a checkpoint remembers. They are fit to publish, and omit the machine's own."""
         machine = {"output", "ray_address", "report_to", *ToolSettings.model_fields}
         values = self.model_dump(mode="json", exclude=machine)
-        values["non_default"] = self.model_dump(mode="json", exclude=machine | {"model"}, exclude_defaults=True)
+        chosen = self.model_dump(mode="json", exclude=machine | {"model"}, exclude_defaults=True)
+        # Some defaults follow from these keys, as the lookahead link's learning rates do.
+        leading = {key: getattr(self, key) for key in ("data", "link", "lora", "environment") if key in chosen}
+        defaults = type(self).model_validate({"model": self.model, "output": self.output, **leading})
+        values["non_default"] = _changes(chosen, defaults.model_dump(mode="json", exclude={*leading}))
         if Path(self.model).exists():
             values |= {"model": str(Path(self.model).resolve()), "local_model": True}
         return public_settings({"stage": kind, **values})
+
+
+def _changes(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return the nested `values` without those that equal their default."""
+    changes = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            changes |= {key: inner} if (inner := _changes(value, defaults[key])) else {}
+        elif value != defaults.get(key, ...):
+            changes[key] = value
+    return changes

@@ -164,3 +164,10 @@ def test_make_installs_what_a_config_needs_and_nothing_into_the_users_python():
     assert "pip install" in commands("VENV=none") and "hybridlink.commands.needs" in commands("VENV=none")
     own = commands(f"PYTHON={sys.executable}")
     assert "pip" not in own and "--nnodes 4 --node-rank 0 --master-addr head" in own
+
+
+def test_a_recipe_lists_as_changed_only_what_the_user_chose():
+    sft = SFTConfig(model="m", output="o", data="generated", link="lookahead", batch_size=6)
+    assert sft.recipe("sft")["non_default"].keys() == {"data", "link", "batch_size"}
+    rl = RLConfig(model="m", output="o", environment="shop.py:Shop", rules={"budget": 9}, validation={"data": "seeds"})
+    assert rl.recipe("rl")["non_default"]["rules"] == {"budget": 9} and "reward" not in rl.recipe("rl")["non_default"]
