@@ -54,6 +54,7 @@ class Group:
         return [
             self.request.problem.record_with(episode)
             | {"messages": to_messages(episode), "reward": earned and earned.total}
+            | ({"reward_functions": earned.own} if earned and earned.own else {})
             | ({"thoughts": episode.thoughts} if any(episode.thoughts) else {})
             for episode, earned in zip(episodes, self.rewards, strict=True)
         ]

@@ -1,6 +1,7 @@
 """A transcript is an episode's record as a log that people read."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ def _said(message: dict[str, Any]) -> Iterator[str]:
 
 
 def _with_steps(output: str, spans: list[dict[str, Any]], thoughts: Sequence[str] = ()) -> str:
-    for span, thought in zip(spans, thoughts or [""] * len(spans), strict=True):
-        output = output.replace("<latent></latent>", f"<latent>[{span['steps']} steps]{thought}</latent>", 1)
-    return output
+    """Put each span's length and thought after its `<latent>`. A span that was cut off has no `</latent>`."""
+    pairs = zip(spans, thoughts or [""] * len(spans), strict=True)
+    filled = (f"[{span['steps']} steps]{thought}" for span, thought in pairs)
+    return re.sub(r"(?m)<latent>(?=</latent>|$)", lambda opening: opening[0] + next(filled, ""), output)

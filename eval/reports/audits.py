@@ -23,7 +23,7 @@ def read_audit(path: Path) -> Record:
 
 
 def intervention_rows(audit: Record) -> list[list[str]]:
-    rows = [["latents", "accuracy (95% CI)", "change in points (95% CI)"]]
+    rows = [["thoughts", "accuracy (95% CI)", "change in points (95% CI)"]]
     for name, result in audit["results"].items():
         low, high, least, most = (100 * value for value in (*result["ci95"], *result["change_ci95"]))
         change = "" if name == "intact" else f"{100 * result['change']:+.1f} ({least:+.1f} to {most:+.1f})"
@@ -45,20 +45,24 @@ def length_rows(audit: Record) -> list[list[str]]:
 
 
 def findings(audit: Record) -> list[str]:
+    """Each question is followed by its answer, and by the test that gave it."""
     answers = {key: answer.title() for key, answer in audit["verdicts"].items()}
     lines = [f"{audit['with_thoughts']} of {audit['n']} episodes hold a latent span."]
     if failures := audit.get("failures"):
         lines += [f"The environment or a reward failed in {failures} episodes, which count as the lowest score or 0."]
-    lines += [f"Are the thoughts used? {answers['used']}. (Does another problem's span cost accuracy?)"]
-    lines += [f"  {key.removeprefix('used: ')}'s? {answers[key]}." for key in answers if key.startswith("used: ")]
-    if "needed" in answers:
-        lines += [f"Are they needed? {answers['needed']}. (Does removing them?)"]
+    lines += [
+        f"Are the thoughts used? {answers['used']}. They are if another problem's span (swapped) lowers the score."
+    ]
+    members = {key.removeprefix("used: "): answer for key, answer in answers.items() if key.startswith("used: ")}
+    lines += [f"Are {member}'s used? {answer}." for member, answer in members.items()]
+    if needed := answers.get("needed"):
+        lines += [f"Are they needed? {needed}. They are if removing them lowers the score."]
     if faithful := answers.get("faithful"):
-        lines += [f"Is the reading faithful? {faithful}. (Does it serve in place of thoughts that are used?)"]
+        lines += [f"Is the reading faithful? {faithful}. It is if it can take the place of thoughts that are used."]
     if audit.get("merged"):
         lines += ["The thoughts are merged from tokens, so their reading is exact and needs no test."]
     if beats := answers.get("beats_pause"):
-        lines += [f"Do they beat pause tokens? {beats}. (Is {public_name(audit['control'])} less accurate?)"]
+        lines += [f"Do they beat pause tokens? {beats}. They do if {public_name(audit['control'])} is less accurate."]
     return lines
 
 

@@ -17,7 +17,7 @@ _SFT_CHARTS = {
 _RL_CHARTS = {
     "Reward": ("reward", "eval_reward"),
     "Reward functions": ("reward_of_",),
-    "Accuracy": ("accuracy", "eval_accuracy"),
+    "Accuracy": ("accuracy", "eval_accuracy", "well_formed"),
     "RL loss": ("loss", "link_loss"),
     "Entropy": ("entropy",),
     "Groups without advantage": ("groups", "zero_variance_groups", "dropped_groups"),
@@ -26,6 +26,8 @@ _RL_CHARTS = {
     "Tool calls per episode": ("tool_calls",),
     "Log-prob gap": ("logprob_gap",),
 }
+TITLES = (*_SFT_CHARTS, *_RL_CHARTS)
+_TICK_CHARS = 32  # A longer name would leave its plot no room.
 _MARKERS = "os^DvP"  # The marker changes after matplotlib's ten colours.
 
 
@@ -64,16 +66,28 @@ def _over_time(lines: dict[str, list[tuple[int, float]]], stages: dict[Any, int]
     def draw(axes: Any) -> None:
         for key, points in lines.items():
             axes.plot(*zip(*points, strict=True), label=key, linewidth=1, marker="." if len(points) < 30 else "")
-        for stage, start in stages.items():
+        steps = [step for points in lines.values() for step, _ in points]
+        first, last = min(steps), max(steps)
+        for number, (stage, start) in enumerate(stages.items()):
             if start:
                 axes.axvline(start, color="grey", linestyle=":", linewidth=1)
-            if stage:
-                place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "va": "top", "clip_on": True}
-                axes.text(start, 0.99, f" {stage}", color="grey", fontsize=7, **place)
+            if stage and start <= last:  # The names stand above the plot, on two lines in turn.
+                late = start > (first + last) / 2
+                place = {
+                    "xycoords": axes.get_xaxis_transform(),
+                    "textcoords": "offset points",
+                    "annotation_clip": False,
+                }
+                offset = (4 if late else -4, 2 + 9 * (number % 2))
+                name = f"{stage} ▾" if late else f"▾ {stage}"
+                axes.annotate(name, (max(start, first), 1), offset, ha="right" if late else "left", fontsize=8, **place)
         if logarithmic:
             axes.set_yscale("log", nonpositive="mask")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
+        elif min(value for points in lines.values() for _, value in points) >= 0:
+            top = 1.05 * axes.get_ylim()[1]
+            axes.set_ylim(-0.03 * top, top)  # Without zero on the axis, noise would fill the plot.
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_xlabel("step")
 
@@ -100,9 +114,7 @@ def trade_off(results: list[Record]) -> Draw:
             axes.plot(*zip(*sorted(points), strict=True), color="grey", linewidth=1, zorder=0)
         most = max(row["forward_passes"] or 0 for row in results)
         axes.set(xlabel="forward passes per problem", xlim=(0, 1.1 * most or 1), ylabel="accuracy")
-        axes.set_ylim(
-            min(0, *(row["accuracy"] for row in results)) - 0.03, max(1, *(row["accuracy"] for row in results)) + 0.03
-        )
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
 
     return draw
 
@@ -117,7 +129,7 @@ def changes(named: list[tuple[str, Record]], label: str) -> Draw:
             [100 * record["change"] for record in records], range(len(named)), xerr=errors, fmt="o", capsize=3
         )
         axes.axvline(0, color="grey", linewidth=1)
-        axes.set_yticks(range(len(named)), [name for name, _ in named])
+        axes.set_yticks(range(len(named)), [name[:_TICK_CHARS] for name, _ in named])
         axes.set(xlabel=label, ylim=(len(named) - 0.5, -0.5))
 
     return draw

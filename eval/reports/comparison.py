@@ -51,15 +51,6 @@ def comparison_rows(comparisons: Sequence[Record]) -> list[list[str]]:
     return [header, *rows]
 
 
-def in_words(pair: Record) -> str:
-    low, high = pair["change_ci95"]
-    outcome = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly higher or lower than"
-    own, other = (f"{run['model']} ({variant(run)})" for run in (pair, pair["against"]))
-    passes = pair["forward_passes_change"]
-    cost = f", in {abs(passes):.1f} {'more' if passes > 0 else 'fewer'} forward passes a problem" if passes else ""
-    return f"On {pair['task']}, {own} scores {outcome} {other}{cost}."
-
-
 def change_in_points(pair: Record) -> str:
     low, high = pair["change_ci95"]
     return f"{100 * pair['change']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from eval.reports import charts
+from eval.reports import charts, words
 from eval.reports.audits import findings, intervention_rows, length_rows, read_audit
-from eval.reports.comparison import compare_runs, comparison_rows, in_words
+from eval.reports.comparison import compare_runs, comparison_rows
 from eval.reports.pages import check_page, write_page
 from eval.runner.folder import EPISODES, SUMMARY, Label, read_episodes
 from hybridlink.errors import InputError, suggest
@@ -19,7 +19,6 @@ from hybridlink.utils.digests import measured_on
 from hybridlink.utils.files import read_json
 from hybridlink.utils.published import public_name
 from hybridlink.utils.results import Record, read_results, result_rows, variant
-from rollout.transcript import transcript
 
 _EPISODES = 3
 _LABEL_CHARS = 20  # A figure's legend shows this much of a model's name.
@@ -99,33 +98,36 @@ def write_report(
     for note in notes:
         log.warning("%s", note)
 
-    figures: list[Figure] = []
-    words = []
-    for folder, rows in sorted(runs.items(), key=lambda item: "stage" not in item[1][0]):
-        label = "" if [folder] == [*roots] else f" ({names.get(folders[folder]) or folders[folder]})"
-        if len(scores := [row["eval_accuracy"] for row in rows if row.get("eval_accuracy") is not None]) > 1:
-            words.append(f"Validation accuracy{label} went from {scores[0]:.1%} to {scores[-1]:.1%}.")
-        figures += [(name + label, draw) for name, draw in charts.curves(rows)]
+    labels = {own: "" if [own] == [*roots] else f" ({names.get(folders[own]) or folders[own]})" for own in runs}
     names.require_all_used()
     paths = dict.fromkeys(result["folder"] / EPISODES for result in results)
     stored = {path.parent: read_episodes(path) for path in paths if path.exists()}
     for result in results:
         result["episodes"] = stored.get(result["folder"], {}).get(Label.of(result), {})
     comparisons = _comparisons(results, against)
-    figures += _result_figures(results, comparisons, audits)
+    result_figures = [*_result_figures(results, comparisons, audits)]
+    figures = result_figures + _training_figures(runs, labels)
     by_file = dict(zip(_file_names([name for name, _ in figures]), figures, strict=True))
     tables = [("Evaluation", result_rows([own | {"model": own["name"]} for own in results]))] if results else []
-    tables += [("Paired comparison", comparison_rows(comparisons))] if comparisons else []
+    for (task, first), pairs in _by_reference(comparisons).items():  # The heading has the columns that never differ.
+        rows = [[run, *cells] for _, run, _, *cells in comparison_rows(pairs)]
+        tables.append((f"Paired comparison with {first} ({task})", rows))
     current = (own for folder, own in summaries.items() if all(record["folder"] != folder for record in stale))
     verdicts = [(own["verdict"]["lines"], own["verdict"]["table"]) for own in current if "verdict" in own]
+    summary = [
+        *notes,
+        *(() if verdicts else words.about_results(results, comparisons)),
+        *map(words.about_audit, audits),
+    ]
+    summary += [line for folder, rows in runs.items() for line in words.about_training(rows, labels[folder])]
     write_page(
         out,
         "report.html",
         title=title or ", ".join(folders[root] for root in roots),
         verdicts=verdicts,
-        words=words + ([] if verdicts else [*map(in_words, comparisons)]),
-        episodes=_examples(results[-1], shown) if results else [],
-        stale=notes,
+        words=summary,
+        episodes=_examples(results, labels, shown),
+        result_charts=len(result_figures),
         charts=[  # An SVG that is shown as an image can run no script.
             (name, file, base64.b64encode(charts.render(draw, "svg")).decode())
             for file, (name, draw) in by_file.items()
@@ -213,26 +215,39 @@ def _comparisons(results: list[Record], against: str | None) -> list[Record]:
     return comparisons
 
 
-def _examples(result: Record, count: int) -> list[tuple[str, str]]:
-    """Return a heading and a transcript for the first episodes, without tool results, which may be private."""
-    examples = []
-    for _, record in sorted(result["episodes"].items())[: max(count, 0)]:
-        output = re.sub(r"(?s)<result>.*?</result>", "<result>…</result>", record["output"])
-        messages = [{"role": "user", "content": record["question"]}, {"role": "assistant", "content": output}]
-        text = transcript(record | {"messages": messages})
-        examples.append((f"{result['label']}: score {record['score'] or 0:g}", text))
-    return examples
+def _by_reference(comparisons: list[Record]) -> dict[tuple[str, str], list[Record]]:
+    """Group the comparisons by their task, and by the label of the result that they are paired with."""
+    groups: dict[tuple[str, str], list[Record]] = {}
+    for pair in comparisons:
+        groups.setdefault((pair["task"], pair["against"]["label"]), []).append(pair)
+    return groups
+
+
+def _examples(results: list[Record], runs: dict[Path, str], count: int) -> list[tuple[str, str]]:
+    """Show episodes of the last result, or else of the latest step of the last RL run."""
+    for result in reversed(results):
+        if episodes := result["episodes"]:
+            return words.examples([episodes[key] for key in sorted(episodes)], "score", result["label"], count)
+    for folder, label in reversed(runs.items()):
+        if samples := RunFolder(folder).read("samples.jsonl"):
+            latest = [record for record in samples if record["step"] == samples[-1]["step"]]
+            return words.examples(latest, "reward", f"step {latest[0]['step']}{label}", count)
+    return []
+
+
+def _training_figures(runs: dict[Path, list[Record]], labels: dict[Path, str]) -> list[Figure]:
+    """Several runs' figures of one kind follow each other, so that they stand side by side."""
+    curves = [(name, labels[folder], draw) for folder, rows in runs.items() for name, draw in charts.curves(rows)]
+    return [(name + label, draw) for title in charts.TITLES for name, label, draw in curves if name == title]
 
 
 def _result_figures(results: list[Record], comparisons: list[Record], audits: list[Record]) -> Iterator[Figure]:
     for task in dict.fromkeys(result["task"] for result in results):
         own = [row for row in results if row["task"] == task]
         yield f"Accuracy against forward passes ({task})", charts.trade_off(own)
-    changes: dict[tuple[str, str], list[tuple[str, Record]]] = {}
-    for pair in comparisons:
-        changes.setdefault((pair["task"], pair["against"]["label"]), []).append((pair["label"], pair))
-    for (task, against), pairs in changes.items():
-        yield f"Change from {against} ({task})", charts.changes(pairs, "points of accuracy")
+    for (task, first), pairs in _by_reference(comparisons).items():
+        named = [(pair["label"], pair) for pair in pairs]
+        yield f"Change from {first} ({task})", charts.changes(named, "points of accuracy")
     for audit in audits:
         replaced = [item for item in audit["results"].items() if item[0] != "intact"]
         yield f"Audit ({audit['title']})", charts.changes(replaced, "points of accuracy, against intact")

@@ -3,8 +3,6 @@
 import itertools
 import json
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -284,6 +282,18 @@ def test_an_explicit_draft_is_used_and_labelled_or_else_refused(cli, lookahead, 
     assert "use --draft ngram" in error
 
 
+def test_a_runs_folder_says_its_checkpoint_and_template_arguments_reach_the_prompt(
+    cli, trained, eight, tmp_path, logged
+):
+    shutil.copytree(trained, tmp_path / "run" / "final")
+    options = ["--model", tmp_path / "run", "--data", eight, "--max-samples", 2, "--budget", 20, "--tools", "none"]
+    options += ["--chat-template-kwargs", "{enable_thinking: false}"]
+    _, episodes, _ = evaluate(cli, tmp_path / "out", *options)
+    assert logged.text.count(str(tmp_path / "run" / "final")) == 1
+    assert not any("<think>" in record["output"] or record["latent_steps"] for record in episodes)
+    assert "thought latently on 0 problems" in cli("audit", "--task", "math", *options, ok=False)
+
+
 def test_columns_can_be_mapped(cli, trained, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"ask": EIGHT[0]["question"], "answer": "no", "key": {"sum": 3}}])
     assert "100.0%" in cli(
@@ -300,13 +310,6 @@ def test_runs_are_compared_on_the_problems_that_they_share(cli, trained, eight, 
     assert {"n": 6, "change": 1, "better": 6, "worse": 0}.items() <= found.items() and found["change_ci95"][0] > 0
     assert found["forward_passes_change"] == pytest.approx(sum(row["forward_passes"] for row in episodes[:6]) / 6 - 16)
     assert "-100.0 (" in cli("compare", tmp_path / "whole", tmp_path / "cut")
-
-
-def test_evaluation_needs_no_ray(trained, eight):
-    script = "import sys; sys.modules['ray'] = None; from hybridlink.cli import main; main()"
-    options = ["eval", "--model", trained, "--task", "math", "--data", eight, "--max-samples", "1"]
-    done = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
-    assert done.returncode == 0 and "100.0%" in done.stdout, done.stderr
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """These tests cover `hybridlink inspect` and `hybridlink report`, and open their pages in a real browser."""
 
+import html
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +10,8 @@ from playwright.sync_api import sync_playwright
 
 from eval.interpret.inspector import view
 from eval.reports.pages import write_page
-from hybridlink.episode import Episode, Thought
+from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
+from hybridlink.model.messages import to_messages
 from hybridlink.model.reading import ThoughtReader
 from tests.support.tiny import EIGHT, ROOT, write_rows
 
@@ -24,13 +27,13 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Open a file. It must ask for nothing else, and log no error."""
-    page, trouble = browser.new_page(offline=True), []
+    """Open a file at a phone's width. It must fit, ask for nothing else, and log no error."""
+    page, trouble = browser.new_page(offline=True, viewport={"width": 360, "height": 800}), []
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", trouble.append)
     page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
     yield lambda path: (page.goto(path.as_uri()), page)[1]
-    assert page.title() != "ran" and not trouble
+    assert page.title() != "ran" and not trouble and page.evaluate("document.documentElement.scrollWidth") == 360
     page.close()
 
 
@@ -85,7 +88,7 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
     summary["results"][0]["method"] = MARKUP
     (tmp_path / "eval" / "summary.json").write_text(json.dumps(summary))
     step = {"reward": 0.5, "loss": 0.1, "latent_steps": 3, "forward_passes": 40, "tool_calls": 1, "logprob_gap": 1e-6}
-    step |= {"reward_of_mine": 1, "entropy": 0.3, "zero_variance_groups": 1}
+    step |= {"reward_of_mine": 1, "entropy": 0.3, "groups": 4, "zero_variance_groups": 3}
     metrics = write_rows(
         tmp_path / "metrics.jsonl", [{"step": 0, "eval_accuracy": 0.25}, step | {"step": 1, "eval_accuracy": 0.5}]
     )
@@ -93,16 +96,38 @@ def test_a_report_draws_sft_rl_and_the_evaluation(cli, dense, eight, tmp_path, v
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.locator("figure h2").all_text_contents() == [
-        *("SFT loss (sft)", "Reward", "Reward functions", "Accuracy", "RL loss", "Entropy", "Groups without advantage"),
-        *("Latent share of KV positions", "Forward passes per episode"),
-        *("Tool calls per episode", "Log-prob gap", "Accuracy against forward passes (math)"),
+        *("Accuracy against forward passes (math)", "SFT loss (sft)", "Reward", "Reward functions", "Accuracy"),
+        *("RL loss", "Entropy", "Groups without advantage", "Latent share of KV positions"),
+        *("Forward passes per episode", "Tool calls per episode", "Log-prob gap"),
     ]
     assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
     assert page.locator("td").nth(2).text_content() == MARKUP and not page.locator("script").count()
-    assert page.locator("li").all_text_contents() == ["Validation accuracy went from 25.0% to 50.0%."]
+    score, *training = page.locator("#summary li").all_text_contents()
+    assert "scores 100.0% over 8 problems" in score and training == [
+        "In RL, validation accuracy went from 25.0% to 50.0%.",
+        "At the end of RL, 3 of 4 groups had equal rewards, and so no advantage.",
+    ]
     metrics.write_text("[]\n")
     assert "metrics.jsonl, line 1" in cli("report", tmp_path, ok=False)
     assert "no metrics.jsonl" in cli("report", tmp_path / "none", ok=False)
+
+
+def test_an_rl_report_shows_whole_conversations_with_thoughts_that_were_cut_off_and_no_tool_result(cli, tmp_path):
+    def sample(step, reward):
+        first = [Prompt([], "Hi"), Text([], "<think><latent>"), Thought(ids=[1], readings=("look",))]
+        call = [Text([], "</think>"), Observation([], "<result>private</result>", "find"), Text([], "Found.")]
+        second = [Prompt([], "More"), Text([], "<think><latent>"), Thought(None, "cut", [1], readings=("again",))]
+        episode = Episode([*first, *call, *second], "budget")
+        more = {"messages": to_messages(episode), "thoughts": episode.thoughts}
+        return episode.record() | more | {"step": step, "reward": reward}
+
+    write_rows(tmp_path / "samples.jsonl", [sample(1, 9), sample(2, 1), sample(2, 2), sample(2, None), sample(2, 0)])
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "reward": 9}, {"step": 2, "reward": 1}])
+    cli("report", tmp_path, "--episodes", 2)
+    page = html.unescape((tmp_path / "report.html").read_text())
+    assert re.findall(r"step 2: reward (\d)", page) == ["2", "0"] and "the reward went from 9.00 to 1.00" in page
+    said = "User: Hi\nThinking: <latent>[1 steps]look</latent>\nCall: find {}\nTool: …\nAssistant: Found.\n"
+    assert f"{said}User: More\nThinking: <latent>[1 steps]again" in page and "private" not in page
 
 
 def test_a_report_names_no_local_path_leaves_out_stale_results_and_replaces_no_other_file(
@@ -138,11 +163,15 @@ def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_n
     names = ["--name", f"budget=5={MARKUP}", "--name", "whole=full"]
     cli("report", tmp_path, *names, "--against", "full", "--figures", tmp_path / "out", "--figure-format", "png")
     page = visit(tmp_path / "report.html")
-    paired = page.locator("article", has_text="Paired comparison").locator("td").all_text_contents()
-    assert paired[1:4] == [f"{MARKUP} (hybrid)", "full (hybrid)", "8"] and paired[4].startswith("-100.0")
-    assert f"{MARKUP} (hybrid) scores lower than full (hybrid), in " in page.locator("li").first.text_content()
+    paired = page.locator("article", has_text="Paired comparison with full").locator("td").all_text_contents()
+    assert paired[:2] == [f"{MARKUP} (hybrid)", "8"] and paired[2].startswith("-100.0")
+    summary = page.locator("#summary").text_content()
+    assert f"{MARKUP} (hybrid) scores 100.0 points lower than full (hybrid), in " in summary
+    assert "In the audit (full, math), the thoughts" in summary
     assert "print(1+2)</python><result>…</result>" in page.locator(".episode").first.text_content()
-    old, new = (page.locator("article", has_text=f"Audit ({name}, math)") for name in (audit["model"], "full"))
+    old, new = (
+        page.locator("article:not(#summary)", has_text=f"Audit ({name}, math)") for name in (audit["model"], "full")
+    )
     assert "Are the thoughts used?" in old.inner_text() and old.locator("table").count() == 1
     assert new.locator("table").last.locator("td").all_text_contents()[6:9] == ["4", "2", "25.0%"]
     saved = sorted((tmp_path / "out").iterdir())
@@ -155,7 +184,7 @@ def test_a_report_pairs_results_shows_audits_and_saves_figures_under_the_users_n
         page.get_by_role("link", name="Save as SVG").first.click()
     assert download.value.suggested_filename == f"{saved[0].stem}.svg" and "<svg" in download.value.path().read_text()
     cli("report", tmp_path / "budget=5", tmp_path / "whole", "--out", both := tmp_path / "both.html", "--episodes", 0)
-    assert "scores higher than" in both.read_text() and "Episode (" not in both.read_text()
+    assert "points higher than" in both.read_text() and "Episode (" not in both.read_text()
     assert "did you mean 'whole'" in cli("report", tmp_path, "--name", "hole=x", ok=False)
     assert "--against: no result" in cli("report", tmp_path, "--against", "full", ok=False)
     (tmp_path / "audit.json").write_text('{"format_version": 1}')

@@ -294,7 +294,9 @@ def test_ask_inspect_and_audit_show_every_member(cli, plain, eight, four, tmp_pa
     assert cli("ask", *team, "Add").startswith("--- a\n> Plan: Add\n[2 latent steps]\n--- b\n")
     shown = cli("inspect", *team, "Add")
     assert [shown.count(text) for text in ("\n--- ", "exit: handed_on", "capped")] == [4, 3, 0]
-    assert "  c's? " in cli("audit", *team, "--task", "math", "--data", eight, "--max-samples", 2, "--out", tmp_path)
+    assert "Are c's used? " in cli(
+        "audit", *team, "--task", "math", "--data", eight, "--max-samples", 2, "--out", tmp_path
+    )
     assert [*json.loads((tmp_path / "audit.json").read_text())["results"]][-3:] == [
         f"swapped: {name}" for name in "abc"
     ]
