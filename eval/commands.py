@@ -10,9 +10,10 @@ from eval.reports.comparison import compare_runs, comparison_table
 from eval.runner.api import Plan, folder_or_temporary, require_scored
 from eval.runner.folder import EPISODES, SUMMARY, read_episodes
 from eval.runner.methods import METHODS, TEAM_METHODS
-from eval.runner.options import parse_options
+from eval.runner.options import EvalOptions
 from eval.tasks.benchmarks import BENCHMARKS, SCORER_TASKS, SUITES
 from eval.tasks.task import LOCAL, Selection
+from hybridlink.config.flags import parse_with
 from hybridlink.data.io.readers import parse_pairs
 from hybridlink.data.io.rows import Decimals
 from hybridlink.data.sources import GENERATED
@@ -52,7 +53,7 @@ def evaluate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         "The flags of the original LatentMAS are accepted too: --model_name, --prompt, --use_vllm and so on."
     )
     argv, original = latentmas.translate(parser, argv)
-    args, options = parse_options(parser, argv)
+    args, options = parse_with(EvalOptions, parser, argv, hidden=["text_only"])
     models, names, methods = (list(dict.fromkeys(given or ())) for given in (args.model, args.task, args.method))
     part = Selection(args.config, args.split, parse_pairs(",".join(args.columns), "--columns") or None, args.decimals)
     with folder_or_temporary(args.out) as out:

@@ -27,7 +27,7 @@ _FATAL = (RunStopped, ToolUnavailable, OSError, MemoryError)  # These are faults
 
 @dataclass(frozen=True)
 class Unscored:
-    """This says why an episode has no reward."""
+    """An `Unscored` says why an episode has no reward."""
 
     metric: str  # The metric of this name counts such episodes.
     cause: str

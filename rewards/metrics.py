@@ -6,6 +6,7 @@ from statistics import fmean
 from hybridlink.episode import Episode, Observation, Text, Thought
 from hybridlink.errors import RunStopped
 from hybridlink.utils.console import log
+from rewards.failures import with_floor
 from rewards.groups import Group
 
 _COSTS = ("text_tokens", "latent_steps", "forward_passes", "kv_positions", "merged_tokens", "tool_calls")
@@ -15,9 +16,7 @@ _FLOOR = "eval_reward_floor"
 
 
 def mean_of_all(values: Sequence[float | None], floor: float = 0.0) -> float:
-    """A missing value counts as `floor`, or as the lowest value if that is lower, so it never raises the mean."""
-    floor = min([floor, *(value for value in values if value is not None)])
-    return fmean(floor if value is None else value for value in values)
+    return fmean(with_floor(values, floor))
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:

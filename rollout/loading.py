@@ -6,6 +6,7 @@ from pathlib import Path
 from hybridlink.config.generation import EngineSettings
 from hybridlink.data.toolbox import build_tools
 from hybridlink.errors import InputError
+from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import locate
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.schemas import check_schemas, tool_schemas
@@ -42,10 +43,14 @@ def open_engine(name: str | Path, options: Generation) -> AsyncEngine:
     return make_engine(model, options.engine, backend)
 
 
-def open_tools(model: HybridModel, options: Generation, environments: Environments | None = None) -> ToolEnvironment:
+def agent_tools(options: Generation, agent_config: AgentConfig | None, environments: Environments | None) -> list[Tool]:
     """Build the tools that the options name, or else the checkpoint's, less those that `environments` supply."""
-    names = (model.agent_config.tools if model.agent_config else ()) if options.tools is None else options.tools
-    tools = build_tools(environments.others(names) if environments else names, options, options.tools is None)
+    names = (agent_config.tools if agent_config else ()) if options.tools is None else options.tools
+    return build_tools(environments.others(names) if environments else names, options, options.tools is None)
+
+
+def open_tools(model: HybridModel, options: Generation, environments: Environments | None = None) -> ToolEnvironment:
+    tools = agent_tools(options, model.agent_config, environments)
     if tools and not (model.agent_config or options.team or options.system_prompt):
         log.warning("This model was not trained as an agent; describe its tools in --system-prompt.")
     return checked_tools(model, tools, options.engine.tool_threads, environments)

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from eval.reports.audits import FORMAT_VERSION, describe
 from eval.runner.api import folder_or_temporary, staged_rewards
-from eval.runner.environment import agent_tools, check_environments
 from eval.runner.options import RewardOptions
-from eval.tasks.task import Selection, Task, load_tasks
+from eval.tasks.task import Task, check_environments, load_tasks
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.staging import Code, Data, Staging
@@ -58,8 +57,6 @@ def audit(
     **options: Any,
 ) -> AuditResult:
     """Test whether a model's thoughts matter. Every flag of `hybridlink audit` is a keyword argument."""
-    if max_samples is not None and max_samples < 1:
-        raise InputError(f"audit: max_samples should be 1 or more (got {max_samples})")
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
         code = staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
@@ -104,8 +101,8 @@ def run(
 
 
 def load_problems(name: str | None, data: str | None, limit: int | None, options: InspectOptions) -> Task:
-    kinds = {"for_environment": bool(options.environment), "for_rewards": bool(options.reward_functions)}
-    task, *others = load_tasks([name] if name else [], data, limit, None, Selection(), **kinds)
+    names, in_environment, rewarded = [name] if name else [], bool(options.environment), bool(options.reward_functions)
+    task, *others = load_tasks(names, data, limit, for_environment=in_environment, for_rewards=rewarded)
     if others:
         raise InputError(f"--task {name} is a suite; name one benchmark")
     return task
@@ -115,7 +112,7 @@ def load_thinker(name: str, task: Task, options: InspectOptions) -> tuple[AsyncE
     """Load a model that thinks latently, alone or in a team, with its tools, environments and reward functions."""
     from eval.runner.in_memory import Runner
     from eval.runner.reward_functions import RewardFunctions
-    from rollout.loading import checked_tools, open_engine
+    from rollout.loading import open_engine, open_tools
 
     if environments := open_environments(options):
         check_environments(environments, [task], scored=not options.reward_functions)
@@ -124,6 +121,4 @@ def load_thinker(name: str, task: Task, options: InspectOptions) -> tuple[AsyncE
     agent_config = engine.model.agent_config
     if not options.team and (not agent_config or agent_config.text_only):
         raise InputError(f"model {name} has no trained HybridLink, so it has no latent thoughts unless in a --team")
-    built = agent_tools(options, agent_config, environments)
-    tools = checked_tools(engine.model, built, options.engine.tool_threads, environments)
-    return engine, Runner(task, options, tools, environments, rewards)
+    return engine, Runner(task, options, open_tools(engine.model, options, environments), environments, rewards)

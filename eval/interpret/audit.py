@@ -21,6 +21,7 @@ from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.links.paper import HybridLink
 from hybridlink.model.reading import ThoughtReader
 from hybridlink.utils.journal import Journal
+from rewards.failures import with_floor
 from rollout.engine.async_engine import AsyncEngine
 from rollout.engine.sequence import Rewrite
 from rollout.loading import open_engine
@@ -137,8 +138,8 @@ def run_audit(
     names = [name for name in names if not (merged and name == "reading")]  # It would give back the same vectors.
     labels = [*names, *(f"swapped: {member}" for member in interventions.members), *[CONTROL] * bool(control)]
     measured |= zip(labels, journal.results(labels, lambda rest: map(scores_with, rest)), strict=True)
-    floor = min([0.0, *(score for arm in measured.values() for score in arm if score)])  # A failure counts as this.
-    scores = {label: [floor if score is None else score for score in arm] for label, arm in measured.items()}
+    floor = min(0.0, *(min(with_floor(arm)) for arm in measured.values()))  # It is the same for all interventions.
+    scores = {label: with_floor(arm, floor) for label, arm in measured.items()}
     results = {label: compare(arm, scores["intact"]) for label, arm in scores.items()}
     thought = sum(bool(outcome.episode.latent_steps) for outcome in intact)
     found = {

@@ -68,16 +68,12 @@ def evaluate(
 
     Every flag of `hybridlink eval` is a keyword argument. With `out` the results are kept, and the same call resumes.
     """
-    if max_samples is not None and max_samples < 1:
-        raise InputError(f"evaluate: max_samples should be 1 or more (got {max_samples})")
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
         options = merge(
             options, staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
         )
         checked = validate(EvalOptions, options, "evaluate")
-        if fault := checked.fault():
-            raise InputError(fault)
         source = None if data is None else staging.data(data, "data")
         plan = Plan([os.fspath(model)], [task] if task else [], [method] if method else [], checked)
         part = Selection(config, split, columns)
@@ -108,14 +104,9 @@ class Plan:
         from_python: bool = False,
     ) -> list[tuple[Record, Run]]:
         options = self.options
-        for method in self.methods:
-            if method not in METHODS:
-                raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
-        drafts = {NAMED_DRAFTS.get(method, options.draft) for method in self.methods}
-        if drafts and options.draft and options.draft not in drafts:
-            raise InputError(f"--draft {options.draft} would be ignored: --method {self.methods[0]} sets the drafts")
         urls = [model for model in self.models if model.lower().startswith(URL_PREFIXES)]
         local = [model for model in self.models if model not in urls]
+        _check_methods(self.methods, options)
         _check_endpoints(urls, options.endpoint)
         if not local and self.methods:
             raise InputError("--method does not apply to an endpoint, which runs as it is served")
@@ -128,9 +119,8 @@ class Plan:
         from eval.runner.evaluation import Candidate, Evaluation  # It loads torch, which faulty options need not await.
         from rollout.backends.load import fit_backend
 
-        options = fit_backend(
-            options, local, needs_hf=not local or bool({*self.methods} & {*DRAFT_METHODS, "latent_mas"})
-        )
+        needs_hf = bool({*self.methods} & {*DRAFT_METHODS, "latent_mas"})
+        options = fit_backend(options, local, needs_hf or not local)
         check_team(self.methods, options, options.backend)
         if options.backend != "hf" and not options.workers and (from_python or len(local) > 1):
             options = options.model_copy(update={"workers": 1})  # vLLM keeps its memory until its process ends.
@@ -143,6 +133,19 @@ class Plan:
         ]
         with open_folder(out, settings, overwrite) as folder:
             return [*Evaluation(candidates, tasks, options, folder).results()]
+
+
+def _check_methods(methods: list[str], options: EvalOptions) -> None:
+    if options.text_only:
+        raise InputError('use method="text" in place of text_only, so that the results are labelled as such')
+    if options.samples > 1 and not options.temperature:
+        raise InputError("--samples needs a --temperature above 0, or all samples of a problem would be the same")
+    for method in methods:
+        if method not in METHODS:
+            raise InputError(f"--method: no method is called {method!r}; {suggest(method, METHODS)}")
+    drafts = {NAMED_DRAFTS.get(method, options.draft) for method in methods}
+    if drafts and options.draft and options.draft not in drafts:
+        raise InputError(f"--draft {options.draft} would be ignored: --method {methods[0]} sets the drafts")
 
 
 def _check_endpoints(urls: list[str], settings: EndpointSettings) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import openai
 
 from eval.runner.endpoint_turn import EndpointTurn
-from eval.runner.environment import agent_tools
 from eval.runner.methods import solve, with_instruction
 from eval.runner.options import EvalOptions
 from eval.tasks.task import Task
@@ -23,6 +22,7 @@ from hybridlink.utils.results import Record
 from rollout.engine.sequence import Mode, Request
 from rollout.envs.base import ToolEnvironment
 from rollout.event_loop import EventLoop, run_bounded
+from rollout.loading import agent_tools
 from tools.environments.environments import Environments
 
 _OVERFLOW = re.compile(r"(?i)context[ _](?:length|size|window)|prompt is too long")  # Servers share no code for it.

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from eval.runner.endpoint_turn import reported_costs
-from eval.runner.environment import agent_tools, check_environments
 from eval.runner.folder import Folder, Label, Run
 from eval.runner.in_memory import final_answer
 from eval.runner.methods import ENDPOINT, as_chat_model, check_conversations, choose_method
@@ -19,7 +18,7 @@ from eval.runner.reward_functions import RewardFunctions
 from eval.runner.summary import summarise, tool_failed
 from eval.runner.worker import AnyWorker, start_worker, uses_tools
 from eval.tasks.grading import Grade, Grader
-from eval.tasks.task import Task
+from eval.tasks.task import Task, check_environments
 from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.llm_judge import Judge, JudgeSettings
 from hybridlink.errors import InputError, RunStopped
@@ -28,13 +27,14 @@ from hybridlink.utils.console import log, progress
 from hybridlink.utils.digests import checkpoint_digest, weights_digest
 from hybridlink.utils.results import Record
 from rollout.backends.vllm.host import require_vllm
+from rollout.loading import agent_tools
 from tools.environments.environments import open_environments
 
 _LOCAL_COUNTS = {"completion_ids", "text_tokens", "latent_steps", "forward_passes", "kv_positions"}
 
 
 class Candidate(NamedTuple):
-    """A model and one way to run it. None stands for what the checkpoint was trained for."""
+    """A candidate is a model and one way to run it. None stands for what the checkpoint was trained for."""
 
     model: str
     method: str | None = None

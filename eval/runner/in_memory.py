@@ -31,7 +31,6 @@ from tools.environments.environments import Environments
 class Outcome:
     problem: Problem
     episode: Episode
-    prediction: str | None
     score: float
 
 
@@ -49,10 +48,9 @@ def final_answer(episode: Episode, scorer: str) -> str | None:
 
 def outcome_of(problem: Problem, episode: Episode, scorer: str) -> Outcome:
     """The outcome's score is the environment's reward, or else the score of the answer."""
-    answer = final_answer(episode, scorer)
     if episode.reward is not None or not problem.answers:
-        return Outcome(problem, episode, answer, episode.reward or 0.0)
-    return Outcome(problem, episode, answer, score(answer, problem.answers, scorer))
+        return Outcome(problem, episode, episode.reward or 0.0)
+    return Outcome(problem, episode, score(final_answer(episode, scorer), problem.answers, scorer))
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Runner:
             answer = final_answer(episode, task.scorer)
             if (score := grader(problem, answer, reward=episode.reward).score) is None:
                 raise RunStopped(f"the sandbox failed on the tests of problem {problem.id}")
-            outcomes.append(Outcome(problem, episode, answer, score))
+            outcomes.append(Outcome(problem, episode, score))
         return outcomes
 
 

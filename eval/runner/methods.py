@@ -1,4 +1,4 @@
-"""The methods by which a model is run on problems. Resuming, sharding and scoring are the same for all of them."""
+"""A method is a way to run a model on problems. Resuming, sharding and scoring are the same for all methods."""
 
 from __future__ import annotations
 

@@ -1,6 +1,5 @@
 """`hybridlink eval` has these options beyond those of generation."""
 
-import argparse
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -14,7 +13,6 @@ from pydantic import (
 )
 
 from eval.tasks.grading import CODE_SECONDS
-from hybridlink.config.flags import parse_with
 from hybridlink.config.loader import Settings
 from hybridlink.data.llm_judge import JudgeSettings
 from hybridlink.data.sources import as_list
@@ -71,18 +69,3 @@ class EvalOptions(RewardOptions, BackendOptions, Generation):
         if self.timed and (self.workers or 1) > 1:
             raise ValueError("--timed runs one sequence at a time, so it takes no --workers")
         return self
-
-    def fault(self) -> str | None:
-        """Say why a new evaluation may not have these options, if there is a reason."""
-        if self.text_only:
-            return 'use method="text" in place of text_only, so that the results are labelled as such'
-        if self.samples > 1 and not self.temperature:
-            return "--samples needs a --temperature above 0, or all samples of a problem would be the same"
-        return None
-
-
-def parse_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, EvalOptions]:
-    args, options = parse_with(EvalOptions, parser, argv, hidden=["text_only"])
-    if fault := options.fault():
-        parser.error(fault)
-    return args, options

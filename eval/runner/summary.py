@@ -6,15 +6,14 @@ from statistics import fmean
 
 from eval.statistics import ci95, pass_at, pass_hat
 from hybridlink.utils.results import Record, kv_positions
+from rewards.failures import with_floor
 
 _COUNTS = ("text_tokens", "latent_steps", "forward_passes", "tool_calls", "kv_positions", "merged_tokens")
 
 
 def counted_scores(records: Sequence[Record]) -> list[float]:
     """Return each episode's score. One that could not be scored gets 0, or the run's lowest reward if that is less."""
-    scores = [None if "environment_failure" in record else record["score"] for record in records]
-    lowest = min([0.0, *filter(None, scores)])
-    return [lowest if score is None else score for score in scores]
+    return with_floor([None if "environment_failure" in record else record["score"] for record in records])
 
 
 def mean_count(records: Iterable[Record], name: str) -> float | None:

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import torch
 
-from eval.runner.environment import agent_tools
 from eval.runner.methods import as_chat_model, attempt, describe_method, rules_of
 from eval.runner.options import EvalOptions
 from eval.tasks.task import Task
@@ -21,7 +20,7 @@ from hybridlink.model.reading import ThoughtReader
 from rollout.engine.drafts import default_threshold
 from rollout.envs.base import ToolEnvironment
 from rollout.episode import with_readings
-from rollout.loading import checked_tools, open_engine
+from rollout.loading import agent_tools, checked_tools, open_engine
 from tools.environments.environments import Environments, open_environments
 
 

@@ -15,6 +15,7 @@ from hybridlink.data.problems import Problem, parse_open_problem
 from hybridlink.data.sources import GENERATED, SEEDS, Source, as_problem
 from hybridlink.errors import InputError, suggest
 from rewards.scorers.judged import Rubric
+from tools.environments.environments import Environments
 
 LOCAL = "local"  # This suite has every benchmark with a file in the data folder.
 ENVIRONMENT = "environment"  # This is the task's name when only an environment is given.
@@ -65,6 +66,8 @@ def load_tasks(
     for_rewards: bool = False,
 ) -> list[Task]:
     """For an environment or for reward functions, problems keep their rows and need no answer or named task."""
+    if limit is not None and limit < 1:
+        raise InputError(f"max_samples should be 1 or more (got {limit})")
     if not (names := list(names) or (["qa"] if for_rewards and not for_environment else [])):
         if not for_environment:
             raise InputError("give --task, --environment or --reward-functions")
@@ -122,6 +125,20 @@ def load_task(
     if instruction is None:
         instruction = _INSTRUCTIONS[benchmark.scorer] if any(problem.answers for problem in problems) else ""
     return Task(name, benchmark.scorer, problems, instruction, source, benchmark.rubric, benchmark.requires)
+
+
+def check_environments(environments: Environments, tasks: Iterable[Task], scored: bool = True) -> None:
+    """Every problem must fit its environment. If it is `scored`, it needs an answer or the environment's reward."""
+    for task in tasks:
+        for number, problem in enumerate(task.problems, 1):
+            try:
+                name, _ = environments.choose(problem.row)
+            except ValueError as error:
+                raise InputError(f"{task.source or task.name}, problem {number}: {error}") from None
+            if scored and not (problem.answers or environments.descriptions[name].gives_reward):
+                raise InputError(
+                    f"{task.source or task.name}, problem {number}: it has no answer, and its environment no get_reward"
+                )
 
 
 def training_part(name: str, data: str, part: Selection) -> Selection:

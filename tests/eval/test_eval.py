@@ -9,7 +9,7 @@ import pytest
 
 from eval.reports.comparison import compare_runs
 from eval.runner.folder import Label
-from eval.runner.in_memory import outcome_of
+from eval.runner.in_memory import final_answer, outcome_of
 from eval.runner.methods import attempt
 from eval.runner.summary import summarise
 from eval.statistics import ci95, pass_at
@@ -78,7 +78,10 @@ def test_wrong_cut_off_unparsed_and_failed_are_counted_apart_and_the_prompt_is_n
 
     outcomes = [outcome("\\boxed{5}"), outcome("\\boxed{6}"), outcome("so far 5", "budget"), outcome("No idea.")]
     outcomes.append(outcome("\\boxed{6}", "eos", Observation([], "\\boxed{5}", "python", "failed")))
-    records = [own.episode.record() | {"prediction": own.prediction, "score": own.score} for own in outcomes]
+    records = [
+        found.episode.record() | {"prediction": final_answer(found.episode, "math"), "score": found.score}
+        for found in outcomes
+    ]
     summary = summarise([record | {"index": index} for index, record in enumerate(records)])
     assert [summary[key] for key in ("accuracy", "wrong", "truncated", "unparsed", "tool_failures")] == [
         0.2,

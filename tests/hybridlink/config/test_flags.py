@@ -4,7 +4,8 @@ import argparse
 
 import pytest
 
-from eval.runner.options import parse_options
+from eval.runner.options import EvalOptions
+from hybridlink.config.flags import parse_with
 from hybridlink.config.loader import load_config
 from hybridlink.training.rl.config import RLConfig
 from rollout.options import Generation
@@ -44,10 +45,12 @@ def test_a_key_without_an_index_goes_to_every_source_in_any_order_of_flags(flags
 
 def test_the_flags_of_a_command_without_a_config_add_up_too():
     flags = ["--plugins.functions=a.py:f", "--plugins.functions=a.py:g", "--plugins.mcp=one 1", "--plugins.mcp=two"]
-    _, options = parse_options(argparse.ArgumentParser(), [*flags, "--tools=f", "--tools=g", "--retry-failed"])
+    _, options = parse_with(
+        EvalOptions, argparse.ArgumentParser(), [*flags, "--tools=f", "--tools=g", "--retry-failed"]
+    )
     assert [name[-1] for name in options.plugins.functions] == ["f", "g"] == list(options.tools)
     assert [server.command for server in options.plugins.mcp] == [("one", "1"), ("two",)] and options.retry_failed
-    assert parse_options(argparse.ArgumentParser(), ["--tools=none"])[1].tools == ()
+    assert parse_with(EvalOptions, argparse.ArgumentParser(), ["--tools=none"])[1].tools == ()
 
 
 @pytest.mark.parametrize(
