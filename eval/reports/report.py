@@ -110,8 +110,8 @@ def write_report(
     by_file = dict(zip(_file_names([name for name, _ in figures]), figures, strict=True))
     tables = [("Evaluation", result_rows([own | {"model": own["name"]} for own in results]))] if results else []
     for (task, first), pairs in _by_reference(comparisons).items():  # The heading has the columns that never differ.
-        rows = [[run, *cells] for _, run, _, *cells in comparison_rows(pairs)]
-        tables.append((f"Paired comparison with {first} ({task})", rows))
+        table = [[run, *cells] for _, run, _, *cells in comparison_rows(pairs)]
+        tables.append((f"Paired comparison with {first} ({task})", table))
     current = (own for folder, own in summaries.items() if all(record["folder"] != folder for record in stale))
     verdicts = [(own["verdict"]["lines"], own["verdict"]["table"]) for own in current if "verdict" in own]
     summary = [

@@ -45,8 +45,8 @@ class Endpoint:
         self._options, self._environments, settings = options, environments, options.endpoint
         self._tools = ToolEnvironment(agent_tools(options, None, environments), options.engine.tool_threads)
         self._loop = EventLoop("endpoint")
-        limits = {"timeout": settings.timeout, "max_retries": settings.retries}
-        self._client = openai.AsyncOpenAI(**client_options(self._url, settings.key_env) | limits)
+        connection = client_options(self._url, settings.key_env)
+        self._client = openai.AsyncOpenAI(**connection, timeout=settings.timeout, max_retries=settings.retries)
         self._name = name or self._loop.run(self._only_model())
 
     def describe(self, method: str, task: Task) -> dict[str, Any]:
