@@ -47,8 +47,8 @@ class EndpointTurn:
             if call.problem or not call.arguments:  # vLLM refuses a conversation whose arguments are not JSON.
                 entry["function"]["arguments"] = "{}"
         self.messages.append({"content": ""} | message)
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
-        text = f"{markup.THINK}{markup.escape_tags(reasoning)}{markup.END_THINK}" if reasoning else ""
+        reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+        text = f"{markup.THINK}{reasoning.replace(markup.END_THINK, '')}{markup.END_THINK}" if reasoning else ""
         text += message.get("content", "") + "".join(markup.json_call(call.tool, call.arguments) for call in calls)
         self.segments.append(Reply([], text, usage=usage))
         self.room -= usage.get("completion_tokens", 0)
