@@ -11,8 +11,7 @@ from hybridlink import markup
 from hybridlink.episode import Episode, Observation
 from hybridlink.errors import RunStopped
 from hybridlink.model.messages import to_messages
-from hybridlink.training.rl.grpo import Sample
-from hybridlink.training.rl.losses import PolicyLoss
+from hybridlink.training.rl.losses import PolicyLoss, Sample
 from hybridlink.training.rl.prompts import RolloutRequest
 from hybridlink.training.rl.reward_config import RewardConfig
 from hybridlink.utils.console import log

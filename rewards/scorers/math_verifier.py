@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hybridlink.errors import RunStopped
 from tools.base import CallFailed, ToolUnavailable
-from tools.workers import FunctionWorkers
+from tools.plugins.hosted import HostedFunction
 
 _WORKER = Path(__file__).with_name("math_worker.py")
 _PROCESSES = 4  # This is the most, and a process starts only when the others are busy.
@@ -16,12 +16,12 @@ _PROCESSES = 4  # This is the most, and a process starts only when the others ar
 
 class MathVerifier:
     def __init__(self, seconds: float = 10) -> None:
-        self._workers = FunctionWorkers(str(_WORKER), "equivalent", seconds, _PROCESSES, path=_WORKER.parents[2])
+        self._function = HostedFunction(f"{_WORKER}:equivalent", seconds, _PROCESSES, path=_WORKER.parents[2])
 
     def equivalent(self, answer: str, gold: str) -> bool:
         """Compare two formulas. If Math-Verify cannot start, raise `RunStopped`, since the answer may be right."""
         try:
-            return self._workers.call({"answer": answer, "gold": gold}).text == "true"
+            return self._function.call({"answer": answer, "gold": gold}).text == "true"
         except ToolUnavailable as error:
             raise RunStopped(f"Math-Verify did not start: {error}") from None
         except CallFailed:  # The answer took too much time or memory.
