@@ -139,10 +139,8 @@ def load_model(
     elif new_link:
         add_anchors(backbone, tokenizer)
         sample = backbone.get_input_embeddings()(torch.arange(0, len(tokenizer), max(1, len(tokenizer) // 4096)))
-        link, agent_config = (
-            HybridLink(sample.size(1), sample.detach().float().square().mean().sqrt().item()),
-            AgentConfig(),
-        )
+        scale = sample.detach().float().square().mean().sqrt().item()
+        link, agent_config = HybridLink(sample.size(1), scale), AgentConfig()
     return HybridModel(backbone.to(device), tokenizer, link and link.to(device, backbone.dtype), agent_config)
 
 

@@ -20,15 +20,11 @@ from tools.base import Schema, ToolResult
 class Format(ABC):
     name: FormatName
     call_tags: tuple[str, ...] = ()  # Closing one of these tags ends a round. Otherwise only an end token does.
+    openers: list[str]  # A call begins with one of these texts.
     parallel = False  # A round may have several calls.
 
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
-
-    @property
-    @abstractmethod
-    def openers(self) -> list[str]:
-        """The texts with which a call can begin."""
 
     @abstractmethod
     def first_prompt(self, question: str | None, system: str | None, tools: Sequence[Schema]) -> Prompt:
@@ -88,10 +84,7 @@ class PaperFormat(Format):
 
     name: FormatName = "paper"
     call_tags = markup.CALL_TAGS
-
-    @property
-    def openers(self) -> list[str]:
-        return [f"<{tag}>" for tag in self.call_tags]
+    openers = [f"<{tag}>" for tag in call_tags]  # noqa: RUF012
 
     def first_prompt(self, question: str | None, system: str | None, tools: Sequence[Schema]) -> Prompt:
         lines = [
@@ -132,12 +125,8 @@ class ChatFormat(Format):
         from hybridlink.model.call_syntax import syntax_of  # It loads torch, which `data` commands go without.
 
         self.syntax = syntax_of(renderer)
-        self.parallel = self.syntax.parallel
+        self.parallel, self.openers = self.syntax.parallel, self.syntax.openers
         super().__init__(self.syntax.renderer)
-
-    @property
-    def openers(self) -> list[str]:
-        return self.syntax.openers
 
     def first_prompt(self, question: str | None, system: str | None, tools: Sequence[Schema]) -> Prompt:
         try:
@@ -166,14 +155,11 @@ class ChatFormat(Format):
         return [*earlier, replace(last, ids=ids, opens_think=self.renderer.opens_think(frame))]
 
 
-_FORMATS: dict[FormatName, type[PaperFormat | ChatFormat]] = {"paper": PaperFormat, "chat": ChatFormat}
-
-
 def format_of(renderer: Renderer, name: FormatName, template_kwargs: Mapping[str, Any] | None = None) -> Format:
     """Return the format, which is built once for each renderer and set of chat template arguments."""
     renderer = renderer.with_kwargs(template_kwargs) if template_kwargs else renderer
     if name not in renderer.formats:
-        renderer.formats[name] = _FORMATS[name](renderer)
+        renderer.formats[name] = ChatFormat(renderer) if name == "chat" else PaperFormat(renderer)
     return renderer.formats[name]
 
 

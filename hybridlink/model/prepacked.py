@@ -25,7 +25,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not inputs.is_cpu or torch.compiler.is_compiling():
         return F.linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.size(-1)
-    if not (torch.is_inference_mode_enabled() and rows and _is_large(weight)):
+    if not (torch.is_inference_mode_enabled() and rows and weight.numel() >= _LEAST_WEIGHTS):
         return F.linear(inputs, weight, bias)
     library = _packer(weight.dtype)
     if library == "onednn" and (packed := _pack(weight, library)) is not None:
@@ -86,12 +86,8 @@ class ThinLinear(nn.Linear):
 def use_prepacked_linears(model: nn.Module) -> None:
     """Put a `ThinLinear` with the same parameters in the place of each large linear layer on the CPU."""
     for name, module in list(model.named_modules()):
-        if type(module) is nn.Linear and module.weight.is_cpu and _is_large(module.weight):
+        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.numel() >= _LEAST_WEIGHTS:
             model.set_submodule(name, ThinLinear(module))
-
-
-def _is_large(weight: Tensor) -> bool:
-    return weight.numel() >= _LEAST_WEIGHTS
 
 
 def _is_wide(weight: Tensor) -> bool:

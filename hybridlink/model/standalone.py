@@ -1,13 +1,15 @@
 """These parts of an export let it run without HybridLink: with its own `generate`, or safely as a plain model."""
 
-import importlib.util
+import inspect
 import re
+import sys
 from pathlib import Path
 
 from torch import nn
 from transformers import AddedToken
 
 from hybridlink import markup
+from hybridlink.model import custom_generate
 from hybridlink.model.call_syntax import syntax_of
 from hybridlink.model.chat_template import with_system_prompt
 from hybridlink.model.hybrid import HybridModel
@@ -61,13 +63,7 @@ def write_generate(model: HybridModel, folder: Path) -> None:
         "confidence": agent_config.confidence,
     }
     write_json(folder / "settings.json", settings)
-    source = _source("hybridlink.model.custom_generate")
+    source = inspect.getsource(custom_generate)
     for module, name in _OUR_IMPORT.findall(source):
-        (folder / f"{name}.py").write_text(_source(module), encoding="utf-8")
+        (folder / f"{name}.py").write_text(inspect.getsource(sys.modules[module]), encoding="utf-8")
     (folder / "generate.py").write_text(_OUR_IMPORT.sub(r"from .\2 import", source), encoding="utf-8")
-
-
-def _source(module: str) -> str:
-    spec = importlib.util.find_spec(module)
-    assert spec and spec.origin
-    return Path(spec.origin).read_text(encoding="utf-8")
