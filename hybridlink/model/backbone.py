@@ -1,4 +1,4 @@
-"""What differs between architectures: how a causal LM of transformers is loaded, measured and run on packed rows."""
+"""These functions load and measure transformers' causal LMs, and run them on packed rows, for every architecture."""
 
 from collections.abc import Callable
 from pathlib import Path

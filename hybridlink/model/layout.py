@@ -15,10 +15,10 @@ from hybridlink.model.devices import upload
 class Slot(IntEnum):
     """A slot says what fills a position."""
 
-    GIVEN = 0  # a token of a prompt or of a tool's result
-    CHOSEN = 1  # a token that the model chooses
-    THOUGHT = 2  # a latent step, or the gold token that it stands for
-    EXIT = 3  # `</latent>`
+    GIVEN = 0  # The token is from a prompt or from a tool's result.
+    CHOSEN = 1  # The model chooses the token.
+    THOUGHT = 2  # This is a latent step, or the gold token that it stands for.
+    EXIT = 3  # The token is `</latent>`.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Layout:
     slots: Tensor
     logit_mask: Tensor
     sampled: Tensor  # This is true where the model chose a token, or chose between a step and the exit.
-    latents: Tensor | None  # [steps, hidden]: the recorded vectors
+    latents: Tensor | None  # These are the recorded vectors [steps, hidden].
     chunks: list[list[int]]  # These are the tokens of each step, for thoughts that have tokens.
     lengths: list[int]
     # The host has its own copies, so that finding positions does not make it wait for the device.

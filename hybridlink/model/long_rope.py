@@ -1,4 +1,4 @@
-"""LongRoPE for each sequence by itself.
+"""This module applies LongRoPE to each sequence of a packed row by itself.
 
 Such a model rotates all positions of a sequence with other frequencies once the sequence outgrows the original context.
 Transformers decides that from the largest position of the whole batch. Here each position says it for itself: position

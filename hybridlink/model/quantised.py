@@ -12,7 +12,7 @@ from hybridlink.utils.installation import install_command
 
 
 class Nf4Linear(nn.Module):
-    """A frozen linear layer in NF4. Its exact weight waits in the host's RAM, for the adapter to be merged into."""
+    """This frozen linear layer computes in NF4. Its exact weight stays in the host's RAM, for merging the adapter."""
 
     def __init__(self, linear: nn.Linear) -> None:
         import bitsandbytes

@@ -1,4 +1,4 @@
-"""Recurrent layers (gated delta net, Mamba 2, short convolutions) over sequences that are packed into one row.
+"""This module runs recurrent layers (gated delta net, Mamba 2, short convolutions) on a row of packed sequences.
 
 Transformers' own modules and kernels do the work. Each recurrent layer gets the row's sequences as the rows of a batch,
 so no state crosses from one sequence to the next.
@@ -19,7 +19,7 @@ from hybridlink.model.devices import close
 _LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _MOST_PADDED = 1.5  # A padded batch may have this many times its real positions.
 
-# The tensors [sequences, ...] that the recurrent layers carry, by layer, attribute of transformers' cache and index.
+# The recurrent layers carry these tensors [sequences, ...]. A key is the layer, the cache's attribute and an index.
 State = dict[tuple[int, str, int], Tensor]
 
 
@@ -28,12 +28,12 @@ def is_recurrent(config: Any) -> bool:
 
 
 class MixerBatches:
-    """The batches in which a recurrent layer runs the sequences of one packed row."""
+    """A recurrent layer runs the sequences of one packed row in these batches."""
 
     def __init__(self, batches: Sequence[Sequence[range]], device: torch.device, caches: Sequence[Any] = ()) -> None:
         """Each range holds one sequence's places in the row. A batch with a cache has sequences of equal length."""
         self._caches = caches or [None] * len(batches)
-        self._places: list[Tensor] = []  # [sequences, longest] for each batch
+        self._places: list[Tensor] = []  # Each batch has one of the shape [sequences, longest].
         order, offset = np.empty(sum(len(places) for batch in batches for places in batch), np.int64), 0
         for batch in batches:
             starts, lengths = np.array([(places.start, len(places)) for places in batch]).T[:, :, None]

@@ -1,4 +1,4 @@
-"""Tries a save and a load before a run's first step, so that a fault in either costs no training."""
+"""A rehearsal tries a save and a load before a run's first step, so that a fault in either costs no training."""
 
 import tempfile
 from pathlib import Path

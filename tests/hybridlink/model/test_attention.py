@@ -1,4 +1,4 @@
-"""Attention as a GPU is asked for it. Meta tensors take a GPU's branches, and show each call without running it."""
+"""These tests check the attention that a GPU is asked for. Meta tensors take its branches without running them."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Packed rows against plain transformers, on the architectures that need special care."""
+"""Packed rows agree with plain transformers, also on the architectures that need special care."""
 
 import pytest
 import torch

@@ -17,7 +17,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def inputs(model):
-    """Hidden states [40, hidden] and repetitive histories [40, 30] with left padding."""
+    """Return hidden states [40, hidden] and repetitive histories [40, 30] with left padding."""
     torch.manual_seed(1)
     history = torch.randint(14, 44, (40, 30))
     history[torch.arange(30) < torch.randint(0, 29, (40, 1))] = -1

@@ -1,4 +1,4 @@
-"""QLoRA, on the real bitsandbytes."""
+"""QLoRA trains and merges on the real bitsandbytes."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The trial save and load before a run's first step."""
+"""A run tries a save and a load before its first step."""
 
 import pytest
 import torch

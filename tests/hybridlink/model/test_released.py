@@ -1,4 +1,4 @@
-"""The paper's released checkpoints and data, by their Hub ids."""
+"""`hybridlink import` takes the paper's released checkpoints and data by their Hub ids."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The weights that a learner saves, and sends to its rollout workers."""
+"""A learner saves its weights merged, and sends them to its rollout workers in buckets."""
 
 import pytest
 import torch
