@@ -93,7 +93,10 @@ def export_model(
     if not (trained := checkpoint.read_agent_config(source)):
         raise InputError(f"model {model} is not a HybridLink checkpoint")
     changes: dict[str, Any] = {} if system_prompt is None else {"system_prompt": system_prompt}
-    agent_config = trained.model_copy(update=changes | {"tools": tuple(dict.fromkeys(tools or trained.tools))})
+    if tools:
+        schemas = tuple(schema for schema in trained.tool_schemas if schema["function"]["name"] in tools)
+        changes |= {"tools": tuple(dict.fromkeys(tools)), "tool_schemas": schemas}
+    agent_config = trained.model_copy(update=changes)
     # The results beside a checkpoint were measured under its own prompt and tools.
     rows = _results(source, Path(results) if results else None, text_only) if results or agent_config == trained else []
     loaded = checkpoint.load_model(source, "cpu", dtype="auto")

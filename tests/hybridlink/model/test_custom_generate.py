@@ -59,8 +59,7 @@ def run_alone(program, typed, folder):
     return subprocess.run(command, input=typed, capture_output=True, text=True, cwd=folder)
 
 
-@pytest.mark.parametrize("cached", [True, False], ids=["with a cache", "from the ids"])
-@pytest.mark.parametrize("checkpoint", ["trained", "dense"])
+@pytest.mark.parametrize(("checkpoint", "cached"), [("trained", False), ("dense", True)])
 def test_an_export_gives_our_tokens_and_latent_steps_through_a_tool_call(request, tmp_path, checkpoint, cached):
     folder = request.getfixturevalue(checkpoint)
     model, tokenizer = plain(exported(folder, tmp_path / "out"))

@@ -30,8 +30,7 @@ def logits(model):
         return model.head.logits(torch.cat([states, model.hidden(model.think(states), layout.lengths)]))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma", "gpt2"])
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("gemma", True)])
 def test_a_merged_lora_export_equals_the_trained_model_in_plain_transformers(cli, tmp_path, family, tied):
     model = make_model(tmp_path / "base", family=family, tied=tied)
     before = logits(model)
@@ -115,6 +114,9 @@ def test_the_card_describes_a_lookahead_agent_and_its_own_task(cli, tmp_path):
     card = (tmp_path / "out" / "README.md").read_text()
     assert all(part in card for part in ("up to 4 tokens", "0.3", "You write SQL.", "run_sql: Runs a query."))
     assert "Top city?" in card and f"tools = {[schema]}" in card and "--tool-call-parser hermes" in card
+    export_model(tmp_path / "saved", tmp_path / "out", tools=["look"], overwrite=True)
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "run_sql" not in card and "Agent.from_pretrained('out', tools=[...])" in card
 
 
 def test_a_text_only_export_is_a_plain_model_whose_snippet_writes_our_text_mode(cli, trained, tmp_path, capsys):

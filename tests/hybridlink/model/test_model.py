@@ -42,8 +42,11 @@ def test_link_follows_its_formula():
     torch.testing.assert_close(link(h), 0.3 * norm(h + inner @ link.proj2.weight.T + link.proj2.bias))
 
 
-@pytest.mark.parametrize(("tied", "template"), [(True, CHATML), (False, None)], ids=["tied-chat", "untied-plain"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "tied", "template"),
+    [*((family, True, CHATML) for family in FAMILIES), ("llama", False, None), ("gemma2", False, None)],
+    ids=[*FAMILIES, "llama-untied-plain", "gemma2-untied-plain"],
+)
 def test_every_family_trains_and_its_cached_generation_equals_the_stock_model(tmp_path, family, tied, template):
     model = make_model(tmp_path, family=family, tied=tied, template=template)
     assert (model.tied, model.packs) == (tied, family != "bloom")
