@@ -1,7 +1,7 @@
 """Time the demo's agent on each stack in turn, greedy and in fp32, with one sequence at a time.
 
 Each stack writes the same problems' replies up to the first tool call. The times include the prompt and, for a server,
-the HTTP request. Loading and one problem to warm up are left out.
+the HTTP request. Loading and one problem to warm up are left out. vLLM runs eagerly, and every KV cache is in fp32.
 """
 
 import argparse
@@ -52,15 +52,15 @@ def main() -> None:
 
 def _stacks(export: Path) -> Iterator[tuple[str, Ask]]:
     """Yield each stack's name and a function that asks it. A server runs only during its own turn."""
-    agent = Agent.from_pretrained(export, device="cpu")
+    agent, tokenizer = Agent.from_pretrained(export, device="cpu"), AutoTokenizer.from_pretrained(export)
     modes: dict[str, dict[str, Any]] = {
         "text": {"text_only": True, "draft": "none"},
         "drafts": {"text_only": True},
         "merged thoughts": {"draft": "none"},
     }
     for mode, changes in modes.items():
-        yield f"hf, {mode}", functools.partial(_ask_agent, agent, Rules(budget=BUDGET, max_tool_calls=0, **changes))
-    tokenizer = AutoTokenizer.from_pretrained(export)
+        rules = Rules(budget=BUDGET, max_tool_calls=0, **changes)
+        yield f"hf, {mode}", functools.partial(_ask_agent, agent, tokenizer, rules)
     for name, custom in (("the export's generate, merged thoughts", True), ("plain transformers", False)):
         model = AutoModelForCausalLM.from_pretrained(export, dtype="float32", trust_remote_code=custom)
         options = {} if custom else {"stop_strings": END_OF_CALL, "tokenizer": tokenizer}
@@ -76,8 +76,10 @@ def _stacks(export: Path) -> Iterator[tuple[str, Ask]]:
             yield "llama.cpp", functools.partial(_ask_server, client)
 
 
-def _ask_agent(agent: Agent, rules: Rules, question: str) -> str:
-    return agent.run(question, rules=rules).output
+def _ask_agent(agent: Agent, tokenizer: Any, rules: Rules, question: str) -> str:
+    """The reply includes the tokens of merged thoughts, as that of the export's `generate` does."""
+    _, *reply = agent.run(question, rules=rules).segments
+    return tokenizer.decode([token for segment in reply for token in segment.ids], skip_special_tokens=True)
 
 
 def _ask_transformers(model: Any, tokenizer: Any, options: dict[str, Any], question: str) -> str:
