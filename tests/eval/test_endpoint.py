@@ -140,3 +140,22 @@ def test_a_prompt_that_overflows_the_endpoints_context_is_cut_off_and_no_outage(
         rows = [EIGHT[0] | {"question": "1 plus 2 " * 100}]
         result = hybridlink.evaluate(f"{server.url}/v1", "math", data=rows)
     assert (result.summary["truncated"], result.episodes[0]["end_reason"]) == (1, "context")
+
+
+def test_a_budget_that_does_not_fit_the_context_is_left_out(monkeypatch):
+    def as_vllm(handler):
+        if b"max_completion_tokens" in handler.rfile.read(int(handler.headers["Content-Length"])):
+            return handler.reply({"error": {"message": "This model's maximum context length is 2048 tokens."}}, 400)
+        return handler.reply(completion("0"), headers={"Content-Type": "application/json"})
+
+    monkeypatch.setattr(mock_judge.Handler, "do_POST", as_vllm)
+    with mock_judge.mock_judge(str) as server:
+        assert evaluate(server, ROWS[:1]).accuracy == 1
+
+
+def test_a_length_penalty_is_refused_since_it_would_see_no_tokens():
+    def short(completion_ids, **kwargs):
+        return [-len(ids) for ids in completion_ids]
+
+    with mock_judge.mock_judge(str) as server, pytest.raises(InputError, match="short asks for 'completion_ids'"):
+        evaluate(server, reward_functions=short)

@@ -21,6 +21,10 @@ class Adder:
         self.totals.append(sum(int(sign) for sign in code if sign.isdigit()))
         return self.totals[-1]
 
+class Paid(Adder):
+    def get_reward(self):
+        return sum(self.totals)
+
 def by_instance(environments: list[Adder], total: list[int], log_metric: Callable | None = None, **kwargs):
     assert isinstance(environments[0], Adder) and total != [6]
     return [-1 if env.totals == [gold] else -3 for env, gold in zip(environments, total)]
@@ -60,6 +64,8 @@ def test_an_audit_runs_in_an_environment_and_a_failure_raises_no_mean(cli, dense
     command = ["audit", "--model", dense, "--data", write_rows(tmp_path / "rows.jsonl", ROWS), "--budget", 80]
     command += ["--environment", f"{mine}:Adder", "--environment-limits.processes", 1, "--out", tmp_path]
     assert "no answer, and its environment no get_reward" in cli(*command, ok=False)
+    scored = hybridlink.audit(dense, data=ROWS[:2], environment=f"{mine}:Paid", swap_only=True, budget=80)
+    assert scored.results["intact"]["accuracy"] == (3 + 7) / 2
     assert "failed in 8 episodes" in cli(*command, "--reward-functions", f"{mine}:by_instance")
     results = json.loads((tmp_path / "audit.json").read_text())["results"]
     assert results["removed"]["accuracy"] < results["intact"]["accuracy"] == (7 * -1 - 3) / 8
