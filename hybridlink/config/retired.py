@@ -1,4 +1,4 @@
-"""The migration of a run folder's `config.yaml`, which may hold keys that no longer exist."""
+"""This module migrates a run folder's `config.yaml`, which may hold keys that no longer exist."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The fingerprint of everything outside the settings that decides a result: weights, data, code and the sandbox.
+"""A fingerprint covers everything outside the settings that decides a result: weights, data, code and the sandbox.
 
 A fingerprint maps the name of each input to a hash of its content, so that a refusal can name what changed. Its
 names are local paths, so it is stored beside a result and never published.

@@ -1,4 +1,4 @@
-"""Per-layer `torch.compile` for training, which fuses norms, rotary embeddings, SwiGLU and the LM head's loss.
+"""Training compiles each layer, which fuses its norms, rotary embeddings, SwiGLU and the LM head's loss.
 
 Attention stays eager, so a new packing of sequences compiles nothing, and all layers of a kind share their kernels.
 """

@@ -1,4 +1,4 @@
-"""Measures training's tokens a second, model FLOPS utilisation (MFU) and peak memory, and lists GPUs' limits."""
+"""This module measures training's tokens a second, model FLOPS utilisation (MFU) and peak memory."""
 
 import resource
 import time
@@ -57,7 +57,7 @@ def card_of(device: torch.device) -> Card | None:
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Counts the FLOPs of a forward pass's matrix products. The backward pass takes twice as many."""
+    """This counts the FLOPs of a forward pass's matrix products. The backward pass takes twice as many."""
 
     per_token: float  # These are the linear layers' FLOPs. Only the experts that a token uses count.
     per_pair: float  # These are attention's FLOPs for a query and one key that it sees.
@@ -91,7 +91,7 @@ def _size(weight: nn.Parameter) -> int:
 
 
 class Throughput:
-    """Times updates: call `start`, train, and then call `measure`."""
+    """This times an update, from a call of `start` to one of `measure`."""
 
     def __init__(self, device: torch.device, ranks: int = 1) -> None:
         self._device, self._ranks, self._card = device, ranks, card_of(device)

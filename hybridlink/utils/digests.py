@@ -1,4 +1,4 @@
-"""Content hashes of weights, files, source code and JSON values. `hybridlink.data.fingerprint` combines them."""
+"""These functions hash weights, files, source code and JSON values, for `hybridlink.data.fingerprint`."""
 
 import ast
 import functools

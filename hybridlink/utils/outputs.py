@@ -1,4 +1,4 @@
-"""The rule for outputs: a command replaces or deletes only what it wrote, and only when it is asked to.
+"""A command replaces or deletes only what it wrote, and only when it is asked to.
 
 A file that the user names with --out is replaced only under --overwrite. In a folder, a command lists its own files
 as glob patterns, and everything else there is the user's.

@@ -1,4 +1,4 @@
-"""The allow-list for settings that leave the machine, in a checkpoint, a model card, a tracker or a report.
+"""An allow-list filters the settings that leave the machine, in a checkpoint, a model card, a tracker or a report.
 
 Numbers and switches pass. Text passes only under a key that is listed here, so a new setting is private until
 someone decides otherwise. Command lines, URLs and the names of environment variables are under no listed key.

@@ -1,4 +1,4 @@
-"""Decode a user's file. JSON is Unicode by its standard, and chardet tells the encoding of any other text."""
+"""A user's JSON file is Unicode by its standard, and chardet tells the encoding of any other text."""
 
 import functools
 import io

@@ -1,4 +1,4 @@
-"""Takes a tiny copy of a model through generation, SFT, RL and export, with the code that real runs use."""
+"""These checks take a tiny copy of a model through generation, SFT, RL and export, with the code that real runs use."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The `doctor` command, and its report on the environment."""
+"""The `doctor` command reports on the environment, and tests a model."""
 
 import argparse
 import io

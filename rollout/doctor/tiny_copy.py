@@ -1,4 +1,4 @@
-"""Builds a tiny random model with the architecture, tokenizer and chat template of a large one."""
+"""This module builds a tiny random model with the architecture, tokenizer and chat template of a large one."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""`from hybridlink import Agent, evaluate, train_rl, train_sft`."""
+"""These tests use `Agent`, `evaluate`, `train_rl` and `train_sft` from Python."""
 
 import datetime
 import json

@@ -1,4 +1,4 @@
-"""Estimates the bytes that a training process holds on a GPU in bf16, from a model's config alone."""
+"""This module estimates the bytes that a training process holds on a GPU in bf16, from a model's config alone."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sizes the micro-batches to the GPU, where the user has not."""
+"""These functions size the micro-batches to the GPU, where the user has not."""
 
 from typing import Any
 

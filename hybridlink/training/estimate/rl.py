@@ -1,4 +1,4 @@
-"""Estimates what a HybridRL run needs."""
+"""This module estimates what a HybridRL run needs."""
 
 import math
 from collections.abc import Iterable

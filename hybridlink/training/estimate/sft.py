@@ -1,4 +1,4 @@
-"""Estimates what a HybridSFT run needs."""
+"""This module estimates what a HybridSFT run needs."""
 
 import math
 from collections.abc import Mapping, Sequence

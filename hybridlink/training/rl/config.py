@@ -31,7 +31,7 @@ class RLConfig(EnvironmentSettings, UpdateSettings, TrainingConfig):
     tools: ToolNames | None = None
     """The agent's tools; default: the checkpoint's, and the plug-ins."""
     system_prompt: str | None = None
-    """Default: a problem's own, or the checkpoint's."""
+    """The system prompt; default: a problem's own, or the checkpoint's."""
     prompts_per_step: PositiveInt = 64
     """Problems in a step."""
     group_size: PositiveInt = 8

@@ -81,7 +81,7 @@ class UpdateSettings(RunSettings):
     clip: float = Field(default=0.2, gt=0, lt=1)
     """`grpo` and `dr_grpo` clip a token's ratio at 1 plus or minus this, and `dapo` at 1 minus this."""
     dual_clip: float = Field(default=3.0, gt=1)
-    """With those three, the cap on the ratio of a token whose advantage is negative."""
+    """`grpo`, `dr_grpo` and `dapo` cap the ratio of a token with a negative advantage at this."""
     grpo: GrpoSettings = GrpoSettings()
     """The settings of `loss: grpo`."""
     dapo: DapoSettings = DapoSettings()

@@ -20,7 +20,7 @@ class Cost(Settings):
 
 class RewardFunction(Shorthand):
     function: FunctionReference
-    """FILE.py:NAME."""
+    """The function, as FILE.py:NAME."""
     weight: float = 1.0
     """The function's value is multiplied by this."""
     timeout: Seconds = 30.0
@@ -43,7 +43,7 @@ class RewardConfig(Settings):
     cost: Cost | None = None
     """A bonus for right episodes that take few KV positions; `{}` takes the defaults."""
     functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
-    """Your own terms."""
+    """Your own reward functions."""
     deadline: Seconds | None = None
     """Seconds from an episode's end within which it must have its reward, queueing included, or is left out."""
 

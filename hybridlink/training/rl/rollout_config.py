@@ -30,13 +30,13 @@ class TaskSource(Source):
     """A source of problems may have rules that differ from the run's."""
 
     budget: PositiveInt | None = None
-    """In place of `rules.budget`, for these problems."""
+    """This replaces `rules.budget` for these problems."""
     max_tool_calls: NonNegativeInt | None = None
-    """In place of `rules.max_tool_calls`, for these problems."""
+    """This replaces `rules.max_tool_calls` for these problems."""
     density: PositiveInt | None = None
-    """In place of `rules.density`, for these problems."""
+    """This replaces `rules.density` for these problems."""
     span: SpanChanges | None = None
-    """Changes to `rules.span`, for these problems."""
+    """These change `rules.span` for these problems."""
 
     def rules(self, shared: Rules) -> Rules:
         own = {"budget": self.budget, "max_tool_calls": self.max_tool_calls, "density": self.density}
@@ -48,7 +48,7 @@ class TaskSource(Source):
 
 class RolloutConfig(Settings):
     backend: BackendName = Field(default_factory=default_backend)
-    """What generates the episodes; default: `vllm_native` on a GPU with vLLM installed, and otherwise `hf`."""
+    """The workers' back end; default: `vllm_native` on a GPU with vLLM installed, and otherwise `hf`."""
     workers: PositiveInt | None = None
     """Rollout workers; default: as many as the GPUs allow, or one."""
     colocate: bool = True
@@ -60,7 +60,7 @@ class RolloutConfig(Settings):
     engine: EngineSettings = EngineSettings()
     """Each worker's engine."""
     vllm: RolloutVllmSettings = RolloutVllmSettings()
-    """Each worker's vLLM, with those back ends."""
+    """The settings of each worker's vLLM, if its back end has one."""
 
     @model_validator(mode="before")
     @classmethod

@@ -40,7 +40,7 @@ def needs_launcher(config: SFTConfig, ranks: int) -> bool:
 
 
 def relaunch_if_needed(args: argparse.Namespace, argv: list[str], config: SFTConfig) -> None:
-    """Replace this process with torchrun."""
+    """Replace this process with torchrun, if the run needs it."""
     processes = local_processes(args)
     if not needs_launcher(config, processes * args.nnodes):
         return

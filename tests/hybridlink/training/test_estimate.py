@@ -1,4 +1,4 @@
-"""The memory formulas of `--dry-run` against what a real model allocates."""
+"""The memory formulas of `--dry-run` agree with what a real model allocates."""
 
 import json
 import subprocess

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-import sys
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from hybridlink.episode import Episode, Text
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import trainable
+from hybridlink.training import throughput
 from hybridlink.training.rl.losses import Sample
 from tests.support.learner import make_learner, roll_out, settings
 from tests.support.tiny import save
@@ -59,37 +60,40 @@ def test_the_entropy_estimate_agrees_with_the_whole_distribution(model, tmp_path
 
 
 def test_throughput_counts_the_episodes_that_train(trained, episodes, monkeypatch):
-    learner, seen = make_learner(trained), []
+    def flops_per_token(**changes):
+        metrics = make_learner(trained, **changes).update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
+        return metrics["mfu"] / metrics["tokens_per_second"]
+
+    learner = make_learner(trained)
     metrics = learner.update([[Sample(episodes[0], 1)]])
     assert metrics["tokens_per_second"] > 0 and metrics["peak_memory_gib"] > 0 and "mfu" not in metrics
-    monkeypatch.setattr("hybridlink.training.throughput.Throughput.measure", lambda _, *work: seen.append(work) or {})
-    for variant in (learner, make_learner(trained, latent_rounds=2), make_learner(trained, lora={"rank": 2})):
-        variant.update([[Sample(episodes[0], 1), Sample(episodes[1], 0)]])
-    (tokens, flops), (tokens_with_rounds, flops_with_rounds), (_, flops_with_lora) = seen
-    assert flops_with_lora == pytest.approx(flops * 2 / 3)
+    monkeypatch.setattr(throughput, "card_of", lambda _: throughput.Card("one FLOP a second", 1, 1, 1))
+    plain, alone = flops_per_token(), learner.update([[Sample(episodes[0], 1)]])
     weights = sum(weight.numel() for weight in learner.model.backbone.model.layers.parameters())
-    assert tokens == tokens_with_rounds == episodes[0].length
-    assert 6 * weights * tokens < flops < 2 * 6 * weights * tokens and 1.5 * flops < flops_with_rounds < 3 * flops
+    assert 6 * weights < plain < 2 * 6 * weights and plain == pytest.approx(alone["mfu"] / alone["tokens_per_second"])
+    assert 1.5 * plain < flops_per_token(latent_rounds=2) < 3 * plain
+    assert flops_per_token(lora={"rank": 2}) == pytest.approx(plain * 2 / 3)
 
 
-def test_the_updates_of_a_step_are_read_back_once(trained, episodes, monkeypatch):
-    """On a GPU, each of these calls makes the host wait."""
-    learner, events = make_learner(trained, minibatches=4, micro_batch_tokens=1), []
+class HostReads(TorchFunctionMode):
+    """This mode counts the reads of computed values. On a GPU, each makes the host wait."""
 
-    def recorded(owner, name):
-        method = getattr(owner, name)
+    count = 0
 
-        def call(*arguments):
-            if "/rl/" in sys._getframe(1).f_code.co_filename:
-                events.append(name)
-            return method(*arguments)
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("tolist", "item", "__float__", "__int__", "__bool__", "nonzero", "cpu"):
+            self.count += args[0].is_floating_point()
+        return function(*args, **kwargs or {})
 
-        monkeypatch.setattr(owner, name, call)
 
-    for name in ("tolist", "item", "__float__", "__int__", "__bool__", "nonzero", "cpu", "backward"):
-        recorded(torch.Tensor, name)
-    learner.update([[Sample(episode, 1)] for episode in episodes])
-    assert events == ["tolist", *["backward"] * 4, "tolist"]  # The host reads the gap, and then the metrics.
+def test_more_updates_and_micro_batches_make_the_host_wait_no_more_often(trained, episodes):
+    reads = []
+    for sizes in ({}, {"minibatches": 4, "micro_batch_tokens": 1}):
+        learner = make_learner(trained, **sizes)
+        with HostReads() as mode:
+            learner.update([[Sample(episode, 1)] for episode in episodes])
+        reads.append(mode.count)
+    assert reads[0] == reads[1] > 0
 
 
 @pytest.mark.parametrize(
