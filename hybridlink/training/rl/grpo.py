@@ -1,5 +1,0 @@
-"""`Sample` is moving to `losses`."""
-
-from hybridlink.training.rl.losses import Sample
-
-__all__ = ["Sample"]
