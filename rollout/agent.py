@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -137,21 +137,7 @@ class Agent:
     ) -> "Conversation":
         """Start a conversation. An environment keeps its state through it, and the caller plays the user."""
         self._check_row(row)
-
-        async def start(question: Question) -> tuple[ToolEnvironment | HostedEnvironment, Question]:
-            if not self._environments:
-                return self._tools, question
-            problem = _problem(question, row or {})
-            env = HostedEnvironment(self._environments, problem.row, self._tools)
-            try:
-                return env, problem.prompt(await env.reset() or "")
-            except BaseException:
-                env.close()
-                raise
-
-        return Conversation(
-            self._engine, start, lambda turn: self._first_request(rules, sampling, seed + turn), self._readable
-        )
+        return Conversation(self, row or {}, lambda turn: self._first_request(rules, sampling, seed + turn))
 
     async def _episode(self, question: Question, row: Row, request: FirstRequest) -> Episode:
         engine, tools = self._engine, self._tools
@@ -185,7 +171,7 @@ class Agent:
 
 
 class _Loading(BackendOptions, Generation):
-    pass
+    """`from_pretrained` validates its back end and its engine with these options."""
 
 
 def _open_environments(environment: Code | Mapping[str, Code] | None, limits: Mapping[str, Any]) -> Environments | None:
@@ -210,16 +196,10 @@ def _problem(question: Question, row: Row) -> Problem:
 class Conversation:
     """A conversation's turns share one KV cache, so earlier thoughts stay and are not computed again."""
 
-    def __init__(
-        self,
-        engine: AsyncEngine,
-        start: Callable[[Question], Awaitable[tuple[ToolEnvironment | HostedEnvironment, Question]]],
-        request: Callable[[int], FirstRequest],
-        finish: Callable[[Episode], Episode],
-    ) -> None:
-        """`start` opens the environment and completes the first message. `request(turn)` renders a message."""
-        self._engine, self._start, self._request, self._finish = engine, start, request, finish
-        self._env: ToolEnvironment | HostedEnvironment = ToolEnvironment()
+    def __init__(self, agent: Agent, row: Row, request: Callable[[int], FirstRequest]) -> None:
+        """`request(turn)` renders a message with the settings and the seed of that turn."""
+        self._agent, self._engine, self._row, self._request = agent, agent._engine, row, request
+        self._env: ToolEnvironment | HostedEnvironment = agent._tools
         self._last: Sequence | None = None
         self._turns = 0
 
@@ -255,11 +235,15 @@ class Conversation:
             return await self._reply(message, emit)
         except EnvironmentFailed as error:
             raise RunStopped(f"the environment failed in {error}") from None
+        finally:
+            if not self._last:  # The first message failed, so the next one gets a new session.
+                self._env.close()
 
     async def _reply(self, message: Question, emit: Callable[[str], None] | None) -> Episode:
-        if not self._last:
-            self._env.close()  # An earlier first message may have failed.
-            self._env, message = await self._start(message)
+        if not self._last and (environments := self._agent._environments):
+            problem = _problem(message, self._row)
+            self._env = HostedEnvironment(environments, problem.row, self._agent._tools)
+            message = problem.prompt(await self._env.reset() or "")
         request, shown = self._request(self._turns)(message, self._env.schemas(self._engine.model)), 0
         if self._last:
             assert isinstance(message, str)
@@ -279,4 +263,4 @@ class Conversation:
 
         episode = await run_turn(self._engine, self._env, sequence, show if emit else None)
         self._last, self._turns = sequence, self._turns + 1
-        return self._finish(episode)
+        return self._agent._readable(episode)

@@ -27,7 +27,7 @@ from rollout.server.reply import Delta, Done
 from rollout.server.response_input import ResponseRequest, ResponseStore
 from rollout.server.responses import ResponseWriter
 from rollout.server.service import Service
-from rollout.server.wire import Json, Writer
+from rollout.server.wire import Json
 from tools.environments.environments import Environments
 
 ROUTES = {  # Each path has its HTTP method and the name of its handler.
@@ -38,6 +38,8 @@ ROUTES = {  # Each path has its HTTP method and the name of its handler.
     "/metrics": ("GET", "metrics"),
 }
 B = TypeVar("B", bound=Body)
+# A writer's `start`, `add`, `end` and `fail` return what a stream sends at that point, and `whole` the whole reply.
+Writer = Completion | ResponseWriter
 Events = AsyncIterator[tuple[int, Delta | Done]]  # Each event comes with the index of its choice.
 
 

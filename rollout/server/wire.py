@@ -2,27 +2,11 @@
 
 import json
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Any
 
-from rollout.server.errors import Refusal
-from rollout.server.reply import Delta, Done
+from rollout.server.reply import Done
 
 Json = dict[str, Any]
-
-
-class Writer(Protocol):
-    """A writer builds one reply for its route. All methods but `whole` return what a stream sends at that point."""
-
-    def start(self) -> str: ...
-
-    def add(self, index: int, event: Delta | Done) -> str:
-        """Add an event of the choice `index`."""
-
-    def end(self) -> str: ...
-
-    def fail(self, refusal: Refusal) -> str: ...
-
-    def whole(self) -> Json: ...
 
 
 def server_sent(data: Json, event: str = "") -> str:
