@@ -1,4 +1,4 @@
-"""The stages of `compress`: sample, train, choose a confidence, measure and report. Each resumes by itself."""
+"""`compress` samples, trains, chooses a confidence, measures and reports. Each of these stages resumes by itself."""
 
 import gc
 import shutil

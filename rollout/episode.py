@@ -1,4 +1,4 @@
-"""The one loop over tool calls and turns, which RL, evaluation, teams, `Agent` and the server share."""
+"""RL, evaluation, teams, `Agent` and the server all share this loop over tool calls and turns."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
