@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
@@ -49,7 +51,8 @@ class HostedEnvironment(Environment):
         self._description = environments.descriptions[name]
         self.tools = [*dict.fromkeys([*self._description.tool_names, *others.tools])]
         self._session: Future[Session] = Future()
-        self._holding = environments.submit(self._hold(environments.providers[name].session(alone)))
+        holding = environments.submit(_hold(environments.providers[name].session(alone), self._session))
+        self._release = weakref.finalize(self, holding.cancel)  # A conversation may be dropped without `close`.
 
     def schemas(self, model: HybridModel) -> list[Schema]:
         """Return the schemas for a prompt. In the paper's format, the system prompt already has the trained tools."""
@@ -95,18 +98,7 @@ class HostedEnvironment(Environment):
         return await self._ask(reference.rpartition(":")[2], run)
 
     def close(self) -> None:
-        self._holding.cancel()
-
-    async def _hold(self, context: AbstractAsyncContextManager[Session]) -> None:
-        """One task opens the session and closes it, as anyio's cancel scopes demand."""
-        self._session.set_running_or_notify_cancel()
-        try:
-            async with context as session:
-                self._session.set_result(session)
-                await asyncio.Event().wait()
-        except Exception as error:
-            if not self._session.done():
-                self._session.set_exception(error)
+        self._release()
 
     async def _ask(self, what: str, request: Callable[[Session], Awaitable[T]]) -> T:
         """Make a request on the environments' own event loop, where waiting never holds up a forward pass."""
@@ -120,6 +112,18 @@ class HostedEnvironment(Environment):
             raise
         except Exception as error:
             raise EnvironmentFailed(hide_secrets(f"{what}: {str(error) or type(error).__name__}")) from None
+
+
+async def _hold(context: AbstractAsyncContextManager[Session], opened: Future[Session]) -> None:
+    """One task opens a session and, once it is cancelled, closes it, as anyio's cancel scopes demand."""
+    opened.set_running_or_notify_cancel()
+    try:
+        async with context as session:
+            opened.set_result(session)
+            await asyncio.sleep(math.inf)  # Unlike an event, a timer keeps this task from the garbage collector.
+    except Exception as error:
+        if not opened.done():
+            opened.set_exception(error)
 
 
 async def run_problem(

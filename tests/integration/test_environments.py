@@ -1,5 +1,6 @@
 """These tests run `rl`, `eval` and `inspect` in an environment, and on conversations."""
 
+import gc
 import io
 import json
 import shutil
@@ -105,14 +106,14 @@ def test_trls_and_verls_reward_functions_run_unchanged(run, tmp_path):
     assert {name: metrics[f"reward_of_{name}"] for name in expected} == expected and metrics["reward"] == 3 + 19
 
 
-def test_an_environment_works_in_the_agent_in_chat_and_in_ask(trained, cli, monkeypatch):
+def test_an_environment_works_in_the_agent_in_chat_and_in_ask(trained, cli, monkeypatch, caplog):
     agent = Agent.from_pretrained(trained, environment=classes.Talk, environment_limits={"processes": 1})
     first, second = (row["question"] for row in EIGHT[:2])
     episode = agent.run("", row={"opening": first, "script": [second]})
     assert [turn.segments[0].text for turn in episode.turns()] == [first, second] and episode.reward == 2
-    conversation = agent.chat(row={"opening": first[4:]})
-    assert conversation.send(first[:4]).answer == "3"
-    conversation.close()
+    assert agent.chat(row={"opening": first[4:]}).send(first[:4]).answer == "3"
+    gc.collect()  # That conversation was dropped without `close`, which must still end its session cleanly.
+    assert "destroyed but it is pending" not in caplog.text
     with closing(agent.chat(row={"fault": "exit"})) as broken, pytest.raises(RunStopped, match="failed in python"):
         broken.send(first)
     monkeypatch.setattr("sys.stdin", io.StringIO(first[:4] + "\n"))

@@ -79,7 +79,8 @@ def _shut_down(loop: asyncio.AbstractEventLoop) -> None:
     async def cancel_all() -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
-            task.cancel()
+            if not task.cancelling():  # A second request would interrupt the task's cleaning up.
+                task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     done = asyncio.run_coroutine_threadsafe(cancel_all(), loop)
