@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from eval.runner.environment import check_environments
 from eval.runner.in_memory import final_answer
 from eval.runner.reward_functions import RewardFunctions
 from eval.tasks.grading import Grader
-from eval.tasks.task import Task
+from eval.tasks.task import Task, check_environments
 from hybridlink.config.generation import Span
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation

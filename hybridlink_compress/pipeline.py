@@ -14,11 +14,10 @@ import torch
 from eval.reports.pages import check_page
 from eval.reports.report import write_report
 from eval.runner.api import require_scored
-from eval.runner.environment import agent_tools, check_environments
 from eval.runner.evaluation import Candidate, Evaluation
 from eval.runner.folder import EPISODES, PAGE, PROGRESS, SUMMARY, Run, open_folder
 from eval.runner.reward_functions import RewardFunctions
-from eval.tasks.task import Task
+from eval.tasks.task import Task, check_environments
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode
@@ -40,6 +39,7 @@ from hybridlink_compress.trajectories import training_sample
 from hybridlink_compress.verdict import against_baseline, reasoning_line, verdict
 from rollout.backends.load import fit_backend
 from rollout.backends.vllm.host import require_vllm
+from rollout.loading import agent_tools
 from tools.environments.environments import open_environments
 from tools.settings import ToolSettings
 
