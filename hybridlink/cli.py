@@ -1,5 +1,6 @@
 """The `hybridlink` command is a table of sub-commands, each of which is loaded only when it is asked for."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -42,6 +43,9 @@ _PRINTING = ("ask", "chat", "compare", "score", "doctor", "data", "tool")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    # torch and transformers make a million objects that live to the end. Python's frequent full garbage collections
+    # would spend a second on them while they are imported.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     words = list(sys.argv[1:] if argv is None else argv)
     for name, (target, _) in COMMANDS.items():
         length = len(name.split())
