@@ -30,7 +30,6 @@ from hybridlink.training.sft.config import SFTConfig, Stages
 from hybridlink.utils.files import write_jsonl
 
 STEPS = 3
-_ZERO2 = ROOT / "configs/deepspeed/zero2.json"
 _TEMPLATE_TOKENS = 20  # The chat template puts this many tokens around a question.
 GROUP = 4
 RL_PROMPT = 24  # The learner computes a group's prompt once, so a long one would flatter its MFU.
@@ -172,7 +171,7 @@ def _settings(part: Part, model: str, records: Rows) -> dict[str, Any]:
     work = part.folder / part.name
     shutil.rmtree(work, ignore_errors=True)
     write_jsonl(work / "data.jsonl", records)
-    paths = {"model": part.model(model), "data": work / "data.jsonl", "output": work / "run", "deepspeed": _ZERO2}
+    paths = {"model": part.model(model), "data": work / "data.jsonl", "output": work / "run"}
     return {key: str(path) for key, path in paths.items()} | {"compile": part.compile or None}
 
 

@@ -48,7 +48,14 @@ def serve(folder: str, clients: str, port: str) -> None:
     from transformers.cli.serve import Serve
 
     batching: dict[str, Any] = {"continuous_batching": True, "cb_num_blocks": 64, "cb_max_batch_tokens": 256}
-    Serve(folder, dtype=_DTYPE, host="127.0.0.1", port=int(port), **(batching if int(clients) > 1 else {}))
+    Serve(
+        folder,
+        dtype=_DTYPE,
+        host="127.0.0.1",
+        port=int(port),
+        log_level="error",
+        **(batching if int(clients) > 1 else {}),
+    )
 
 
 if __name__ == "__main__":
