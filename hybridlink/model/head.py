@@ -1,6 +1,6 @@
 """The LM head is applied only where a token is wanted."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from hybridlink.model.renderer import Renderer
 
 CHUNK_LOGITS = 1 << 25  # Training holds this many fp32 logits at once, which is 128 MiB.
 GPU_CHUNK_LOGITS = 1 << 28  # This is 1 GiB. With fewer rows, a GPU would wait for the weights.
+# This maps the log-probs of some rows, and the slice of those rows, to their part of a summed loss.
+RowLoss = Callable[[Tensor, slice], Tensor]
 
 
 def complement(logprobs: Tensor) -> Tensor:
@@ -58,12 +60,14 @@ class Head(nn.Module):
         logit_mask: Tensor,
         temperature: float = 1.0,
         weights: Tensor | None = None,
+        loss: RowLoss | None = None,
     ) -> Tensor:
-        """Return the log-prob of each of `targets`, which are [rows] or [rows, n], or their sum under `weights`.
+        """Return the log-prob of each of `targets`, [rows] or [rows, n], their sum under `weights`, or their `loss`.
 
-        Long inputs go in chunks of rows. The backward pass computes their logits again, unless `weights` say
-        beforehand what their gradient will be.
+        Long inputs go in chunks of rows. The backward pass computes their logits again, unless `weights` or `loss`
+        give each chunk's gradient at once.
         """
+        loss = loss if weights is None else _weighted_sum(weights)
         hidden = hidden.to(self.weight.dtype)
         settings = (self.maskable, self.size, self.scale, self.softcap, temperature)
 
@@ -74,11 +78,15 @@ class Head(nn.Module):
         inputs = (hidden, self.weight, self.bias, self._shifts(hidden))
         if len(hidden) <= rows:
             values = logprobs(linear(*inputs[:3]), inputs[3], slice(None))
-        elif weights is not None and torch.is_grad_enabled():
-            return _ChunkedSum.apply(*inputs, logprobs, rows, weights)
+        elif loss and torch.is_grad_enabled():
+            return _ChunkedSum.apply(*inputs, logprobs, rows, loss)
         else:
             values = _Chunked.apply(*inputs, logprobs, rows)
-        return values if weights is None else (values * weights).sum()
+        return loss(values, slice(None)) if loss else values
+
+
+def _weighted_sum(weights: Tensor) -> RowLoss:
+    return lambda logprobs, part: (logprobs * weights[part]).sum()
 
 
 def target_logprobs(
@@ -139,20 +147,22 @@ class _Chunked(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logprobs, rows, dtype = ctx.arguments
-        _, gradients = _run_chunks(ctx.saved_tensors, logprobs, rows, dtype, upstream, ctx.needs_input_grad)
+        _, gradients = _run_chunks(
+            ctx.saved_tensors, logprobs, rows, dtype, _weighted_sum(upstream), ctx.needs_input_grad
+        )
         return *gradients, None, None
 
 
 class _ChunkedSum(torch.autograd.Function):
-    """This computes a weighted sum of log-probs and its gradient together, so each logit is computed once."""
+    """This computes a loss of the log-probs and its gradient together, so each logit is computed once."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, logprobs, rows, weights = arguments
+        *inputs, logprobs, rows, loss = arguments
         dtype = _product_dtype(*inputs[:2])
-        values, gradients = _run_chunks(inputs, logprobs, rows, dtype, upstream=weights, wanted=ctx.needs_input_grad)
+        sums, gradients = _run_chunks(inputs, logprobs, rows, dtype, loss, ctx.needs_input_grad)
         ctx.save_for_backward(*gradients)
-        return (values * weights).sum()
+        return sums.sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -161,9 +171,9 @@ class _ChunkedSum(torch.autograd.Function):
 
 
 def _run_chunks(
-    inputs: Sequence[Any], logprobs: Any, rows: int, dtype: torch.dtype, upstream: Tensor | None, wanted: Sequence[bool]
+    inputs: Sequence[Any], logprobs: Any, rows: int, dtype: torch.dtype, loss: RowLoss | None, wanted: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Return the log-probs, and the `wanted` gradients of the hidden states, the weight, the bias and the shifts.
+    """Return the log-probs or each chunk's `loss`, and the `wanted` gradients of the four `inputs`.
 
     The weight is cast once, and its gradient is summed in one buffer. Checkpointing each chunk would instead write,
     cast and add a gradient of the weight's size for every chunk.
@@ -178,14 +188,14 @@ def _run_chunks(
     for start in range(0, len(hidden), rows):
         part = slice(start, start + rows)
         products, own = F.linear(hidden[part], weight, bias), None if shifts is None else shifts[part].detach()
-        if upstream is None:
+        if loss is None:
             values.append(logprobs(products, own, part))
             continue
         leaves = [leaf.requires_grad_() for leaf in (products, own) if leaf is not None]
         with torch.enable_grad():
             # The masks are written in place, which a leaf forbids, so fp32 products need a copy.
-            chunk = logprobs(products.clone() if dtype == torch.float32 else products, own, part)
-        of_products, *of_own = torch.autograd.grad(chunk, leaves, upstream[part])
+            chunk = loss(logprobs(products.clone() if dtype == torch.float32 else products, own, part), part)[None]
+        of_products, *of_own = torch.autograd.grad(chunk, leaves)
         values.append(chunk.detach())
         if of_hidden is not None:
             of_hidden[part] = of_products @ weight

@@ -19,7 +19,7 @@ from hybridlink.model.backbone import (
     run_packed,
     sequence_states,
 )
-from hybridlink.model.head import Head, complement
+from hybridlink.model.head import Head, RowLoss, complement
 from hybridlink.model.layout import Layout, Slot, lay_out
 from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.model.links.paper import HybridLink, LatentDecoder, offset_signs
@@ -153,18 +153,25 @@ class HybridModel(nn.Module):
         """Return the hidden states of recorded episodes. Merged thoughts are merged again, with a gradient."""
         return self.hidden_of(layout, self.with_chunks(layout) if self.lookahead else None)
 
-    def replay(self, layout: Layout, temperature: float, hidden: Tensor | None = None) -> Tensor:
-        """Return the log-prob of all that was sampled, under the recorded logit masks, from `replay_states`."""
+    def replay(
+        self, layout: Layout, temperature: float, hidden: Tensor | None = None, loss: RowLoss | None = None
+    ) -> Tensor:
+        """Return the log-prob of all that was sampled, under the recorded logit masks, or the `loss` of those."""
         hidden = self.replay_states(layout) if hidden is None else hidden
         chosen = layout.upload(np.flatnonzero(layout.host_sampled))
         if self.lookahead:
             first_tokens = self.padded(layout.chunks, 1)[:, 0]
             targets = layout.ids.index_put((layout.where(Slot.THOUGHT),), first_tokens)[chosen]
-            return self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
+            return self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature, loss=loss)
         went_on = layout.slots[chosen] == Slot.THOUGHT  # There the choice was not to exit.
         targets = layout.ids[chosen].masked_fill(went_on, self.renderer.end_latent)
-        logprobs = self.head(hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
-        return torch.where(went_on, complement(logprobs), logprobs)
+        inputs = (hidden[chosen - 1], targets, layout.logit_mask[chosen], temperature)
+
+        def of_choices(logprobs: Tensor, part: slice) -> Tensor:
+            logprobs = torch.where(went_on[part], complement(logprobs), logprobs)
+            return loss(logprobs, part) if loss else logprobs
+
+        return self.head(*inputs, loss=of_choices) if loss else of_choices(self.head(*inputs), slice(None))
 
     def adopt(self, agent_config: AgentConfig) -> None:
         """Take the config of a new SFT stage. The parts of the link that no longer fit it start afresh."""

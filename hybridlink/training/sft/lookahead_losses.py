@@ -82,9 +82,13 @@ class MergeLoss:
         states = token_states(layout, model.replay_states(layout), written, offsets)
         chosen = ~written.in_thought | (offsets == 0)  # The LM head chooses these tokens, and the link the others.
         masks = layout.logit_mask[layout.where(Slot.CHOSEN, Slot.THOUGHT, Slot.EXIT)]
-        logprobs = model.head(states[chosen], lesson.top_ids[chosen], masks)
+        targets = lesson.top_logprobs[chosen]
+
+        def distance(logprobs: Tensor, rows: slice) -> Tensor:
+            return divergence(targets[rows], logprobs).sum()
+
         return Terms(
-            text=divergence(lesson.top_logprobs[chosen], logprobs).sum(),
+            text=model.head(states[chosen], lesson.top_ids[chosen], masks, loss=distance),
             link=link_loss(model, written, states, offsets, lesson.top_ids, _sharpened(lesson)),
         )
 
