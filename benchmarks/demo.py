@@ -1,16 +1,21 @@
 """`make demo` ends by showing one episode's merged thoughts, and by comparing the agent with thinking in text."""
 
 import argparse
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from hybridlink import Agent, evaluate
+from hybridlink.data.generator import generate
+from hybridlink.data.sources import as_problem
 from hybridlink.episode import Thought
 from hybridlink.utils.console import printable
 from hybridlink.utils.results import markdown_table, result_rows
 from rollout import Rules
 
 BUDGET = 200
+TEST_SEED = 1  # No recipe was chosen on the problems of this seed.
 TIMED = 10  # This many problems run one at a time and give the seconds. Drafts save the most time there.
 METHODS = {"text": "text", "verified": "text with drafts", "hybrid": "merged thoughts with drafts"}
 COLUMNS = ("accuracy (95% CI)", "passes", "KV", "seconds")
@@ -22,8 +27,10 @@ def main() -> None:
     parser.add_argument("--max-samples", type=int, default=150)
     args = parser.parse_args()
     final = args.run / "final"
-    options = {"max_samples": args.max_samples, "budget": BUDGET, "timed": TIMED, "engine": {"max_batch": 150}}
-    results = [evaluate(final, "generated", method=method, out=args.run / "eval", **options) for method in METHODS]
+    options: dict[str, Any] = {"budget": BUDGET, "timed": TIMED, "engine": {"max_batch": 150}}
+    unseen = islice(generate("test", TEST_SEED), args.max_samples)
+    options["data"] = [as_problem(solution).record() for solution in unseen]
+    results = [evaluate(final, "math", method=method, out=args.run / "eval", **options) for method in METHODS]
 
     if right := [record for record in results[-1].episodes if record["score"] == 1 and record["latent_steps"]]:
         print(printable(with_chunks_shown(final, right[0]["question"])), end="\n\n")

@@ -6,6 +6,7 @@ system_prompt: Use Python.
 link: lookahead
 lookahead: {width: 256}
 tokens_per_thought: 16  # A call or an answer then fits in one draft.
+confidence: 0.99  # At 0.9 the link sometimes chooses the operation, which the backbone does better.
 text_share: 0.3  # The model then samples either way, so RL has a choice to shape.
 freeze_embeddings: true
 cpu_bf16: true
@@ -15,4 +16,4 @@ save_every: 10000
 stages:
   format_activation: {epochs: 1, lr: 3.0e-4}
   hybridlink_activation: {epochs: 10, limit: 500, batch_size: 12}
-  self_conditioned: {epochs: 0.7, limit: 500, lr: 1.0e-4}
+  self_conditioned: {epochs: 1, limit: 500, batch_size: 4, lr: 2.0e-4}
