@@ -66,6 +66,7 @@ class Reply:
         self._segment, self._token = len(sequence.segments), 0  # The turn has been read up to here.
         self._stream = DecodeStream()
         self._thinking, self._calling, self._stopped = sequence.in_think, False, False
+        self._has_thought = False
         self._held = ""  # This text may be the start of a mark.
         self._header = ""  # This text is an unfinished header of a reasoning channel.
         self._entries: list[tuple[int, dict[str, Any]]] = []  # Each held token has its offset and its log-probs.
@@ -131,7 +132,7 @@ class Reply:
         else:
             self._held += rest
         self._sort(final=True)
-        self._thinking = thinking
+        self._thinking, self._has_thought = thinking, True
 
     def _add(self, token: int, logprob: float) -> None:
         text = self._decode(token)
@@ -154,6 +155,8 @@ class Reply:
             entry = self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in others.items()]}
             self._entries.append((len(self._held), entry))
         self._held += text
+        if self._has_thought and not (self.content or self._new[CONTENT] or self._calling):
+            self._take(len(self._held) - len(self._held.lstrip("\n")))  # These line breaks only end the think block.
         self._sort()
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:

@@ -176,6 +176,11 @@ def test_a_top_p_of_zero_is_greedy_and_text_parts_stay_apart(server):
     assert "Context: 12\n7 apples?" in last_prompt(server)
 
 
+def test_the_line_breaks_after_a_think_block_are_no_content(server):
+    server.say("<think>so</think>\n\nA\n\nB$", "\nA$")
+    assert [server.chat("Q").choices[0].message.content for _ in range(2)] == ["A\n\nB", "\nA"]
+
+
 def test_an_unreadable_thought_is_marked(server):
     server.say(f"{THOUGHT}A$")  # The link is untrained, so its vectors are near no token.
     assert server.chat("Q").choices[0].message.reasoning_content == "so[unreadable]"
