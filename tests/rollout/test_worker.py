@@ -11,7 +11,7 @@ from hybridlink.episode import Text, Thought
 from hybridlink.errors import InputError
 from hybridlink.model.weights import merged_weights, trainable
 from hybridlink.training.rl.losses import Sample
-from hybridlink.training.rl.replay import replay
+from hybridlink.training.rl.replay import replay, replay_states
 from hybridlink.training.rl.setup import prepare
 from rollout.distributed.learner_rank import LearnerRank
 from rollout.distributed.placement import PlacementPlan, plan_placement
@@ -55,10 +55,10 @@ def test_a_large_update_reaches_a_sleeping_worker_link_included(build, lora):
     assert after.latent_steps and learner.update([[Sample(after, 0)]])["logprob_gap"] < 1e-4
 
     # The gap takes the vectors as they were recorded, so only computing them again shows whose link made them.
-    recorded, recomputed = (replay(learner.model, [after], 1.4, rounds).layout.latents for rounds in (0, 1))
+    recorded, recomputed = (replay_states(learner.model, [after], rounds).layout.latents for rounds in (0, 1))
     torch.testing.assert_close(recomputed, recorded, atol=1e-4, rtol=0)
     learner.model.link = old_link
-    assert (replay(learner.model, [after], 1.4, 1).layout.latents - recorded).abs().max() > 0.01
+    assert (replay_states(learner.model, [after], 1).layout.latents - recorded).abs().max() > 0.01
 
 
 def interrupted(worker, request, weights, passes):
@@ -86,7 +86,7 @@ def test_an_unfinished_episode_goes_on_under_new_weights_and_its_segments_say_wh
 
     disturb(trainable(learner.model).values(), 0.015)
     mixed = interrupted(worker, request, merged_weights(learner.model, learner.dtype), opening + 2)
-    gaps = (replay(learner.model, [mixed], 1, 0).logprobs - torch.tensor(mixed.logprobs)).abs()
+    gaps = (replay(learner.model, [mixed], 1, 0) - torch.tensor(mixed.logprobs)).abs()
     # Nothing of the old weights' KV cache is left: what follows the sync is exactly the new policy's.
     assert gaps[:opening].max() > 1e-4 > gaps[opening:].max()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hybridlink.model import head
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import weights_to_save
 from hybridlink.training.rl.losses import Sample
@@ -71,6 +72,7 @@ def check(folder, zero, changes, scratch, own):
 if __name__ == "__main__":
     trained, dense, lookahead, scratch, own = map(Path, sys.argv[1:])
     own.mkdir()
+    head.CHUNK_LOGITS = 10_000  # The ranks then have different numbers of chunks.
     for number, (name, stage, changes) in enumerate(CASES):
         zero = read_deepspeed_config(sharding(own, stage))
         check(

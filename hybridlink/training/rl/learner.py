@@ -19,6 +19,7 @@ from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model, save_model
 from hybridlink.model.devices import training_dtype
+from hybridlink.model.head import RowLoss
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.model.rehearsal import rehearse_checkpoint
 from hybridlink.model.weights import gathered, make_trainable, weights_to_save
@@ -30,7 +31,7 @@ from hybridlink.training.rl.learner_config import LearnerSettings
 from hybridlink.training.rl.losses import Sample, Tokens, importance_weights, kl_estimate, policy_loss
 from hybridlink.training.rl.optimizer import LocalOptimizer, ShardedOptimizer
 from hybridlink.training.rl.readability import read_chunks, readability_loss, reading_parameters
-from hybridlink.training.rl.replay import PolicyBatch, following_loss, replay
+from hybridlink.training.rl.replay import PolicyBatch, following_loss, replay, replay_states
 from hybridlink.training.rounds import round_lengths
 from hybridlink.training.sft.losses import JointLoss, Loss, TextLoss
 from hybridlink.training.sharding import zero_stage
@@ -128,7 +129,7 @@ class Learner:
         config, metrics = self.config, {}
         if logprobs := [value for sample in samples for value in sample.episode.logprobs]:
             metrics["entropy"] = -fmean(logprobs)  # This is unbiased, as the policy drew the tokens.
-        if replays := config.off_policy or self._loss.narrow_clip:
+        if replays := config.off_policy or self._loss.episode_ratio:
             for batch in batches:
                 batch.old_logprobs = self._logprobs(batch, config.latent_rounds)
         if replays and batches and not config.latent_rounds:
@@ -145,7 +146,7 @@ class Learner:
         return metrics
 
     def _logprobs(self, batch: PolicyBatch, rounds: int) -> Tensor:
-        return self.optimizer.forward(replay, batch.episodes, self.config.temperature, rounds).logprobs
+        return self.optimizer.forward(replay, batch.episodes, self.config.temperature, rounds)
 
     def _gap(self, replays: Sequence[tuple[PolicyBatch, Tensor]]) -> float:
         totals = torch.zeros(2, device=self.model.device)
@@ -167,23 +168,24 @@ class Learner:
 
     def _accumulate(self, batch: PolicyBatch, tokens: int, link_targets: int) -> Metrics:
         """Run the forward and the backward pass, and return the micro-batch's shares of the update's metrics."""
-        config = self.config
-        logprobs, link_loss = self.optimizer.forward(self._forward, batch)
-        objective, clipped = self._loss.objective(
-            Tokens(logprobs, batch.old_logprobs, batch.advantages, batch.episode_index)
-        )
-        kl = torch.zeros_like(logprobs)
+        config, reference = self.config, None
         if self.reference:
             with torch.no_grad():
-                reference = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds).logprobs
-            kl = kl_estimate(logprobs, reference)
-        # Both terms are means over what the sampler drew, so both are corrected for its distribution.
+                reference = replay(self.reference, batch.episodes, config.temperature, config.latent_rounds)
+        # The objective and the KL are means over what the sampler drew, so both are corrected for its distribution.
         importance = importance_weights(batch.old_logprobs, batch.rollout_logprobs, config.importance_cap)
-        metrics = {
-            "loss": batch.weight * (batch.token_weights * importance * (config.kl * kl - objective)).sum() / tokens,
-            "kl": batch.weight * kl.sum() / tokens,
-            "clip_fraction": batch.weight * clipped.sum() / tokens,
-        }
+        weights, totals = batch.token_weights * importance, torch.zeros(2, device=self.model.device)
+
+        def loss_of(logprobs: Tensor, rows: slice) -> Tensor:
+            own = Tokens(logprobs, batch.old_logprobs[rows], batch.advantages[rows], batch.episode_index[rows])
+            objective, clipped = self._loss.objective(own)
+            kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference[rows])
+            totals.add_(torch.stack([kl.detach().sum(), clipped.sum()]))
+            return (weights[rows] * (config.kl * kl - objective)).sum()
+
+        loss, link_loss = self.optimizer.forward(self._forward, batch, loss_of)
+        sums = {"loss": loss, "kl": totals[0], "clip_fraction": totals[1]}
+        metrics = {name: batch.weight * total / tokens for name, total in sums.items()}
         if link_loss is not None:
             name, weight = (
                 ("link_loss", _FOLLOWING) if self.model.lookahead else ("readability_loss", self._readability)
@@ -193,14 +195,22 @@ class Learner:
         self.optimizer.backward(metrics["loss"])
         return {name: value.detach() for name, value in metrics.items()}
 
-    def _forward(self, model: HybridModel, batch: PolicyBatch) -> tuple[Tensor, Tensor | None]:
-        """Return the log-probs [tokens], and the sum of the link's own loss if it has one."""
-        replayed = replay(model, batch.episodes, self.config.temperature, self.config.latent_rounds)
+    def _forward(self, model: HybridModel, batch: PolicyBatch, loss_of: RowLoss) -> tuple[Tensor, Tensor | None]:
+        """Return the summed policy loss, and the sum of the link's own loss if it has one.
+
+        The head takes a token's loss with its chunk of logits, and so computes them once. An episode's ratio needs
+        the log-probs of all chunks first.
+        """
+        layout, hidden = replayed = replay_states(model, batch.episodes, self.config.latent_rounds)
+        if self._loss.episode_ratio:
+            loss = loss_of(model.replay(layout, self.config.temperature, hidden), slice(None))
+        else:
+            loss = model.replay(layout, self.config.temperature, hidden, loss_of)
         if model.lookahead:
-            return replayed.logprobs, following_loss(model, batch.episodes, replayed)
-        if batch.readings is None or replayed.layout.latents is None:
-            return replayed.logprobs, None
-        return replayed.logprobs, readability_loss(model, replayed.layout.latents, batch.readings)
+            return loss, following_loss(model, batch.episodes, replayed)
+        if batch.readings is None or layout.latents is None:
+            return loss, None
+        return loss, readability_loss(model, layout.latents, batch.readings)
 
     def _count_flops(self, episodes: Sequence[Episode]) -> float:
         lengths = [episode.length for episode in episodes] + round_lengths(episodes) * self.config.latent_rounds

@@ -130,7 +130,8 @@ class PolicyLoss:
     advantages: Callable[[Sequence[float]], list[float]] = advantages
     overlong_buffer: float = 0.0
     mask_truncated: bool = False
-    narrow_clip: bool = False  # Rounding in bf16 would pass the clip, so ratios never use the sampler's log-probs.
+    # The ratio is a whole episode's. Rounding in bf16 would pass its clip, so it never uses the sampler's log-probs.
+    episode_ratio: bool = False
 
     def samples(self, episodes: Sequence[Episode], rewards: Sequence[float], rules: Rules) -> list[Sample]:
         """Return the episodes of one group that train, each measured against the whole group."""
@@ -158,6 +159,6 @@ def policy_loss(config: LearnerSettings) -> PolicyLoss:
             return PolicyLoss(ppo, partial(by_budget, budget=config.budget), centred)
         case "gspo":
             objective = partial(episode_clip, low=config.gspo.clip_low, high=config.gspo.clip_high)
-            return PolicyLoss(objective, by_episode, narrow_clip=True)
+            return PolicyLoss(objective, by_episode, episode_ratio=True)
         case "cispo":
             return PolicyLoss(partial(capped_weight, max_ratio=config.cispo.max_ratio))

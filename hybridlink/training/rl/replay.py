@@ -18,19 +18,23 @@ from hybridlink.training.rounds import think_in_rounds
 
 
 class Replay(NamedTuple):
-    logprobs: Tensor  # [tokens]: the log-probs of all that was sampled
     layout: Layout  # With rounds, its `latents` are the recomputed vectors.
     hidden: Tensor  # [positions, hidden]
 
 
-def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> Replay:
+def replay(model: HybridModel, episodes: Sequence[Episode], temperature: float, rounds: int) -> Tensor:
+    """Return the log-probs [tokens] of all that was sampled."""
+    layout, hidden = replay_states(model, episodes, rounds)
+    return model.replay(layout, temperature, hidden)
+
+
+def replay_states(model: HybridModel, episodes: Sequence[Episode], rounds: int) -> Replay:
     """With `rounds`, the paper's latent vectors are computed again, so that the gradient passes through them."""
     layout = model.lay_out(episodes)
     if rounds:
         inputs = think_in_rounds(model, layout, model.embed(layout.ids, layout.latents), rounds)
         layout = replace(layout, latents=inputs[layout.where(Slot.THOUGHT)])
-    hidden = model.replay_states(layout)
-    return Replay(model.replay(layout, temperature, hidden), layout, hidden)
+    return Replay(layout, model.replay_states(layout))
 
 
 def following_loss(model: HybridModel, episodes: Sequence[Episode], replayed: Replay) -> Tensor:

@@ -14,7 +14,7 @@ from hybridlink.model.reading import ThoughtReader
 from hybridlink.model.weights import trainable
 from hybridlink.training.rl.losses import Sample, kl_estimate
 from hybridlink.training.rl.readability import read_chunks
-from hybridlink.training.rl.replay import replay
+from hybridlink.training.rl.replay import replay, replay_states
 from hybridlink.training.rl.setup import check_learner
 from tests.support.learner import TEMPERATURE, disturb, gradient_of_update, make_learner, roll_out, settings
 
@@ -102,7 +102,7 @@ def test_the_gap_is_measured_on_the_recorded_vectors_and_the_ratio_on_the_new_on
     learner = make_learner(dense, latent_rounds=1, rollout=rollout, readability=0)
     disturb(learner.model.link.parameters(), 0.3)
     thinking = episodes[:1]
-    ratios = (replay(learner.model, thinking, TEMPERATURE, 1)[0] - torch.tensor(thinking[0].logprobs)).exp()
+    ratios = (replay(learner.model, thinking, TEMPERATURE, 1) - torch.tensor(thinking[0].logprobs)).exp()
     assert ratios.min() < 0.7
     metrics = learner.update([[Sample(thinking[0], -1)]])
     assert metrics["logprob_gap"] < 1e-5
@@ -140,7 +140,7 @@ def test_the_readability_term_mends_thoughts_and_decoder(dense, episodes, part):
         disturb(getattr(learner.model.link, part).parameters(), {"proj2": 0.3, "reader": 0.05}[part])
         for _ in range(8):
             learner.update([[Sample(episode, 1e-6) for episode in episodes]])
-        readings = ThoughtReader(learner.model).read(replay(learner.model, episodes, 1, 1).layout.latents.detach())
+        readings = ThoughtReader(learner.model).read(replay_states(learner.model, episodes, 1).layout.latents.detach())
         assert sum(reading.ids == chunk for reading, chunk in zip(readings, truth, strict=True)) > len(truth) / 2
         return sum(reading.unexplained if part == "proj2" else 1 - reading.confidence for reading in readings)
 
@@ -161,7 +161,7 @@ def test_the_kl_of_stale_episodes_gets_the_importance_weight(dense, episodes):
     disturb(learner.model.backbone.parameters(), 0.02)
     stale = episodes[:1]
     with torch.no_grad():
-        now, then = (replay(model, stale, TEMPERATURE, 0).logprobs for model in (learner.model, learner.reference))
+        now, then = (replay(model, stale, TEMPERATURE, 0) for model in (learner.model, learner.reference))
     expected = ((now - then).exp().clamp(max=2) * kl_estimate(now, then)).mean()
     metrics, _ = gradient_of_update(learner, [[Sample(stale[0], 0)]])
     assert metrics["loss"] == pytest.approx(expected.item(), 1e-3) and metrics["kl"] != pytest.approx(

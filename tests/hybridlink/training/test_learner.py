@@ -6,13 +6,14 @@ import math
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from hybridlink.episode import Episode, Text
 from hybridlink.model.checkpoint import load_model
 from hybridlink.model.weights import trainable
 from hybridlink.training import throughput
 from hybridlink.training.rl.losses import Sample
-from tests.support.learner import make_learner, roll_out, settings
+from tests.support.learner import disturb, gradient_of_update, make_learner, roll_out, settings
 from tests.support.tiny import save
 
 
@@ -125,3 +126,27 @@ def test_a_resumed_and_extended_run_steps_at_the_rate_of_the_longer_schedule(tra
     groups = [[Sample(roll_out(resumed.model, 1)[0], -1)]]
     assert resumed.update(groups, 4)["lr"] == straight.update(groups, 4)["lr"] == pytest.approx(7.5e-4)
     torch.testing.assert_close(trainable(resumed.model), trainable(straight.model), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("grpo", "trained"), ("cispo", "lookahead"), ("gspo", "trained")])
+def test_logits_in_chunks_give_the_same_update_and_only_gspo_computes_them_twice(request, monkeypatch, name, kind):
+    folder = request.getfixturevalue(kind)
+    episodes = roll_out(load_model(folder), 3, span={"exit_rule": "sampled"} if kind == "trained" else {})
+    group = [
+        [Sample(with_ratio(episode, 1.3), advantage) for episode, advantage in zip(episodes, (1, -2, 1), strict=True)]
+    ]
+
+    def update():
+        learner = make_learner(folder, loss=name, kl=0.1)
+        disturb(learner.reference.parameters(), 0.003)
+        with FlopCounterMode(display=False) as counter:
+            metrics, gradient = gradient_of_update(learner, group)
+        return [metrics[key] for key in ("loss", "kl", "clip_fraction")], gradient, counter.get_flop_counts()["Global"]
+
+    whole = update()
+    monkeypatch.setattr("hybridlink.model.head.CHUNK_LOGITS", 5000)
+    chunked = update()
+    assert chunked[0] == pytest.approx(whole[0], 1e-4) and whole[0][1] > 0
+    torch.testing.assert_close(chunked[1], whole[1], atol=1e-5, rtol=1e-3)
+    products = [flops[torch.ops.aten.mm] for _, _, flops in (chunked, whole)]
+    assert (products[0] >= products[1]) == (name == "gspo")  # A chunk's weight gradient is an `addmm_`, not counted.

@@ -75,10 +75,9 @@ def test_the_learners_loss_and_gradient_equal_trls(trained, base, tmp_path, ours
         Episode([Prompt([row], ""), Text([1] * size, "", old[row, :size].tolist())]) for row, size in enumerate(LENGTHS)
     ]
 
-    def given(_, batch):
-        return torch.cat(
-            [logprobs[episode.segments[0].ids[0], : episode.sampled_tokens] for episode in batch.episodes]
-        ), None
+    def given(_, batch, loss_of):
+        own = [logprobs[episode.segments[0].ids[0], : episode.sampled_tokens] for episode in batch.episodes]
+        return loss_of(torch.cat(own), slice(None)), None
 
     learner = make_learner(trained, rules={"budget": BUDGET}, micro_batch_tokens=20, **ours)
     learner._forward, learner._logprobs = given, lambda batch, rounds: batch.rollout_logprobs
