@@ -40,7 +40,6 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
     from hybridlink.training.sft.examples import prepare
     from hybridlink.training.sft.stages import TEACHER, run_stage
     from hybridlink.training.sft.trainer import Job
-    from hybridlink.training.sharding import choose_deepspeed
 
     with launch.rank_zero_first(rank):  # Rank 0 fills the cache, which the others map.
         data = prepare(config)
@@ -61,7 +60,7 @@ def train(config: SFTConfig, overwrite: bool = False, rank: int = 0, ranks: int 
         if run.final.exists():
             log.info("%s is finished. Pass --overwrite to train it again.", run.path)
             return
-        deepspeed = config.deepspeed and choose_deepspeed(config.deepspeed, ranks, run.path / "checkpoints")
+        deepspeed = launch.deepspeed_of(config, ranks)
         job = Job(fit_sft(config, ranks, deepspeed), run, generate, terminate, ranks, tracker, rank, deepspeed)
         *earlier, last = config.schedule()
         results = {name: run.path / "stages" / name for name in earlier} | {last: run.final}

@@ -36,7 +36,7 @@ class TrainingConfig(RunSettings, ToolSettings):
         values = self.model_dump(mode="json", exclude=machine)
         chosen = self.model_dump(mode="json", exclude=machine | {"model"}, exclude_defaults=True)
         # Some defaults follow from these keys, as the lookahead link's learning rates do.
-        leading = {key: getattr(self, key) for key in ("data", "link", "lora", "environment") if key in chosen}
+        leading = {key: getattr(self, key) for key in chosen if key in ("data", "link", "lora", "environment")}
         defaults = type(self).model_validate({"model": self.model, "output": self.output, **leading})
         values["non_default"] = _changes(chosen, defaults.model_dump(mode="json", exclude={*leading}))
         if Path(self.model).exists():
@@ -46,7 +46,7 @@ class TrainingConfig(RunSettings, ToolSettings):
 
 def _changes(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the nested `values` without those that equal their default."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and isinstance(defaults.get(key), dict):
             changes |= {key: inner} if (inner := _changes(value, defaults[key])) else {}

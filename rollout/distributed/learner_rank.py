@@ -1,31 +1,21 @@
 """A Ray actor holds each learner rank, which can send its weights to the workers."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.weights import Bucket, Shapes, weight_buckets
 from hybridlink.training.estimate.micro_batches import fit_rl
 from hybridlink.training.rl.learner import Learner
-from hybridlink.training.rl.learner_config import LearnerSettings
 from rollout.distributed.transports import Endpoint
 
 
 class LearnerRank(Learner, Endpoint):
     _bucket: Bucket | None = None
 
-    def __init__(
-        self,
-        config: LearnerSettings,
-        folder: Path,
-        agent_config: AgentConfig,
-        sharding: dict[str, Any] | None,
-        resume: Path | None,
-    ) -> None:
-        super().__init__(config, folder, agent_config, sharding, resume)
-        self.config = fit_rl(config, self.ranks, sharding)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.config = fit_rl(self.config, self.ranks, self.sharding)
 
     def start_sending(self, sends: bool) -> None:
         """All ranks go through the buckets, as ZeRO-3 gathers each. Only those that send keep a copy."""

@@ -34,7 +34,7 @@ def plan_sft(
 ) -> Plan:
     """`stages` has the updates of each stage."""
     rank, card = (
-        Rank.of(config, gpus, config.deepspeed and choose_deepspeed(config.deepspeed, gpus)),
+        Rank.of(config, gpus, choose_deepspeed(config.deepspeed, gpus) if config.deepspeed else None),
         choose_card(card_name),
     )
     counter, weights, nccl = (

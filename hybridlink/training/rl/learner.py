@@ -54,7 +54,7 @@ class Learner:
     ) -> None:
         if config.lora and config.lora.quantize:
             raise InputError("lora.quantize is for SFT: in RL the learner's log-probs would not be the sampler's")
-        self.config, self._loss = config, policy_loss(config)
+        self.config, self.sharding, self._loss = config, sharding, policy_loss(config)
         set_seed(config.seed)
         self.dtype = training_dtype(config.cpu_bf16)
         self.model = load_model(folder, dtype=self.dtype)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from hybridlink.errors import InputError
 from hybridlink.training.sft.config import SFTConfig
@@ -30,11 +31,18 @@ def local_processes(args: argparse.Namespace) -> int:
     return args.nproc or max(1, torch.cuda.device_count())
 
 
+def deepspeed_of(config: SFTConfig, ranks: int) -> dict[str, Any] | None:
+    """Return the DeepSpeed config that the run trains under. Without one, several ranks use DDP."""
+    from hybridlink.training.sharding import choose_deepspeed
+
+    return choose_deepspeed(config.deepspeed, ranks, config.output / "checkpoints") if config.deepspeed else None
+
+
 def needs_launcher(config: SFTConfig, ranks: int) -> bool:
     """Several ranks need torchrun, and so does DeepSpeed on one, unless a launcher has started this process."""
-    from hybridlink.training.sharding import choose_deepspeed, require_deepspeed
+    from hybridlink.training.sharding import require_deepspeed
 
-    if sharded := bool(config.deepspeed and choose_deepspeed(config.deepspeed, ranks, config.output / "checkpoints")):
+    if sharded := deepspeed_of(config, ranks) is not None:
         require_deepspeed()  # Otherwise every rank would report it, under the launcher's traceback.
     return "LOCAL_RANK" not in os.environ and (ranks > 1 or sharded)
 
