@@ -143,7 +143,7 @@ def _rl_config(part: Part, model: str, backend: BackendName, prompts: int, budge
         "prompts_per_step": prompts,
         "group_size": GROUP,
         "minibatches": 1,
-        "micro_batch_tokens": 2 * scale.micro_batch * scale.length,
+        "micro_batch_tokens": 5 * scale.micro_batch * scale.length // 3,  # This leaves a tenth of an H100 free.
         "learners": 1,
         "rules": {"budget": budget, "max_context": scale.length + 1, "loop_window": 0, "span": span},
         "reward": {"functions": f"{reward.__file__}:{reward.noise.__name__}"},

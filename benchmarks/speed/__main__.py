@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed import interfaces
-from benchmarks.speed.measuring import compare, limits
+from benchmarks.speed.measuring import Side, compare, limits
 from benchmarks.speed.summary import summarise
 from benchmarks.speed.workloads import WORKLOADS, Size
 from hybridlink.errors import RunStopped
@@ -63,7 +63,7 @@ def _run(name: str, args: argparse.Namespace) -> None:
     }
     size = _SMALL if args.small else Size()
     if name == "interfaces":  # Replies end by themselves here, so rounding may change the work a little.
-        sides = {}
+        sides: dict[str, Side] = {}
         for pair in interfaces.comparisons(locate(args.model), size.new_tokens // 2):
             sides |= compare(pair, args.repeats, same_work=False)
     else:

@@ -59,4 +59,4 @@ def serve(folder: str, clients: str, port: str) -> None:
 
 
 if __name__ == "__main__":
-    {"ask": ask, "evaluate": evaluate, "serve": serve}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    {"ask": ask, "evaluate": evaluate, "serve": serve}[sys.argv[1]](*sys.argv[2:])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -169,7 +170,9 @@ class HfBackend:
     def _read(self, launched: _Launched) -> None:
         """Wait for the device, and give each sequence its next input, and one more for each accepted drafted step."""
         (table, latents), plan, sources = launched.download.result(), launched.plan, {}
-        decisions, vectors = table.tolist(), torch.unbind_copy(latents)  # A view would keep its whole batch alive.
+        # A view would keep its whole batch alive, so the rows are copied. torch's stub has the wrong return type.
+        vectors: Any = torch.unbind_copy(latents)  # type: ignore[func-returns-value]
+        decisions = table.tolist()
         for sequence, first in launched.first_rows.items():
             row, last, written = plan.rows[first], first, len(sequence.tokens)
             if sequence.error:  # It has failed since the launch.

@@ -136,7 +136,7 @@ class Drafter:
         known = sequence.last_step[1:]  # The link starts at the last step's first token, so it writes these again.
         if tokens[: len(known)] != known:
             return
-        step, chance = [], 1.0
+        step, chance = list[int](), 1.0
         for token, probability in zip(tokens[len(known) :], probabilities[len(known) :], strict=True):
             if step and probability < (sequence.confidence or 0):
                 yield step, chance
