@@ -33,15 +33,10 @@ def plan_sft(
     config: SFTConfig, stages: Mapping[StageName, Sequence[Lengths]], gpus: int, card_name: str | None = None
 ) -> Plan:
     """`stages` has the updates of each stage."""
-    rank, card = (
-        Rank.of(config, gpus, choose_deepspeed(config.deepspeed, gpus) if config.deepspeed else None),
-        choose_card(card_name),
-    )
-    counter, weights, nccl = (
-        FlopCounter.of(rank.backbone),
-        2 * rank.parameters,
-        gpus > 1 or bool(rank.deepspeed),
-    )
+    deepspeed = choose_deepspeed(config.deepspeed, gpus) if config.deepspeed else None
+    rank, card = Rank.of(config, gpus, deepspeed), choose_card(card_name)
+    counter, weights = FlopCounter.of(rank.backbone), 2 * rank.parameters
+    nccl = gpus > 1 or deepspeed is not None
     seconds, loads = 0.0, []
     for name, updates in stages.items():
         passes = last_stage_passes(config) if name == "self_conditioned" else 1
