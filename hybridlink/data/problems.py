@@ -130,6 +130,8 @@ def _parse_task(row: Row, index: int) -> Problem:
 def _parse_conversation(given: list[Mapping], row: Row, index: int) -> Problem:
     roles = [message.get("role") for message in given]
     if "user" in roles and roles[-1] == "assistant" and row.first(*QUESTION_COLUMNS) is None:
+        if roles.count("user") > 1 and row.first(*ANSWER_COLUMNS) is not None:
+            raise InputError(f"{row.where}: end the messages with the user message that the answer belongs to")
         given = given[: roles.index("user") + 1]  # This is a raw chat log, whose problem is its first request.
     try:
         turns = read_messages(given)

@@ -212,6 +212,9 @@ def test_a_raw_chat_log_is_the_problem_of_its_first_request(tmp_path):
     source = Source(path=str(write_rows(tmp_path / "log.jsonl", [row])))
     for (problem,) in (source.problems_for_functions(), source.problems_for_environment()):
         assert (problem.system, problem.question, problem.history) == ("Be brief.", "Where is W1?", ())
+    answered = Source(path=str(write_rows(tmp_path / "answered.jsonl", [row | {"answer": "4"}])))
+    with pytest.raises(InputError, match="line 1: end the messages with the user message that the answer belongs to"):
+        answered.problems()
 
 
 def test_a_mixture_needs_all_weights_or_none():
