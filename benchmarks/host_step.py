@@ -37,13 +37,13 @@ def host_step(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Print the host's milliseconds a step, for text and for merged thoughts, after prompts of 512 tokens."""
     parser.add_argument("--sequences", type=positive, default=64)
     parser.add_argument("--steps", type=positive, default=128)
-    parser.add_argument("--repeats", type=positive, default=5, help="the best run counts")
+    parser.add_argument("--repeats", type=positive, default=7, help="each step's best time counts")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     for name, merges in {"text": False, "merged thoughts": True}.items():
         workload, recorded = Workload(args.sequences, 480, (32, 32), args.steps), list[Any]()
         _, *replays = (_step_seconds(workload, merges, recorded) for _ in range(1 + args.repeats))
-        best = min(replays, key=fmean)
+        best = [min(times) for times in zip(*replays, strict=True)]  # Every replay does the same work in a step.
         print(f"{name}: mean {1000 * fmean(best):.2f} ms, median {1000 * median(best):.2f} ms")
 
 
