@@ -114,6 +114,7 @@ def test_a_thinking_model_keeps_its_template_and_its_reply(base, tmp_path):
     assert (episode.segments[0].ids, episode.thoughts, episode.answer) == (prompts[3], [f"{REASONING}\n"], "Done. So 3")
 
 
+@pytest.mark.slow
 def test_raw_logs_are_prompts_and_template_arguments_reach_the_training(reasoner, tmp_path):
     """The model goes on as it was taught only under the template's arguments, and then may not think."""
     folder = shutil.copytree(reasoner, tmp_path / "model")

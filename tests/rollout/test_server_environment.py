@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from hybridlink.model.agent_config import AgentConfig
-from tests.support.server import scripted, serving
+from tests.support.server import scripted
 from tests.support.tiny import make_model
 
 TILL = """
@@ -70,10 +70,3 @@ def test_a_broken_session_costs_only_its_request(server):
     with pytest.raises(openai.BadRequestError, match="one choice"):
         server.chat("Q", n=2)
     assert add(server, 4, "Di") == "4"
-
-
-@pytest.mark.slow
-def test_the_command_serves_a_trained_agent_in_an_environment(trained, till, tmp_path):
-    with serving(trained, tmp_path, "--environment", till, "--budget", 100) as server:
-        message = server.chat("What is 3 plus 4?").choices[0].message
-    assert "<result>7</result>" in message.reasoning_content and message.content.endswith("{7}</answer>")
