@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eval.runner.api import staged_rewards
 from eval.tasks.task import Selection
 from hybridlink.config.loader import merge, validate
-from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.data.staging import Code, Data, Reward, Staging
 from hybridlink.utils.results import Record, markdown_table
 from hybridlink_compress.options import CompressOptions
 from hybridlink_compress.prompts import Prompts
@@ -50,7 +49,7 @@ def compress(
     instruction: str | None = None,
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
-    reward_functions: Code | Iterable[Code] = (),
+    reward_functions: Reward | Iterable[Reward] = (),
     columns: dict[str, str] | None = None,
     config: str | None = None,
     split: str | None = None,
@@ -63,9 +62,8 @@ def compress(
     Every flag of the command is a keyword argument, and `sft` takes keys of `train_sft`. The same call resumes.
     """
     staging = Staging(Path(out))
-    options = merge(
-        options, staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
-    )
+    options = merge(options, staging.tools(tools) | staging.environment(environment))
+    options["reward_functions"] = staging.rewards(reward_functions)
     checked = validate(CompressOptions, options, "compress")
     source, separate = (
         None if rows is None else staging.data(rows, key) for key, rows in (("data", data), ("test", test))

@@ -38,11 +38,10 @@ def write_right_episodes(model: str, task: Task, options: DistillOptions, out: P
     rewards = RewardFunctions(options.reward_functions, [task], environments)
 
     def judge(problem: Problem, episode: Episode) -> Record:
-        episode = rewards.rewarded(episode, problem, task.scorer)
         return judged(problem, episode, grader, task.scorer, renderer, as_chat=options.runs_user_code)
 
     sampling = fit_backend(options, [folder]).for_sampling()
-    samples = sample(folder, rewards.prepared(task), sampling, judge, out, environments)
+    samples = sample(folder, task, sampling, judge, out, environments, rewards)
     counts = Counter(record["verdict"] for record in samples)
     report = f"{counts.total()} episodes: " + ", ".join(f"{count} {what}" for what, count in counts.most_common())
     starts = range(0, len(samples), options.samples)

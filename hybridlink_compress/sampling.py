@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from eval.runner.options import EvalOptions
+from eval.runner.reward_functions import RewardFunctions
 from eval.runner.worker import start_worker
 from eval.tasks.task import Task
 from hybridlink.data.fingerprint import fingerprint
@@ -30,18 +31,21 @@ def sample(
     keep: Callable[[Problem, Episode], Record],
     out: Path,
     environments: Environments | None = None,
+    rewards: RewardFunctions | None = None,
 ) -> list[Record]:
     """Return what `keep` makes of each episode, problem by problem. The journal stays beside `out`."""
     method = "text" if read_agent_config(folder) else "baseline"
 
     def results(missing: Iterator[Job]) -> Iterator[Record]:
         jobs = list(missing)
-        rest = replace(task, problems=[problem for problem, _ in jobs])
+        rest = replace(rewards.prepared(task) if rewards else task, problems=[problem for problem, _ in jobs])
         seeds = [options.seed + zlib.crc32(_key(job).encode()) for job in jobs]
         finished: dict[int, Record] = {}
         due = 0
         with start_worker(folder, options, True, environments) as worker:
-            for place, episode in progress("sampling", len(jobs), worker.attempt(method, rest, seeds)):
+            episodes = worker.attempt(method, rest, seeds)
+            episodes = rewards.rewarded(episodes, rest) if rewards else episodes
+            for place, episode in progress("sampling", len(jobs), episodes):
                 finished[place] = keep(rest.problems[place], episode)
                 while due in finished:
                     yield finished.pop(due)

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eval.reports.audits import FORMAT_VERSION, describe
-from eval.runner.api import folder_or_temporary, staged_rewards
+from eval.runner.api import folder_or_temporary
 from eval.runner.options import RewardOptions
 from eval.tasks.task import Task, check_environments, load_tasks
 from hybridlink.config.loader import merge, validate
 from hybridlink.data.fingerprint import fingerprint
-from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.data.staging import Code, Data, Reward, Staging
 from hybridlink.errors import InputError
 from hybridlink.utils.digests import checkpoint_digest, weights_digest
 from hybridlink.utils.files import write_json
@@ -49,7 +49,7 @@ def audit(
     data: Data | None = None,
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
-    reward_functions: Code | Iterable[Code] = (),
+    reward_functions: Reward | Iterable[Reward] = (),
     max_samples: int | None = None,
     control: str | os.PathLike[str] | None = None,
     swap_only: bool = False,
@@ -59,8 +59,9 @@ def audit(
     """Test whether a model's thoughts matter. Every flag of `hybridlink audit` is a keyword argument."""
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
-        code = staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
-        checked = validate(InspectOptions, merge(options, code), "audit")
+        options = merge(options, staging.tools(tools) | staging.environment(environment))
+        options["reward_functions"] = staging.rewards(reward_functions)
+        checked = validate(InspectOptions, options, "audit")
         source = None if data is None else staging.data(data, "data")
         paused = None if control is None else os.fspath(control)
         return run(os.fspath(model), task, source, max_samples, paused, swap_only, folder, checked)

@@ -16,7 +16,7 @@ from eval.runner.methods import DRAFT_METHODS, ENDPOINT, METHODS, NAMED_DRAFTS, 
 from eval.runner.options import EndpointSettings, EvalOptions
 from eval.tasks.task import Selection, load_tasks
 from hybridlink.config.loader import merge, validate
-from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.data.staging import Code, Data, Reward, Staging
 from hybridlink.errors import InputError, RunStopped, suggest
 from hybridlink.utils.results import Record, result_rows, results_table
 from tools.settings import URL_PREFIXES
@@ -54,7 +54,7 @@ def evaluate(
     method: str | None = None,
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
-    reward_functions: Code | Iterable[Code] = (),
+    reward_functions: Reward | Iterable[Reward] = (),
     columns: dict[str, str] | None = None,
     config: str | None = None,
     split: str | None = None,
@@ -70,9 +70,8 @@ def evaluate(
     """
     with folder_or_temporary(out) as folder:
         staging = Staging(folder)
-        options = merge(
-            options, staging.tools(tools) | staging.environment(environment) | staged_rewards(staging, reward_functions)
-        )
+        options = merge(options, staging.tools(tools) | staging.environment(environment))
+        options["reward_functions"] = staging.rewards(reward_functions)
         checked = validate(EvalOptions, options, "evaluate")
         source = None if data is None else staging.data(data, "data")
         plan = Plan([os.fspath(model)], [task] if task else [], [method] if method else [], checked)
@@ -162,11 +161,6 @@ def _check_endpoints(urls: list[str], settings: EndpointSettings) -> None:
         raise InputError("--endpoint.key-env would send one key to several hosts; add each to --out by its own command")
     if settings.key_env and not os.environ.get(settings.key_env, "").strip():  # The value may be the key itself.
         raise InputError("--endpoint.key-env: no variable of that name is set; give the name, and not the key")
-
-
-def staged_rewards(staging: Staging, functions: Code | Iterable[Code]) -> dict[str, list[str]]:
-    given = [functions] if isinstance(functions, str) or callable(functions) else functions
-    return {"reward_functions": [staging.code(function, f"reward-{index}") for index, function in enumerate(given)]}
 
 
 @contextmanager

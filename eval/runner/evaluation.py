@@ -21,6 +21,7 @@ from eval.tasks.grading import Grade, Grader
 from eval.tasks.task import Task, check_environments
 from hybridlink.data.fingerprint import fingerprint
 from hybridlink.data.llm_judge import Judge, JudgeSettings
+from hybridlink.episode import Episode
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.model.checkpoint import locate, read_agent_config
 from hybridlink.utils.console import log, progress
@@ -178,24 +179,29 @@ class Evaluation:
     def _records(
         self, label: Label, task: Task, keys: list[tuple[int, int]], worker: AnyWorker, timed: bool
     ) -> Iterator[tuple[Record, float]]:
-        """Yield the record of each (problem, sample) in `keys`, with the seconds since the one before it finished.
+        """Yield the record of each (problem, sample) in `keys`, with the seconds spent waiting for its episode.
 
         Timed episodes follow one on the last problem, which is discarded, so that none of them pays for compilation.
         """
         keys = [*[(len(task.problems) - 1, 0)] * timed, *keys]
         rest = replace(self._rewards.prepared(task), problems=[task.problems[index] for index, _ in keys])
         seeds = [self._options.seed + index + (sample << 32) for index, sample in keys]
-        last = time.perf_counter()
-        for place, episode in worker.attempt(label.method, rest, seeds, label.confidence, timed):
-            seconds, last = (now := time.perf_counter()) - last, now
-            if place or not timed:
-                episode = self._rewards.rewarded(episode, rest.problems[place], task.scorer)
-                last = time.perf_counter()
-                record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
-                record |= rest.problems[place].record_with(episode)
-                record |= {"thoughts": episode.thoughts} if episode.merged_tokens else {}
-                record |= reported_costs(episode) if label.method == ENDPOINT else {}
-                yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds
+        seconds: dict[int, float] = {}
+
+        def generated() -> Iterator[tuple[int, Episode]]:
+            start = time.perf_counter()
+            for place, episode in worker.attempt(label.method, rest, seeds, label.confidence, timed):
+                seconds[place] = time.perf_counter() - start
+                if place or not timed:
+                    yield place, episode
+                start = time.perf_counter()
+
+        for place, episode in self._rewards.rewarded(generated(), rest, overlap=not timed):
+            record = label._asdict() | dict(zip(("index", "sample"), keys[place], strict=True))
+            record |= rest.problems[place].record_with(episode)
+            record |= {"thoughts": episode.thoughts} if episode.merged_tokens else {}
+            record |= reported_costs(episode) if label.method == ENDPOINT else {}
+            yield record | {"prediction": final_answer(episode, task.scorer), "score": None}, seconds[place]
 
     def _grade(self, run: Run, task: Task) -> None:
         grader = self._graders[task.name]

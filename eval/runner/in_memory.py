@@ -69,10 +69,11 @@ class Runner:
         method = "latent_mas" if options.team else choose_method(None, engine.model.agent_config, "the model")
         seeds = range(options.seed, options.seed + len(task.problems))
         stream = attempt(engine, self.tools, method, task, seeds, options, rewrites, self.environments)
+        stream = self.rewards.rewarded(stream, task) if self.rewards else stream
         episodes = dict(iter(progress(f"{task.name} ({label})", len(seeds), stream, show=bool(label))))
         grader, outcomes = Grader(task, options.python), []
         for index, problem in enumerate(task.problems):
-            episode = self.rewards.rewarded(episodes[index], problem, task.scorer) if self.rewards else episodes[index]
+            episode = episodes[index]
             answer = final_answer(episode, task.scorer)
             if (score := grader(problem, answer, reward=episode.reward).score) is None:
                 raise RunStopped(f"the sandbox failed on the tests of problem {problem.id}")

@@ -13,7 +13,7 @@ import torch
 
 from hybridlink import markup
 from hybridlink.config.generation import Span
-from hybridlink.data.conversion import Record, in_order
+from hybridlink.data.conversion import Record
 from hybridlink.data.io.rows import Row
 from hybridlink.data.llm_judge import Judge, JudgeFailed
 from hybridlink.data.steps import Outline, Piece
@@ -25,6 +25,7 @@ from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from hybridlink.utils.journal import Journal
 from hybridlink.utils.published import public_settings
+from hybridlink.utils.threads import in_order
 
 _CALIBRATION_ROWS = 64
 _JUDGE_PATIENCE = 8  # So many failures in a row stop the job.

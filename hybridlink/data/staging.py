@@ -15,6 +15,7 @@ from hybridlink.utils.files import partial_name, publish, write_text
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # Data is a name, or rows such as a `datasets.Dataset`.
 Code = str | Callable[..., Any]  # Code is a reference as in a config, or the function or class itself.
+Reward = Code | Mapping[str, Any]  # A mapping has the `function` and its settings, such as `weight`.
 
 
 class Staging:
@@ -73,6 +74,14 @@ class Staging:
         functions = [self.code(tool, f"tool-{index}") for index, tool in enumerate(tools) if not isinstance(tool, str)]
         names = [tool if isinstance(tool, str) else tool.__name__ for tool in tools]
         return {"tools": names} | ({"plugins": {"functions": functions}} if functions else {})
+
+    def rewards(self, rewards: Reward | Iterable[Reward]) -> list[dict[str, Any]]:
+        given = [rewards] if isinstance(rewards, str | Mapping) or callable(rewards) else rewards
+        terms = (term if isinstance(term, Mapping) else {"function": term} for term in given)
+        return [
+            {**term, "function": self.code(term.get("function", ""), f"reward-{index}")}
+            for index, term in enumerate(terms)
+        ]
 
     def environment(self, environment: Code | Mapping[str, Code] | None) -> dict[str, Any]:
         if isinstance(environment, Mapping):

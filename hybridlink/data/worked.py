@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from hybridlink.data.conversion import Record, in_order
+from hybridlink.data.conversion import Record
 from hybridlink.data.trajectories import Round, Trajectory, Turn
+from hybridlink.utils.threads import in_order
 from tools.base import Tool, ToolUnavailable
 
 _WORDS = {ast.Add: "plus", ast.Sub: "minus", ast.Mult: "times", ast.Div: "divided by"}

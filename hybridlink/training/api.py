@@ -13,7 +13,7 @@ import yaml
 
 from hybridlink.config.loader import merge, read_config, validate
 from hybridlink.data.sources import as_list
-from hybridlink.data.staging import Code, Data, Staging
+from hybridlink.data.staging import Code, Data, Reward, Staging
 from hybridlink.errors import InputError, RunStopped
 from hybridlink.training.rl.config import RLConfig
 from hybridlink.training.run_folder import RunFolder
@@ -74,7 +74,7 @@ def train_rl(
     *,
     config: PathLike | None = None,
     validation: Data | Mapping[str, Any] | None = None,
-    reward_functions: Code | Iterable[Code] = (),
+    reward_functions: Reward | Iterable[Reward] = (),
     environment: Code | Mapping[str, Code] | None = None,
     tools: Iterable[Code] | None = None,
     overwrite: bool = False,
@@ -86,8 +86,7 @@ def train_rl(
     """
     values, staging = _values(config, model, data, output, validation, settings)
     values = merge(values, staging.tools(tools) | staging.environment(environment))
-    given = [reward_functions] if isinstance(reward_functions, str) or callable(reward_functions) else reward_functions
-    if functions := [staging.code(function, f"reward-{index}") for index, function in enumerate(given)]:
+    if functions := staging.rewards(reward_functions):
         named = as_list((values.get("reward") or {}).get("functions", ()))
         values = merge(values, {"reward": {"functions": [*named, *functions]}})
     checked = validate(RLConfig, values, "train_rl")

@@ -60,6 +60,30 @@ def test_an_evaluation_sums_trls_and_verls_functions_and_counts_one_that_raises_
         hybridlink.evaluate(trained, data=rows, reward_functions=functions[0])
 
 
+MEETING = """
+import os, pathlib, time
+
+def callers(row):
+    folder, deadline = pathlib.Path(row["folder"]), time.monotonic() + 20
+    (folder / str(os.getpid())).touch()
+    while len([*folder.iterdir()]) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return len([*folder.iterdir()])
+"""
+
+
+def test_an_evaluation_scores_as_many_episodes_at_once_as_the_function_has_processes(trained, tmp_path):
+    (tmp_path / "meeting.py").write_text(MEETING)
+    (tmp_path / "callers").mkdir()
+    rows = [row | {"folder": str(tmp_path / "callers")} for row in ROWS[:4]]
+    function = {"function": f"{tmp_path / 'meeting.py'}:callers", "processes": 2}
+    options = {"data": rows, "budget": 5, "tools": [], "out": tmp_path / "eval"}
+    result = hybridlink.evaluate(trained, reward_functions=function, **options)
+    assert [record["score"] for record in result.episodes] == [2] * 4
+    resumed = hybridlink.evaluate(trained, reward_functions=function | {"processes": 1}, **options)
+    assert resumed.episodes == result.episodes
+
+
 def test_an_audit_runs_in_an_environment_and_a_failure_raises_no_mean(cli, dense, mine, tmp_path):
     command = ["audit", "--model", dense, "--data", write_rows(tmp_path / "rows.jsonl", ROWS), "--budget", 80]
     command += ["--environment", f"{mine}:Adder", "--environment-limits.processes", 1, "--out", tmp_path]

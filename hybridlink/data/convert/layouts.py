@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hybridlink.data.conversion import Converter, Record, Unusable, in_order
+from hybridlink.data.conversion import Converter, Record, Unusable
 from hybridlink.data.convert import arithmetic, chats
 from hybridlink.data.convert.multihop import from_multihop
 from hybridlink.data.convert.solution import SOLUTION_COLUMNS, from_alpaca, from_solution, is_solution, read_alpaca
@@ -18,6 +18,7 @@ from hybridlink.data.trajectories import is_trajectory
 from hybridlink.errors import InputError
 from hybridlink.markup import FormatName
 from hybridlink.utils.console import log
+from hybridlink.utils.threads import in_order
 from tools.settings import ToolSettings
 
 LAYOUTS = ("mawps", "gsm8k", "multihop", "messages", "sharegpt", "alpaca", "solution")

@@ -6,13 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridlink import markup
-from hybridlink.data.conversion import Unusable, in_order
+from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert import job
 from hybridlink.data.convert.chats import from_chat
 from hybridlink.data.io.rows import make_row
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.errors import InputError
+from hybridlink.utils.threads import in_order
 from tests.support.tiny import read_lines, write_rows
 
 PAGES = {
@@ -252,6 +253,13 @@ def test_threads_keep_the_order_and_read_only_a_little_ahead():
     results = in_order(lambda number: -number, source)
     assert [next(results) for _ in range(50)] == [-number for number in range(50)]
     assert next(source) < 100
+
+
+def test_threads_finish_the_items_before_one_that_cannot_be_read():
+    results = in_order(lambda number: -number, map(int, "12x4"))
+    assert [next(results), next(results)] == [-1, -2]
+    with pytest.raises(ValueError, match="'x'"):
+        next(results)
 
 
 @pytest.mark.parametrize(
