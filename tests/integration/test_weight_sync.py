@@ -38,21 +38,23 @@ def step(cluster, requests, temperature):
     return metrics["logprob_gap"]
 
 
-def test_the_learner_empties_its_cache_before_the_worker_wakes_and_after_the_sync(started):
+def test_the_learner_leaves_the_worker_its_memory_after_an_update_and_after_a_sync(started):
     cluster, requests, temperature = started
 
-    def record(learner):
-        learner.events = []
-        torch.cuda.empty_cache = lambda: learner.events.append("empty")
+    def imitate_cuda_cache(learner):
+        """A CPU has no caching allocator, so this flag stands for the memory that one would hold."""
+        torch.cuda.empty_cache = lambda: setattr(learner, "caches", False)
 
     (learner,) = cluster._learners
-    learner.call(record).get()
-    step(*started)
-    before = learner.call(lambda learner: (len(learner.events), learner._bucket)).get()
+    learner.call(imitate_cuda_cache).get()
     episodes = roll_out(cluster, requests, temperature)
-    assert before == (2, None)  # It was emptied before the rollouts and after the update, and holds no bucket.
-    assert learner.call(lambda learner: len(learner.events)).get() == 3
-    assert all(episode.end for episode in episodes)
+    learner.call(setattr, "caches", True).get()
+    cluster.update([[Sample(episode, index - 1.5) for index, episode in enumerate(episodes)]], 1)
+    assert not learner.call(getattr, "caches").get()
+    cluster.sync_weights()
+    learner.call(setattr, "caches", True).get()  # The sync's buckets were freed into the cache.
+    assert all(episode.end for episode in roll_out(cluster, requests, temperature))
+    assert learner.call(lambda learner: (learner.caches, learner._bucket)).get() == (False, None)
 
 
 @pytest.mark.parametrize(("at_start", "reason"), [(True, "other values"), (False, "invalid device context")])
