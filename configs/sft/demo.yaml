@@ -1,7 +1,7 @@
 # SmolLM2-135M learns generated word problems, in text and in merged thoughts. The sizes suit two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/demo/sft
-data: {path: generated, limit: 700, explain: true}
+data: {path: generated, limit: 1280, explain: true}
 system_prompt: Use Python.
 link: lookahead
 lookahead: {width: 256}
@@ -14,6 +14,6 @@ batch_size: 6
 micro_batch_size: 32
 save_every: 10000
 stages:
-  format_activation: {epochs: 1, lr: 3.0e-4}
-  hybridlink_activation: {epochs: 10, limit: 500, batch_size: 12}
-  self_conditioned: {epochs: 1, limit: 500, batch_size: 4, lr: 2.0e-4}
+  format_activation: {epochs: 0.25, lr: 3.0e-4}  # The last stage goes on learning the task, mostly from other rows.
+  hybridlink_activation: {epochs: 10, limit: 460, batch_size: 12}
+  self_conditioned: {epochs: 1, limit: 460, batch_size: 4, lr: 2.0e-4, hard_labels: true}

@@ -45,6 +45,8 @@ class SelfConditionedStage(Stage):
     """The link's peak learning rate. With `link: lookahead` the default is 3e-4."""
     rounds: PositiveInt = 1
     """The paper's link runs this many parallel passes, each on its outputs from the one before."""
+    hard_labels: bool = False
+    """With `link: lookahead`, the stage learns the data's own tokens, and not the frozen backbone's distribution."""
 
 
 class Stages(Settings):
@@ -135,7 +137,7 @@ class SFTConfig(TrainingConfig):
         }
         lookahead_only = {
             key: getattr(self, key) != SFTConfig.model_fields[key].default for key in ("lookahead", "confidence")
-        }
+        } | {"stages.self_conditioned.hard_labels": self.stages.self_conditioned.hard_labels}
         for key, is_set in (paper_only if self.link == "lookahead" else lookahead_only).items():
             if is_set:
                 raise ValueError(f"{key} has no effect with `link: {self.link}`")

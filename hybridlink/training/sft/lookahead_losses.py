@@ -55,9 +55,11 @@ class MergeLoss:
     """In the last stage, the backbone learns to say after a merged chunk what it said after the chunk's tokens.
 
     The `text` term is the KL divergence from the frozen backbone, and the cross-entropy at anchors that it never saw.
+    With `hard_labels` it is the cross-entropy everywhere, and the frozen backbone's states only cut the chunks.
     """
 
     teacher: Teacher
+    hard_labels: bool = False
 
     def counts(self, episodes: Sequence[Episode]) -> Terms:
         tokens = sum(map(written_tokens, episodes))
@@ -72,7 +74,7 @@ class MergeLoss:
         students = [each if dial else _text_mode(each) for each, dial in zip(episodes, drawn, strict=True)]
         written = Written.of(model, students)
         lesson = self._aligned(self.teacher.lesson(episodes, model.device), written)
-        lesson = self._with_an_answer(lesson, written, model.renderer)
+        lesson = lesson if self.hard_labels else self._with_an_answer(lesson, written, model.renderer)
         confidence = _for_each_token(model, students, [dial or 0 for dial in drawn]) * written.in_thought
         offsets = torch.zeros_like(written.ids)
         for _ in range(_CUT_ROUNDS):
@@ -97,10 +99,11 @@ class MergeLoss:
         unseen = torch.isin(written.ids, upload(self.teacher.unseen, written.ids.device, torch.long))
         rows = ((~unseen).cumsum(0) - (~unseen).long()).clamp(max=len(lesson.states) - 1)
         certain = torch.full_like(lesson.top_logprobs[0], -torch.inf).index_fill(0, rows.new_zeros(1), 0)
+        labelled = unseen[:, None] | self.hard_labels
         return Lesson(
             lesson.states[rows],
-            torch.where(unseen[:, None], written.ids[:, None], lesson.top_ids[rows]),
-            torch.where(unseen[:, None], certain, lesson.top_logprobs[rows]),
+            torch.where(labelled, written.ids[:, None], lesson.top_ids[rows]),
+            torch.where(labelled, certain, lesson.top_logprobs[rows]),
         )
 
     def _with_an_answer(self, lesson: Lesson, written: Written, renderer: Renderer) -> Lesson:

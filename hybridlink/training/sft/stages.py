@@ -126,5 +126,5 @@ def _lookahead_loss(model: HybridModel, name: StageName, data: Data, job: Job, i
         sample = [examples[row] for examples, row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)]]
         model.lookahead.initialise(model.embedder, teacher.lesson(sample, model.device).states)
     if name == "self_conditioned":
-        return MergeLoss(teacher)
+        return MergeLoss(teacher, job.config.stages.self_conditioned.hard_labels)
     return DraftLoss(teacher, sum(map(torch.numel, model.lookahead.parameters())))

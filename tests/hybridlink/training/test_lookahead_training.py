@@ -17,6 +17,7 @@ from hybridlink.training.rl.setup import check_learner
 from hybridlink.training.sft import trainer
 from hybridlink.training.sft.examples import prepare
 from hybridlink.training.sft.lookahead_losses import MERGE_CONFIDENCES, DraftLoss, MergeLoss, divergence
+from hybridlink.training.sft.losses import TextLoss
 from hybridlink.training.sft.teacher import Teacher
 from rollout import Agent, Rules
 from tests.support import learner as rl
@@ -126,6 +127,12 @@ def test_an_unchanged_backbone_pays_only_for_the_anchors_that_it_never_saw(taugh
     assert MergeLoss(teacher)(model, [plain]).text.abs() < 1e-3
     as_text, merged = (MergeLoss(teacher)(model, [replace(with_spans, draw=draw)]).text for draw in (0, 0.99))
     assert 4 * 22 < as_text < 4 * 32 and 8 * 22 < merged < 8 * 32  # An anchor costs about 20 + ln(400) nats.
+
+
+def test_with_hard_labels_the_last_stage_has_the_cross_entropy_of_the_data(taught):
+    model, teacher, (_, plain, _) = taught
+    plain = replace(plain, draw=0.99)
+    torch.testing.assert_close(MergeLoss(teacher, True)(model, [plain]).text, TextLoss()(model, [plain]).text)
 
 
 @pytest.mark.parametrize("draw", [0, 0.99], ids=["as text", "merged"])
