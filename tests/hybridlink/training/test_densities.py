@@ -69,7 +69,7 @@ def test_an_export_takes_the_density_in_its_chat_template(dial, steps, tmp_path,
         assert generated[0].tolist().count(ours.renderer.latent) == 1 + count
     with pytest.raises(Exception, match=r"one of \[2, 4\]"):
         ids(None, 3)
-    assert "density=4" in (tmp_path / "out" / "README.md").read_text()
+    assert "2, 4 tokens: the first, unless you pass `density=`" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_rl_takes_a_density_for_each_source_and_checks_it_at_once(dial, eight, tmp_path):
