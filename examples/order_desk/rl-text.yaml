@@ -2,3 +2,4 @@
 extends: rl.yaml
 model: runs/order-desk/text-sft/final
 output: runs/order-desk/text-rl
+lr: 5.0e-5

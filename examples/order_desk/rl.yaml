@@ -10,9 +10,8 @@ prompts_per_step: 8
 group_size: 4
 minibatches: 2
 micro_batch_tokens: 1200
-lr: 5.0e-5  # in bf16, a few updates at 1e-5 are lost to rounding
+lr: 2.0e-5  # At 5e-5 some merged thoughts stop ending.
 freeze_embeddings: true
-cpu_bf16: true
 rules: {budget: 120, count_tool_tokens: false, max_tool_calls: 3, max_context: 640}
 save_every: 4
 learners: 1  # also on a node with several GPUs, where more would need DeepSpeed

@@ -13,4 +13,4 @@ micro_batch_size: 16
 stages:
   format_activation: {epochs: 1, lr: 3.0e-4}
   hybridlink_activation: {epochs: 12, batch_size: 8}
-  self_conditioned: {epochs: 0.6, lr: 1.0e-4}
+  self_conditioned: {epochs: 1, lr: 2.0e-4, hard_labels: true}
