@@ -69,10 +69,8 @@ def _deciding(settings: Record, where: Path) -> Record:
     """Return the settings that decide the episodes. A key that is not stored counts as its default."""
     keys = settings.keys() & EvalOptions.model_fields.keys() - _FREE_KEYS
     options = validate(EvalOptions, {key: settings[key] for key in keys}, str(where))
-    limits = {"processes": True, "timeout": True}
-    return options.model_dump(
-        mode="json", exclude={"environment_limits": limits, "reward_functions": {"__all__": limits}}
-    )
+    free: Record = {"environment_limits": {"processes", "timeout"}, "reward_functions": {"__all__": {"processes"}}}
+    return options.model_dump(mode="json", exclude=free)
 
 
 @contextmanager

@@ -82,6 +82,8 @@ def test_an_evaluation_scores_as_many_episodes_at_once_as_the_function_has_proce
     assert [record["score"] for record in result.episodes] == [2] * 4
     resumed = hybridlink.evaluate(trained, reward_functions=function | {"processes": 1}, **options)
     assert resumed.episodes == result.episodes
+    with pytest.raises(InputError, match="reward_functions"):  # A call that times out has another score.
+        hybridlink.evaluate(trained, reward_functions=function | {"timeout": 1}, **options)
 
 
 def test_an_audit_runs_in_an_environment_and_a_failure_raises_no_mean(cli, dense, mine, tmp_path):
