@@ -12,7 +12,6 @@ from rewards.plugins import check_functions, environment_functions
 from rewards.terms import reward, with_functions
 from tools.environments.classes import ClassProvider
 from tools.environments.environments import Environments
-from tools.plugins.hosted import HostedFunction
 
 
 class RewardFunctions:
@@ -21,7 +20,7 @@ class RewardFunctions:
     ) -> None:
         """Load the functions, and refuse any that asks for a value which it would not get."""
         self._config = RewardConfig(functions=tuple(terms))
-        self.functions = [HostedFunction(term.function, term.timeout, term.processes, is_reward=True) for term in terms]
+        self.functions = [term.hosted() for term in terms]
         self._columns = {column for task in tasks for problem in task.problems for column in problem.row}
         providers = [*environments.providers.values()] if environments else []
         has_instances = bool(providers) and all(isinstance(provider, ClassProvider) for provider in providers)

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveI
 
 from hybridlink.config.loader import Settings
 from hybridlink.data.sources import as_list
+from tools.plugins.hosted import HostedFunction
 from tools.settings import FunctionReference, Seconds, Shorthand, ToolNames
 
 
@@ -27,6 +28,9 @@ class RewardFunction(Shorthand):
     """A call may take this many seconds."""
     processes: PositiveInt = 4
     """Calls that may run at once, each in a process that has loaded the file."""
+
+    def hosted(self) -> HostedFunction:
+        return HostedFunction(self.function, self.timeout, self.processes, is_reward=True)
 
 
 class RewardConfig(Settings):

@@ -64,9 +64,7 @@ def prepare(config: RLConfig, weights: bool = True, planned: AgentConfig | None 
         raise InputError("group_size: with 1 every advantage is 0, so rewards would teach nothing")
     if absent := [name for name in reward.bonus_tools or () if name not in {*agent_config.tools, *supplied}]:
         raise InputError(f"reward.bonus_tools: the agent has no tool called {absent[0]!r}")
-    functions = [
-        HostedFunction(term.function, term.timeout, term.processes, is_reward=True) for term in reward.functions
-    ]
+    functions = [term.hosted() for term in reward.functions]
 
     requests, episodes = [], []
     if validation := config.validation:
