@@ -134,11 +134,16 @@ class Episode:
     failure: str | None = None  # This says why the environment broke.
     # An `Agent` puts here what the last reply boxes, or else that reply. It is None if the reply was cut off.
     answer: str | None = field(default=None, compare=False)
-    # Reward functions that need the environment's instance run beside it. Their values are here, by name.
-    function_rewards: dict[str, float] = field(default_factory=dict, compare=False)
+    # Reward functions that need the environment's instance run beside it. Their results are here, by name.
+    function_rewards: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def of_type(self, kind: type[S]) -> Iterator[S]:
         return (segment for segment in self.segments if isinstance(segment, kind))
+
+    @property
+    def policy_version(self) -> int:
+        """In RL, the weights that began the episode had taken this many steps."""
+        return min((part.policy_version for part in self.segments if isinstance(part, Text | Thought)), default=0)
 
     def turns(self) -> list[Episode]:
         """Split the episode into turns, each starting with its prompt. Only the last has an end reason."""

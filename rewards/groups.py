@@ -53,10 +53,16 @@ class Group:
         return [
             self.request.problem.record_with(episode)
             | {"messages": to_messages(episode), "reward": earned and earned.total}
-            | ({"reward_functions": earned.own} if earned and earned.own else {})
+            | (_function_results(earned) if earned and earned.own else {})
             | ({"thoughts": episode.thoughts} if any(episode.thoughts) else {})
             for episode, earned in zip(episodes, self.rewards, strict=True)
         ]
+
+
+def _function_results(earned: Reward) -> dict[str, Any]:
+    logged = {column: value for result in earned.own.values() for column, value in result.columns.items()}
+    rewards = {name: result.reward for name, result in earned.own.items()}
+    return {"reward_functions": rewards} | ({"logged": logged} if logged else {})
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,10 @@ class Scorer:
     functions: Sequence[HostedFunction]  # These are `config.functions`, loaded.
     loss: PolicyLoss
 
-    def prepared(self, request: RolloutRequest) -> RolloutRequest:
+    def prepared(self, request: RolloutRequest, max_steps: int) -> RolloutRequest:
         """Name, in the request, the reward functions that its worker must run beside the environment's instance."""
-        return replace(request, environment_functions=environment_functions(self.functions, request.problem.row))
+        functions = environment_functions(self.functions, request.problem.row)
+        return replace(request, environment_functions=functions, max_steps=max_steps)
 
     def score(self, request: RolloutRequest, episode: Episode) -> Reward | Unscored:
         """Compute one episode's reward. This may block, and several threads may call it at once."""
@@ -81,7 +88,9 @@ class Scorer:
         try:
             earned = reward(episode, request.problem, request.scorer, self.config)
             if self.functions:
-                earned = with_functions(earned, episode, request.problem, request.scorer, self.config, self.functions)
+                earned = with_functions(
+                    earned, episode, request.problem, request.scorer, self.config, self.functions, request.max_steps
+                )
         except _FATAL:
             raise
         except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from hybridlink.episode import Episode, Observation, Text, Thought
+from hybridlink.episode import Observation
 from hybridlink.errors import RunStopped
 from hybridlink.utils.console import log
 from rewards.failures import with_floor
@@ -27,8 +27,14 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
         for metric, part in {"reward": "total", "accuracy": "score", "well_formed": "well_formed"}.items():
             metrics[metric] = mean_of_all([getattr(reward, part, None) for reward in rewards])
         for name in scored.own:
-            metrics[f"reward_of_{name}"] = mean_of_all([reward.own[name] if reward else None for reward in rewards])
-    staleness = [_staleness(episode, step - 1) for episode in episodes]
+            metrics[f"reward_of_{name}"] = mean_of_all(
+                [reward.own[name].reward if reward else None for reward in rewards]
+            )
+    logged = [pair for reward in rewards if reward for result in reward.own.values() for pair in result.metrics]
+    for name in dict(logged):
+        metrics[f"logged_{name}"] = fmean(value for own, value in logged if own == name)
+    # An episode that failed before its first token has no version.
+    staleness = [step - 1 - episode.policy_version if episode.kv_positions else 0 for episode in episodes]
     unscored = [reason.metric for group in groups for reason in group.unscored]
     return metrics | {
         **{cost: fmean(getattr(episode, cost) for episode in episodes) for cost in _COSTS},
@@ -75,9 +81,3 @@ class FailureWatch:
             raise RunStopped(f"{what} in {self._failed} step(s) in a row; most often {cause}")
         if nothing_scored:
             log.warning("Step %d: every group was dropped; metrics.jsonl counts the causes.", step)
-
-
-def _staleness(episode: Episode, version: int) -> int:
-    """Count the steps from the weights that began the episode to those that it is about to train."""
-    versions = (part.policy_version for part in episode.segments if isinstance(part, Text | Thought))
-    return version - min(versions, default=version)

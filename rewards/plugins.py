@@ -2,8 +2,9 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 from hybridlink.data.problems import Problem
@@ -14,6 +15,7 @@ from tools.environments.base import as_reward
 from tools.plugins.hosted import HostedFunction
 
 _TRL = {"prompts", "completions", "completion_ids", "environments"}
+_TRL_TRAINER = ("trainer_state", "log_metric", "log_extra")
 _VERL = {"solution_str", "ground_truth", "data_source", "extra_info"}
 
 
@@ -38,10 +40,19 @@ class Attempt:
     row: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Result:
+    """A function gave this reward for one episode. Only a TRL function logs metrics and columns."""
+
+    reward: float
+    metrics: Sequence[tuple[str, float]] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
 class _Instance(Protocol):
     """This is the part of `HostedEnvironment` that runs a function in the process of an environment's instance."""
 
-    async def run_reward(self, reference: str, arguments: dict[str, Any], read: Callable[[str], float]) -> float: ...
+    async def run_reward(self, reference: str, arguments: dict[str, Any], read: Callable[[str], Result]) -> Result: ...
 
 
 def check_functions(
@@ -58,8 +69,8 @@ def check_functions(
                 f"{function.file}: the reward {function.name} asks for 'environments', which needs an `environment` "
                 "that is a Python class"
             )
-        ours = {field.name for field in fields(Attempt)} | (_VERL if _is_verl(function, columns) else set())
-        known = sorted({*(_TRL if is_trl(function, columns) else ours), *columns})
+        ours = {own.name for own in fields(Attempt)} | (_VERL if _is_verl(function, columns) else set())
+        known = sorted({*({*_TRL, *_TRL_TRAINER} if is_trl(function, columns) else ours), *columns})
         for name in function.schema.get("required", ()):
             if name not in known:
                 raise InputError(
@@ -80,34 +91,36 @@ def environment_functions(functions: Iterable[HostedFunction], columns: Collecti
     return tuple(f"{function.file}:{function.name}" for function in functions if takes_environments(function, columns))
 
 
-async def run_beside_instance(references: Iterable[str], problem: Problem, env: _Instance, episode: Episode) -> None:
-    """Run the `environment_functions` at an episode's end, and keep their values in the episode for `evaluate_trl`."""
+async def run_beside_instance(
+    references: Iterable[str], problem: Problem, env: _Instance, episode: Episode, max_steps: int = 1
+) -> None:
+    """Run the `environment_functions` at an episode's end, and keep their results in it for `evaluate_trl`."""
     for reference in references:
         name = reference.rpartition(":")[2]
-        read = functools.partial(trl_reward, name)
-        episode.function_rewards[name] = await env.run_reward(reference, trl_arguments(episode, problem), read)
+        arguments, read = trl_arguments(episode, problem, max_steps), functools.partial(trl_result, name)
+        episode.function_rewards[name] = await env.run_reward(reference, arguments, read)
 
 
-def evaluate(function: HostedFunction, attempt: Attempt) -> float:
+def evaluate(function: HostedFunction, attempt: Attempt) -> Result:
     """Call a function in our convention or verl's. A column that the row lacks is None, unless it has a default."""
     values = dict.fromkeys(function.schema.get("required", ())) | attempt.row | vars(attempt)
     if not _is_verl(function, attempt.row):
-        return _number(function.name, _call(function, values))
+        return Result(_number(function.name, _call(function, values)))
     reward_model = attempt.row.get("reward_model")
     truth = reward_model.get("ground_truth") if isinstance(reward_model, Mapping) else next(iter(attempt.answers), None)
     text = _call(function, values | {"solution_str": attempt.output, "ground_truth": truth} | attempt.row)
-    return _number(function.name, json.dumps(json.loads(text).get("score")) if text.startswith("{") else text)
+    return Result(_number(function.name, json.dumps(json.loads(text).get("score")) if text.startswith("{") else text))
 
 
-def evaluate_trl(function: HostedFunction, episode: Episode, problem: Problem) -> float:
+def evaluate_trl(function: HostedFunction, episode: Episode, problem: Problem, max_steps: int) -> Result:
     """Call a function in TRL's convention. One that takes `environments` has already run, beside the instance."""
     if takes_environments(function, problem.row):
         return episode.function_rewards[function.name]
     missing = {name: [None] for name in function.schema.get("required", ())}
-    return trl_reward(function.name, _call(function, missing | trl_arguments(episode, problem)))
+    return trl_result(function.name, _call(function, missing | trl_arguments(episode, problem, max_steps)))
 
 
-def trl_arguments(episode: Episode, problem: Problem) -> dict[str, list[Any]]:
+def trl_arguments(episode: Episode, problem: Problem, max_steps: int) -> dict[str, Any]:
     """Describe an episode as `GRPOTrainer` describes a batch of one.
 
     As in TRL, the completion is a string if the row's `prompt` is. With tools, it is parsed into messages.
@@ -121,15 +134,20 @@ def trl_arguments(episode: Episode, problem: Problem) -> dict[str, list[Any]]:
         completion = messages[given:]
     ids = [token for text in episode.of_type(Text) for token in text.ids]
     own = {"prompts": row_prompt or messages[:given], "completions": completion, "completion_ids": ids}
-    return {name: [value] for name, value in (problem.row | own).items() if name != "prompt"}
+    state = {"global_step": episode.policy_version, "max_steps": max_steps}
+    trainer = dict.fromkeys(_TRL_TRAINER) | {"trainer_state": state}  # The function's process makes these objects.
+    return {name: [value] for name, value in (problem.row | own).items() if name != "prompt"} | trainer
 
 
-def trl_reward(name: str, text: str) -> float:
+def trl_result(name: str, text: str) -> Result:
     """Read the list that a TRL function returned. As in TRL, None means that it does not apply, and adds nothing."""
-    rewards = json.loads(text) if text.startswith("[") else None
-    if not (rewards and len(rewards) == 1):
+    reply = json.loads(text) if text.startswith(("[", "{")) else None
+    logged = reply if isinstance(reply, dict) else {"rewards": reply}
+    if not (isinstance(rewards := logged.get("rewards"), list) and len(rewards) == 1):
         raise ValueError(f"{name} returned {text[:40]!r}, which is not a list with one reward for each completion")
-    return 0.0 if rewards[0] is None else _number(name, json.dumps(rewards[0]))
+    metrics = [(key, value) for key, value in logged.get("metrics", ()) if math.isfinite(value)]
+    reward = 0.0 if rewards[0] is None else _number(name, json.dumps(rewards[0]))
+    return Result(reward, metrics, logged.get("columns", {}))
 
 
 def _is_verl(function: HostedFunction, columns: Collection[str]) -> bool:

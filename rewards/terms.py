@@ -9,7 +9,7 @@ from hybridlink.data.problems import Problem
 from hybridlink.episode import Episode, Observation, Prompt, Text, Thought
 from hybridlink.model.messages import reply_text, to_messages
 from hybridlink.training.rl.reward_config import Cost, RewardConfig
-from rewards.plugins import Attempt, evaluate, evaluate_trl, is_trl
+from rewards.plugins import Attempt, Result, evaluate, evaluate_trl, is_trl
 from rewards.scorers.extraction import answer_block, prediction, strict_prediction
 from rewards.scorers.registry import score
 from tools.plugins.hosted import HostedFunction
@@ -20,7 +20,7 @@ class Reward:
     score: float  # This is the environment's reward, or else the answer's score from 0 to 1, before any weight.
     well_formed: bool
     total: float
-    own: dict[str, float] = field(default_factory=dict)  # The user's functions gave these, before their weights.
+    own: dict[str, Result] = field(default_factory=dict)  # The user's functions gave these, before their weights.
 
 
 def reward(episode: Episode, problem: Problem, scorer: str, config: RewardConfig) -> Reward:
@@ -42,6 +42,7 @@ def with_functions(
     scorer: str,
     config: RewardConfig,
     functions: Sequence[HostedFunction],
+    max_steps: int = 1,
 ) -> Reward:
     results = [
         {"tool": result.tool, "status": result.status, "text": markup.unwrap_result(result.text)}
@@ -65,12 +66,12 @@ def with_functions(
         row=problem.row,
     )
     own = {
-        function.name: evaluate_trl(function, episode, problem)
+        function.name: evaluate_trl(function, episode, problem, max_steps)
         if is_trl(function, problem.row)
         else evaluate(function, attempt)
         for function in functions
     }
-    added = sum(term.weight * value for term, value in zip(config.functions, own.values(), strict=True))
+    added = sum(term.weight * result.reward for term, result in zip(config.functions, own.values(), strict=True))
     return replace(base, total=base.total + added, own=own)
 
 

@@ -15,6 +15,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import IO, Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -81,11 +82,34 @@ def _as_reward(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
     def call(**values: Any) -> Any:
-        return function(**values)
+        return call_reward(function, values)
 
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     call.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
     return call
+
+
+def call_reward(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+    """Call a reward function, with objects for those `values` that TRL's trainer gives.
+
+    If the function logs anything, the result is a dict that has its `rewards` and those logs.
+    """
+    metrics: list[tuple[str, float]] = []
+    columns: dict[str, Any] = {}
+    trainer = {
+        "trainer_state": SimpleNamespace(**values.get("trainer_state") or {}),
+        "log_metric": lambda name, value: metrics.append((name, float(value))),
+        "log_extra": lambda column, values: columns.update({column: values[0]}),
+    }
+
+    def with_logs(rewards: Any) -> Any:
+        return {"rewards": rewards, "metrics": metrics, "columns": columns} if metrics or columns else rewards
+
+    async def awaited() -> Any:
+        return with_logs(await result)
+
+    result = function(**{name: trainer.get(name, value) for name, value in values.items()})
+    return awaited() if inspect.isawaitable(result) else with_logs(result)
 
 
 def as_text(value: Any) -> str:

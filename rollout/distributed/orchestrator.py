@@ -112,7 +112,7 @@ class Orchestrator:
     def _start(
         self, requests: Sequence[RolloutRequest], temperature: float
     ) -> list[asyncio.Task[tuple[Group, _Timing]]]:
-        started, requests = time.monotonic(), [*map(self._scorer.prepared, requests)]
+        started, requests = time.monotonic(), [self._scorer.prepared(own, self._schedule.steps) for own in requests]
         pairs = zip(requests, self._roll_out(requests, temperature), strict=True)
         return [asyncio.create_task(self._group(request, episodes, _Timing(started))) for request, episodes in pairs]
 

@@ -86,7 +86,8 @@ class RolloutWorker(Endpoint):
         def first_request(prompt: Any, tools: Any) -> Request:
             return make_request(self.model, prompt, job.request.rules, sampling, job.seed, system, tools)
 
-        on_end = functools.partial(run_beside_instance, job.request.environment_functions, problem)
+        functions, steps = job.request.environment_functions, job.request.max_steps
+        on_end = functools.partial(run_beside_instance, functions, problem, max_steps=steps)
         return await run_problem(self.engine, self.tools, self._environments, problem, first_request, on_end)
 
     def read_thoughts(self, episodes: Sequence[Episode]) -> list[Episode]:

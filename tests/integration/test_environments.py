@@ -106,6 +106,33 @@ def test_trls_and_verls_reward_functions_run_unchanged(run, tmp_path):
     assert {name: metrics[f"reward_of_{name}"] for name in expected} == expected and metrics["reward"] == 3 + 19
 
 
+CURRICULA = """
+async def early(completions, trainer_state, log_metric, **kwargs):
+    log_metric("reward", trainer_state.global_step + 1)
+    log_metric("reward", value=trainer_state.global_step + 3)
+    log_metric("undefined", float("nan"))
+    kwargs["log_extra"]("said", completions)
+    return [1 - trainer_state.global_step / trainer_state.max_steps]
+
+def late(environments, **kwargs):
+    kwargs["log_metric"]("steps", kwargs["trainer_state"].max_steps)
+    return [kwargs["trainer_state"].global_step]
+"""
+
+
+def test_trls_functions_see_the_trainers_step_also_after_resuming_and_can_log(run, tmp_path):
+    (tmp_path / "mine.py").write_text(CURRICULA)
+    functions = [{"function": f"{tmp_path}/mine.py:{name}", "processes": 1} for name in ("early", "late")]
+    settings = {"environment": LEDGER, "prompts_per_step": 1, "temperature": 0.01, "reward": {"functions": functions}}
+    run(QUESTIONS[:1], steps=2, **settings)
+    rows = run(QUESTIONS[:1], steps=4, **settings)
+    assert [row["reward_of_early"] for row in rows] == [1, 0.5, 0.5, 0.25]
+    assert [row["reward_of_late"] for row in rows] == [0, 1, 2, 3]
+    assert [(row["logged_reward"], row["logged_steps"]) for row in rows] == [(2, 2), (3, 2), (4, 4), (5, 4)]
+    assert "logged_undefined" not in rows[0]
+    assert all("boxed{3}" in sample["logged"]["said"] for sample in read_lines(tmp_path / "run" / "samples.jsonl"))
+
+
 def test_an_environment_works_in_the_agent_in_chat_and_in_ask(trained, cli, monkeypatch, caplog):
     agent = Agent.from_pretrained(trained, environment=classes.Talk, environment_limits={"processes": 1})
     first, second = (row["question"] for row in EIGHT[:2])

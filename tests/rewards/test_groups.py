@@ -183,7 +183,7 @@ def mine(score):
 """
     config = settings(own_reward(tmp_path, source, timeout=120), prompts_per_step=1)
     (scored,), seconds = queue(config, Workers()).take_step(1)
-    assert [reward.own for reward in scored.rewards] == [{"mine": 1}, {"mine": 0}] and seconds["reward_seconds"] > 0
+    assert [reward.own["mine"].reward for reward in scored.rewards] == [1, 0] and seconds["reward_seconds"] > 0
     assert [record["reward_functions"] for record in scored.records(scored.episodes)] == [{"mine": 1}, {"mine": 0}]
 
 

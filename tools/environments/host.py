@@ -47,12 +47,12 @@ def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(method).parameters.values())
 
 
-def _with_accepted(function: Callable[..., Any], values: dict[str, Any]) -> Callable[[], Any]:
-    """Bind the values that the function's parameters name, or all of them if it takes `**kwargs`."""
+def _accepted(function: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that the function's parameters name, or all of them if it takes `**kwargs`."""
     parameters = _parameters(function)
-    if not any(arg.kind is arg.VAR_KEYWORD for arg in parameters):
-        values = {arg.name: values[arg.name] for arg in parameters if arg.name in values}
-    return functools.partial(function, **values)
+    if any(arg.kind is arg.VAR_KEYWORD for arg in parameters):
+        return values
+    return {arg.name: values[arg.name] for arg in parameters if arg.name in values}
 
 
 @functools.cache
@@ -82,7 +82,7 @@ class _Episode:
 
     async def reset(self, row: dict[str, Any]) -> str | None:
         self._instance = await self._run(self._factory)
-        opening = await self._run(_with_accepted(self._instance.reset, row))
+        opening = await self._run(functools.partial(self._instance.reset, **_accepted(self._instance.reset, row)))
         return None if opening is None else _text(opening)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
@@ -104,8 +104,8 @@ class _Episode:
     async def run_reward(self, reference: str, arguments: dict[str, Any]) -> str:
         """Call a TRL reward function that takes `environments`. It runs here, where the instance lives."""
         function = await self._run(_reward_function, reference)
-        values = arguments | {"environments": [self._instance]}
-        return _host["as_text"](await self._run(_with_accepted(function, values)))
+        values = _accepted(function, arguments | {"environments": [self._instance]})
+        return _host["as_text"](await self._run(_host["call_reward"], function, values))
 
     def close(self) -> None:
         self._thread.submit(setattr, self, "_instance", None)  # `__del__` then runs on that thread too.

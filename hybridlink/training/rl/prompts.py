@@ -19,6 +19,7 @@ class RolloutRequest:
     rules: Rules
     seeds: range
     environment_functions: tuple[str, ...] = ()  # These reward functions, each FILE.py:NAME, take `environments`.
+    max_steps: int = 1  # TRL's reward functions are told that the run has this many steps.
 
 
 class PromptStream:
