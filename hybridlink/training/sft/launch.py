@@ -61,7 +61,8 @@ def relaunch_if_needed(args: argparse.Namespace, argv: list[str], config: SFTCon
         rendezvous = [f"--nnodes={args.nnodes}", f"--node-rank={args.node_rank}"]
         rendezvous += [f"--master-addr={args.master_addr}", f"--master-port={args.master_port}"]
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
-    torchrun += [f"--shutdown-timeout={_SAVE_SECONDS}", "--no-python", "--"]  # It must not read our options.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SAVE_SECONDS)
+    torchrun += ["--no-python", "--"]  # It must not read our options.
     os.execv(sys.executable, [*torchrun, sys.executable, "-P", "-m", "hybridlink", "sft", *argv])
 
 
