@@ -28,13 +28,42 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"no {package}")
 
 
+def evaluated_on_both(cli, checkpoint, eight, folder, *options):
+    """Return the GPU's results, and its episodes and the CPU's."""
+    command = ["eval", "--model", checkpoint, "--task", "math", "--data", eight, *options, "--out"]
+    cli(*command, folder / "cpu")
+    hybridlink(*command, folder / "gpu", "--backend", "hf", env=GPU)
+    results = json.loads((folder / "gpu" / "summary.json").read_text())["results"]
+    assert {(own["device"], own["dtype"], own["accuracy"]) for own in results} == {("cuda:0", "bfloat16", 1)}
+    return results, *(read_lines(folder / name / "episodes.jsonl") for name in ("gpu", "cpu"))
+
+
+def losses(run):
+    return [row.get("loss", row.get("eval_loss")) for row in read_lines(run / "metrics.jsonl")]
+
+
 def test_gpu_generation_in_bf16_gives_the_cpus_episodes(cli, trained, eight, tmp_path):
-    command = ["eval", "--model", trained, "--task", "math", "--data", eight, "--out"]
-    cli(*command, tmp_path / "cpu")
-    hybridlink(*command, tmp_path / "gpu", "--backend", "hf", env=GPU)
-    (result,) = json.loads((tmp_path / "gpu" / "summary.json").read_text())["results"]
-    assert (result["device"], result["dtype"], result["accuracy"]) == ("cuda:0", "bfloat16", 1)
-    assert read_lines(tmp_path / "gpu" / "episodes.jsonl") == read_lines(tmp_path / "cpu" / "episodes.jsonl")
+    _, ours, theirs = evaluated_on_both(cli, trained, eight, tmp_path)
+    assert ours == theirs
+
+
+def test_gpu_drafts_and_merged_thoughts_give_the_cpus_answers_in_fewer_passes(cli, lookahead, eight, tmp_path):
+    """Rounding may cut a thought into other chunks, so only text is compared word for word."""
+    options = ["--method", "text,ngram,verified,hybrid"]
+    (text, _, verified, hybrid), *sides = evaluated_on_both(cli, lookahead, eight, tmp_path, *options)
+    ours, theirs = ([row["output"] for row in rows if row["method"] != "hybrid"] for rows in sides)
+    assert ours == theirs and len(ours) == 24
+    assert max(verified["forward_passes"], hybrid["forward_passes"]) < text["forward_passes"]
+    assert hybrid["kv_positions"] < text["kv_positions"]
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_gpu_lookahead_sft_in_bf16_follows_the_cpus_losses(base, eight, tmp_path, gpus, lora):
+    link = {"link": "lookahead", "lookahead": {"width": 64, "layers": 1}, "tokens_per_thought": 4, "lora": lora}
+    train_sft.train(sft_settings(base, eight, tmp_path, "cpu", **link))
+    config = sft_settings(base, eight, tmp_path, "gpu", **link)
+    hybridlink("sft", "--config", write_config(tmp_path / "sft.yaml", config), "--nproc", gpus, env=GPU)
+    assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=0.05)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
@@ -45,11 +74,7 @@ def test_gpu_sft_in_bf16_follows_the_cpus_losses(base, eight, tmp_path, gpus, ze
     command = ["sft", "--config", write_config(tmp_path / "sft.yaml", config), "--gradient-checkpointing"]
     done = hybridlink(*command, "--nproc", gpus, env=GPU)
     assert gpus == 1 or "NCCL version" in done.stdout + done.stderr
-    ours, theirs = (
-        [row.get("loss", row.get("eval_loss")) for row in read_lines(tmp_path / name / "metrics.jsonl")]
-        for name in ("gpu", "cpu")
-    )
-    assert ours == pytest.approx(theirs, rel=0.05)
+    assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=0.05)
     assert {value.dtype for value in final_weights(config.output).values()} == {torch.bfloat16}
 
 
@@ -57,9 +82,12 @@ def test_gpu_sft_in_bf16_follows_the_cpus_losses(base, eight, tmp_path, gpus, ze
 @pytest.mark.parametrize(
     "backend", ["hf", *(pytest.param(name, marks=needs("vllm")) for name in ("vllm", "vllm_native"))]
 )
-def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(trained, eight, tmp_path, gpus, backend):
+@pytest.mark.parametrize("checkpoint", ["trained", "lookahead"])
+def test_gpu_rl_shares_devices_and_keeps_sampler_and_learner_together(
+    request, eight, tmp_path, gpus, backend, checkpoint
+):
     more = {"deepspeed": sharding(tmp_path, "zero3"), "learners": gpus, "rollout": {"backend": backend}}
-    config = rl_settings(trained, eight, tmp_path / "run", steps=3, lr=1e-3, **more)
+    config = rl_settings(request.getfixturevalue(checkpoint), eight, tmp_path / "run", steps=3, lr=1e-3, **more)
     hybridlink("rl", "--config", write_config(tmp_path / "rl.yaml", config), env=GPU)
     rows = read_lines(config.output / "metrics.jsonl")
     assert len(rows) == 3 and all(row["updates"] and row["logprob_gap"] < 0.05 for row in rows)
