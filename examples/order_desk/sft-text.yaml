@@ -1,4 +1,6 @@
-# The baseline: the same logs in the same order, with every thought in text.
+# The baseline: the same logs, with every thought in text.
 extends: sft.yaml
 output: runs/order-desk/text-sft
 text_only: true
+stages:
+  format_activation: {epochs: 2}  # The merging agent also reads each log twice, the second time in its last stage.
