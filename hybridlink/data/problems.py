@@ -253,11 +253,11 @@ def _options(row: Row) -> str:
     if isinstance(options, list) and all(
         isinstance(option, Mapping) and {"label", "text"} <= {*option} for option in options
     ):
-        options = {option["label"]: option["text"] for option in options}
+        options = {str(option["label"]): option["text"] for option in options}
     elif isinstance(options, list):
         options = dict(zip(ascii_uppercase, options, strict=False))
     elif isinstance(options, Mapping) and all(isinstance(options.get(key), list) for key in ("label", "text")):
-        options = dict(zip(options["label"], options["text"], strict=False))
+        options = dict(zip(map(str, options["label"]), options["text"], strict=False))
     elif options is None:
         options = _option_columns(row)
     if isinstance(options, Mapping):

@@ -108,6 +108,8 @@ def _read(message: Any, where: str) -> Message:
     if read["role"] == "tool":
         read["tool_call_id"] = message.get("tool_call_id")
     if role == "assistant" and (calls := message.get("tool_calls")):
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"{where}: `tool_calls` should be a list")
         read["tool_calls"] = [_read_call(call, where) for call in calls]
     return read
 

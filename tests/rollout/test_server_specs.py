@@ -3,6 +3,7 @@
 import json
 import re
 
+import httpx2
 import jsonschema
 import openai
 import pytest
@@ -15,6 +16,7 @@ from hybridlink.model.agent_config import AgentConfig
 from hybridlink.model.checkpoint import load_model
 from rollout.server.store import Store
 from tests.support.chat import SAMPLE
+from tests.support.damage import damaged
 from tests.support.server import scripted, streamed
 from tests.support.tiny import Adder, make_model
 
@@ -222,3 +224,39 @@ def test_merged_thoughts_are_shown_exactly_and_effort_sets_their_confidence(look
             confidences.append(server.engine.sequences[-1].rules.confidence)
         assert confidences == sorted({*confidences}) and confidences[2] == model.agent_config.confidence
         assert usage.merged_tokens == usage.latent_steps > 0
+
+
+ADD = {"name": "add", "parameters": VERDICT | {"properties": {"sure": {"type": "string", "enum": ["a"]}}}}
+CALLED = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"sure": "a"}'}}
+BODIES = {
+    "chat/completions": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+            {"role": "assistant", "tool_calls": [CALLED]},
+            {"role": "tool", "tool_call_id": "1", "content": "3"},
+        ],
+        "tools": [{"type": "function", "function": ADD}],
+        "tool_choice": {"type": "function", "function": {"name": "add"}},
+        "chat_template_kwargs": {"enable_thinking": True},
+    },
+    "responses": {
+        "input": [
+            {"role": "user", "content": "Hi"},
+            {"type": "function_call", "call_id": "1", "name": "clock", "namespace": "shop", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "3"},
+        ],
+        "tools": [SHOP],
+        "text": {"format": {"type": "json_schema", "name": "verdict", "schema": VERDICT}},
+        "reasoning": {"effort": "text"},
+    },
+}
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_damaged_request_is_answered_or_is_the_clients_error(server, route):
+    server.say()
+    limits = {"max_tokens": 1, "max_output_tokens": 1}
+    with httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as client:
+        replies = [(client.post(route, json=body | limits), body) for body in damaged(BODIES[route])]
+    assert [(reply.text, body) for reply, body in replies if reply.status_code >= 500] == []
+    assert {200, 400} <= {reply.status_code for reply, _ in replies}

@@ -158,7 +158,8 @@ def _results(message: Message) -> list[Message]:
 
 def _functions(row: Row, tool_names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     """Yield the schemas of a `tools` column without their wrapping. Anthropic's have an `input_schema`."""
-    for tool in map(unpack, row.nested("tools") or []):
+    tools = row.nested("tools") or []
+    for tool in map(unpack, tools if isinstance(tools, list) else [None]):
         function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise InputError(f"{row.where}: `tools` should be a list of schemas, each with a name")

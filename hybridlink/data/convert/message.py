@@ -37,7 +37,7 @@ def json_calls(value: Any) -> list[Call]:
     calls = []
     for call in value if isinstance(value, list) else [value]:
         function = (call.get("function") or call) if isinstance(call, Mapping) else None
-        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
             raise Unusable("a tool call is not a JSON object with a name")
         # Llama writes `parameters`, and Anthropic writes `input`.
         given = function.get("arguments") or function.get("parameters") or function.get("input")

@@ -1,4 +1,6 @@
+import contextlib
 import csv
+import itertools
 import json
 
 import pytest
@@ -8,12 +10,14 @@ from hypothesis import strategies as st
 from hybridlink import markup
 from hybridlink.data.conversion import Unusable
 from hybridlink.data.convert import job
-from hybridlink.data.convert.chats import from_chat
+from hybridlink.data.convert.chats import from_chat, in_chat_format
 from hybridlink.data.io.rows import make_row
+from hybridlink.data.problems import parse_open_problem
 from hybridlink.data.sources import Source
 from hybridlink.data.trajectories import parse_trajectory
 from hybridlink.errors import InputError
 from hybridlink.utils.threads import in_order
+from tests.support.damage import damaged
 from tests.support.tiny import read_lines, write_rows
 
 PAGES = {
@@ -170,6 +174,32 @@ def test_a_row_that_cannot_be_converted_is_explained_and_nothing_is_overwritten(
     (tmp_path / "out.jsonl").write_text("precious")
     assert message in convert([row], "--out", tmp_path / "out.jsonl", "--overwrite", ok=False)
     assert (tmp_path / "out.jsonl").read_text() == "precious"
+
+
+CHOICES = [{"label": ["A", "B"], "text": ["Oslo", "Rome"]}, [{"label": "A", "text": "Oslo"}]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT, "tools": TOOLS},
+        {"conversations": SHAREGPT},
+        {"prompt": CHAT[:7], "answer": "15"},
+        *({"question": "Where?", "choices": choices, "answer": "A"} for choices in CHOICES),
+    ],
+    ids=["openai", "sharegpt", "prompt", "arc", "options"],
+)
+def test_a_damaged_row_is_read_or_refused_with_its_line(row):
+    readers = [lambda row: from_chat(row, 0, {}), lambda row: in_chat_format(row, 0, {})]
+    readers.append(lambda row: parse_open_problem(row, 0))
+    refusals = []
+    for values, read in itertools.product(damaged(row), readers):
+        try:
+            with contextlib.suppress(Unusable):  # Such a row is counted by its reason.
+                read(make_row(values, "line 7"))
+        except InputError as error:
+            refusals.append(str(error))
+    assert refusals and all(refusal.startswith("line 7") for refusal in refusals)
 
 
 def test_a_file_is_replaced_only_when_asked(cli, convert, tmp_path):
