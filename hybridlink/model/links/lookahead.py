@@ -45,9 +45,11 @@ def read_history(history: Tensor) -> Context:
     ranks = torch.arange(1, LONGEST_MATCH + 1, dtype=torch.int32, device=history.device)
     lengths = LONGEST_MATCH - (differs * ranks).amax(-1)  # The last difference ends a match.
     match = lengths.amax(-1).long()
-    longest = (lengths == match[:, None]).to(torch.int32)
-    ends = torch.stack([longest.size(1) - 1 - longest.flip(1).argmax(-1), longest.argmax(-1)], dim=1)
-    return Context(history[:, -2:], history.gather(1, ends + 1).masked_fill(match[:, None] == 0, -1), match)
+    longest, following = lengths == match[:, None], torch.arange(1, history.size(1), device=history.device)
+    # `argmax` would find these places too, but the Inductor of torch 2.11 miscompiles it here.
+    places = following.where(longest, 0).amax(-1), following.where(longest, len(following)).amin(-1)
+    hints = history.gather(1, torch.stack(places, dim=1))
+    return Context(history[:, -2:], hints.masked_fill(match[:, None] == 0, -1), match)
 
 
 class _Standardise(nn.Module):
