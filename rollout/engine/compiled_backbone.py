@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hybridlink.model.attention import Kernel
+from hybridlink.model.links.lookahead import Embed, LookaheadLink
 from hybridlink.model.prepacked import ThinLinear
 from rollout.engine.kv_store import Places
 from rollout.engine.paged_attention import DecodeAttention, PageIndex, decode
@@ -35,6 +36,18 @@ def compiled_copy(backbone: Any) -> Any:
                 _fuse_projections(layer)
                 # A layer that referred to itself would keep the weights on the GPU until the next garbage collection.
                 layer.forward = functools.partial(_run_layer, compiled, copy.copy(layer), index)
+    return twin
+
+
+def compiled_link(link: LookaheadLink) -> LookaheadLink:
+    """Return a copy that shares the link's weights, and calls one compiled step for every token of a chunk."""
+    compiled, twin = compile_for_any_batch(link.step, fullgraph=True), copy.copy(link)
+
+    def step(embed: Embed, hidden: Tensor, history: Tensor, offsets: Tensor, earlier: Tensor) -> Any:
+        later = earlier.new_zeros(len(earlier), link.max_chunk - 2 - earlier.size(1), *earlier.shape[2:])
+        return compiled(embed, hidden, history.contiguous(), offsets, torch.cat([earlier, later], dim=1))
+
+    twin.step = step  # type: ignore[method-assign]
     return twin
 
 

@@ -1,6 +1,7 @@
 """The decode step (backbone, LM head, sampling and link) runs in static buffers, as one CUDA graph per batch size."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from hybridlink.model.devices import close, passes_check, tolerance
 from hybridlink.model.hybrid import HybridModel
 from hybridlink.utils.console import log
 from rollout.engine.batch import ID, LAST, LENGTH, PADDING, POSITION, SLOT, START
-from rollout.engine.compiled_backbone import compile_for_any_batch, compiled_copy
+from rollout.engine.compiled_backbone import compile_for_any_batch, compiled_copy, compiled_link
 from rollout.engine.kv_store import KVStore, locate
 from rollout.engine.paged_attention import DecodeAttention, PageIndex
 from rollout.engine.sampler import Decisions, Sampler
@@ -50,9 +51,12 @@ class DecodeStep:
     def __init__(self, model: HybridModel, sampler: Sampler, store: KVStore, compiled: bool) -> None:
         self._model, self._store, self.compiled = model, store, compiled
         self._backbone = compiled_copy(model.backbone) if compiled else model.backbone
-        # These two are compiled apart, so that another kind of sampling does not compile the link again.
         self._score = compile_for_any_batch(sampler.score, fullgraph=True) if compiled else sampler.score
-        self._think = compile_for_any_batch(sampler.think, fullgraph=True) if compiled else sampler.think
+        self._think: Callable[..., Decisions] = sampler.think
+        if compiled and model.lookahead:
+            self._think = functools.partial(sampler.think, link=compiled_link(model.lookahead))
+        elif compiled:  # This is compiled apart from `score`, so that another kind of sampling does not repeat it.
+            self._think = compile_for_any_batch(sampler.think, fullgraph=True)
 
     def __call__(self, inputs: StepInputs, candidates: int | None) -> Outputs:
         """`candidates` is that of `sampling.distribution`. With None, the step ends at the hidden states."""

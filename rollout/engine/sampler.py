@@ -18,6 +18,7 @@ from hybridlink.errors import RunStopped
 from hybridlink.model.devices import upload
 from hybridlink.model.head import complement
 from hybridlink.model.hybrid import HybridModel
+from hybridlink.model.links.lookahead import LookaheadLink
 from rollout.engine import sampling
 from rollout.engine.logit_processors import process_logits
 from rollout.engine.sampling import Distribution
@@ -99,13 +100,23 @@ class Sampler:
         tokens = torch.where(controls[:, GREEDY] > 0, odds.argmax(), odds.draw(*_counters(controls)))
         return torch.cat([self._scores(odds, tokens), sampling.uniform(*_counters(controls), 1).float()], dim=1)
 
-    def think(self, hidden: Tensor, scores: Tensor, controls: Tensor, history: Tensor | None) -> Decisions:
-        """Take a latent step for every row, in static shapes, and complete the table that `score` began."""
+    def think(
+        self,
+        hidden: Tensor,
+        scores: Tensor,
+        controls: Tensor,
+        history: Tensor | None,
+        link: LookaheadLink | None = None,
+    ) -> Decisions:
+        """Take a latent step for every row, in static shapes, and complete the table that `score` began.
+
+        `link` is a compiled copy to use in place of the model's.
+        """
         model, chunk = self._model, scores[:, :0]
         if history is not None:
             assert model.lookahead is not None
             history = torch.cat([history.long(), scores[:, TOKEN, None].long()], dim=1)
-            chunk, latents = model.lookahead.think(model.embedder, hidden, history, controls[:, CONFIDENCE])
+            chunk, latents = (link or model.lookahead).think(model.embedder, hidden, history, controls[:, CONFIDENCE])
         elif model.link is None or model.lookahead:
             latents = torch.zeros_like(hidden)
         else:

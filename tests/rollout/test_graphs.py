@@ -124,6 +124,15 @@ def test_one_layer_is_compiled_for_all_layers_batches_and_cache_sizes(tmp_path, 
     assert len(traces) == 3 and "failed" not in logged.text
 
 
+def test_one_step_of_the_link_is_compiled_for_all_tokens_of_a_chunk_and_all_batches(tmp_path, traces, logged):
+    model = restless(make_lookahead_model(tmp_path, 5))
+    engine = engine_for(model, graphs=True, compile=True)
+    engine.core.hf.runner.graphs.compile()
+    assert_same_as_eager(engine, requests(model, SAMPLINGS[:2]))
+    assert len(engine.core.hf.runner.graphs) > 1 and "failed" not in logged.text
+    assert sum(calls.count("unfold") for calls in traces) == 1  # Each step looks up its n-gram hints once.
+
+
 @pytest.mark.slow
 def test_the_step_that_inductor_compiles_gives_the_eager_episodes(tmp_path, logged):
     torch.compiler.reset()

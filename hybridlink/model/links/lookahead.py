@@ -118,7 +118,7 @@ class LookaheadLink(nn.Module):
         closing: Sequence[int],
     ) -> None:
         super().__init__()
-        self.max_chunk, self.window = max_chunk, window
+        self.max_chunk, self.window, self.heads = max_chunk, window, width // HEAD_SIZE
         self.embedding_stats, self.hidden_stats = _Standardise(hidden_size), _Standardise(hidden_size)
         self.input_proj = _linear(5 * hidden_size, width, gain=1.3)
         self.offset_embedding = nn.Embedding(max_chunk, width)
@@ -176,7 +176,7 @@ class LookaheadLink(nn.Module):
             keys, values = (part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in (key, value))
             return _attention(query, keys, values, outside)
 
-        return self._predict(embed, hidden, context, offsets, [attend] * len(self.layers))
+        return self._predict(embed, hidden, context, offsets, attend)
 
     def probability(self, prediction: Prediction, tokens: Tensor, count_other: bool = False) -> Tensor:
         """Return the probability of writing each of `tokens` [queries, n].
@@ -207,13 +207,33 @@ class LookaheadLink(nn.Module):
         `history` [rows, tokens] ends with the token that the LM head chose from `hidden` [rows, hidden]. It may be
         narrower than `window` if no row has more tokens.
         """
-        attends = [_ChunkAttention() for _ in self.layers]
+        earlier = self.input_proj.weight.new_zeros(len(hidden), 0, len(self.layers), 2, self.heads, HEAD_SIZE)
         for offset in range(self.max_chunk - 1):
-            history = history[:, -self.window :]
-            offsets = torch.full_like(history[:, 0], offset)
-            token, confidence = self.best(self._predict(embed, hidden, read_history(history), offsets, attends))
+            history, offsets = history[:, -self.window :], torch.full_like(history[:, 0], offset)
+            token, confidence, entry = self.step(embed, hidden, history, offsets, earlier)
             yield token, confidence
-            history = torch.cat([history, token[:, None]], dim=1)
+            history, earlier = torch.cat([history, token[:, None]], dim=1), torch.cat([earlier, entry[:, None]], dim=1)
+
+    def step(
+        self, embed: Embed, hidden: Tensor, history: Tensor, offsets: Tensor, earlier: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Write one token. Return it and its probability, each [rows], and this step's entry for `earlier`.
+
+        `earlier` [rows, n, layers, 2, heads, size] has the keys and values of the chunk's first `offsets` steps, and
+        may be padded after them.
+        """
+        entries: list[Tensor] = []
+        padding = torch.arange(1 + earlier.size(1), device=offsets.device) > offsets[:, None]
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            entries.append(torch.stack([key, value], dim=1))
+            if not earlier.size(1):
+                return value
+            keys, values = torch.cat([entries[-1][:, None], earlier[:, :, len(entries) - 1]], dim=1).unbind(2)
+            return _attention(query, keys, values, padding)
+
+        token, confidence = self.best(self._predict(embed, hidden, read_history(history), offsets, attend))
+        return token, confidence, torch.stack(entries, dim=1)
 
     def draft(self, embed: Embed, hidden: Tensor, history: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """Return the first `steps` results of `steps` as tokens [rows, steps] and probabilities [rows, steps]."""
@@ -243,14 +263,12 @@ class LookaheadLink(nn.Module):
         change = self.embedding_stats(self.merger(self.embedding_stats(embeddings) * present), inverse=True)
         return embeddings[:, 0] + (change * present[:, 1]).to(embeddings.dtype)
 
-    def _predict(
-        self, embed: Embed, hidden: Tensor, context: Context, offsets: Tensor, attends: Sequence[Attend]
-    ) -> Prediction:
+    def _predict(self, embed: Embed, hidden: Tensor, context: Context, offsets: Tensor, attend: Attend) -> Prediction:
         tokens = torch.cat([context.tokens, context.hints], dim=1)
         embeddings = self.embedding_stats(_embedded(embed, tokens).detach()) * (tokens >= 0)[..., None]
         states = self.input_proj(torch.cat([embeddings.flatten(1), self.hidden_stats(hidden)], dim=1))
         states = states + self.offset_embedding(offsets) + self.match_embedding(context.match)
-        for layer, attend in zip(self.layers, attends, strict=True):
+        for layer in self.layers:
             states = layer(states, attend)
         states = _norm(states)
         words = self.word_head(self.output_proj(states) * hidden.size(1) ** -0.5)
@@ -260,26 +278,10 @@ class LookaheadLink(nn.Module):
         return Prediction(probabilities[:, :-2], probabilities[:, -2:], hints)
 
 
-class _ChunkAttention:
-    """While a chunk is written, a layer's attention keeps the keys and values of that chunk alone."""
-
-    def __init__(self) -> None:
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.keys.append(key)
-        self.values.append(value)
-        if len(self.keys) == 1:
-            return value
-        return _attention(query, torch.stack(self.keys, dim=1), torch.stack(self.values, dim=1), None)
-
-
-def _attention(query: Tensor, keys: Tensor, values: Tensor, masked: Tensor | None) -> Tensor:
+def _attention(query: Tensor, keys: Tensor, values: Tensor, masked: Tensor) -> Tensor:
     """Attend from `query` [rows, heads, size] to its own `keys` [rows, n, heads, size], but for `masked` [rows, n]."""
     scores = (query[:, None] * keys).sum(-1, keepdim=True) * HEAD_SIZE**-0.5
-    if masked is not None:
-        scores = scores.masked_fill(masked[..., None, None], -torch.inf)
+    scores = scores.masked_fill(masked[..., None, None], -torch.inf)
     return (scores.softmax(1).to(values.dtype) * values).sum(1)
 
 

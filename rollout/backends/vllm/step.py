@@ -19,7 +19,7 @@ from hybridlink.model.links.lookahead import LookaheadLink
 from hybridlink.utils.console import log
 from rollout.backends.vllm.protocol import EXIT_RULES, IN_SPAN, MAY_EXIT, Integers, Reals, Start, Vocabulary
 from rollout.engine import sampling
-from rollout.engine.compiled_backbone import compile_for_any_batch
+from rollout.engine.compiled_backbone import compile_for_any_batch, compiled_link
 from rollout.engine.states import END_LATENT, END_THINK, LATENT, STOP, THINK
 
 Program = Callable[[], tuple[Tensor, ...]]
@@ -73,7 +73,9 @@ class DeviceStep:
     def compile(self, fuses: bool) -> None:
         """Choose whether `torch.compile` fuses plain sampling and the lookahead link, which have the most kernels."""
         self._sample: Callable[..., Any] = compile_for_any_batch(_sample) if fuses else _sample
-        self._merge: Callable[..., Any] = compile_for_any_batch(_merge) if fuses else _merge
+        self._lookahead = self.link if isinstance(self.link, LookaheadLink) else None
+        if fuses and self._lookahead:
+            self._lookahead = compiled_link(self._lookahead)
 
     def free(self) -> None:
         """Drop the graphs and the large tables. No request may be running."""
@@ -185,9 +187,11 @@ class DeviceStep:
         ids, logprobs, steps = choice.tokens, choice.logprobs, row.steps
         vectors, written = hidden[:, :1].contiguous(), ids[:, None]  # `written` [rows, n] holds the step's tokens.
         if needs.link:
-            if isinstance(self.link, LookaheadLink):
+            if self._lookahead:
+                assert self._embeddings is not None
+                embed = functools.partial(F.embedding, weight=self._embeddings)
                 history = torch.cat([self._history[slots, 1:], written], dim=1)
-                chunk, vectors = self._merge(self.link, self._embeddings, hidden, history, real.confidence.contiguous())
+                chunk, vectors = self._lookahead.think(embed, hidden, history, real.confidence)
                 exits = ids == end_latent
             else:
                 assert self.link is not None
@@ -296,12 +300,6 @@ def _sample(
     top, top_ids = (odds.scaled if top_logprobs else odds.scaled[:, :0]).topk(top_logprobs)
     exits = odds.scaled[:, end_latent] - odds.log_total, sampling.uniform(seeds, positions, 1)[:, 0]
     return tokens, odds.logprob(tokens), *exits, top_ids, top - odds.log_total[:, None]
-
-
-def _merge(
-    link: LookaheadLink, embeddings: Tensor, hidden: Tensor, history: Tensor, confidence: Tensor
-) -> tuple[Tensor, Tensor]:
-    return link.think(functools.partial(F.embedding, weight=embeddings), hidden, history, confidence)
 
 
 def _bucket(count: int) -> int:
