@@ -1,5 +1,6 @@
 """The two lookahead stages take their targets from the frozen backbone, so they need no labels."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,9 @@ TARGET_TEMPERATURE = 0.6
 # example as text, which keeps the model able to think that way.
 DRAFT_CONFIDENCES = (0.0, 0.0, 0.5, 0.7, 0.8, 0.9)
 MERGE_CONFIDENCES = (None, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98)
+# Hard labels move the backbone away from the states that cut the chunks, so generation will also cut elsewhere. This
+# share of the tokens ends a chunk by chance. A backbone that never met such a chunk takes it for the thought's end.
+STRAY_CUTS = 0.1
 _CUT_ROUNDS = 3
 _NO_LATENT = 1 << markup.ANCHORS.index(markup.LATENT)
 
@@ -76,6 +80,9 @@ class MergeLoss:
         lesson = self._aligned(self.teacher.lesson(episodes, model.device), written)
         lesson = lesson if self.hard_labels else self._with_an_answer(lesson, written, model.renderer)
         confidence = _for_each_token(model, students, [dial or 0 for dial in drawn]) * written.in_thought
+        if self.hard_labels:
+            stray = _stray_cuts(model, students, [example.draw for example in episodes])
+            confidence = confidence.masked_fill(stray & written.in_thought, 1)  # The link never reaches 1.
         offsets = torch.zeros_like(written.ids)
         for _ in range(_CUT_ROUNDS):
             offsets = cut(model, written, lesson.states, offsets, confidence)
@@ -153,6 +160,13 @@ def _for_each_token(model: HybridModel, episodes: Sequence[Episode], values: Seq
     pairs = zip(episodes, values, strict=True)
     each = (value for episode, value in pairs for _ in range(written_tokens(episode)))
     return upload(each, model.device, torch.float32)
+
+
+def _stray_cuts(model: HybridModel, episodes: Sequence[Episode], seeds: Sequence[float]) -> Tensor:
+    """Tell for each written token whether it ends its chunk by chance. The seeds make a resumed run cut alike."""
+    pairs = zip(episodes, map(random.Random, seeds), strict=True)
+    each = (rng.random() < STRAY_CUTS for episode, rng in pairs for _ in range(written_tokens(episode)))
+    return upload(each, model.device, torch.bool)
 
 
 def _sharpened(lesson: Lesson) -> Tensor:

@@ -1,5 +1,6 @@
 """HybridSFT and HybridRL train the lookahead link."""
 
+import itertools
 import threading
 from dataclasses import replace
 
@@ -133,6 +134,19 @@ def test_with_hard_labels_the_last_stage_has_the_cross_entropy_of_the_data(taugh
     model, teacher, (_, plain, _) = taught
     plain = replace(plain, draw=0.99)
     torch.testing.assert_close(MergeLoss(teacher, True)(model, [plain]).text, TextLoss()(model, [plain]).text)
+
+
+def test_hard_labels_also_end_chunks_where_the_link_would_go_on(lookahead, eight, tmp_path):
+    model, data = load_model(lookahead), prepare(lookahead_settings(lookahead, eight, tmp_path, stages=OWN_REPLIES))
+    teacher = Teacher(model, data.untrained_anchors, tmp_path / "teacher")
+    teacher.read(model, [(data.for_stage("hybridlink_activation").examples[0], 0)], threading.Event())
+    choices = []
+    model.head.register_forward_pre_hook(lambda _, arguments: choices.append(len(arguments[0])))
+    examples = [replace(data.examples[0][0], draw=0.15 + index / 1000) for index in range(30)]  # All draw 0.5.
+    for hard_labels, example in itertools.product((False, True, True), examples):
+        MergeLoss(teacher, hard_labels)(model, [example])
+    distilled, stray, again = choices[:30], choices[30:60], choices[60:]
+    assert {*distilled} == {min(stray)} and max(stray) > min(stray) and again == stray
 
 
 @pytest.mark.parametrize("draw", [0, 0.99], ids=["as text", "merged"])
