@@ -15,7 +15,7 @@ from hybridlink.utils.results import markdown_table, result_rows
 from rollout import Rules
 
 BUDGET = 200
-TEST_SEED = 2  # No recipe was chosen on the problems of this seed.
+TEST_SEED = 3  # No recipe was chosen on the problems of this seed.
 TIMED = 5  # This many problems run one at a time and give the seconds. Drafts save the most time there.
 METHODS = {"text": "text", "verified": "text with drafts", "hybrid": "merged thoughts with drafts"}
 COLUMNS = ("accuracy (95% CI)", "passes", "KV", "seconds")

@@ -18,7 +18,8 @@ from examples.order_desk.desk import POLICY, OrderDesk, allowed_action
 
 Task = dict[str, Any]
 SPLITS = {"train": 240, "validation": 24, "test": 200}
-SEED = 2  # No recipe was chosen on the tasks of this seed.
+SEED = 2
+TEST_SEED = 3  # No recipe was chosen on the tasks of this seed.
 LAPSES = 0.4  # This often, the staff do as the customer asks, whatever the policy says.
 ITEMS = ["lamp", "desk", "chair", "kettle", "phone", "coat", "bike", "clock", "rug", "fan"]
 CITIES = ["Paris", "Rome", "Berlin", "London", "Boston", "Tokyo", "Madrid", "Dublin"]
@@ -37,7 +38,8 @@ def make_tasks() -> dict[str, list[Task]]:
     """No order number is in two tasks. The splits share their wording."""
     rng = random.Random(SEED)
     numbers = iter(rng.sample(range(1000, 10000), 3 * sum(SPLITS.values())))
-    return {split: [_task(f"{split}-{n}", numbers, rng) for n in range(size)] for split, size in SPLITS.items()}
+    rngs = {"train": rng, "validation": rng, "test": random.Random(TEST_SEED)}
+    return {split: [_task(f"{split}-{n}", numbers, rngs[split]) for n in range(SPLITS[split])] for split in SPLITS}
 
 
 def _task(name: str, numbers: Iterator[int], rng: random.Random) -> Task:
