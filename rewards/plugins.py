@@ -142,7 +142,7 @@ def trl_arguments(episode: Episode, problem: Problem, max_steps: int) -> dict[st
 def trl_result(name: str, text: str) -> Result:
     """Read the list that a TRL function returned. As in TRL, None means that it does not apply, and adds nothing."""
     reply = json.loads(text) if text.startswith(("[", "{")) else None
-    logged = reply if isinstance(reply, dict) else {"rewards": reply}
+    logged: dict[str, Any] = reply if isinstance(reply, dict) else {"rewards": reply}
     if not (isinstance(rewards := logged.get("rewards"), list) and len(rewards) == 1):
         raise ValueError(f"{name} returned {text[:40]!r}, which is not a list with one reward for each completion")
     metrics = [(key, value) for key, value in logged.get("metrics", ()) if math.isfinite(value)]
