@@ -19,7 +19,7 @@ from examples.order_desk.desk import POLICY, OrderDesk, allowed_action
 Task = dict[str, Any]
 SPLITS = {"train": 240, "validation": 24, "test": 200}
 SEED = 2
-TEST_SEED = 3  # No recipe was chosen on the tasks of this seed.
+TEST_SEED = 4  # No recipe was chosen on the tasks of this seed.
 LAPSES = 0.4  # This often, the staff do as the customer asks, whatever the policy says.
 ITEMS = ["lamp", "desk", "chair", "kettle", "phone", "coat", "bike", "clock", "rug", "fan"]
 CITIES = ["Paris", "Rome", "Berlin", "London", "Boston", "Tokyo", "Madrid", "Dublin"]

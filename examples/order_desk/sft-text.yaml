@@ -3,4 +3,4 @@ extends: sft.yaml
 output: runs/order-desk/text-sft
 text_only: true
 stages:
-  format_activation: {epochs: 2}  # The merging agent also reads each log twice, the second time in its last stage.
+  format_activation: {epochs: 3}  # The merging agent also reads each log three times, once in its last stage.

@@ -11,6 +11,6 @@ cpu_bf16: true
 batch_size: 3
 micro_batch_size: 16
 stages:
-  format_activation: {epochs: 1, lr: 3.0e-4}
+  format_activation: {epochs: 2, lr: 3.0e-4}
   hybridlink_activation: {epochs: 12, batch_size: 8}
   self_conditioned: {epochs: 1, lr: 2.0e-4, hard_labels: true}
