@@ -82,3 +82,4 @@ if __name__ == "__main__":
             scratch / f"case-{number}",
             own / f"case-{number}",
         )
+    torch.distributed.destroy_process_group()  # Otherwise Gloo's threads can abort the process as Python exits.

@@ -295,4 +295,4 @@ def test_a_reward_with_kwargs_gets_every_argument(tmp_path, parameters):
     names = [field.name for field in fields(Attempt)]
     function = HostedFunction(f"{write(tmp_path / 'mine.py', source)}:mine", timeout=30)
     attempt = Attempt(**{name: name for name in names} | {"row": {"level": 3}})
-    assert evaluate(function, attempt) == len([*names, "level"])
+    assert evaluate(function, attempt).reward == len([*names, "level"])
