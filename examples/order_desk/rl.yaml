@@ -10,7 +10,7 @@ prompts_per_step: 8
 group_size: 4
 minibatches: 2
 micro_batch_tokens: 1200
-lr: 2.0e-5  # At 5e-5 the score is the same, and a few merged thoughts stop ending.
+lr: 2.0e-5  # At 5e-5 a few merged thoughts may stop ending.
 freeze_embeddings: true
 rules: {budget: 120, count_tool_tokens: false, max_tool_calls: 3, max_context: 640}
 save_every: 4
